@@ -1,0 +1,178 @@
+// Causal grouped-query attention over the paged cache (kv_pages.h), for prefill and decode alike.
+//
+// One task takes one KV head and a run of a sequence's tokens, with all the query heads of that
+// group, so the head's keys are read once for the whole group.
+//
+// Order of summation: a score over the head's dimensions and an output over key positions, both
+// ascending (dot.h), with a correction at each multiple of kSpan (softmax.h).
+#include "kv_pages.h"
+#include "softmax.h"
+#include "thread_pool.h"
+
+namespace baton {
+namespace {
+
+constexpr int kTaskQueries = 16 * kBlockRows;
+constexpr int kSpanPages = kSpan / kPageSlots;
+constexpr int kPagesAhead = 4;
+
+struct Work {
+  int32_t sequence, head, first_row, rows;
+};
+
+template <class Dot>
+class HeadAttention {
+  using Input = typename Dot::Input;
+  using Value = typename Dot::Weight;
+  static constexpr int kGroup = Dot::kGroup;
+
+ public:
+  HeadAttention(const Step& step, const Tensor& q, const Tensor& cache, float scale, Work work)
+      : step_(step), q_(q), cache_(cache), scale_(scale), work_(work), dim_(q.width),
+        heads_(q.parts / cache.parts), queries_(work.rows * heads_), length_(limit(queries_ - 1)) {}
+
+  void run(const Tensor& out) {
+    thread_local Scratch<Input> inputs;
+    thread_local Scratch<float> weighted;
+    thread_local std::vector<RunningSoftmax> softmaxes;
+    inputs_ = inputs.reserve(queries_ * dim_);
+    weighted_ = weighted.reserve(queries_ * dim_);
+    softmaxes.assign(queries_, {});
+    softmaxes_ = softmaxes.data();
+    std::fill_n(weighted_, queries_ * dim_, 0.f);
+    for (int64_t i = 0; i < queries_; ++i)
+      for (int64_t d = 0; d < dim_; d += kLanes)
+        Dot::store_input(inputs_ + i * dim_ + d, load(place(q_, i) + d));
+
+    for (int64_t start = 0; start < length_; start += kSpan) {
+      find_pages(start);
+      for (int64_t first = 0; first < queries_; first += kBlockRows)
+        attend(start, first, std::min<int64_t>(kBlockRows, queries_ - first));
+    }
+    for (int64_t i = 0; i < queries_; ++i)
+      softmaxes_[i].normalize(weighted_ + i * dim_, dim_, place(out, i));
+  }
+
+ private:
+  float* place(const Tensor& tensor, int64_t query) const {
+    return tensor.at(work_.first_row + query / heads_, work_.head * heads_ + query % heads_);
+  }
+
+  // How many keys a query sees.
+  int64_t limit(int64_t query) const { return step_.positions[work_.first_row + query / heads_] + 1; }
+
+  Page<Dot> page_at(int64_t position) const {
+    return Page<Dot>::holding(cache_, step_.slot(work_.sequence, position), work_.head);
+  }
+
+  // Blocks that are not whole pages scatter 16 positions over the cache. Copy them together.
+  Page<Dot> gather_page(int64_t position, int64_t index) const {
+    thread_local Scratch<Value> scratch;
+    Value* pages = scratch.reserve((kSpanPages + 1) * cache_.width);
+    Value* row = pages + kSpanPages * cache_.width;
+    Page<Dot> page{pages + index * cache_.width, dim_};
+    std::fill_n(page.data, cache_.width, Value{});
+    for (int64_t at = position; at < std::min(length_, position + kPageSlots); ++at) {
+      page_at(at).read(step_.slot(work_.sequence, at), row);
+      page.write(at, row);
+    }
+    return page;
+  }
+
+  // Lists what a span reads, in order: its keys, its values, then the next span's first keys.
+  void find_pages(int64_t start) {
+    pages_ = ceil_div(std::min<int64_t>(kSpan, length_ - start), kPageSlots);
+    for (int64_t p = 0; p < pages_; ++p) {
+      int64_t position = start + p * kPageSlots;
+      Page<Dot> page = step_.block_size % kPageSlots ? gather_page(position, p) : page_at(position);
+      reads_[p] = page.keys();
+      reads_[pages_ + p] = page.values();
+    }
+    for (int64_t p = 0; p < kPagesAhead; ++p)
+      reads_[2 * pages_ + p] = page_at(std::min(start + kSpan + p * kPageSlots, length_ - 1)).keys();
+  }
+
+  void attend(int64_t start, int64_t first, int64_t count) {
+    int64_t visible = std::min<int64_t>(kSpan, limit(first + count - 1) - start);
+    if (visible <= 0) return;
+    int64_t pages = ceil_div(visible, kPageSlots);
+    alignas(kCacheLine) float scores[kBlockRows][kSpan];
+    alignas(kCacheLine) Input weights[kBlockRows][kSpan];
+    float corrections[kBlockRows];
+    score(first, count, pages, scores);
+    for (int64_t r = 0; r < count; ++r)
+      corrections[r] = softmaxes_[first + r].template add_span<Dot>(
+          scores[r], limit(first + r) - start, pages * kPageSlots, scale_, weights[r]);
+    add_values(first, count, pages, weights, corrections);
+  }
+
+  void score(int64_t first, int64_t count, int64_t pages, float (*scores)[kSpan]) const {
+    const Input* inputs = inputs_ + first * dim_;
+    int64_t dim = dim_, vectors = pages * kPageSlots / kLanes;
+    for (int64_t v0 = 0; v0 < vectors; v0 += kBlockVectors) {
+      auto key = [&](int64_t pages_on, int v, int64_t word) {
+        int64_t slot = (v0 + v) * kLanes;
+        return reads_[slot / kPageSlots + pages_on] + (word * kPageSlots + slot % kPageSlots) * kGroup;
+      };
+      with_block<Dot>(count, vectors - v0, [&](auto& block) BATON_INLINE {
+        block.accumulate(
+            dim / kGroup, [&](int r, int64_t word) { return inputs + r * dim + word * kGroup; },
+            [&](int v, int64_t word) { return key(0, v, word); },
+            [&](int v, int64_t word) { return key(kPagesAhead, v, word); });
+        block.each([&](int r, int v, Floats sum) { store(scores[r] + (v0 + v) * kLanes, sum); });
+      });
+    }
+  }
+
+  void add_values(int64_t first, int64_t count, int64_t pages, const Input (*weights)[kSpan],
+                  const float* corrections) {
+    int64_t dim = dim_, vectors = dim / kLanes;
+    for (int64_t v0 = 0; v0 < vectors; v0 += kBlockVectors) {
+      auto sum_at = [&](int r, int v) { return weighted_ + (first + r) * dim + (v0 + v) * kLanes; };
+      auto value = [&](int64_t page, int v, int64_t word) {
+        return reads_[pages_ + page] + (word * dim + (v0 + v) * kLanes) * kGroup;
+      };
+      with_block<Dot>(count, vectors - v0, [&](auto& block) BATON_INLINE {
+        block.each([&](int r, int v, Floats& sum) { sum = load(sum_at(r, v)) * corrections[r]; });
+        for (int64_t p = 0; p < pages; ++p)
+          block.accumulate(
+              kPageSlots / kGroup,
+              [&](int r, int64_t word) { return weights[r] + p * kPageSlots + word * kGroup; },
+              [&](int v, int64_t word) { return value(p, v, word); },
+              [&](int v, int64_t word) { return value(p + kPagesAhead, v, word); });
+        block.each([&](int r, int v, Floats sum) { store(sum_at(r, v), sum); });
+      });
+    }
+  }
+
+  const Step& step_;
+  const Tensor &q_, &cache_;
+  float scale_;
+  Work work_;
+  int64_t dim_, heads_, queries_, length_, pages_ = 0;
+  Input* inputs_ = nullptr;
+  float* weighted_ = nullptr;
+  RunningSoftmax* softmaxes_ = nullptr;
+  const Value* reads_[2 * kSpanPages + kPagesAhead];
+};
+
+// q and out are [rows, heads, head_dim]. The step's own keys are in the cache already.
+void attention(Step& step, Tensor q, Tensor cache, float scale, Tensor out) {
+  int32_t run = std::max<int32_t>(1, kTaskQueries / (q.parts / cache.parts));
+  std::vector<Work> tasks;
+  for (int32_t head = 0; head < cache.parts; ++head) {
+    for (int32_t sequence = 0; sequence < step.sequences; ++sequence) {
+      int32_t end = step.row_starts[sequence + 1];
+      for (int32_t row = step.row_starts[sequence]; row < end; row += run)
+        tasks.push_back({sequence, head, row, std::min(run, end - row)});
+    }
+  }
+  with_cache_dot(cache, [&]<class Dot>(Dot) {
+    parallel_for(tasks.size(),
+                 [&](int64_t i) { HeadAttention<Dot>(step, q, cache, scale, tasks[i]).run(out); });
+  });
+}
+BATON_KERNEL(attention);
+
+}  // namespace
+}  // namespace baton

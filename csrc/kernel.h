@@ -1,0 +1,103 @@
+// What a kernel is given, and how it gets a name. shared/ops/native/library.py mirrors the structs.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <stdexcept>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "simd.h"
+
+namespace baton {
+
+enum class Type : int32_t { kFloat32, kBf16, kInt8, kUint8, kInt32, kFloat64 };
+
+// [rows, parts, width], contiguous in its last dimension. A row's parts are its heads, or its
+// chosen experts. An absent tensor has no data.
+struct Tensor {
+  void* data;
+  int64_t rows, parts, width;
+  int64_t row_stride, part_stride;
+  Type type;
+
+  explicit operator bool() const { return data != nullptr; }
+
+  template <class T = float>
+  T* at(int64_t row, int64_t part = 0) const {
+    return static_cast<T*>(data) + row * row_stride + part * part_stride;
+  }
+};
+
+struct Argument {
+  Tensor tensor;
+  double number;
+};
+
+// The flat, ragged batch that a program runs on. A program's tensors have room for the largest
+// batch, and kernels work on the first `rows` rows.
+struct Step {
+  int32_t rows, sequences, outputs, block_size;
+  const int32_t* tokens;        // [rows]
+  const int32_t* positions;     // [rows]
+  const int32_t* slots;         // [rows], where each row's keys go in the cache
+  const int32_t* row_starts;    // [sequences + 1]
+  const int32_t* block_starts;  // [sequences], into `blocks`
+  const int32_t* blocks;        // the block tables, end to end
+  const int32_t* output_rows;   // [outputs]
+
+  int64_t slot(int64_t sequence, int64_t position) const {
+    int64_t block = blocks[block_starts[sequence] + position / block_size];
+    return block * block_size + position % block_size;
+  }
+};
+
+using Call = std::function<void(Step&)>;
+using Binder = std::function<Call(const Argument*, size_t)>;
+
+void register_binder(const char* name, Binder binder);
+
+template <class T>
+T unpack(const Argument& argument) {
+  if constexpr (std::is_same_v<T, Tensor>) {
+    return argument.tensor;
+  } else {
+    return static_cast<T>(argument.number);
+  }
+}
+
+template <class... Parameters>
+bool register_kernel(const char* name, void (*kernel)(Step&, Parameters...)) {
+  register_binder(name, [kernel](const Argument* arguments, size_t count) {
+    if (count != sizeof...(Parameters)) throw std::invalid_argument("wrong number of arguments");
+    auto next = [&]() -> const Argument& { return *arguments++; };
+    std::tuple<Parameters...> values{unpack<Parameters>(next())...};  // Braces go left to right.
+    return [kernel, values](Step& step) {
+      std::apply([&](const Parameters&... value) { kernel(step, value...); }, values);
+    };
+  });
+  return true;
+}
+
+#define BATON_KERNEL(name) const bool name##_registered = register_kernel(#name, name)
+
+// Memory aligned to a cache line that only grows, so that a steady state allocates nothing.
+template <class T>
+class Scratch {
+ public:
+  T* reserve(int64_t count) {
+    size_t lines = ceil_div(count * sizeof(T), kCacheLine);
+    if (lines_.size() < lines) lines_ = std::vector<Line>(lines);
+    return reinterpret_cast<T*>(lines_.data());
+  }
+
+ private:
+  struct alignas(kCacheLine) Line {
+    char bytes[kCacheLine];
+  };
+  std::vector<Line> lines_;
+};
+
+}  // namespace baton

@@ -1,0 +1,151 @@
+// The vector type that every kernel is written over. The compiler's target flags set its width.
+//
+// The library is built with -ffp-contract=off: a multiply-add is fused only where `mul_add` says
+// so. Otherwise rounding would depend on where the compiler happened to inline an expression.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define BATON_INLINE __attribute__((always_inline))
+
+namespace baton {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+constexpr int kCacheLine = 64;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+using Bf16 = uint16_t;
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = Bf16 __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class V = Floats>
+BATON_INLINE inline V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+BATON_INLINE inline void store(void* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+BATON_INLINE inline Floats splat(float x) { return x - Floats{}; }
+
+inline Ints lane_numbers() {
+  Ints lanes;
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+  return lanes;
+}
+
+// The first `count` values at `from`, then `fill`.
+inline Floats load_first(const float* from, int64_t count, float fill) {
+  if (count >= kLanes) return load(from);
+  Floats v = splat(fill);
+  for (int i = 0; i < count; ++i) v[i] = from[i];
+  return v;
+}
+
+BATON_INLINE inline Floats mul_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+BATON_INLINE inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+BATON_INLINE inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
+BATON_INLINE inline Floats abs(Floats v) { return (Floats)((Ints)v & 0x7fffffff); }
+
+// Lane i takes the value of lane i ^ Distance.
+template <int Distance, class V>
+BATON_INLINE inline V swap_lanes(V v) {
+  return [v]<int... Lane>(std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(v, v, (Lane ^ Distance)...);
+#else
+    return __builtin_shuffle(v, Ints{(Lane ^ Distance)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+// Folds the lanes in a fixed tree.
+template <int Distance = kLanes / 2, class V, class Fold>
+BATON_INLINE inline auto fold_lanes(V v, Fold fold) {
+  if constexpr (Distance == 0) {
+    return +v[0];
+  } else {
+    return fold_lanes<Distance / 2>(fold(v, swap_lanes<Distance>(v)), fold);
+  }
+}
+
+template <class V>
+inline auto sum_lanes(V v) {
+  return fold_lanes(v, [](V a, V b) { return a + b; });
+}
+
+inline float max_lanes(Floats v) {
+  return fold_lanes(v, [](Floats a, Floats b) { return max(a, b); });
+}
+
+// To the nearest integer, ties to even, for magnitudes below 2^22.
+BATON_INLINE inline Floats round(Floats v) { return (v + 0x1.8p23f) - 0x1.8p23f; }
+
+// Within a few units in the last place. Exactly 1 at 0, and exactly 0 below -87 and at -inf.
+BATON_INLINE inline Floats exp(Floats x) {
+  Floats clamped = min(max(x, splat(-87.f)), splat(87.f));
+  Floats n = round(clamped * 1.44269504f);
+  Floats r = mul_add(n, splat(-0.693359375f), clamped);  // ln 2, in two parts
+  r = mul_add(n, splat(2.12194440e-4f), r);
+  Floats series = splat(1.f / 720);
+  for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = mul_add(series, r, splat(term));
+  Floats power = (Floats)((__builtin_convertvector(n, Ints) + 127) << 23);
+  return x < -87.f ? Floats{} : series * power;
+}
+
+BATON_INLINE inline Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
+
+BATON_INLINE inline Halves to_bf16(Floats v) {
+#if defined(__AVX512BF16__)
+  return (Halves)_mm512_cvtneps_pbh(v);
+#else
+  Words bits = (Words)v;
+  return __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, Halves);
+#endif
+}
+
+BATON_INLINE inline Floats from_bf16(Halves v) {
+  return (Floats)(__builtin_convertvector(v, Words) << 16);
+}
+
+// Loads and stores that convert, for code that is generic over the stored type.
+inline Floats load_floats(const float* from) { return load(from); }
+inline Floats load_floats(const Bf16* from) { return from_bf16(load<Halves>(from)); }
+inline void store_floats(float* to, Floats v) { store(to, v); }
+inline void store_floats(Bf16* to, Floats v) { store(to, to_bf16(v)); }
+
+}  // namespace baton

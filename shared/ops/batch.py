@@ -1,0 +1,43 @@
+"""The tokens of one step, flat and ragged."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+def _ints() -> "array[int]":
+    return array("i")
+
+
+def slots_of(blocks: Sequence[int], block_size: int, start: int, end: int) -> list[int]:
+    """Where the positions from `start` up to `end` lie in the cache."""
+    return [blocks[at // block_size] * block_size + at % block_size for at in range(start, end)]
+
+
+@dataclass
+class Batch:
+    """Mirrors `Step` in csrc/kernel.h. It holds copies, so it outlives any change to a request."""
+
+    block_size: int
+    tokens: "array[int]" = field(default_factory=_ints)  # [rows]
+    positions: "array[int]" = field(default_factory=_ints)  # [rows]
+    slots: "array[int]" = field(default_factory=_ints)  # [rows]
+    row_starts: "array[int]" = field(default_factory=lambda: array("i", [0]))  # [sequences + 1]
+    block_starts: "array[int]" = field(default_factory=_ints)  # [sequences]
+    blocks: "array[int]" = field(default_factory=_ints)  # the block tables, end to end
+    output_rows: "array[int]" = field(default_factory=_ints)  # the rows that need logits
+
+    def add(self, tokens: Sequence[int], start: int, blocks: Sequence[int], outputs: int) -> None:
+        """Adds a sequence's tokens from position `start`. The last `outputs` of them get logits."""
+        end = start + len(tokens)
+        self.tokens.extend(tokens)
+        self.positions.extend(range(start, end))
+        self.slots.extend(slots_of(blocks, self.block_size, start, end))
+        rows = len(self.tokens)
+        self.row_starts.append(rows)
+        self.block_starts.append(len(self.blocks))
+        self.blocks.extend(blocks)
+        self.output_rows.extend(range(rows - outputs, rows))
+
+    def rows_of(self, sequence: int) -> slice:
+        return slice(self.row_starts[sequence], self.row_starts[sequence + 1])

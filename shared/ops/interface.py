@@ -1,0 +1,152 @@
+"""What a back end provides. Activations are fp32, and their first dimension is the batch's rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from baton.shared.ops.batch import Batch
+
+
+@dataclass(frozen=True)
+class MatrixFormat:
+    """A matrix's shape and type. A gated one has `outputs` gate rows, then as many up rows."""
+
+    outputs: int
+    inputs: int
+    dtype: torch.dtype
+    gated: bool = False
+
+    @property
+    def rotation(self) -> int:
+        """For int8: the size of the Hadamard blocks along the inputs."""
+        return min(self.inputs & -self.inputs, 512) if self.dtype == torch.int8 else 1
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A stack of matrices in a back end's own layout: one for a layer, or one for each expert."""
+
+    format: MatrixFormat
+    data: Tensor
+    scales: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class CacheSpec:
+    """A layer's claim on the KV cache. A token takes [heads, width]: a key, then a value."""
+
+    heads: int
+    width: int
+
+
+class Routing(NamedTuple):
+    choices: Tensor  # [rows, chosen] int32
+    weights: Tensor  # [rows, chosen]
+
+
+class Draw(NamedTuple):
+    """How to pick one token. `uniform`, in [0, 1), is all the randomness there is."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    uniform: float
+
+
+class Cache(ABC):
+    """One `CacheSpec`'s storage. Rows are [len(slots), heads, width] on the CPU, in its type."""
+
+    @abstractmethod
+    def read(self, slots: Tensor, rows: Tensor) -> None: ...
+
+    @abstractmethod
+    def write(self, slots: Tensor, rows: Tensor) -> None: ...
+
+
+class Ops(ABC):
+    """The operations on one batch.
+
+    The native back end calls a forward pass once, records it and replays the record. So a forward
+    pass may take views of tensors, but must leave all arithmetic and all row counts to these.
+    """
+
+    @abstractmethod
+    def embed(self, table: Tensor, scale: float) -> Tensor:
+        """The batch's tokens' rows of `table`."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """Normalises over the last dimension."""
+
+    @abstractmethod
+    def linear(
+        self, x: Tensor, weight: Matrices, scale: float = 1.0, residual: Tensor | None = None
+    ) -> Tensor:
+        """residual + scale * weight @ x, or silu(gate @ x) * (up @ x) for a gated weight."""
+
+    @abstractmethod
+    def grouped_linear(self, x: Tensor, weights: Matrices, choices: Tensor) -> Tensor:
+        """[rows, chosen, outputs] from x as [rows, inputs] or [rows, chosen, inputs]."""
+
+    @abstractmethod
+    def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
+        """[rows, 2 * len(frequencies)]: scaled cosines, then sines, at the batch's positions."""
+
+    @abstractmethod
+    def rotate(self, x: Tensor, angles: Tensor) -> None:
+        """RoPE in place on [rows, heads, width]. Dimension i pairs with i + width / 2."""
+
+    @abstractmethod
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: CacheSpec, scale: float) -> Tensor:
+        """Stores k and v, then attends causally. All are [rows, heads, head_dim]."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, chosen: int) -> Routing:
+        """The largest logits, weighted by a softmax over those alone."""
+
+    @abstractmethod
+    def combine(self, x: Tensor, weights: Tensor, scale: float, residual: Tensor) -> Tensor:
+        """residual + scale * the weighted sum of x, [rows, chosen, width], in order of rank."""
+
+    @abstractmethod
+    def keep_outputs(self, x: Tensor) -> Tensor:
+        """The batch's output rows. From here on those are the only rows."""
+
+
+Forward = Callable[[Ops], Tensor]
+Program = Callable[[Batch], Tensor]
+
+
+class Backend(ABC):
+    name: str
+    layout: str  # Back ends with the same layout share packed weights.
+    device: torch.device
+
+    @abstractmethod
+    def set_threads(self, threads: int) -> None: ...
+
+    @abstractmethod
+    def pack(self, matrix: Tensor, form: MatrixFormat) -> tuple[Tensor, Tensor | None]:
+        """One matrix's share of `Matrices.data` and `Matrices.scales`, on the CPU."""
+
+    @abstractmethod
+    def new_cache(self, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Cache: ...
+
+    @abstractmethod
+    def prepare(
+        self, forward: Forward, caches: Mapping[CacheSpec, Cache], max_rows: int
+    ) -> Program:
+        """Makes `forward` callable on batches. A result is valid until the next call."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        """One token for each row. csrc/sampling.cpp defines the draw."""
+
+    @abstractmethod
+    def logprobs(self, logits: Tensor, token: int, top: int) -> list[tuple[int, float]]:
+        """For one row: `token` and then the `top` most likely, each with its log-probability."""

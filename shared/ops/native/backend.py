@@ -1,0 +1,74 @@
+"""The native back end. A token's logits depend on its prefix alone, bit for bit."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from baton.shared.ops.batch import Batch
+from baton.shared.ops.interface import (
+    Backend,
+    Cache,
+    CacheSpec,
+    Draw,
+    Forward,
+    MatrixFormat,
+    Program,
+)
+from baton.shared.ops.native import packing
+from baton.shared.ops.native.cache import NativeCache
+from baton.shared.ops.native.library import Library, Step
+from baton.shared.ops.native.recorder import Arena, Recorder
+
+
+class Replay:
+    def __init__(
+        self, library: Library, forward: Forward, caches: Mapping[CacheSpec, Cache], max_rows: int
+    ) -> None:
+        self._calls = library.new_calls()
+        arena = Arena(max_rows)
+        self._owners = forward, caches, arena  # of the memory that the calls point to
+        self._result = forward(Recorder(self._calls, arena, caches))
+
+    def __call__(self, batch: Batch) -> Tensor:
+        if len(batch.tokens) > len(self._result):
+            raise ValueError(f"{len(batch.tokens)} rows in a program for {len(self._result)}")
+        step = Step.of(batch)
+        self._calls.run(step)
+        return self._result[: step.rows]
+
+
+class NativeBackend(Backend):
+    layout = "tiled"
+    device = torch.device("cpu")
+
+    def __init__(self, instruction_set: str) -> None:
+        self.name = instruction_set
+        self._library = Library(instruction_set)
+
+    def set_threads(self, threads: int) -> None:
+        torch.set_num_threads(1)  # Its idle threads would spin on the kernels' cores.
+        self._library.set_threads(threads)
+
+    def pack(self, matrix: Tensor, form: MatrixFormat) -> tuple[Tensor, Tensor | None]:
+        return packing.pack(self._library, matrix, form)
+
+    def new_cache(self, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Cache:
+        return NativeCache(self._library, spec, slots, dtype)
+
+    def prepare(
+        self, forward: Forward, caches: Mapping[CacheSpec, Cache], max_rows: int
+    ) -> Program:
+        return Replay(self._library, forward, caches, max_rows)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        tokens = torch.empty(len(draws), 1, dtype=torch.int32)
+        settings = torch.tensor(draws, dtype=torch.float64)
+        self._library.call("sample", len(draws), logits, settings, tokens)
+        return [token for (token,) in tokens.tolist()]
+
+    def logprobs(self, logits: Tensor, token: int, top: int) -> list[tuple[int, float]]:
+        tokens = torch.full((1 + min(top, len(logits)),), token, dtype=torch.int32)
+        values = torch.empty(len(tokens))
+        self._library.call("logprobs", 1, logits, tokens, values)
+        return list(zip(tokens.tolist(), values.tolist(), strict=True))

@@ -1,0 +1,27 @@
+"""KV storage in the kernels' layout."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from baton.shared.ops.interface import Cache, CacheSpec
+from baton.shared.ops.memory import lazy_zeros
+from baton.shared.ops.native.library import Library
+
+PAGE_SLOTS = 16
+
+
+class NativeCache(Cache):
+    """csrc/kv_pages.h describes `storage`."""
+
+    def __init__(self, library: Library, spec: CacheSpec, slots: int, dtype: torch.dtype) -> None:
+        self._library = library
+        pages = math.ceil(slots / PAGE_SLOTS)
+        self.storage = lazy_zeros(pages, spec.heads, PAGE_SLOTS * spec.width, dtype=dtype)
+
+    def read(self, slots: Tensor, rows: Tensor) -> None:
+        self._library.call("kv_copy", 0, self.storage, slots, rows, False)
+
+    def write(self, slots: Tensor, rows: Tensor) -> None:
+        self._library.call("kv_copy", 0, self.storage, slots, rows, True)

@@ -1,0 +1,124 @@
+"""The C interface of csrc/. Calls release the GIL."""
+
+import ctypes
+import functools
+import importlib.util
+import weakref
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_void_p
+
+import torch
+from torch import Tensor
+
+from baton.shared.ops.batch import Batch
+
+INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # best first
+_TYPES = (torch.float32, torch.bfloat16, torch.int8, torch.uint8, torch.int32, torch.float64)
+_ARRAYS = ("tokens", "positions", "slots", "row_starts", "block_starts", "blocks", "output_rows")
+
+Value = Tensor | float | None
+
+
+class _Argument(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *((name, c_int64) for name in ("rows", "parts", "width", "row_stride", "part_stride")),
+        ("type", c_int32),
+        ("number", c_double),
+    )
+
+
+class Step(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("rows", "sequences", "outputs", "block_size")),
+        *((name, c_void_p) for name in _ARRAYS),
+    )
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Step":
+        counts = len(batch.tokens), len(batch.block_starts), len(batch.output_rows)
+        addresses = (getattr(batch, name).buffer_info()[0] for name in _ARRAYS)
+        return cls(*counts, batch.block_size, *addresses)
+
+
+def _argument(value: Value) -> _Argument:
+    if not isinstance(value, Tensor):
+        return _Argument(number=value or 0)
+    shape, stride = value.shape, value.stride()
+    if not value.is_cpu or len(shape) > 3 or (stride[-1] != 1 and shape[-1] > 1):
+        raise ValueError(f"a kernel cannot take shape {shape} with strides {stride}")
+    rows, row_stride = (shape[0], stride[0]) if len(shape) > 1 else (1, 0)
+    parts, part_stride = (shape[1], stride[1]) if len(shape) > 2 else (1, 0)
+    kind = _TYPES.index(value.dtype)
+    return _Argument(value.data_ptr(), rows, parts, shape[-1], row_stride, part_stride, kind)
+
+
+def _check(error: bytes | None) -> None:
+    if error is not None:
+        raise RuntimeError(f"native kernel failed: {error.decode()}")
+
+
+@functools.cache
+def _open(instruction_set: str) -> ctypes.CDLL | None:
+    spec = importlib.util.find_spec(f"{__package__}._{instruction_set}")
+    if spec is None:
+        return None
+    library = ctypes.CDLL(spec.origin)
+    for name, result, *arguments in (
+        ("baton_program_new", c_void_p),
+        ("baton_program_free", None, c_void_p),
+        ("baton_program_add", c_char_p, c_void_p, c_char_p, c_void_p, c_size_t),
+        ("baton_program_run", c_char_p, c_void_p, c_void_p),
+        ("baton_set_threads", c_char_p, c_int),
+        ("baton_cpu_runs", c_bool, c_char_p),
+    ):
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def usable_instruction_sets() -> list[str]:
+    """Those that were built and that this processor runs, best first."""
+    portable = _open("portable")
+    if portable is None:
+        return []
+    return [
+        name
+        for name in INSTRUCTION_SETS
+        if name == "portable" or (portable.baton_cpu_runs(name.encode()) and _open(name))
+    ]
+
+
+class Calls:
+    """A list of kernel calls. It holds addresses: the caller keeps the tensors alive."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        self._handle = library.baton_program_new()
+        weakref.finalize(self, library.baton_program_free, self._handle).atexit = False
+
+    def add(self, kernel: str, *values: Value) -> None:
+        arguments = (_Argument * len(values))(*map(_argument, values))
+        _check(
+            self._library.baton_program_add(self._handle, kernel.encode(), arguments, len(values))
+        )
+
+    def run(self, step: Step) -> None:
+        _check(self._library.baton_program_run(self._handle, ctypes.byref(step)))
+
+
+class Library:
+    def __init__(self, instruction_set: str) -> None:
+        library = _open(instruction_set)
+        assert library is not None, f"{instruction_set} was not built"
+        self._library = library
+
+    def set_threads(self, threads: int) -> None:
+        _check(self._library.baton_set_threads(threads))
+
+    def new_calls(self) -> Calls:
+        return Calls(self._library)
+
+    def call(self, kernel: str, rows: int, *values: Value) -> None:
+        calls = self.new_calls()
+        calls.add(kernel, *values)
+        calls.run(Step(rows))

@@ -1,0 +1,34 @@
+"""Matrices into the layout that csrc/matmul.cpp describes."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from baton.shared.ops.interface import MatrixFormat
+from baton.shared.ops.native.library import Library
+
+TILE = 64
+
+
+def pack(library: Library, matrix: Tensor, form: MatrixFormat) -> tuple[Tensor, Tensor | None]:
+    if form.dtype != torch.int8:
+        return _interleave(_tiles(matrix.to(form.dtype), form.gated)), None
+    values, scales = torch.empty(matrix.shape, dtype=torch.int8), torch.empty(len(matrix), 1)
+    library.call(
+        "quantize", len(matrix), matrix.float().contiguous(), form.rotation, values, scales
+    )
+    offset = _tiles(values, form.gated).view(torch.uint8) ^ 0x80
+    return _interleave(offset), _tiles(scales, form.gated).squeeze(-1)
+
+
+def _tiles(rows: Tensor, gated: bool) -> Tensor:
+    """[tiles, TILE, inputs], padded with zero rows."""
+    halves = rows.chunk(2) if gated else (rows,)
+    size = TILE // len(halves)
+    padded = (pad(half, (0, 0, 0, -len(half) % size)) for half in halves)
+    return torch.cat([half.unflatten(0, (-1, size)) for half in padded], dim=1)
+
+
+def _interleave(tiles: Tensor) -> Tensor:
+    words = tiles.contiguous().view(torch.int32)  # [tiles, TILE, words]
+    return words.transpose(1, 2).flatten(1).view(tiles.dtype)

@@ -1,0 +1,1 @@
+"""The plain torch back end: the reference for the kernels, and what runs on CUDA."""

@@ -1,0 +1,69 @@
+"""The torch back end. It promises closeness to the native one, not equal bits."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from baton.shared.ops.batch import Batch
+from baton.shared.ops.interface import (
+    Backend,
+    Cache,
+    CacheSpec,
+    Draw,
+    Forward,
+    MatrixFormat,
+    Program,
+)
+from baton.shared.ops.plain.ops import TorchCache, TorchOps, ranked
+from baton.shared.ops.plain.quantize import quantize
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    layout = "plain"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def set_threads(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+
+    def pack(self, matrix: Tensor, form: MatrixFormat) -> tuple[Tensor, Tensor | None]:
+        if form.dtype != torch.int8:
+            return matrix.to(form.dtype), None
+        values, scales = quantize(matrix, form.rotation)
+        return values, scales.squeeze(-1)
+
+    def new_cache(self, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Cache:
+        return TorchCache(spec, slots, dtype, self.device)
+
+    def prepare(
+        self, forward: Forward, caches: Mapping[CacheSpec, Cache], max_rows: int
+    ) -> Program:
+        def run(batch: Batch) -> Tensor:
+            return forward(TorchOps(batch, caches, self.device))
+
+        return run
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return [_draw(row, draw) for row, draw in zip(logits, draws, strict=True)]
+
+    def logprobs(self, logits: Tensor, token: int, top: int) -> list[tuple[int, float]]:
+        tokens = [token, *ranked(logits, top)[1].tolist()]
+        return list(zip(tokens, logits.log_softmax(-1)[tokens].tolist(), strict=True))
+
+
+def _draw(logits: Tensor, draw: Draw) -> int:
+    if draw.temperature == 0:
+        return int(logits.argmax())
+    weights = ((logits - logits.max()).double() / draw.temperature).exp()
+    tokens = torch.arange(len(logits), device=logits.device)
+    if draw.top_k or draw.top_p < 1 or draw.min_p > 0:
+        tokens = ranked(logits, draw.top_k or len(logits))[1]
+        weights = weights[tokens]
+        before = weights.cumsum(0) - weights
+        weights = weights * ((before < draw.top_p * weights.sum()) & (weights >= draw.min_p))
+    running = weights.cumsum(0)
+    index = torch.searchsorted(running, draw.uniform * running[-1], right=True)
+    return int(tokens[index.clamp_max(len(tokens) - 1)])

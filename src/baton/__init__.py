@@ -1,0 +1,1 @@
+"""Baton: an LLM server that splits prefill from decode."""
