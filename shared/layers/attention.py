@@ -1,0 +1,28 @@
+"""Grouped-query attention."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from baton.shared.ops.interface import CacheSpec, Matrices, Ops
+
+
+@dataclass(frozen=True)
+class GroupedAttention:
+    qkv: Matrices
+    output: Matrices
+    heads: int
+    cache: CacheSpec
+    scale: float
+
+    @property
+    def caches(self) -> list[CacheSpec]:
+        return [self.cache]
+
+    def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
+        """The heads' results side by side, ready for `output`."""
+        sizes = [self.heads, self.cache.heads, self.cache.heads]
+        q, k, v = ops.linear(x, self.qkv).unflatten(1, (sum(sizes), -1)).split(sizes, dim=1)
+        ops.rotate(q, angles)
+        ops.rotate(k, angles)
+        return ops.attention(q, k, v, self.cache, self.scale).flatten(1)

@@ -1,0 +1,31 @@
+"""How many cores and how much memory this process may use."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = [math.ceil(int(quota) / int(period)) for quota, period in _cgroup_limits("cpu.max")]
+    return min([cores or 1, *quotas])
+
+
+def total_memory() -> int:
+    limits = [int(limit) for (limit,) in _cgroup_limits("memory.max")]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def _cgroup_limits(name: str) -> list[list[str]]:
+    """The fields of each limit that our cgroup (version 2) and its ancestors set."""
+    try:
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+        files = [CGROUP_ROOT / group / name for group in (own, *own.parents)]
+        limits = [file.read_text().split() for file in files if file.exists()]
+    except OSError:
+        return []
+    return [fields for fields in limits if fields[0] != "max"]

@@ -1,0 +1,104 @@
+"""A safetensors checkpoint, read one tensor at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from baton.shared.errors import SetupError
+from baton.shared.models.hub import weight_files
+
+_FLOATS = ("F32", "BF16", "F16")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A tensor that has been checked but not read."""
+
+    name: str
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+def concatenated(sources: Sequence[Source]) -> Source:
+    """The matrices' rows, one after another."""
+    shape = (sum(source.shape[0] for source in sources), *sources[0].shape[1:])
+    return Source(sources[0].name, shape, lambda: torch.cat([part.read() for part in sources]))
+
+
+@dataclass(frozen=True)
+class _Entry:
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._weight_files = weight_files(folder)
+        self._entries: dict[str, _Entry] = {}
+        for file in self._weight_files:
+            try:
+                with safe_open(file, "pt") as shard:
+                    for name in shard.keys():  # noqa: SIM118 (a shard is no mapping)
+                        part = shard.get_slice(name)
+                        self._entries[name] = _Entry(file, (*part.get_shape(),), part.get_dtype())
+            except (OSError, SafetensorError) as error:
+                raise SetupError(f"Cannot read the weights in {file}: {error}") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def tensor(self, name: str, *shape: int) -> Source:
+        self._check(name, shape)
+        return Source(name, shape, lambda: self._read(name, slice(None)))
+
+    def stack(self, name: str, count: int, *shape: int) -> list[Source]:
+        """The slices of a tensor that is stacked over experts."""
+        self._check(name, (count, *shape))
+
+        def part(index: int) -> Source:
+            return Source(name, shape, lambda: self._read(name, index))
+
+        return [part(index) for index in range(count)]
+
+    def _check(self, name: str, shape: tuple[int, ...]) -> None:
+        entry = self._entries.get(name)
+        if entry is None:
+            raise SetupError(f"The checkpoint in {self.folder} lacks the tensor {name}.")
+        if entry.shape != shape:
+            raise SetupError(
+                f"The tensor {name} has shape {list(entry.shape)}, "
+                f"but config.json implies {list(shape)}."
+            )
+        if entry.dtype not in _FLOATS:
+            raise SetupError(f"The tensor {name} has the unsupported type {entry.dtype}.")
+
+    def _read(self, name: str, index: int | slice) -> Tensor:
+        with safe_open(self._entries[name].file, "pt") as shard:
+            tensor: Tensor = shard.get_slice(name)[index]
+        return tensor
+
+    def _files(self) -> list[Path]:
+        return [self.folder / "config.json", *self._weight_files]
+
+    def stamp(self) -> str:
+        """Changes when a file does, without reading any."""
+        stats = [
+            (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in self._files()
+        ]
+        return xxhash.xxh3_128_hexdigest(repr(stats).encode())
+
+    def digest(self) -> str:
+        """Of the files' contents, so it is the same on every machine."""
+        digest = xxhash.xxh3_128()
+        for file in self._files():
+            with file.open("rb") as stream:
+                while piece := stream.read(1 << 20):
+                    digest.update(piece)
+        return digest.hexdigest()

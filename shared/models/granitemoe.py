@@ -1,0 +1,34 @@
+"""GraniteMoE: Llama with experts stacked in one tensor, and four multipliers."""
+
+from dataclasses import replace
+
+from baton.shared.layers.decoder import Decoder, Layer, Multipliers
+from baton.shared.models.config import ModelConfig
+from baton.shared.models.parts import Parts
+from baton.shared.models.weights import Weights
+from baton.shared.moe.experts import Experts
+from baton.shared.moe.layer import MoE
+
+
+def build(config: ModelConfig, weights: Weights) -> Decoder:
+    parts = Parts(config, weights)
+    count, width = config.integer("num_local_experts"), config.integer("intermediate_size")
+
+    def moe(at: str) -> MoE:
+        stack = weights.checkpoint.stack
+        gate_up = stack(f"{at}.input_linear.weight", count, 2 * width, parts.hidden)
+        down = stack(f"{at}.output_linear.weight", count, parts.hidden, width)
+        router = parts.router(f"{at}.router.layer", count)
+        return MoE(router, Experts(weights.matrices(gate_up, gated=True), weights.matrices(down)))
+
+    def layer(at: str, number: int) -> Layer:
+        scale = config.number("attention_multiplier", default=1)  # in place of 1 / sqrt(head_dim)
+        attention = parts.attention(f"{at}.self_attn", scale)
+        return parts.layer(at, attention, moe(f"{at}.block_sparse_moe"))
+
+    multipliers = Multipliers(
+        embedding=config.number("embedding_multiplier", default=1),
+        residual=config.number("residual_multiplier", default=1),
+        logits=1 / config.number("logits_scaling", default=1),
+    )
+    return replace(parts.decoder(layer), multipliers=multipliers)

@@ -1,0 +1,72 @@
+"""From MODEL, a hub id or a folder, to a folder. Loads no torch."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from baton.shared.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_DESCRIPTION = ["*.json", "*.jinja"]
+_WEIGHTS = ["model*.safetensors"]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise SetupError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise SetupError(f"{path} must hold a JSON object.")
+    return value
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return [folder / "model.safetensors"]
+    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+
+
+def locate(model: str, weights: bool = True) -> Path:
+    """Downloads what is missing. With `weights` off, only the configuration and the tokenizer."""
+    if Path(model).expanduser().is_dir():
+        return Path(model).expanduser().resolve()
+    if model.startswith(("/", ".", "~")):
+        raise SetupError(f"The model folder {model} does not exist.")
+    return _downloaded(model, weights) or _download(model, weights)
+
+
+def _downloaded(model: str, weights: bool) -> Path | None:
+    """A complete copy needs no network, so a second launch is quick and works offline."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(model, "config.json")
+    except ValueError:
+        return None
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    needed = [folder / "tokenizer.json", folder / "tokenizer_config.json"]
+    needed += weight_files(folder) if weights else []
+    return folder if all(path.exists() for path in needed) else None
+
+
+def _download(model: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    log.info("Downloading %s of %s", "the weights" if weights else "the configuration", model)
+    try:
+        patterns = _DESCRIPTION + (_WEIGHTS if weights else [])
+        return Path(snapshot_download(model, allow_patterns=patterns))
+    except Exception as error:  # The hub's client raises its HTTP library's errors too.
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise SetupError(
+            f"{model} is no folder, and it could not be downloaded: {reason} "
+            "Check the name, the network and, for a gated model, HF_TOKEN."
+        ) from None

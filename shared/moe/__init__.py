@@ -1,0 +1,1 @@
+"""The MoE core: routing, token exchange and expert arithmetic."""

@@ -1,0 +1,16 @@
+"""Which experts a token goes to, and with what weights."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from baton.shared.ops.interface import Matrices, Ops, Routing
+
+
+@dataclass(frozen=True)
+class Router:
+    gate: Matrices
+    chosen: int
+
+    def __call__(self, ops: Ops, x: Tensor) -> Routing:
+        return ops.route(ops.linear(x, self.gate), self.chosen)

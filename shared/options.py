@@ -1,0 +1,47 @@
+"""What the flags say about an engine, as frozen values. Loads no torch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: str
+    dtype: str = "auto"
+    quantization: str | None = None
+    device: str = "cpu"
+    kernels: str = "auto"
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class CacheOptions:
+    block_size: int | None = None
+    num_blocks: int | None = None
+    max_model_len: int | None = None
+    memory_fraction: float = 0.9
+    prefix_caching: bool = True
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    """The most that one step may hold."""
+
+    tokens: int = 512
+    sequences: int = 128
+    prompts: int | None = None
+
+
+@dataclass(frozen=True)
+class TransferOptions:
+    role: str
+    port: int = 0
+    lease_seconds: float = 30.0
+    timeout_seconds: float = 10.0
+
+    @property
+    def produces(self) -> bool:
+        return self.role != "kv_consumer"
+
+    @property
+    def consumes(self) -> bool:
+        return self.role != "kv_producer"
