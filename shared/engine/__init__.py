@@ -1,0 +1,1 @@
+"""One engine for every role: schedule, run, commit."""

@@ -1,0 +1,65 @@
+"""From logits to tokens. Randomness is a function of (seed, sample index, position) alone."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from baton.shared.engine.plan import Pick
+from baton.shared.ops.interface import Backend, Draw
+from baton.shared.protocol.sampling import Sampled
+
+GREEDY_BELOW = 1e-5
+
+
+def uniform(seed: int, index: int, position: int) -> float:
+    digest = hashlib.blake2b(struct.pack("<3Q", seed % 2**64, index, position), digest_size=8)
+    return (int.from_bytes(digest.digest(), "little") >> 11) / 2**53
+
+
+def sample(backend: Backend, logits: Tensor, picks: Sequence[Pick]) -> list[Sampled]:
+    """Logprobs are the model's own: before penalties, bias and temperature. Overwrites `logits`."""
+    if not picks:
+        return []
+    raw: dict[int, Tensor] = {}
+    for row, pick in enumerate(picks):
+        adjusted = pick.params.penalized or pick.params.logit_bias or _too_short(pick)
+        if pick.params.logprobs is not None:
+            raw[row] = logits[row].clone() if adjusted else logits[row]
+        if adjusted:
+            _adjust(logits[row], pick)
+    tokens = backend.sample(logits, [_draw(pick) for pick in picks])
+    return [
+        Sampled(token)
+        if pick.params.logprobs is None
+        else Sampled(token, backend.logprobs(raw[row], token, pick.params.logprobs))
+        for row, (token, pick) in enumerate(zip(tokens, picks, strict=True))
+    ]
+
+
+def _draw(pick: Pick) -> Draw:
+    params = pick.params
+    if params.temperature < GREEDY_BELOW:
+        return Draw(0, 0, 1, 0, 0)
+    share = uniform(params.seed, pick.index, pick.position)
+    return Draw(params.temperature, params.top_k, params.top_p, params.min_p, share)
+
+
+def _too_short(pick: Pick) -> bool:
+    return pick.position - pick.prompt_length < pick.params.min_tokens
+
+
+def _adjust(logits: Tensor, pick: Pick) -> None:
+    params = pick.params
+    if params.logit_bias:
+        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
+    if params.penalized:
+        history = torch.tensor(pick.history, device=logits.device)
+        seen, factor = logits[history], params.repetition_penalty
+        logits[history] = torch.where(seen > 0, seen / factor, seen * factor)
+        tokens, counts = history[pick.prompt_length :].unique(return_counts=True)
+        logits[tokens] -= counts * params.frequency_penalty + params.presence_penalty
+    if _too_short(pick):
+        logits[list(params.end_tokens | params.stop_tokens)] = -torch.inf

@@ -1,0 +1,83 @@
+"""One sample of one request."""
+
+from collections.abc import Callable
+from collections.abc import Sequence as Items
+
+from baton.shared.kv.pool import BlockHashes, BlockTable
+from baton.shared.protocol.sampling import Output, Sampled, SamplingParams
+from baton.shared.text.detokenizer import Detokenizer
+from baton.shared.text.stops import StopMatcher
+from baton.shared.text.tokenizer import Tokenizer
+
+
+class Sequence:
+    """`computed` counts the tokens whose KV is in `table`. That one number covers chunked prefill,
+    cache hits, a hand-off and preemption."""
+
+    def __init__(
+        self,
+        prompt: Items[int],
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        deliver: Callable[[Output], None],
+        index: int = 0,
+        salt: str = "",
+    ) -> None:
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.params = params
+        self.index = index
+        self.hashes = BlockHashes(self.tokens, salt)
+        self.table: BlockTable | None = None
+        self.computed = 0
+        self.cached_tokens: int | None = None  # prefix-cache hits, when first admitted
+        # A role's two hooks. With `on_reserved`, the sequence pauses once it has its blocks, so
+        # that the role can fill them. `on_prefilled` sees the blocks just before the first token.
+        self.on_reserved: Callable[[BlockTable], None] | None = None
+        self.on_prefilled: Callable[[BlockTable], None] | None = None
+        self._deliver = deliver
+        self._detokenizer = Detokenizer(tokenizer, prompt, params.skip_special_tokens)
+        self._stops = StopMatcher(params.stop, params.include_stop)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def advance(self, computed: int) -> None:
+        assert self.table is not None
+        self.computed = computed
+        self.table.publish(self.hashes, computed)
+
+    def release(self) -> None:
+        if self.table is not None:
+            self.table.release()
+        self.table, self.computed = None, 0
+
+    def commit(self, sampled: Sampled) -> bool:
+        """The one place where a token joins an answer. Returns whether it ends the answer."""
+        if self.on_prefilled and self.table and not self.generated:
+            self.on_prefilled(self.table)
+        params, token = self.params, sampled.token
+        self.tokens.append(token)
+        stop_token = token in params.stop_tokens or token in params.end_tokens
+        last = stop_token or self.generated >= params.max_tokens
+        text = "" if stop_token and not params.include_stop else self._detokenizer.push(token)
+        if last:
+            text += self._detokenizer.flush()
+        text, stop_text = self._stops.push(text, may_stop=self.generated > params.min_tokens)
+        if stop_text is not None:
+            output = Output(self.index, sampled, text, "stop", stop_text)
+        elif last:
+            finish_reason = "stop" if stop_token else "length"
+            stop_reason = token if token in params.stop_tokens else None
+            output = Output(
+                self.index, sampled, text + self._stops.flush(), finish_reason, stop_reason
+            )
+        else:
+            output = Output(self.index, sampled, text)
+        self._deliver(output)
+        return output.finish_reason is not None

@@ -1,0 +1,1 @@
+"""The paged KV cache: its blocks, its storage and its transport."""

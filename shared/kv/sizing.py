@@ -1,0 +1,64 @@
+"""How large the KV pool is, and so how long a request may be."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from baton.shared.errors import SetupError
+from baton.shared.options import CacheOptions
+
+log = logging.getLogger(__name__)
+
+DEFAULT_BLOCK_SIZE = 16
+# The prefix cache fills whatever pool it is given, and a CPU's memory is not ours alone.
+CPU_POOL_BYTES = 4 << 30
+
+
+@dataclass(frozen=True)
+class Footprint:
+    memory: int  # all of the device's, in bytes
+    on_cpu: bool
+    weight_bytes: int
+    token_bytes: int
+    context: int  # the model's own limit
+
+
+@dataclass(frozen=True)
+class PoolSize:
+    num_blocks: int
+    block_size: int
+    max_model_len: int
+
+
+def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
+    block_size = options.block_size or DEFAULT_BLOCK_SIZE
+    context = options.max_model_len or model.context
+    if context > model.context:
+        raise SetupError(
+            f"--max-model-len {context} is above the model's {model.context}. Lower it."
+        )
+    needed = math.ceil(context / block_size)
+    block_bytes = block_size * model.token_bytes
+    allowed = int(model.memory * options.memory_fraction)
+    affordable = (allowed - model.weight_bytes) // block_bytes
+    if affordable < (options.num_blocks or 1):
+        raise SetupError(
+            f"The weights take {model.weight_bytes / 1e9:.2f} GB and the KV pool at least "
+            f"{(options.num_blocks or 1) * block_bytes / 1e9:.2f} GB, but this worker may use "
+            f"{allowed / 1e9:.2f} GB. Try --quantization w8a8, a smaller pool, or a higher "
+            "--gpu-memory-utilization."
+        )
+    wanted = max(needed, CPU_POOL_BYTES // block_bytes) if model.on_cpu else affordable
+    num_blocks = options.num_blocks or min(wanted, affordable)
+    if needed > num_blocks:
+        if options.max_model_len:
+            remedy = "num-gpu-blocks-override" if options.num_blocks else "gpu-memory-utilization"
+            raise SetupError(
+                f"--max-model-len {context} needs {needed:,} blocks of {block_size} tokens, but "
+                f"the pool has {num_blocks:,}. Lower it, or raise --{remedy}."
+            )
+        context = num_blocks * block_size
+        log.info(
+            "The KV pool limits a request to %d of the model's %d tokens", context, model.context
+        )
+    return PoolSize(num_blocks, block_size, context)

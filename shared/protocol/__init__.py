@@ -1,0 +1,1 @@
+"""OpenAI requests and replies, and the messages between workers. Loads no torch."""

@@ -1,0 +1,19 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+_TYPES = {401: "authentication_error", 404: "not_found_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status
+
+    def body(self) -> dict[str, Any]:
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status, usual)
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.status}
+        }

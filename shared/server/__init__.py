@@ -1,0 +1,1 @@
+"""HTTP: what the router and the workers share, and the workers' routes."""

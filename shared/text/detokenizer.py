@@ -1,0 +1,37 @@
+"""Text from tokens that arrive one at a time."""
+
+from collections.abc import Sequence
+
+from baton.shared.text.tokenizer import Tokenizer
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
+
+class Detokenizer:
+    """Decodes a short window, because a token's text can depend on the token before it."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skip_special = skip_special
+        self._window = list(prompt[-4:])
+        if self._decode(self._window).endswith(_INCOMPLETE):
+            self._window = []
+        self._context = len(self._window)  # tokens of the window whose text is all out
+        self._sent = len(self._decode(self._window))  # characters
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens, self._skip_special)
+
+    def push(self, token: int) -> str:
+        """The text that this token completes. Half a character waits for its other half."""
+        self._window.append(token)
+        text = self._decode(self._window)
+        new = text.rstrip(_INCOMPLETE)[self._sent :]
+        self._sent += len(new)
+        if new and self._sent == len(text):
+            del self._window[: self._context]
+            self._context, self._sent = len(self._window), len(self._decode(self._window))
+        return new
+
+    def flush(self) -> str:
+        return self._decode(self._window)[self._sent :]

@@ -1,0 +1,55 @@
+"""A checkpoint's tokenizer.json."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from baton.shared.errors import SetupError
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others from U+0100 on."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+_BYTES = _byte_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # It raises nothing more specific.
+            raise SetupError(f"Cannot read {folder / 'tokenizer.json'}: {error}") from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self._added = self._inner.get_added_tokens_decoder()
+        decoder = self._inner.decoder
+        self._byte_level = decoder is not None and decoder.decode(["aĠb"]) == "a b"
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        batch = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(batch[0].ids)
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self._inner.decode(tokens, skip_special_tokens=skip_special_tokens))
+
+    def token_id(self, piece: str) -> int | None:
+        token: int | None = self._inner.token_to_id(piece)
+        return token
+
+    def token_bytes(self, token: int) -> bytes:
+        """A token may be a part of a character, which no string can hold."""
+        piece: str = self._inner.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self._byte_level and set(piece) <= _BYTES.keys():
+            return bytes(_BYTES[character] for character in piece)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
