@@ -32,6 +32,12 @@ class StepLimits:
 
 
 @dataclass(frozen=True)
+class PromptOptions:
+    chat_template: str | None = None
+    seed: int | None = None  # of the seeds that requests without one are given
+
+
+@dataclass(frozen=True)
 class TransferOptions:
     role: str
     port: int = 0

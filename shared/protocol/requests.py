@@ -56,7 +56,7 @@ class GenerationRequest(Request, frozen=True, kw_only=True):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] = 1.0
-    logit_bias: dict[TokenKey, Annotated[float, Meta(ge=-100, le=100)]] = {}  # noqa: RUF012
+    logit_bias: dict[TokenKey, Annotated[float, Meta(ge=-100, le=100)]] = {}
     stop: StopText | Annotated[tuple[StopText, ...], Meta(max_length=64)] = ()
     stop_token_ids: Annotated[tuple[TokenId, ...], Meta(max_length=1024)] = ()
     include_stop_str_in_output: bool = False
@@ -97,7 +97,7 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     add_generation_prompt: bool = True
     continue_final_message: Literal[False] = False
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
+    chat_template_kwargs: dict[str, Any] = {}
     add_special_tokens: bool = False
     logprobs: bool = False
     top_logprobs: TopCount = 0

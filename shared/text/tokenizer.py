@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer.json."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ def _byte_alphabet() -> dict[str, int]:
 
 _BYTES = _byte_alphabet()
 
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores belong to the kernels.
+
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
@@ -32,12 +35,15 @@ class Tokenizer:
         self._byte_level = decoder is not None and decoder.decode(["aĠb"]) == "a b"
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # Unlike `encode`, the batch call releases the GIL.
+        # The batch calls release the GIL.
         batch = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(batch[0].ids)
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return str(self._inner.decode(tokens, skip_special_tokens=skip_special_tokens))
+        return str(self._inner.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0])
+
+    def ordinary_tokens(self) -> list[int]:
+        return sorted(set(self._inner.get_vocab().values()) - self._added.keys())
 
     def token_id(self, piece: str) -> int | None:
         token: int | None = self._inner.token_to_id(piece)

@@ -1,0 +1,59 @@
+"""The router's /metrics: its own, and every worker's under `role` and `worker` labels."""
+
+import asyncio
+from collections.abc import Iterable
+
+import aiohttp
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Metric,
+    disable_created_metrics,
+    generate_latest,
+)
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from baton.router.fleet import Fleet, Worker
+
+_SCRAPE_TIMEOUT = aiohttp.ClientTimeout(total=3)
+
+disable_created_metrics()
+
+
+class _Families(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+class RouterMetrics:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._registry = CollectorRegistry()
+        self.failovers = Counter(
+            "baton:failovers", "Requests moved off a failed worker.", registry=self._registry
+        )
+
+    async def render(self) -> bytes:
+        merged = {family.name: family for family in self._registry.collect()}
+        workers = [worker for worker in self._fleet.workers if worker.healthy]
+        texts = await asyncio.gather(*map(self._scrape, workers))
+        for worker, text in zip(workers, texts, strict=True):
+            labels = {"role": worker.role, "worker": worker.url}
+            for family in text_string_to_metric_families(text):
+                samples, family.samples = family.samples, []
+                merged.setdefault(family.name, family).samples += [
+                    sample._replace(labels=sample.labels | labels) for sample in samples
+                ]
+        return generate_latest(_Families(merged.values()))
+
+    async def _scrape(self, worker: Worker) -> str:
+        try:
+            url = f"{worker.url}/metrics"
+            async with self._fleet.session.get(url, timeout=_SCRAPE_TIMEOUT) as reply:
+                return await reply.text() if reply.ok else ""
+        except (aiohttp.ClientError, TimeoutError):
+            return ""

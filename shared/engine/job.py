@@ -1,0 +1,114 @@
+"""One request inside a worker: its samples, and the tokens that they produce."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from baton.shared.engine.engine import Engine
+from baton.shared.engine.sequence import Sequence
+from baton.shared.kv.pool import chain_hash
+from baton.shared.protocol.handoff import Ticket
+from baton.shared.protocol.sampling import Output, SamplingParams
+from baton.shared.text.tokenizer import Tokenizer
+
+
+class Job:
+    """A context manager: on any exit, cancellation included, its sequences leave the engine."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        params: SamplingParams,
+        samples: int = 1,
+        salt: str = "",
+    ) -> None:
+        self.prompt = prompt
+        self.samples = samples
+        self.ticket: Ticket | None = None  # set by the prefill role, for the reply
+        self.cached_elsewhere = 0  # set by the decode role: prefill's prefix-cache hits
+        self.generated = 0  # tokens handed out so far
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._params = params
+        self._salt = salt
+        self._sequences: list[Sequence] = []
+        self._unfinished = samples
+        self._outputs: asyncio.Queue[Output | BaseException] = asyncio.Queue()
+        self._prefilled = asyncio.Event()
+        self._starter: asyncio.Task[None] | None = None
+        self._arrival = time.monotonic()
+        self._last_token: dict[int, float] = {}
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._starter:
+            self._starter.cancel()
+        for sequence in self._sequences:
+            self._engine.abort(sequence)
+
+    @property
+    def cached_tokens(self) -> int:
+        hits = min(self.cached_elsewhere, len(self.prompt) - 1)
+        return max(hits, self._sequences[0].cached_tokens or 0)
+
+    @property
+    def prompt_hash(self) -> bytes:
+        """Lets two workers check that they rendered and tokenized the same prompt."""
+        return chain_hash(self._salt.encode(), self.prompt)
+
+    def new_sequence(self) -> Sequence:
+        """The next sample, for a role to submit."""
+        index = len(self._sequences)
+        sequence = Sequence(
+            self.prompt, self._params, self._tokenizer, self._deliver, index, self._salt
+        )
+        self._sequences.append(sequence)
+        return sequence
+
+    def start(self, starter: Coroutine[Any, Any, None]) -> None:
+        """`starter` gets all the samples into the engine. What it raises, the reader gets."""
+        self._starter = asyncio.create_task(starter)
+        self._starter.add_done_callback(self._report_failure)
+
+    async def compute_here(self) -> None:
+        """Submits the remaining samples. They wait for the first, to find its prompt cached."""
+        while len(self._sequences) < self.samples:
+            if self._sequences:
+                await self._prefilled.wait()
+            self._engine.submit(self.new_sequence())
+
+    def __aiter__(self) -> "Job":
+        return self
+
+    async def __anext__(self) -> Output:
+        if self._unfinished == 0:
+            raise StopAsyncIteration
+        output = await self._outputs.get()
+        if isinstance(output, BaseException):
+            raise output
+        self._unfinished -= output.finish_reason is not None
+        self.generated += 1
+        return output
+
+    def _report_failure(self, starter: asyncio.Task[None]) -> None:
+        if not starter.cancelled() and (error := starter.exception()):
+            self._outputs.put_nowait(error)
+
+    def _deliver(self, output: Output) -> None:
+        metrics, now = self._engine.metrics, time.monotonic()
+        if not self._prefilled.is_set():
+            self._prefilled.set()
+            metrics.prompt_tokens.inc(len(self.prompt))
+            metrics.first_token.observe(now - self._arrival)
+        if output.index in self._last_token:
+            metrics.inter_token.observe(now - self._last_token[output.index])
+        self._last_token[output.index] = now
+        metrics.generation_tokens.inc()
+        if output.finish_reason:
+            metrics.request_latency.observe(now - self._arrival)
+        self._outputs.put_nowait(output)

@@ -1,0 +1,158 @@
+"""What every Baton HTTP server does alike: errors, the API key, streams and shutdown."""
+
+import asyncio
+import hmac
+import logging
+import signal
+import socket
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from baton.shared.errors import SetupError
+from baton.shared.protocol.body import MAX_BODY_BYTES, Body, parse_body
+from baton.shared.protocol.errors import ApiError
+
+log = logging.getLogger(__name__)
+
+BODY_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class HttpOptions:
+    api_key: str | None = None
+    send_timeout: float = 60.0  # How long a client may leave a stream unread.
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        raise SetupError(
+            f"Cannot listen on {host} port {port}: {reason}. Choose another --port or --host."
+        ) from None
+
+
+def http_url(host: str, port: int) -> str:
+    """Where a client on this machine reaches a server that listens on `host`."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def json_response(payload: object, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(payload)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+async def read_body(request: web.Request) -> Body:
+    try:
+        if (request.content_length or 0) > MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+        async with asyncio.timeout(BODY_SECONDS):
+            return parse_body(await request.read())
+    except web.HTTPRequestEntityTooLarge:
+        raise ApiError(f"The body is larger than {MAX_BODY_BYTES:,} bytes.", status=413) from None
+    except web.RequestPayloadError:
+        raise ApiError("The body does not match its length or its encoding.") from None
+    except TimeoutError:
+        raise ApiError(f"The body took more than {BODY_SECONDS} s to arrive.", status=408) from None
+
+
+class ClientGoneError(Exception):
+    pass
+
+
+class EventStream:
+    """A reply of server-sent events. A client that stops reading it is cut off."""
+
+    def __init__(self, request: web.Request, send_timeout: float) -> None:
+        headers = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
+        self.response = web.StreamResponse(headers=headers)
+        self._request = request
+        self._send_timeout = send_timeout
+
+    async def send(self, data: bytes) -> None:
+        try:
+            async with asyncio.timeout(self._send_timeout):
+                await self.response.prepare(self._request)  # once
+                await self.response.write(data)
+        except (TimeoutError, ConnectionError):
+            if self._request.transport:
+                self._request.transport.abort()
+            raise ClientGoneError from None
+
+
+def new_app(options: HttpOptions) -> web.Application:
+    expected = f"Bearer {options.api_key}".encode()
+
+    def authorize(request: web.Request) -> None:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if request.path != "/health" and not hmac.compare_digest(given, expected):
+            raise ApiError("The API key is missing or wrong.", status=401)
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if options.api_key:
+                authorize(request)
+            return await handler(request)
+        except ApiError as error:
+            failure = error
+        except web.HTTPError as error:
+            route = f"{request.method} {request.rel_url.raw_path[:200]!a}"
+            failure = ApiError(f"{error.reason}: {route}", status=error.status)
+        except (ClientGoneError, ConnectionResetError):
+            return web.Response(status=499)  # Nobody is left to read it.
+        except Exception:
+            log.exception("A request failed")
+            failure = ApiError("The server failed. Its log has the cause.", status=500)
+        return json_response(failure.body(), failure.status)
+
+    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES + 1)
+    app.router.add_get("/version", _version)
+    app.on_response_prepare.append(_echo_request_id)
+    return app
+
+
+async def _version(request: web.Request) -> web.Response:
+    return json_response({"version": metadata.version("baton-serve")})
+
+
+def request_id_header(request: web.Request) -> dict[str, str]:
+    """The client's X-Request-Id. It is only passed along, so two requests may share one."""
+    value = request.headers.get("X-Request-Id", "")
+    return {"X-Request-Id": value} if value and value.isascii() and value.isprintable() else {}
+
+
+async def _echo_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(request_id_header(request))
+
+
+async def serve(
+    app: web.Application, listener: socket.socket, *services: Coroutine[Any, Any, None]
+) -> None:
+    """Serves until SIGINT or SIGTERM, or until one of `services` fails."""
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    tasks = [asyncio.create_task(work) for work in (*services, stop.wait())]
+    # Without handler_cancellation, aiohttp keeps working for a client that has left.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.2)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=2048).start()
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        await runner.cleanup()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

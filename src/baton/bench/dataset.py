@@ -1,0 +1,48 @@
+"""The prompts of a run."""
+
+import math
+import random
+from dataclasses import dataclass
+
+from baton.shared.text.tokenizer import Tokenizer
+
+_FITTING_ROUNDS = 20
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    prompt_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class RandomDataset:
+    """Text that tokenizes to a chosen length, so that it suits servers that take no token ids."""
+
+    input_length: int
+    output_length: int
+    range_ratio: float = 0.0
+    prefix_length: int = 0
+
+    def draw(self, tokenizer: Tokenizer, count: int, rng: random.Random) -> list[Sample]:
+        vocabulary = tokenizer.ordinary_tokens()
+        prefix = rng.choices(vocabulary, k=self.prefix_length)
+        added = len(tokenizer.encode(""))  # The server adds these, such as BOS, itself.
+
+        def sample() -> Sample:
+            length = len(prefix) + max(1, self._vary(self.input_length, rng) - added)
+            tokens = prefix
+            for _ in range(_FITTING_ROUNDS):  # Text need not tokenize as it was put together.
+                filled = tokens + rng.choices(vocabulary, k=max(0, length - len(tokens)))
+                text = tokenizer.decode(filled[:length])
+                tokens = tokenizer.encode(text, add_special_tokens=False)
+                if len(tokens) == length:
+                    break
+            return Sample(text, len(tokens) + added, self._vary(self.output_length, rng))
+
+        return [sample() for _ in range(count)]
+
+    def _vary(self, length: int, rng: random.Random) -> int:
+        low, high = length * (1 - self.range_ratio), length * (1 + self.range_ratio)
+        return rng.randint(max(1, math.floor(low)), math.ceil(high))

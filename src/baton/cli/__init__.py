@@ -1,0 +1,1 @@
+"""The `baton` command: the only code that knows all the roles."""

@@ -1,0 +1,54 @@
+"""What `baton up` hands to a process that it starts, and how that process takes it."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+
+_NAME = "BATON_CHILD_NAME"
+_LISTENER = "BATON_CHILD_LISTENER"
+_GRACE_SECONDS = 2
+
+
+def spawn(
+    child_name: str, words: Sequence[str], listener: socket.socket, environment: Mapping[str, str]
+) -> "subprocess.Popen[bytes]":
+    """The child gets a socket that is already listening, so no other launch can take its port. It
+    has its own session, so that Ctrl-C reaches the launcher alone."""
+    with listener:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "baton", *words],
+            stdin=subprocess.PIPE,
+            env={**os.environ, **environment, _NAME: child_name, _LISTENER: str(listener.fileno())},
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+        )
+
+
+def is_child() -> bool:
+    return _NAME in os.environ
+
+
+def name() -> str:
+    return os.environ.get(_NAME, "baton")
+
+
+def inherited_listener() -> socket.socket | None:
+    return socket.socket(fileno=int(os.environ[_LISTENER])) if is_child() else None
+
+
+def exit_with_launcher() -> None:
+    """Standard input is a pipe from the launcher. However that ends, the pipe closes."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(_GRACE_SECONDS)
+        os._exit(1)
+
+    if is_child():
+        threading.Thread(target=watch, daemon=True).start()

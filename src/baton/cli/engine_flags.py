@@ -1,0 +1,151 @@
+"""The flags of a worker, under vLLM's names."""
+
+import argparse
+import logging
+import os
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from baton.cli import parsing
+from baton.shared.errors import SetupError
+from baton.shared.options import (
+    CacheOptions,
+    ModelOptions,
+    PromptOptions,
+    StepLimits,
+    TransferOptions,
+)
+
+log = logging.getLogger(__name__)
+
+Seconds = Annotated[float, Meta(gt=0, le=86400)]
+
+
+class _ConnectorSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    lease_seconds: Seconds = TransferOptions.lease_seconds
+    timeout_seconds: Seconds = TransferOptions.timeout_seconds
+
+
+class _TransferConfig(Struct, forbid_unknown_fields=True):
+    kv_role: Literal["kv_producer", "kv_consumer", "kv_both"]
+    kv_connector: Literal["ZmqConnector", "NixlConnector"] = "ZmqConnector"
+    kv_port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    kv_connector_extra_config: _ConnectorSettings = _ConnectorSettings()
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    names: tuple[str, ...]
+    model: ModelOptions
+    cache: CacheOptions
+    limits: StepLimits
+    prompts: PromptOptions
+    transfer: TransferOptions | None
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="a hub id or a folder")
+    _define_model(parser)
+    _define_scheduling(parser)
+    add = parser.add_argument_group("accepted for vLLM's sake").add_argument
+    add("--trust-remote-code", action="store_true", help="no remote code is ever run")
+    add("--enforce-eager", action="store_true", help="nothing is ever compiled at run time")
+    add("--compilation-config", choices=["0"], help="the same")
+
+
+def _define_model(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--model", help="the same as MODEL")
+    add(
+        "--served-model-name",
+        nargs="+",
+        metavar="NAME",
+        help="its names in the API (default: MODEL)",
+    )
+    add("--dtype", choices=["auto", "bfloat16", "float32"], default="auto")
+    add("--quantization", "-q", choices=["w8a8"], help="quantise to int8 at load")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--kernels", choices=["auto", "avx512", "avx2", "portable", "torch"], default="auto")
+    add("--threads", type=parsing.bounded(int, 1, 4096), help="(default: every usable core)")
+    add("--chat-template", help="a file or a Jinja template, in place of the model's")
+    add("--seed", type=int, help="makes requests without a seed repeatable from launch to launch")
+
+
+def _define_scheduling(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("cache and scheduling").add_argument
+    add("--max-model-len", type=parsing.count, help="the most tokens in a prompt and its answer")
+    add(
+        "--block-size", type=parsing.count, help="tokens in a KV block; multiples of 16 are fastest"
+    )
+    add("--num-gpu-blocks-override", type=parsing.count, help="blocks in the KV pool")
+    add(
+        "--gpu-memory-utilization",
+        type=parsing.bounded(float, 0, 1, open_below=True),
+        help=f"the share of memory for weights and KV (default: {CacheOptions.memory_fraction})",
+    )
+    add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
+    add("--max-num-batched-tokens", type=parsing.count, default=StepLimits.tokens, help="in a step")
+    add("--max-num-seqs", type=parsing.count, default=StepLimits.sequences, help="in a step")
+    add(
+        "--max-prefill-batch",
+        type=parsing.count,
+        default=os.environ.get("MAX_PREFILL_NUM"),
+        help="the most prompts in a step (default: $MAX_PREFILL_NUM, or no limit)",
+    )
+    add("--kv-transfer-config", action=parsing.JsonFlag, help="JSON that gives the worker a role")
+
+
+def model_name(arguments: argparse.Namespace, default: str | None = None) -> str:
+    name: str | None = arguments.model or arguments.model_tag or default
+    if name is None:
+        raise SetupError("Name a model: a hub id or a folder.")
+    if arguments.model_tag not in (None, name):
+        raise SetupError(f"Two models were named: {arguments.model_tag} and {name}. Drop one.")
+    return name
+
+
+def worker_options(given: argparse.Namespace) -> WorkerOptions:
+    name = model_name(given)
+    return WorkerOptions(
+        names=tuple(given.served_model_name or [name]),
+        model=ModelOptions(
+            name, given.dtype, given.quantization, given.device, given.kernels, given.threads
+        ),
+        cache=CacheOptions(
+            block_size=given.block_size,
+            num_blocks=given.num_gpu_blocks_override,
+            max_model_len=given.max_model_len,
+            memory_fraction=given.gpu_memory_utilization or CacheOptions.memory_fraction,
+            prefix_caching=given.enable_prefix_caching,
+        ),
+        limits=StepLimits(
+            given.max_num_batched_tokens, given.max_num_seqs, given.max_prefill_batch
+        ),
+        prompts=PromptOptions(given.chat_template, given.seed),
+        transfer=_transfer_options(given.kv_transfer_config),
+    )
+
+
+def _transfer_options(given: object) -> TransferOptions | None:
+    if given is None:
+        return None
+    config = parsing.typed(given, _TransferConfig, "--kv-transfer-config")
+    extra = config.kv_connector_extra_config
+    return TransferOptions(
+        config.kv_role, config.kv_port, extra.lease_seconds, extra.timeout_seconds
+    )
+
+
+def log_mappings(given: argparse.Namespace) -> None:
+    """One line for each flag that names something which Baton has its own counterpart of."""
+    if (given.kv_transfer_config or {}).get("kv_connector") == "NixlConnector":
+        log.info("NixlConnector maps to the ZeroMQ connector")
+    if given.gpu_memory_utilization and given.device == "cpu":
+        share = given.gpu_memory_utilization
+        log.info("--gpu-memory-utilization caps weights and KV cache at %.2f of main memory", share)
+    if given.compilation_config or given.enforce_eager:
+        log.info("Execution is eager: nothing is compiled at run time")
+    if given.trust_remote_code:
+        log.info("--trust-remote-code has no effect: no remote code is ever run")

@@ -1,0 +1,43 @@
+"""The entry point."""
+
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from baton.cli import bench, child, router, serve, up
+from baton.cli.parsing import Parser, normalize
+from baton.shared.errors import SetupError
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="baton", description="An LLM server that splits prefill from decode.")
+    parser.add_argument("--version", action="version", version=metadata.version("baton-serve"))
+    commands = parser.add_subparsers(required=True, dest="command")
+    up.define(commands.add_parser("up", help="start a router, a prefill and a decode worker"))
+    serve.define(commands.add_parser("serve", help="start one worker"))
+    router.define(commands.add_parser("router", help="start a router for running workers"))
+    benches = commands.add_parser("bench", help="measure a server")
+    kinds = benches.add_subparsers(required=True, dest="kind")
+    bench.define(kinds.add_parser("serve", help="put load on an OpenAI server"))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    name = child.name()
+    logging.basicConfig(format=f"%(asctime)s {name:<8} %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("baton").setLevel(logging.INFO)
+    # A shell starts background jobs with SIGINT ignored, so it is set as well.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    child.exit_with_launcher()
+    try:
+        words = normalize(sys.argv[1:] if argv is None else argv)
+        arguments = build_parser().parse_args(words)
+        arguments.words = words[1:]
+        arguments.run(arguments)
+    except SetupError as error:
+        sys.exit(f"{name}: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,101 @@
+"""vLLM's flag syntax on top of argparse."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import msgspec
+
+from baton.shared.errors import SetupError
+
+T = TypeVar("T")
+Number = TypeVar("Number", int, float)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def normalize(words: Sequence[str]) -> list[str]:
+    """Spells flags with dashes, and turns `--flag.key=value` into `--flag={"key": value}`."""
+    result: list[str] = []
+    remaining = iter(words)
+    for word in remaining:
+        if not word.startswith("--"):
+            result.append(word)
+            continue
+        name, equals, value = word.partition("=")
+        flag, *keys = name.split(".")
+        flag = flag.replace("_", "-")
+        if flag.endswith("-args") and not equals:  # Its value is flags, which argparse would take.
+            equals, value = "=", next(remaining, "")
+        if keys:
+            nested = _json_or_text(value if equals else next(remaining, ""))
+            for key in reversed(keys):
+                nested = {key.replace("-", "_"): nested}
+            equals, value = "=", json.dumps(nested)
+        result.append(flag + equals + value)
+    return result
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+
+
+class JsonFlag(argparse.Action):
+    """A JSON object. Later uses of the flag, dotted ones included, add to earlier ones."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        value = _json_or_text(values)
+        if not isinstance(value, dict):
+            raise argparse.ArgumentError(self, f"{values!r} is not a JSON object")
+        setattr(namespace, self.dest, _merged(getattr(namespace, self.dest), value))
+
+
+def typed(value: object, kind: type[T], flag: str) -> T:
+    """A JSON flag's value, in which "32" and "True" may stand for a number and a boolean."""
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{flag}: {error}.") from None
+
+
+def bounded(
+    kind: type[Number], low: float, high: float = math.inf, open_below: bool = False
+) -> Callable[[str], Number]:
+    def parse(text: str) -> Number:
+        value = kind(text)
+        if not low <= value <= high or (open_below and value == low):
+            limits = f"{'above' if open_below else 'at least'} {low:g}"
+            limits += f" and at most {high:g}" if high < math.inf else ""
+            raise argparse.ArgumentTypeError(f"{text} must be {limits}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse says "invalid int value"
+    return parse
+
+
+count = bounded(int, 1)
+port = bounded(int, 0, 65535)
+positive = bounded(float, 0, open_below=True)

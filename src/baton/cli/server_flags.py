@@ -1,0 +1,36 @@
+"""The flags that every server has."""
+
+import argparse
+import os
+import socket
+
+from baton.cli import child, parsing
+from baton.shared.server.http import HttpOptions, listen
+
+API_KEY_VARIABLE = "VLLM_API_KEY"
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=parsing.port, default=8000, help="0 takes a free one (default: %(default)s)")
+    add(
+        "--api-key",
+        default=os.environ.get(API_KEY_VARIABLE),
+        help=f"required on every route but /health (default: ${API_KEY_VARIABLE})",
+    )
+    add(
+        "--send-timeout",
+        type=parsing.positive,
+        default=HttpOptions.send_timeout,
+        metavar="SECONDS",
+        help="cut off a client that leaves its stream unread this long (default: %(default)s)",
+    )
+
+
+def http_options(arguments: argparse.Namespace) -> HttpOptions:
+    return HttpOptions(arguments.api_key, arguments.send_timeout)
+
+
+def listener(arguments: argparse.Namespace) -> socket.socket:
+    return child.inherited_listener() or listen(arguments.host, arguments.port)

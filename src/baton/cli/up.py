@@ -1,0 +1,75 @@
+"""`baton up`: a router and its workers, started and ended together."""
+
+import argparse
+import shlex
+
+from baton.cli import engine_flags, parsing, server_flags
+from baton.cli.banner import announce
+from baton.cli.launcher import Launcher
+from baton.cli.router import FLAG_PREFIXES
+from baton.router.fleet import Role
+from baton.shared.errors import SetupError
+from baton.shared.models.hub import locate
+from baton.shared.options import CacheOptions
+from baton.shared.server.http import http_url, listen
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+KV_ROLES: dict[Role, str] = {"prefill": "kv_producer", "decode": "kv_consumer"}
+
+
+def _define_own(parser: argparse.ArgumentParser) -> None:
+    """The flags that are not passed on to the workers."""
+    server_flags.define(parser)
+    add = parser.add_argument_group("workers").add_argument
+    for role in KV_ROLES:
+        add(f"--{role}", type=parsing.count, default=1, metavar="N", help=f"{role} workers")
+        add(f"--{role}-args", default="", metavar="FLAGS", help=f"for the {role} workers alone")
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    _define_own(parser)
+    engine_flags.define(parser)
+    parser.set_defaults(run=run)
+
+
+def _worker_words(arguments: argparse.Namespace, role: Role) -> list[str]:
+    """What was given for all workers, then the role, then what was given for that role."""
+    own = parsing.Parser(add_help=False)
+    _define_own(own)
+    words = own.parse_known_args(arguments.words)[1]
+    words += [f"--model={engine_flags.model_name(arguments, DEFAULT_MODEL)}"]
+    words += [f"--kv-transfer-config.kv_role={KV_ROLES[role]}"]
+    if arguments.device == "cuda" and not arguments.gpu_memory_utilization:
+        share = CacheOptions.memory_fraction / (arguments.prefill + arguments.decode)
+        words += [f"--gpu-memory-utilization={share}"]
+    try:
+        words += shlex.split(getattr(arguments, f"{role}_args"))
+    except ValueError as error:
+        raise SetupError(f"--{role}-args: {error}.") from None
+    return parsing.normalize(words)
+
+
+def _checked(words: list[str], role: Role) -> engine_flags.WorkerOptions:
+    parser = parsing.Parser(prog=f"baton up --{role}-args")
+    engine_flags.define(parser)
+    return engine_flags.worker_options(parser.parse_args(words))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    words = {role: _worker_words(arguments, role) for role in KV_ROLES}
+    options = {role: _checked(words[role], role) for role in KV_ROLES}
+    front = listen(arguments.host, arguments.port)
+    url = http_url(*front.getsockname()[:2])
+    for model in {worker.model.model for worker in options.values()}:
+        locate(model)  # here, so that it is downloaded once
+    timeout = f"--send-timeout={arguments.send_timeout}"
+    with Launcher(arguments.api_key) as launcher:
+        router_words = ["router", timeout]
+        for role, kind in FLAG_PREFIXES.items():
+            count = getattr(arguments, role)
+            ports, pids = launcher.start_workers(role, count, ["serve", *words[role], timeout])
+            router_words += [f"--{kind}-ports", *map(str, ports), f"--{kind}-pids", *map(str, pids)]
+        launcher.start_router(router_words, front)
+        launcher.wait_until_ready(url)
+        announce(url, options["decode"].names[0], bool(arguments.api_key))
+        launcher.supervise()
