@@ -36,7 +36,7 @@ class Engine:
         self.max_model_len = size.max_model_len
         self.store = KVStore(model.backend, model.decoder.caches, slots, model.precision.dtype)
         self.fingerprint = Fingerprint(model.digest, str(model.precision), self.store.format)
-        pool = BlockPool(size.num_blocks, size.block_size, cache.prefix_caching)
+        pool = BlockPool(size.num_blocks, size.block_size, size.idle_limit)
         self.scheduler = Scheduler(pool, limits, metrics)
         self.runner = Runner(model, self.store, limits.tokens)
         self._changed = asyncio.Event()
@@ -90,7 +90,7 @@ class Engine:
 def _footprint(plan: ModelPlan) -> Footprint:
     on_cpu = plan.backend.device.type == "cpu"
     return Footprint(
-        memory=total_memory() if on_cpu else torch.cuda.mem_get_info()[0],
+        memory=total_memory() if on_cpu else torch.cuda.mem_get_info()[1],
         on_cpu=on_cpu,
         weight_bytes=plan.weight_bytes,
         token_bytes=token_bytes(plan.outline.caches, plan.precision.dtype),

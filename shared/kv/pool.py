@@ -27,13 +27,15 @@ class BlockHashes:
 
 
 class BlockPool:
-    """Memory is touched as late as possible: a freed block goes out again before an unused one,
-    and a cached one is evicted last, the least recently used first."""
+    """Memory is touched as late as possible: a freed block goes out again before an unused one.
+    Cached blocks are evicted, least recently used first, when there are no others or when more than
+    `idle_limit` of them are held by nobody."""
 
-    def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool = True) -> None:
+    def __init__(self, num_blocks: int, block_size: int, idle_limit: int) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
-        self.prefix_caching = prefix_caching
+        self.prefix_caching = idle_limit > 0
+        self._idle_limit = idle_limit
         self._holders: Counter[int] = Counter()
         self._freed: list[int] = []
         self._touched = 0
@@ -74,7 +76,7 @@ class BlockPool:
     def take(self) -> int:
         if self._freed:
             block = self._freed.pop()
-        elif self._touched < self.num_blocks:
+        elif self._touched < self.num_blocks and len(self._idle) <= self._idle_limit:
             block, self._touched = self._touched, self._touched + 1
         else:
             block, _ = self._idle.popitem(last=False)

@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 DEFAULT_BLOCK_SIZE = 16
 # The prefix cache fills whatever pool it is given, and a CPU's memory is not ours alone.
 CPU_POOL_BYTES = 4 << 30
+CPU_IDLE_CACHE_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class PoolSize:
     num_blocks: int
     block_size: int
     max_model_len: int
+    idle_limit: int  # blocks kept for the prefix cache alone; 0 turns it off
 
 
 def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
@@ -61,4 +63,6 @@ def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
         log.info(
             "The KV pool limits a request to %d of the model's %d tokens", context, model.context
         )
-    return PoolSize(num_blocks, block_size, context)
+    modest = model.on_cpu and not options.num_blocks
+    idle_limit = math.ceil(CPU_IDLE_CACHE_BYTES / block_bytes) if modest else num_blocks
+    return PoolSize(num_blocks, block_size, context, idle_limit if options.prefix_caching else 0)

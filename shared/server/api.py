@@ -1,7 +1,7 @@
 """A worker's routes."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import msgspec
@@ -103,14 +103,11 @@ class WorkerApi:
         prompt = await self.prompts.tokens(request)
         context, samples = self.engine.max_model_len, request.n
         if order:
-            self.prompts.params(request, len(prompt), order.decoder_max_model_len or context)
-            request = msgspec.structs.replace(request, max_completion_tokens=1)
+            if order.decoder_max_model_len:  # Our router sends the whole request, to be checked.
+                self.prompts.params(request, len(prompt), order.decoder_max_model_len)
+            request = msgspec.structs.replace(request, max_completion_tokens=1, min_tokens=0)
+            samples = 1
         params = self.prompts.params(request, len(prompt), context)
-        if order:
-            params, samples = replace(params, min_tokens=0), 1
-        elif params.min_tokens > params.max_tokens:
-            message = f"min_tokens is {params.min_tokens}, above max_tokens of {params.max_tokens}."
-            raise ApiError(message, "min_tokens")
         return Job(self.engine, self.prompts.tokenizer, prompt, params, samples, request.cache_salt)
 
     async def _tokenize(self, http: web.Request) -> web.Response:

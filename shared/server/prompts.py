@@ -110,4 +110,7 @@ def _max_tokens(request: CompletionRequest | ChatRequest, prompt_length: int, co
             f"max_tokens. Shorten the prompt or lower max_tokens.",
             field if prompt_length >= context else "max_tokens",
         )
+    if request.min_tokens > max_tokens:
+        message = f"min_tokens is {request.min_tokens}, above max_tokens of {max_tokens}."
+        raise ApiError(message, "min_tokens")
     return max_tokens

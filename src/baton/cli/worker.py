@@ -3,6 +3,8 @@
 import gc
 import socket
 
+import torch
+
 from baton.cli import child
 from baton.cli.banner import announce
 from baton.cli.engine_flags import WorkerOptions
@@ -10,6 +12,7 @@ from baton.decode.role import DecodeRole
 from baton.prefill.role import PrefillRole
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.metrics import Metrics
+from baton.shared.errors import SetupError
 from baton.shared.models.loader import ModelPlan
 from baton.shared.server.api import ServedModel, WorkerApi
 from baton.shared.server.http import HttpOptions, http_url, serve
@@ -22,7 +25,11 @@ class Worker:
         plan = ModelPlan(options.model)
         self._options = options
         self._prompts = Prompts(plan.checkpoint.folder, plan.outline.vocabulary, options.prompts)
-        self._engine = Engine(plan, options.cache, options.limits, Metrics(options.names[0]))
+        try:
+            self._engine = Engine(plan, options.cache, options.limits, Metrics(options.names[0]))
+        except torch.OutOfMemoryError:
+            message = "The GPU has too little free memory. Lower --gpu-memory-utilization."
+            raise SetupError(message) from None
 
     async def serve(self, listener: socket.socket, http: HttpOptions) -> None:
         engine, transfer = self._engine, self._options.transfer
