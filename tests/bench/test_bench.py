@@ -1,0 +1,76 @@
+import json
+import random
+
+import pytest
+
+from baton.bench.client import Timing
+from baton.bench.dataset import RandomDataset
+from baton.bench.report import summarize
+from baton.shared.models.hub import locate
+from baton.shared.text.tokenizer import Tokenizer
+from tests.support.models import SMOL
+from tests.support.servers import run_baton
+
+
+@pytest.fixture(scope="module")
+def fleet(module_servers, tiny):
+    return module_servers.start("up", tiny, "--max-model-len", 2048)
+
+
+def bench(fleet, tmp_path, flags):
+    saved = tmp_path / "result.json"
+    words = "--port", fleet.port, "--save-result", "--result-filename", saved
+    return run_baton("bench", "serve", *words, *flags.split()), json.loads(saved.read_text())
+
+
+async def test_200_requests_at_concurrency_64_leave_both_pools_empty(fleet, tmp_path):
+    done, result = bench(
+        fleet, tmp_path, "--num-prompts 200 --max-concurrency 64 --goodput e2el:600000"
+    )
+    assert done.returncode == 0, done.stderr
+    assert (result["format_version"], result["completed"], result["failed"]) == (1, 200, 0)
+    assert (result["total_input_tokens"], result["total_output_tokens"]) == (200 * 1024, 200 * 128)
+    assert result["request_goodput"] == result["request_throughput"]
+    assert "P99 ITL (ms):" in done.stdout
+    assert "200/200" in done.stderr
+    assert await fleet.metric("baton:kv_transfer_failures_total") == 0
+    await fleet.until_empty()
+
+
+def test_the_rate_spaces_chat_requests_out(fleet, tmp_path):
+    flags = "--backend openai-chat --num-prompts 20 --random-input-len 8 --random-output-len 2"
+    _, result = bench(fleet, tmp_path, f"{flags} --request-rate 10")
+    assert (result["completed"], result["total_output_tokens"]) == (20, 40)
+    assert result["duration"] > 1
+
+
+def test_failed_requests_are_counted_and_explained(fleet, tmp_path):
+    done, result = bench(fleet, tmp_path, "--num-prompts 3 --random-input-len 4000")
+    assert (done.returncode, result["completed"], result["failed"]) == (1, 0, 3)
+    assert "maximum context length" in done.stderr
+
+
+def test_the_figures_follow_their_definitions():
+    timings = [Timing(10, 5, [0.1, 0.2, 0.5]), Timing(20, 1, [0.3]), Timing(99, error="refused")]
+    result = summarize(timings, 2, {"ttft": 200, "tpot": 150}, [50])
+    expected = {
+        "failed": 1,
+        "total_token_throughput": 18,
+        "request_goodput": 0.5,
+        "mean_ttft_ms": 200,
+        "mean_tpot_ms": 100,
+        "p50_itl_ms": 200,
+        "p99_e2el_ms": 498,
+    }
+    assert {key: result[key] for key in expected} == pytest.approx(expected)
+
+
+def test_random_prompts_have_their_length_and_follow_the_seed():
+    tokenizer = Tokenizer(locate(SMOL, weights=False))
+    dataset = RandomDataset(100, 10, range_ratio=0.5, prefix_length=20)
+    samples = dataset.draw(tokenizer, 30, random.Random(1))
+    assert samples == dataset.draw(tokenizer, 30, random.Random(1))
+    lengths = {len(tokenizer.encode(sample.prompt)) for sample in samples}
+    assert len(lengths) > 10
+    assert 70 <= min(lengths) <= max(lengths) <= 170
+    assert len({sample.prompt[:30] for sample in samples}) == 1

@@ -1,0 +1,45 @@
+import functools
+import shutil
+
+import pytest
+
+from tests.support.kernels import native  # noqa: F401 (a fixture)
+from tests.support.servers import Servers
+from tests.support.tiny import make_tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def packed_weights(tmp_path_factory):
+    """Keeps the tests' packed weights out of the user's cache, and removes them."""
+    folder = tmp_path_factory.mktemp("packed")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BATON_CACHE_DIR", str(folder))
+        patch.delenv("VLLM_API_KEY", raising=False)
+        yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_of(tmp_path_factory):
+    @functools.cache
+    def make(arch, seed=0):
+        return str(make_tiny(arch, tmp_path_factory.mktemp(arch), seed))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_of):
+    return tiny_of("granitemoe")
+
+
+@pytest.fixture
+def servers(tmp_path):
+    with Servers(tmp_path) as group:
+        yield group
+
+
+@pytest.fixture(scope="module")
+def module_servers(tmp_path_factory):
+    with Servers(tmp_path_factory.mktemp("servers")) as group:
+        yield group

@@ -1,0 +1,105 @@
+"""The forward pass against transformers."""
+
+import pytest
+import torch
+
+from baton.shared.protocol.sampling import SamplingParams
+from tests.support.engines import LocalEngine
+from tests.support.kernels import KERNELS
+from tests.support.models import GRANITE, LONG_TEXT, PRECISIONS, SMOL, random_tokens
+from tests.support.oracle import assert_sampled_greedily, expected_logprobs, load_oracle
+from tests.support.tiny import CONFIGS, make_tiny
+
+PROMPTS = [
+    "The capital of France is",
+    "def fibonacci(n):\n",
+    "Once upon a time, in a village by the sea,",
+    "Question: What is 17 times 23?\nAnswer:",
+    "Übersetze ins Englische: Der Zug fährt um acht Uhr ab.",
+    "请用一句话介绍长城。",
+    "A",
+    LONG_TEXT[:10_000],
+]
+CUDA = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+)
+
+
+@pytest.fixture(scope="module", params=[SMOL, GRANITE])
+def real(request):
+    return request.param, load_oracle(request.param)
+
+
+async def test_greedy_tokens_of_real_models_equal_transformers(real):
+    model, oracle = real
+    local = LocalEngine(model, dtype="float32")
+    prompts = [local.tokenizer.encode(text) for text in PROMPTS]
+    assert len(prompts[-1]) > 2000
+    params = SamplingParams(max_tokens=64, logprobs=0)
+    answers = await local.generate([(prompt, params) for prompt in prompts])
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert len(answer) == 64
+        assert_sampled_greedily(oracle, prompt, answer)
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("bf16", 0.01), ("w8a8", 0.05)])
+async def test_lower_precisions_stay_close_on_real_models(real, precision, limit):
+    model, oracle = real
+    local = LocalEngine(model, **PRECISIONS[precision])
+    prompt = local.tokenizer.encode(LONG_TEXT[:600])
+    params = SamplingParams(max_tokens=96, temperature=1, logprobs=0)
+    assert await divergence(local, oracle, prompt, params) < limit
+
+
+async def divergence(local, oracle, prompt, params):
+    """Estimates KL as the mean of r - 1 - log r over sampled tokens' probability ratios."""
+    (answer,) = await local.generate([(prompt, params)])
+    tokens, logprobs = zip(*(sampled.logprobs[0] for sampled in answer), strict=True)
+    expected = expected_logprobs(oracle, prompt, list(tokens))[range(len(tokens)), tokens]
+    log_ratio = expected - torch.tensor(logprobs)
+    return (log_ratio.exp() - 1 - log_ratio).mean()
+
+
+def back_end(name):
+    return {"device": "cuda"} if name == "cuda" else {"kernels": name}
+
+
+@pytest.mark.parametrize("kernels", [*KERNELS, "torch", CUDA])
+@pytest.mark.parametrize("arch", ["granitemoe", "llama"])
+async def test_every_family_on_every_back_end(tiny_of, arch, kernels):
+    model = tiny_of(arch)
+    oracle, prompts = load_oracle(model), [random_tokens(length) for length in (1, 20, 32, 320)]
+    settings = back_end(kernels) | {"tokens": 100, "num_blocks": 100}
+    params = SamplingParams(max_tokens=12, logprobs=0)
+    answers = await LocalEngine(model, **settings).generate(
+        [(prompt, params) for prompt in prompts]
+    )
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_sampled_greedily(oracle, prompt, answer)
+    for precision in ("bf16", "w8a8"):
+        local = LocalEngine(model, **settings, **PRECISIONS[precision])
+        params = SamplingParams(max_tokens=24, temperature=1, logprobs=0)
+        assert await divergence(local, oracle, prompts[0], params) < 0.1
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_scaling": {"type": "linear", "factor": 4.0}},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+        {
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 128,
+            }
+        },
+        {"head_dim": 32, "vocab_size": CONFIGS["llama"]["vocab_size"] + 3},
+    ],
+)
+async def test_variants_of_the_configuration(tmp_path, changes):
+    model, prompt = make_tiny("llama", tmp_path, **changes), random_tokens(200)
+    (answer,) = await LocalEngine(model).generate([(prompt, SamplingParams(8, logprobs=0))])
+    assert_sampled_greedily(load_oracle(model), prompt, answer)

@@ -1,0 +1,72 @@
+import random
+
+import pytest
+import torch
+
+from baton.shared.ops.interface import MatrixFormat
+from baton.shared.ops.native.backend import NativeBackend
+from tests.support.kernels import REFERENCE, packed, run
+
+DTYPES = [torch.float32, torch.bfloat16, torch.int8]
+# The reference rounds its bf16 results, and an int8 value can fall either side of a tie.
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2, torch.int8: 5e-3}
+
+
+def random_stack(form, count=1):
+    return torch.randn(count, form.outputs * (1 + form.gated), form.inputs) / form.inputs**0.5
+
+
+def experts(backend, x, stack, form, choices):
+    weights = packed(backend, stack, form)
+    return run(backend, lambda ops: ops.grouped_linear(x, weights, choices), len(x))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_random_shapes_agree_with_torch(native, dtype):
+    rng = random.Random(0)
+    for _ in range(25):
+        rows, chosen = rng.choice([1, 2, 5, 7, 33, 500]), rng.randint(1, 3)
+        form = MatrixFormat(rng.randint(1, 150), 16 * rng.randint(1, 40), dtype, rng.random() < 0.5)
+        x = torch.randn(rows, *rng.choice([(), (chosen,)]), form.inputs)
+        case = x, random_stack(form, 4), form, torch.randint(4, (rows, chosen), dtype=torch.int32)
+        limit = TOLERANCE[dtype]
+        got, expected = experts(native, *case), experts(REFERENCE, *case)
+        torch.testing.assert_close(got, expected, atol=limit, rtol=limit)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_row_has_the_same_bits_alone_and_in_any_batch(native, dtype):
+    form = MatrixFormat(100, 576, dtype, gated=True)
+    x, stack = torch.randn(450, 576), random_stack(form, 2)
+    choices = torch.randint(2, (450, 2), dtype=torch.int32)
+    together = experts(native, x, stack, form, choices)
+    native.set_threads(1)
+    for rows in (slice(0, 1), slice(449, 450), slice(3, 8), slice(100, 123)):
+        assert torch.equal(experts(native, x[rows], stack, form, choices[rows]), together[rows])
+
+
+def test_linear_scales_and_adds_the_residual(native):
+    form = MatrixFormat(48, 32, torch.float32)
+    x, stack, residual = torch.randn(9, 32), random_stack(form), torch.randn(9, 48)
+    weight = packed(native, stack, form)
+    got = run(native, lambda ops: ops.linear(x, weight, 0.25, residual), 9)
+    torch.testing.assert_close(got, residual + 0.25 * x @ stack[0].T)
+
+
+def test_int8_survives_an_outlier_and_a_row_of_zeros(native):
+    form = MatrixFormat(64, 1024, torch.int8)
+    x, stack = torch.randn(2, 1024), random_stack(form)
+    x[0, 7], x[1] = 300, 0
+    stack[0, :, 7] = 0  # One plain scale would round nearly all of the first row to 0.
+    weight = packed(native, stack, form)
+    got, expected = run(native, lambda ops: ops.linear(x, weight), 2), x @ stack[0].T
+    assert (got[0] - expected[0]).norm() < 0.15 * expected[0].norm()
+    assert not got[1].any()
+
+
+def test_every_instruction_set_packs_the_same_bytes(native):
+    form = MatrixFormat(70, 1536, torch.int8)
+    stack = random_stack(form)
+    ours, portable = packed(native, stack, form), packed(NativeBackend("portable"), stack, form)
+    assert torch.equal(ours.data, portable.data)
+    assert torch.equal(ours.scales, portable.scales)

@@ -1,0 +1,69 @@
+import math
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from baton.shared.ops.interface import Draw
+from tests.support.kernels import REFERENCE, run
+
+PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("draw", "shares"),
+    [
+        (Draw(1, 0, 1, 0, 0), [5, 40, 10, 25, 20]),
+        (Draw(0.5, 0, 1, 0, 0), [25, 1600, 100, 625, 400]),
+        (Draw(1, 2, 1, 0, 0), [0, 40, 0, 25, 0]),
+        (Draw(1, 0, 0.7, 0, 0), [0, 40, 0, 25, 20]),
+        (Draw(1, 3, 0.7, 0, 0), [0, 40, 0, 25, 0]),
+        (Draw(1, 0, 1, 0.2, 0), [0, 40, 10, 25, 20]),
+        (Draw(1, 0, 1e-9, 0, 0), [0, 1, 0, 0, 0]),
+    ],
+)
+def test_draws_follow_the_cut_distribution(native, draw, shares):
+    draws = [draw._replace(uniform=i / 1000) for i in range(1000)]
+    for backend in (native, REFERENCE):
+        counts = Counter(backend.sample(PROBABILITIES.log().repeat(1000, 1), draws))
+        for token, share in enumerate(shares):
+            assert counts[token] == pytest.approx(
+                1000 * share / sum(shares), abs=1.1 if share else 0
+            )
+
+
+def test_random_draws_agree_with_torch(native):
+    rng, logits = random.Random(0), 4 * torch.randn(60, 5003)
+    logits[:, ::7] = -math.inf
+    pick = rng.choice
+    draws = [
+        Draw(pick([0, 0.3, 1.5]), pick([0, 1, 50]), pick([1, 0.9]), pick([0, 0.01]), rng.random())
+        for _ in logits
+    ]
+    assert native.sample(logits, draws) == REFERENCE.sample(logits, draws)
+
+
+def test_ties_go_to_the_lowest_index(native):
+    logits = torch.zeros(1, 64)
+    logits[0, [50, 20, 33]] = 1
+    for backend in (native, REFERENCE):
+        assert backend.sample(logits, [Draw(0, 0, 1, 0, 0)]) == [20]
+        assert backend.sample(logits, [Draw(1, 2, 1, 0, 0.999)]) == [33]
+        assert [token for token, _ in backend.logprobs(logits[0], 9, 5)] == [9, 20, 33, 50, 0, 1]
+        assert run(backend, lambda ops: ops.route(logits, 4).choices, 1).tolist() == [
+            [20, 33, 50, 0]
+        ]
+
+
+def test_logprobs_agree_with_torch(native):
+    logits = 5 * torch.randn(49155)
+    expected = logits.double().log_softmax(-1)
+    for token, logprob in native.logprobs(logits, 49154, 20):
+        assert logprob == pytest.approx(expected[token].item(), abs=1e-5)
+
+
+def test_logits_that_are_not_numbers_still_give_a_valid_token(native):
+    logits = torch.tensor([[math.nan] * 40, [-math.inf] * 40, [math.inf] * 40])
+    for draw in (Draw(0, 0, 1, 0, 0), Draw(1, 0, 1, 0, 0.5), Draw(1, 5, 0.5, 0, 0.5)):
+        assert all(0 <= token < 40 for token in native.sample(logits, [draw] * 3))

@@ -1,0 +1,74 @@
+"""Tokens and logprobs are bit-identical, however the work is arranged."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from baton.shared.protocol.sampling import SamplingParams
+from tests.support.engines import LocalEngine
+from tests.support.kernels import KERNELS
+from tests.support.models import GRANITE, PRECISIONS, precision_flags, random_tokens
+
+GREEDY = SamplingParams(max_tokens=20, logprobs=3)
+STYLES = [
+    {"temperature": 0},
+    {"temperature": 1.0, "seed": 7},
+    {"temperature": 0.8, "seed": 8, "top_k": 40, "top_p": 0.9},
+    {"temperature": 1.2, "seed": 9, "top_p": 0.95, "repetition_penalty": 1.3},
+]
+
+
+def sixteen_requests(longest, max_tokens):
+    lengths = [longest, 1, 15, 16, 17, *range(2, 13)]
+    return [
+        (random_tokens(length), replace(GREEDY, max_tokens=max_tokens, **STYLES[i % len(STYLES)]))
+        for i, length in enumerate(lengths)
+    ]
+
+
+async def assert_same_in_one_process(model, requests, **settings):
+    """Returns the answers, as computed one at a time."""
+    alone = await LocalEngine(model, **settings, prefix_caching=False).one_by_one(requests)
+
+    batched = LocalEngine(model, **settings, threads=3)
+    assert await batched.generate(requests) == alone
+    assert batched.metric("vllm:prefix_cache_hits_total") == 0
+    assert await batched.generate(requests) == alone
+    assert batched.metric("vllm:prefix_cache_hits_total") > 0
+
+    chunked = LocalEngine(model, **settings, threads=1, tokens=23, block_size=64)
+    assert await chunked.generate(requests) == alone
+
+    blocks = max(len(prompt) + params.max_tokens for prompt, params in requests) // 5 + 2
+    crowded = LocalEngine(model, **settings, block_size=5, num_blocks=blocks)
+    assert await crowded.generate(requests) == alone
+    assert crowded.metric("vllm:num_preemptions_total") > 0
+    return alone
+
+
+async def assert_same_through_the_split(fleet, requests, alone):
+    async def ask(prompt, params, style):
+        (choice,) = await fleet.choices(prompt, max_tokens=params.max_tokens, **style)
+        return list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
+
+    asked = (ask(*request, STYLES[i % len(STYLES)]) for i, request in enumerate(requests))
+    assert await asyncio.gather(*asked) == [[s.logprobs[0] for s in answer] for answer in alone]
+    assert await fleet.metric("baton:kv_received_tokens_total") > 0
+    assert await fleet.metric("baton:kv_transfer_failures_total") == 0
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("precision", PRECISIONS)
+async def test_each_instruction_set(tiny, precision, kernels):
+    requests = sixteen_requests(longest=300, max_tokens=12)
+    await assert_same_in_one_process(tiny, requests, kernels=kernels, **PRECISIONS[precision])
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+async def test_the_default_model_colocated_and_split(servers, precision):
+    requests = sixteen_requests(longest=70, max_tokens=6)
+    alone = await assert_same_in_one_process(GRANITE, requests, **PRECISIONS[precision])
+    layouts = "--prefill-args", "--block-size 32 --max-num-batched-tokens 50 --threads 1"
+    fleet = servers.start("up", GRANITE, *precision_flags(precision), *layouts)
+    await assert_same_through_the_split(fleet, requests, alone)
