@@ -1,0 +1,1 @@
+"""Measurements of Baton beside its peers. docs/performance.md has the commands."""
