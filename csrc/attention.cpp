@@ -116,7 +116,7 @@ class HeadAttention {
       };
       with_block<Dot>(count, vectors - v0, [&](auto& block) BATON_INLINE {
         block.accumulate(
-            dim / kGroup, [&](int r, int64_t word) { return inputs + r * dim + word * kGroup; },
+            0, dim / kGroup, [&](int r, int64_t word) { return inputs + r * dim + word * kGroup; },
             [&](int v, int64_t word) { return key(0, v, word); },
             [&](int v, int64_t word) { return key(kPagesAhead, v, word); });
         block.each([&](int r, int v, Floats sum) { store(scores[r] + (v0 + v) * kLanes, sum); });
@@ -136,7 +136,7 @@ class HeadAttention {
         block.each([&](int r, int v, Floats& sum) { sum = load(sum_at(r, v)) * corrections[r]; });
         for (int64_t p = 0; p < pages; ++p)
           block.accumulate(
-              kPageSlots / kGroup,
+              0, kPageSlots / kGroup,
               [&](int r, int64_t word) { return weights[r] + p * kPageSlots + word * kGroup; },
               [&](int v, int64_t word) { return value(p, v, word); },
               [&](int v, int64_t word) { return value(p + kPagesAhead, v, word); });

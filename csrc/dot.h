@@ -122,14 +122,14 @@ BATON_INLINE inline void unrolled(F f) {
 
 template <class Dot, int Rows, int Vectors>
 struct Block {
-  static constexpr int kVectors = Vectors;
   typename Dot::Sum sums[Rows][Vectors] = {};
 
-  // Adds `words` words. `input(row, word)` and `weights(vector, word)` give addresses, and
-  // `prefetch(vector, word)` gives one to fetch for later.
+  // Adds the words from `begin` up to `end`. `input(row, word)` and `weights(vector, word)` give
+  // addresses, and `prefetch(vector, word)` gives one to fetch for later.
   template <class Input, class Weights, class Prefetch>
-  BATON_INLINE void accumulate(int64_t words, Input input, Weights weights, Prefetch prefetch) {
-    for (int64_t word = 0; word < words; ++word) {
+  BATON_INLINE void accumulate(int64_t begin, int64_t end, Input input, Weights weights,
+                               Prefetch prefetch) {
+    for (int64_t word = begin; word < end; ++word) {
       decltype(Dot::weights(nullptr)) w[Vectors];
       unrolled<Vectors>([&](int v) BATON_INLINE {
         w[v] = Dot::weights(weights(v, word));

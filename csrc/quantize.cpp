@@ -32,32 +32,42 @@ void hadamard(const float* row, int64_t width, int64_t rotation, float* out) {
   }
 }
 
-void quantize(Step& step, Tensor x, int64_t rotation, Tensor values, Tensor scales) {
+GroupScale round_group(const float* values, int64_t count, float gain, int8_t* out) {
+  Floats magnitudes = splat(1e-30f);  // All zeros must not divide by zero.
+  for (int64_t i = 0; i < count; i += kLanes) magnitudes = max(magnitudes, abs(load(values + i)));
+  float largest = max_lanes(magnitudes), factor = 127.f / largest;
+  Ints sums = {};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Ints rounded = __builtin_convertvector(round(load(values + i) * factor), Ints);
+    sums += rounded;
+    store(out + i, __builtin_convertvector(rounded, Bytes));
+  }
+  return {largest / (127.f * gain), sum_lanes(sums)};
+}
+
+// Rotates and rounds weights. `scales` is [rows, groups].
+void quantize(Step& step, Tensor x, Tensor values, Tensor scales) {
   parallel_rows(step.rows, x.width, [&](int64_t row) {
-    *scales.at(row) = quantize_row(x.at(row), x.width, rotation, values.at<int8_t>(row)).scale;
+    thread_local Scratch<GroupScale> scratch;
+    GroupScale* groups = scratch.reserve(scales.width);
+    quantize_row(x.at(row), x.width, x.width / scales.width, true, values.at<int8_t>(row), groups);
+    for (int64_t g = 0; g < scales.width; ++g) scales.at(row)[g] = groups[g].scale;
   });
 }
 BATON_KERNEL(quantize);
 
 }  // namespace
 
-RowScale quantize_row(const float* row, int64_t width, int64_t rotation, int8_t* out) {
-  if (rotation > 1) {
+void quantize_row(const float* row, int64_t width, int64_t group, bool rotated, int8_t* out,
+                  GroupScale* scales) {
+  float gain = rotated ? std::sqrt(static_cast<float>(group)) : 1.f;
+  if (rotated) {
     thread_local Scratch<float> scratch;
-    float* rotated = scratch.reserve(width);
-    hadamard(row, width, rotation, rotated);
-    row = rotated;
+    float* result = scratch.reserve(width);
+    hadamard(row, width, group, result);
+    row = result;
   }
-  Floats magnitudes = splat(1e-30f);  // An all-zero row must not divide by zero.
-  for (int64_t i = 0; i < width; i += kLanes) magnitudes = max(magnitudes, abs(load(row + i)));
-  float largest = max_lanes(magnitudes), factor = 127.f / largest;
-  Ints sums = {};
-  for (int64_t i = 0; i < width; i += kLanes) {
-    Ints values = __builtin_convertvector(round(load(row + i) * factor), Ints);
-    sums += values;
-    store(out + i, __builtin_convertvector(values, Bytes));
-  }
-  return {largest / (127.f * std::sqrt(static_cast<float>(rotation))), sum_lanes(sums)};
+  for (int64_t i = 0; i < width; i += group) *scales++ = round_group(row + i, group, gain, out + i);
 }
 
 }  // namespace baton

@@ -6,13 +6,15 @@
 
 namespace baton {
 
-struct RowScale {
+struct GroupScale {
   float scale;  // value = scale * int8
   int32_t sum;  // of the int8 values
 };
 
-// Rotates each run of `rotation` values by an orthonormal Hadamard matrix, which spreads outliers
-// and keeps dot products, then rounds with one scale. `rotation` is 1 or a power of two from 16.
-RowScale quantize_row(const float* row, int64_t width, int64_t rotation, int8_t* out);
+// Rounds each `group` values with a scale of their own. With `rotated`, they first pass through an
+// orthonormal Hadamard matrix, which spreads outliers and keeps dot products. The group is then a
+// power of two.
+void quantize_row(const float* row, int64_t width, int64_t group, bool rotated, int8_t* out,
+                  GroupScale* scales);
 
 }  // namespace baton

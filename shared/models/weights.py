@@ -13,6 +13,9 @@ from baton.shared.models.packed_file import PackedWriter
 from baton.shared.ops.interface import Backend, Matrices, MatrixFormat
 
 ALIGNMENT = 16  # Kernels work on whole vectors.
+# Inputs that share an int8 scale. Experts are most of the arithmetic, and attention's matrices
+# most of the error.
+EXPERT_GROUP, DENSE_GROUP = 256, 64
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,8 @@ class Weights:
             raise SetupError(f"{sources[0].name} has width {inputs}, no multiple of {ALIGNMENT}.")
         dtype = torch.int8 if self._precision.quantized else self._precision.dtype
         dtype = torch.float32 if exact else dtype
-        form = MatrixFormat(rows // 2 if gated else rows, inputs, dtype, gated)
+        group = EXPERT_GROUP if len(sources) > 1 else DENSE_GROUP
+        form = MatrixFormat(rows // 2 if gated else rows, inputs, dtype, gated, group)
         key = f"{sources[0].name}:matrices"
 
         def write(writer: PackedWriter) -> None:

@@ -13,17 +13,24 @@ from baton.shared.ops.batch import Batch
 
 @dataclass(frozen=True)
 class MatrixFormat:
-    """A matrix's shape and type. A gated one has `outputs` gate rows, then as many up rows."""
+    """A matrix's shape and type. A gated one has `outputs` gate rows, then as many up rows.
+
+    In int8, weights and activations alike have a scale for every so many inputs, after a Hadamard
+    rotation of those inputs.
+    """
 
     outputs: int
     inputs: int
     dtype: torch.dtype
     gated: bool = False
+    largest_group: int = 256
 
     @property
-    def rotation(self) -> int:
-        """For int8: the size of the Hadamard blocks along the inputs."""
-        return min(self.inputs & -self.inputs, 512) if self.dtype == torch.int8 else 1
+    def group(self) -> int:
+        """How many inputs share a scale."""
+        if self.dtype != torch.int8:
+            return self.inputs
+        return min(self.inputs & -self.inputs, self.largest_group)
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,11 @@ TILE = 64
 def pack(library: Library, matrix: Tensor, form: MatrixFormat) -> tuple[Tensor, Tensor | None]:
     if form.dtype != torch.int8:
         return _interleave(_tiles(matrix.to(form.dtype), form.gated)), None
-    values, scales = torch.empty(matrix.shape, dtype=torch.int8), torch.empty(len(matrix), 1)
-    library.call(
-        "quantize", len(matrix), matrix.float().contiguous(), form.rotation, values, scales
-    )
+    values = torch.empty(matrix.shape, dtype=torch.int8)
+    scales = torch.empty(len(matrix), form.inputs // form.group)
+    library.call("quantize", len(matrix), matrix.float().contiguous(), values, scales)
     offset = _tiles(values, form.gated).view(torch.uint8) ^ 0x80
-    return _interleave(offset), _tiles(scales, form.gated).squeeze(-1)
+    return _interleave(offset), _interleave(_tiles(scales, form.gated))
 
 
 def _tiles(rows: Tensor, gated: bool) -> Tensor:

@@ -76,7 +76,7 @@ class Recorder(Ops):
         form = weights.format
         assert x.shape[-1] == form.inputs
         packed = weights.data, weights.scales
-        self._add("matmul", x, *packed, choices, form.rotation, form.gated, scale, residual, out)
+        self._add("matmul", x, *packed, choices, form.group, True, form.gated, scale, residual, out)
         return out
 
     def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:

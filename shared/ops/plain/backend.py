@@ -32,8 +32,7 @@ class TorchBackend(Backend):
     def pack(self, matrix: Tensor, form: MatrixFormat) -> tuple[Tensor, Tensor | None]:
         if form.dtype != torch.int8:
             return matrix.to(form.dtype), None
-        values, scales = quantize(matrix, form.rotation)
-        return values, scales.squeeze(-1)
+        return quantize(matrix, form.group)
 
     def new_cache(self, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Cache:
         return TorchCache(spec, slots, dtype, self.device)

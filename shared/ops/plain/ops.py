@@ -10,7 +10,7 @@ from torch.nn import functional
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import Cache, CacheSpec, Matrices, Ops, Routing
 from baton.shared.ops.memory import lazy_zeros
-from baton.shared.ops.plain.quantize import quantize
+from baton.shared.ops.plain.quantize import dequantize, quantize
 
 
 class TorchCache(Cache):
@@ -41,8 +41,8 @@ def _multiply(x: Tensor, weights: Matrices, index: int) -> Tensor:
     if weights.scales is None:
         y = functional.linear(x.to(matrix.dtype), matrix).float()
     else:
-        values, scales = quantize(x, weights.format.rotation)
-        y = functional.linear(values.float(), matrix.float()) * scales * weights.scales[index]
+        x = dequantize(*quantize(x, weights.format.group))
+        y = functional.linear(x, dequantize(matrix, weights.scales[index]))
     if weights.format.gated:
         gate, up = y.chunk(2, dim=-1)
         return functional.silu(gate) * up
