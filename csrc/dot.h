@@ -9,6 +9,7 @@
 
 #include <type_traits>
 
+#include "kernel.h"
 #include "simd.h"
 
 namespace baton {
@@ -112,6 +113,12 @@ struct DotInt8 {
 #endif
 };
 
+// Calls f with the Dot whose weights have a KV cache's type.
+template <class F>
+void with_cache_dot(const Tensor& cache, F f) {
+  cache.type == Type::kBf16 ? f(DotBf16{}) : f(DotF32{});
+}
+
 // Calls f(0) ... f(N - 1) without a loop, so that arrays indexed by it can live in registers.
 template <int N, class F>
 BATON_INLINE inline void unrolled(F f) {
@@ -126,14 +133,14 @@ struct Block {
 
   // Adds the words from `begin` up to `end`. `input(row, word)` and `weights(vector, word)` give
   // addresses, and `prefetch(vector, word)` gives one to fetch for later.
-  template <class Input, class Weights, class Prefetch>
+  template <class Input, class Weights, class Prefetch = std::nullptr_t>
   BATON_INLINE void accumulate(int64_t begin, int64_t end, Input input, Weights weights,
-                               Prefetch prefetch) {
+                               Prefetch prefetch = nullptr) {
     for (int64_t word = begin; word < end; ++word) {
       decltype(Dot::weights(nullptr)) w[Vectors];
       unrolled<Vectors>([&](int v) BATON_INLINE {
         w[v] = Dot::weights(weights(v, word));
-        __builtin_prefetch(prefetch(v, word), 0, 2);
+        if constexpr (!std::is_null_pointer_v<Prefetch>) __builtin_prefetch(prefetch(v, word), 0, 2);
       });
       unrolled<Rows>([&](int r) BATON_INLINE {
         auto x = Dot::input(input(r, word));

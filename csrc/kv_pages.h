@@ -51,10 +51,4 @@ struct Page {
   }
 };
 
-// Calls f with the Dot whose weights have the cache's type.
-template <class F>
-void with_cache_dot(const Tensor& cache, F f) {
-  cache.type == Type::kBf16 ? f(DotBf16{}) : f(DotF32{});
-}
-
 }  // namespace baton

@@ -2,7 +2,8 @@
 //
 // Layout: weights are [matrices, tiles, words, 64 outputs, kGroup], so a tile is one contiguous
 // stream (dot.h says what a word is). A gated tile holds 32 gate outputs, then their 32 up outputs.
-// int8 weights have a scale for each output and group (quantize.h), [matrices, tiles, groups, 64].
+// int8 weights have a scale for each output and group (quantize.h), [matrices, tiles, groups, 64],
+// and may have a bias, [matrices, tiles, 64].
 //
 // Order of summation: that of dot.h. In int8 a group's sum is exact, and groups add in fp32 in
 // ascending order.
@@ -23,7 +24,7 @@ constexpr int kStreamAhead = 16 * kWordBytes;
 constexpr int kSlabRows = 32 * kBlockRows;  // few enough to stay in L2 while the tiles pass by
 
 struct Operands {
-  Tensor x, weights, scales, choices;
+  Tensor x, weights, scales, bias, choices;
   int64_t group;
   bool rotated, gated;
   float scale;
@@ -50,7 +51,7 @@ class Matmul : Operands {
 
   struct Tile {
     const Weight* data;
-    const float* scales;
+    const float *scales, *bias;
     int64_t number;
   };
 
@@ -117,7 +118,8 @@ class Matmul : Operands {
 
   Tile tile_of(int64_t item) const {
     int64_t matrix = slabs_[item / weights.parts].matrix, number = item % weights.parts;
-    return {weights.at<Weight>(matrix, number), scales.at(matrix, number), number};
+    return {weights.at<Weight>(matrix, number), scales.at(matrix, number), bias.at(matrix, number),
+            number};
   }
 
   void multiply_tile(const Slab& slab, const Tile& tile, const Tile& next) const {
@@ -162,7 +164,9 @@ class Matmul : Operands {
           [&](int v, int64_t word) { return ahead + (word * kBlockVectors + v) * pace; });
     };
     if constexpr (kQuantized) {
-      block.each([&](int r, int v, Ints) { sums[r][v0 + v] = Floats{}; });
+      block.each([&](int r, int v, Ints) {
+        sums[r][v0 + v] = bias ? load(tile.bias + (v0 + v) * kLanes) : Floats{};
+      });
       for (int64_t g = 0; g < groups_; ++g) {
         block.each([&](int r, int, Ints& sum) {
           sum = -Dot::kExcess * products[r].input_scales[g].sum + Ints{};
@@ -209,9 +213,9 @@ class Matmul : Operands {
 // out[row, part] = residual + scale * (weights[m] @ x[row, part]), where m is choices[row, part],
 // or the part itself without choices. An x with one part serves every part. Gated weights give
 // silu(gate) * up instead. Rows of `out` have room for a whole number of vectors.
-void matmul(Step& step, Tensor x, Tensor weights, Tensor scales, Tensor choices, int64_t group,
-            bool rotated, bool gated, float scale, Tensor residual, Tensor out) {
-  Operands operands{x, weights, scales, choices, group, rotated, gated, scale, residual, out};
+void matmul(Step& step, Tensor x, Tensor weights, Tensor scales, Tensor bias, Tensor choices,
+            int64_t group, bool rotated, bool gated, float scale, Tensor residual, Tensor out) {
+  Operands operands{x, weights, scales, bias, choices, group, rotated, gated, scale, residual, out};
   switch (weights.type) {
     case Type::kFloat32: return Matmul<DotF32>(operands, step.rows).run();
     case Type::kBf16: return Matmul<DotBf16>(operands, step.rows).run();

@@ -8,17 +8,48 @@
 namespace baton {
 namespace {
 
-// The largest logits, weighted by a softmax over the chosen ones.
-void route(Step& step, Tensor logits, Tensor choices, Tensor weights) {
-  parallel_rows(step.rows, 16 * logits.width, [&](int64_t row) {
+// Sets the merit of every expert outside the `kept` best groups to -inf.
+void keep_best_groups(float* merits, int64_t experts, int64_t groups, int64_t kept, int64_t ranked_by) {
+  thread_local std::vector<Ranked> best;
+  thread_local std::vector<float> totals;
+  int64_t size = experts / groups;
+  totals.assign(groups, 0);
+  for (int64_t group = 0; group < groups; ++group) {
+    top_k(merits + group * size, size, ranked_by, best);
+    for (const Ranked& expert : best) totals[group] += expert.score;
+  }
+  top_k(totals.data(), groups, groups, best);
+  for (int64_t i = kept; i < groups; ++i) std::fill_n(merits + best[i].index * size, size, -kInfinity);
+}
+
+// RoutingRule in shared/ops/interface.py explains the arguments.
+void route(Step& step, Tensor logits, Tensor bias, bool normalized, bool is_sigmoid, float scale,
+           int64_t groups, int64_t kept_groups, int64_t group_ranked_by, Tensor choices,
+           Tensor weights) {
+  int64_t experts = logits.width;
+  parallel_rows(step.rows, 16 * experts, [&](int64_t row) {
     thread_local std::vector<Ranked> best;
-    top_k(logits.at(row), logits.width, choices.width, best);
-    float total = 0, *weight = weights.at(row);
+    thread_local Scratch<float> scratch;
+    float* scores = scratch.reserve(2 * round_up(experts, kLanes));
+    float* merits = scores + round_up(experts, kLanes);
+    float largest = *std::max_element(logits.at(row), logits.at(row) + experts);
+    Floats all = {};
+    for (int64_t i = 0; i < experts; i += kLanes) {
+      Floats logit = load_first(logits.at(row) + i, experts - i, -kInfinity);
+      Floats score = is_sigmoid ? sigmoid(logit) : exp(logit - largest);
+      all += score;
+      store(scores + i, score);
+      store(merits + i, bias ? score + load_first(bias.at(0) + i, experts - i, 0) : logit);
+    }
+    if (kept_groups < groups) keep_best_groups(merits, experts, groups, kept_groups, group_ranked_by);
+    top_k(merits, experts, choices.width, best);
+    float total = 1e-20f;
+    for (const Ranked& expert : best) total += scores[expert.index];
+    if (!normalized) total = is_sigmoid ? 1 : sum_lanes(all);
     for (int64_t i = 0; i < choices.width; ++i) {
       choices.at<int32_t>(row)[i] = best[i].index;
-      total += weight[i] = exp(splat(best[i].score - best[0].score))[0];
+      weights.at(row)[i] = scores[best[i].index] / total * scale;
     }
-    for (int64_t i = 0; i < choices.width; ++i) weight[i] /= total;
   });
 }
 BATON_KERNEL(route);

@@ -21,20 +21,34 @@ void embed(Step& step, Tensor table, float scale, Tensor out) {
 }
 BATON_KERNEL(embed);
 
-// Normalises each part of each row.
-void rms_norm(Step& step, Tensor x, Tensor weight, float epsilon, Tensor out) {
+// Normalises each part of each row: RMSNorm, or LayerNorm if `centered`.
+void norm(Step& step, Tensor x, Tensor weight, Tensor bias, float epsilon, bool centered, Tensor out) {
   parallel_rows(step.rows * x.parts, x.width, [&](int64_t item) {
     const float* from = x.at(item / x.parts, item % x.parts);
     float* to = out.at(item / x.parts, item % x.parts);
-    Floats squares = {};
+    Floats sums = {}, squares = {};
+    for (int64_t i = 0; centered && i < x.width; i += kLanes) sums += load(from + i);
+    float mean = sum_lanes(sums) / x.width;
     for (int64_t i = 0; i < x.width; i += kLanes)
-      squares = mul_add(load(from + i), load(from + i), squares);
+      squares = mul_add(load(from + i) - mean, load(from + i) - mean, squares);
     float factor = 1.f / std::sqrt(sum_lanes(squares) / x.width + epsilon);
-    for (int64_t i = 0; i < x.width; i += kLanes)
-      store(to + i, load(from + i) * factor * load(weight.at(0) + i));
+    for (int64_t i = 0; i < x.width; i += kLanes) {
+      Floats scaled = (load(from + i) - mean) * factor * load(weight.at(0) + i);
+      store(to + i, bias ? scaled + load(bias.at(0) + i) : scaled);
+    }
   });
 }
-BATON_KERNEL(rms_norm);
+BATON_KERNEL(norm);
+
+// Each part of `out` is that of `first`, then that of `second`.
+void concat(Step& step, Tensor first, Tensor second, Tensor out) {
+  parallel_rows(step.rows * out.parts, out.width, [&](int64_t item) {
+    int64_t row = item / out.parts, part = item % out.parts;
+    float* rest = std::copy_n(first.at(row, part), first.width, out.at(row, part));
+    std::copy_n(second.at(row, part), second.width, rest);
+  });
+}
+BATON_KERNEL(concat);
 
 // out[row] = scale * [cosines, sines] of the row's position times each frequency. The angle is
 // rounded to fp32 as it was in training; the rest is double, so that no libm's last bit shows.
@@ -50,19 +64,23 @@ void rotary_angles(Step& step, Tensor frequencies, double scale, Tensor out) {
 }
 BATON_KERNEL(rotary_angles);
 
-// Rotates each part in place. Dimension i pairs with i + width / 2.
-void rotate(Step& step, Tensor x, Tensor angles) {
+template <int Stride>
+void rotate_pairs(float* first, float* second, const float* __restrict angles, int64_t pairs) {
+  for (int64_t i = 0; i < pairs; ++i) {
+    float a = first[i * Stride], b = second[i * Stride], cos = angles[i], sin = angles[pairs + i];
+    first[i * Stride] = a * cos - b * sin;
+    second[i * Stride] = b * cos + a * sin;
+  }
+}
+
+// Rotates each part in place. Dimension i pairs with i + width / 2, or 2i with 2i + 1.
+void rotate(Step& step, Tensor x, Tensor angles, bool interleaved) {
   int64_t pairs = x.width / 2;
   parallel_rows(step.rows, x.parts * x.width, [&](int64_t row) {
-    const float *cosines = angles.at(row), *sines = cosines + pairs;
     for (int64_t part = 0; part < x.parts; ++part) {
-      float* __restrict first = x.at(row, part);
-      float* __restrict second = first + pairs;
-      for (int64_t i = 0; i < pairs; ++i) {
-        float a = first[i], b = second[i];
-        first[i] = a * cosines[i] - b * sines[i];
-        second[i] = b * cosines[i] + a * sines[i];
-      }
+      float* head = x.at(row, part);
+      interleaved ? rotate_pairs<2>(head, head + 1, angles.at(row), pairs)
+                  : rotate_pairs<1>(head, head + pairs, angles.at(row), pairs);
     }
   });
 }

@@ -11,6 +11,15 @@ class ModelOptions:
     device: str = "cpu"
     kernels: str = "auto"
     threads: int | None = None
+    mtp: bool = False  # whether to load the multi-token prediction layer
+
+
+@dataclass(frozen=True)
+class Speculation:
+    method: str
+    tokens: int = 1
+    lookup_min: int | None = None
+    lookup_max: int | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class StepLimits:
 class PromptOptions:
     chat_template: str | None = None
     seed: int | None = None  # of the seeds that requests without one are given
+    tokenizer_mode: str = "auto"
 
 
 @dataclass(frozen=True)

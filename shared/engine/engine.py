@@ -11,13 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from baton.shared.engine.metrics import Metrics
-from baton.shared.engine.runner import Runner
+from baton.shared.engine.runner import Policy, Runner
 from baton.shared.engine.scheduler import Scheduler
 from baton.shared.engine.sequence import Sequence
 from baton.shared.kv.pool import BlockPool, BlockTable
 from baton.shared.kv.sizing import Footprint, size_pool
 from baton.shared.kv.store import KVStore, token_bytes
 from baton.shared.kv.wire import Fingerprint
+from baton.shared.layers.rope import context_length
 from baton.shared.machine import total_memory
 from baton.shared.models.loader import ModelPlan
 from baton.shared.options import CacheOptions, StepLimits
@@ -27,7 +28,12 @@ log = logging.getLogger(__name__)
 
 class Engine:
     def __init__(
-        self, plan: ModelPlan, cache: CacheOptions, limits: StepLimits, metrics: Metrics
+        self,
+        plan: ModelPlan,
+        cache: CacheOptions,
+        limits: StepLimits,
+        metrics: Metrics,
+        policy: Policy,
     ) -> None:
         size = size_pool(cache, _footprint(plan))
         slots = size.num_blocks * size.block_size
@@ -36,9 +42,15 @@ class Engine:
         self.max_model_len = size.max_model_len
         self.store = KVStore(model.backend, model.decoder.caches, slots, model.precision.dtype)
         self.fingerprint = Fingerprint(model.digest, str(model.precision), self.store.format)
-        pool = BlockPool(size.num_blocks, size.block_size, size.idle_limit)
-        self.scheduler = Scheduler(pool, limits, metrics)
-        self.runner = Runner(model, self.store, limits.tokens)
+        pool = BlockPool(
+            size.num_blocks,
+            size.block_size,
+            size.idle_limit,
+            lookahead=int(bool(model.decoder.mtp)),
+        )
+        self.runner = Runner(model, self.store, limits.tokens, policy)
+        draft_depth = self.runner.drafter.depth if self.runner.drafter else 0
+        self.scheduler = Scheduler(pool, limits, metrics, draft_depth if model.decoder.mtp else 0)
         self._changed = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "step")
         metrics.describe_cache(
@@ -66,7 +78,8 @@ class Engine:
         if plan is None:
             return False
         loop = asyncio.get_running_loop()
-        self.scheduler.commit(await loop.run_in_executor(self._thread, self.runner.run, plan))
+        results = await loop.run_in_executor(self._thread, self.runner.run, plan)
+        self.scheduler.commit(plan, results)
         return True
 
     def submit(self, sequence: Sequence) -> None:
@@ -94,5 +107,6 @@ def _footprint(plan: ModelPlan) -> Footprint:
         on_cpu=on_cpu,
         weight_bytes=plan.weight_bytes,
         token_bytes=token_bytes(plan.outline.caches, plan.precision.dtype),
-        context=plan.config.integer("max_position_embeddings"),
+        context=context_length(plan.config),
+        block_size=plan.outline.block_size,
     )

@@ -1,23 +1,48 @@
-"""What one step computes. A plan is plain data, so the runner never sees a live request."""
+"""What one step computes, and what comes of it. Both are plain data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from baton.shared.ops.batch import Batch
-from baton.shared.protocol.sampling import SamplingParams
+from baton.shared.protocol.sampling import Sampled, SamplingParams
 
 
 @dataclass(frozen=True, slots=True)
-class Pick:
-    """A token to sample: the one at `position` of a request's sample number `index`."""
+class Span:
+    """One sequence's share of a step: `count` of its tokens from `start`, then its drafts."""
 
+    tokens: list[int]  # all that it has; only a commit adds to them
+    start: int
+    count: int
+    drafts: list[int]
+    blocks: Sequence[int]
+    block_size: int
     params: SamplingParams
-    index: int
-    position: int
+    index: int  # which of its request's samples it is
     prompt_length: int
-    history: list[int]  # the tokens before it, if penalties need them
+
+    @property
+    def outputs(self) -> int:
+        """How many tokens are sampled: none in the middle of a prompt."""
+        return 1 + len(self.drafts) if self.start + self.count == len(self.tokens) else 0
+
+    @property
+    def max_length(self) -> int:
+        return self.prompt_length + self.params.max_tokens
 
 
 @dataclass(frozen=True)
 class StepPlan:
     batch: Batch
-    picks: list[Pick] = field(default_factory=list)  # one for each of the batch's output rows
+    spans: list[Span] = field(default_factory=list)  # in the batch's order
+
+    def add(self, span: Span) -> None:
+        tokens = span.tokens[span.start : span.start + span.count] + span.drafts
+        self.batch.add(tokens, span.start, span.blocks, span.outputs)
+        self.spans.append(span)
+
+
+@dataclass(frozen=True, slots=True)
+class SpanResult:
+    sampled: list[Sampled]  # the drafts that were right, and one token more
+    drafts: list[int]  # for the next step

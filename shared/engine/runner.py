@@ -1,16 +1,71 @@
 """Runs a step plan on the model."""
 
-from baton.shared.engine.plan import StepPlan
-from baton.shared.engine.sampler import sample
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from baton.shared.engine.plan import SpanResult, StepPlan
+from baton.shared.engine.sampler import Pick, sample
 from baton.shared.kv.store import KVStore
 from baton.shared.models.loader import Model
+from baton.shared.ops.indexing import Indexers
+from baton.shared.ops.interface import Forward, Program
 from baton.shared.protocol.sampling import Sampled
 
 
-class Runner:
-    def __init__(self, model: Model, store: KVStore, max_rows: int) -> None:
-        self._backend = model.backend
-        self._logits = model.backend.prepare(model.decoder.logits, store.caches, max_rows)
+class Drafter(Protocol):
+    @property
+    def depth(self) -> int:
+        """The most tokens in a draft."""
 
-    def run(self, plan: StepPlan) -> list[Sampled]:
-        return sample(self._backend, self._logits(plan.batch), plan.picks)
+    def draft(
+        self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor | None
+    ) -> list[list[int]]:
+        """For each span, a guess at what follows its accepted tokens. `hidden` has every row's
+        final hidden state if the model has an MTP layer."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the roles plug into the engine."""
+
+    indexers: Indexers
+    make_drafter: Callable[[Model, Callable[[Forward], Program]], Drafter] | None = None
+
+
+class Runner:
+    def __init__(self, model: Model, store: KVStore, max_rows: int, policy: Policy) -> None:
+        def prepare(forward: Forward) -> Program:
+            return model.backend.prepare(forward, store.caches, max_rows)
+
+        decoder = model.decoder
+        self._backend = model.backend
+        self._indexers = policy.indexers
+        self._hidden = prepare(decoder.hidden) if decoder.mtp else None
+        self._logits = prepare(decoder.logits_of_hidden if decoder.mtp else decoder.logits)
+        self.drafter = policy.make_drafter(model, prepare) if policy.make_drafter else None
+
+    def run(self, plan: StepPlan) -> list[SpanResult]:
+        batch = plan.batch
+        batch.indexers = self._indexers
+        batch.hidden = self._hidden(batch) if self._hidden else None
+        picks = [Pick(span, ahead) for span in plan.spans for ahead in range(span.outputs)]
+        sampled = iter(sample(self._backend, self._logits(batch), picks))
+        kept = [
+            _verify([next(sampled) for _ in range(span.outputs)], span.drafts)
+            for span in plan.spans
+        ]
+        if self.drafter is None:
+            return [SpanResult(tokens, []) for tokens in kept]
+        accepted = [[each.token for each in tokens] for tokens in kept]
+        return list(map(SpanResult, kept, self.drafter.draft(plan, accepted, batch.hidden)))
+
+
+def _verify(sampled: list[Sampled], drafts: Sequence[int]) -> list[Sampled]:
+    """A draft stands if it is the token that was sampled there, so drafts change no answer."""
+    for right, draft in enumerate(drafts):
+        if sampled[right].token != draft:
+            return sampled[: right + 1]
+    return sampled

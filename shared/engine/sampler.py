@@ -3,15 +3,32 @@
 import hashlib
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from baton.shared.engine.plan import Pick
+from baton.shared.engine.plan import Span
 from baton.shared.ops.interface import Backend, Draw
-from baton.shared.protocol.sampling import Sampled
+from baton.shared.protocol.sampling import Sampled, SamplingParams
 
 GREEDY_BELOW = 1e-5
+
+
+@dataclass(frozen=True, slots=True)
+class Pick:
+    """A token to sample: the one after a span's tokens and the first `ahead` of its drafts."""
+
+    span: Span
+    ahead: int = 0
+
+    @property
+    def params(self) -> SamplingParams:
+        return self.span.params
+
+    @property
+    def position(self) -> int:
+        return len(self.span.tokens) + self.ahead
 
 
 def uniform(seed: int, index: int, position: int) -> float:
@@ -30,7 +47,9 @@ def sample(backend: Backend, logits: Tensor, picks: Sequence[Pick]) -> list[Samp
             raw[row] = logits[row].clone() if adjusted else logits[row]
         if adjusted:
             _adjust(logits[row], pick)
-    tokens = backend.sample(logits, [_draw(pick) for pick in picks])
+    tokens = backend.sample(
+        logits, [draw(pick.params, pick.span.index, pick.position) for pick in picks]
+    )
     return [
         Sampled(token)
         if pick.params.logprobs is None
@@ -39,16 +58,15 @@ def sample(backend: Backend, logits: Tensor, picks: Sequence[Pick]) -> list[Samp
     ]
 
 
-def _draw(pick: Pick) -> Draw:
-    params = pick.params
+def draw(params: SamplingParams, index: int, position: int) -> Draw:
     if params.temperature < GREEDY_BELOW:
         return Draw(0, 0, 1, 0, 0)
-    share = uniform(params.seed, pick.index, pick.position)
+    share = uniform(params.seed, index, position)
     return Draw(params.temperature, params.top_k, params.top_p, params.min_p, share)
 
 
 def _too_short(pick: Pick) -> bool:
-    return pick.position - pick.prompt_length < pick.params.min_tokens
+    return pick.position - pick.span.prompt_length < pick.params.min_tokens
 
 
 def _adjust(logits: Tensor, pick: Pick) -> None:
@@ -56,10 +74,12 @@ def _adjust(logits: Tensor, pick: Pick) -> None:
     if params.logit_bias:
         logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
     if params.penalized:
-        history = torch.tensor(pick.history, device=logits.device)
+        history = torch.tensor(
+            pick.span.tokens + pick.span.drafts[: pick.ahead], device=logits.device
+        )
         seen, factor = logits[history], params.repetition_penalty
         logits[history] = torch.where(seen > 0, seen / factor, seen * factor)
-        tokens, counts = history[pick.prompt_length :].unique(return_counts=True)
+        tokens, counts = history[pick.span.prompt_length :].unique(return_counts=True)
         logits[tokens] -= counts * params.frequency_penalty + params.presence_penalty
     if _too_short(pick):
         logits[list(params.end_tokens | params.stop_tokens)] = -torch.inf

@@ -1,22 +1,13 @@
 """Continuous batching: which sequences run next, and how many tokens of each."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
 
 from baton.shared.engine.metrics import Metrics
-from baton.shared.engine.plan import Pick, StepPlan
+from baton.shared.engine.plan import Span, SpanResult, StepPlan
 from baton.shared.engine.sequence import Sequence
 from baton.shared.kv.pool import BlockPool
 from baton.shared.ops.batch import Batch
 from baton.shared.options import StepLimits
-from baton.shared.protocol.sampling import Sampled
-
-
-@dataclass(frozen=True, slots=True)
-class _Share:
-    sequence: Sequence
-    tokens: int
-    picks: slice
 
 
 class Scheduler:
@@ -26,14 +17,18 @@ class Scheduler:
     writes its blocks: nobody else gets them before that step is over.
     """
 
-    def __init__(self, pool: BlockPool, limits: StepLimits, metrics: Metrics) -> None:
+    def __init__(
+        self, pool: BlockPool, limits: StepLimits, metrics: Metrics, spare_slots: int = 0
+    ) -> None:
+        """A drafter may write into `spare_slots` past a step's tokens, if the pool has them."""
         self.pool = pool
+        self._spare_slots = spare_slots
         self._limits = limits
         self._metrics = metrics
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}  # oldest first
         self._paused: set[Sequence] = set()  # have blocks, which their role is filling
-        self._shares: list[_Share] = []
+        self._scheduled: list[Sequence] = []  # the last plan's
         metrics.running.set_function(lambda: len(self._running))
         metrics.waiting.set_function(lambda: len(self._waiting) + len(self._paused))
         metrics.kv_usage.set_function(lambda: pool.usage)
@@ -57,28 +52,42 @@ class Scheduler:
     def schedule(self) -> StepPlan | None:
         if self._grow_running():
             self._admit()
-        plan = StepPlan(Batch(self.pool.block_size))
-        self._shares = []
-        budget = self._limits.tokens
+        plan, self._scheduled = StepPlan(Batch(self.pool.block_size)), []
         # Streams go before prompts, so that a long prompt delays a stream by one chunk at most.
-        for sequence in sorted(self._running, key=lambda sequence: sequence.pending > 1):
+        streams = [sequence for sequence in self._running if sequence.streaming]
+        prompts = [sequence for sequence in self._running if not sequence.streaming]
+        for place, sequence in enumerate(streams + prompts):
+            budget = self._limits.tokens - len(plan.batch.tokens)
             if budget == 0:
                 break
-            budget -= self._add_share(plan, sequence, min(sequence.pending, budget))
-        return plan if self._shares else None
+            for_drafts = max(0, budget - (len(streams) - place)) if sequence.streaming else 0
+            plan.add(self._span(sequence, min(sequence.pending, budget), for_drafts))
+            plan.batch.streams += sequence.streaming
+            self._scheduled.append(sequence)
+        return plan if plan.spans else None
 
-    def commit(self, sampled: list[Sampled]) -> None:
-        """Applies the result of the last plan."""
-        for share in self._shares:
-            sequence = share.sequence
+    def commit(self, plan: StepPlan, results: list[SpanResult]) -> None:
+        for sequence, span, result in zip(self._scheduled, plan.spans, results, strict=True):
             if sequence not in self._running:
                 continue
-            in_prompt = min(share.tokens, sequence.prompt_length - sequence.computed)
-            if in_prompt > 0:
-                self._metrics.prefill_computed_tokens.inc(in_prompt)
-            sequence.advance(sequence.computed + share.tokens)
-            if any(sequence.commit(token) for token in sampled[share.picks]):
+            finished = any(sequence.commit(token) for token in result.sampled)
+            # Rejected drafts' slots lie past this point, and are simply written again.
+            sequence.advance(
+                len(sequence.tokens) - 1 if result.sampled else span.start + span.count
+            )
+            sequence.drafts = result.drafts
+            self._count(span, result)
+            if finished:
                 self.remove(sequence)
+
+    def _count(self, span: Span, result: SpanResult) -> None:
+        metrics = self._metrics
+        if (in_prompt := min(span.count, span.prompt_length - span.start)) > 0:
+            metrics.prefill_computed_tokens.inc(in_prompt)
+        if span.drafts:
+            metrics.drafts.inc()
+            metrics.draft_tokens.inc(len(span.drafts))
+            metrics.accepted_tokens.inc(len(result.sampled) - 1)
 
     def _grow_running(self) -> bool:
         """Gives each running sequence room for its tokens. False if that took a preemption."""
@@ -97,8 +106,10 @@ class Scheduler:
     def _admit(self) -> None:
         """A prompt is admitted only when the step has room for it, and only with all its blocks."""
         limits = self._limits
-        budget = limits.tokens - sum(sequence.pending for sequence in self._running)
-        prompts = sum(sequence.pending > 1 for sequence in self._running)
+        budget = limits.tokens - sum(
+            sequence.pending + len(sequence.drafts) for sequence in self._running
+        )
+        prompts = sum(not sequence.streaming for sequence in self._running)
         while self._waiting and len(self._running) + len(self._paused) < limits.sequences:
             sequence = next(iter(self._waiting))
             step_is_full = budget <= 0 or prompts >= (limits.prompts or limits.sequences)
@@ -126,19 +137,21 @@ class Scheduler:
                 self._metrics.prefix_cache_hits.inc(sequence.computed)
         return True
 
-    def _add_share(self, plan: StepPlan, sequence: Sequence, count: int) -> int:
-        assert sequence.table is not None
-        start, params = sequence.computed, sequence.params
-        outputs = int(count == sequence.pending)
-        plan.batch.add(
-            sequence.tokens[start : start + count], start, sequence.table.blocks, outputs
+    def _span(self, sequence: Sequence, count: int, for_drafts: int) -> Span:
+        """Drafts take only what is free: they never cause a preemption."""
+        table, length = sequence.table, len(sequence.tokens)
+        assert table is not None
+        room = sequence.params.max_tokens - sequence.generated - 1
+        drafts = sequence.drafts[: min(for_drafts, room)]
+        table.grow(length + min(room, len(drafts) + self._spare_slots))
+        return Span(
+            tokens=sequence.tokens,
+            start=sequence.computed,
+            count=count,
+            drafts=drafts[: len(table.blocks) * table.block_size - length],
+            blocks=table.blocks[:],
+            block_size=table.block_size,
+            params=sequence.params,
+            index=sequence.index,
+            prompt_length=sequence.prompt_length,
         )
-        first = len(plan.picks)
-        if outputs:
-            history = sequence.tokens[:] if params.penalized else []
-            position = len(sequence.tokens)
-            plan.picks.append(
-                Pick(params, sequence.index, position, sequence.prompt_length, history)
-            )
-        self._shares.append(_Share(sequence, count, slice(first, len(plan.picks))))
-        return count

@@ -30,6 +30,7 @@ class Sequence:
         self.hashes = BlockHashes(self.tokens, salt)
         self.table: BlockTable | None = None
         self.computed = 0
+        self.drafts: list[int] = []  # guesses at what follows `tokens`
         self.cached_tokens: int | None = None  # prefix-cache hits, when first admitted
         # A role's two hooks. With `on_reserved`, the sequence pauses once it has its blocks, so
         # that the role can fill them. `on_prefilled` sees the blocks just before the first token.
@@ -47,6 +48,10 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
+    @property
+    def streaming(self) -> bool:
+        return self.pending == 1
+
     def advance(self, computed: int) -> None:
         assert self.table is not None
         self.computed = computed
@@ -55,7 +60,7 @@ class Sequence:
     def release(self) -> None:
         if self.table is not None:
             self.table.release()
-        self.table, self.computed = None, 0
+        self.table, self.computed, self.drafts = None, 0, []
 
     def commit(self, sampled: Sampled) -> bool:
         """The one place where a token joins an answer. Returns whether it ends the answer."""

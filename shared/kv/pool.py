@@ -19,9 +19,10 @@ class BlockHashes:
         self._tokens = tokens
         self._chain = [hashlib.sha256(salt.encode()).digest()]
 
-    def of(self, index: int, block_size: int) -> bytes:
+    def of(self, index: int, pool: "BlockPool") -> bytes:
         while (known := len(self._chain) - 1) <= index:
-            block = self._tokens[known * block_size : (known + 1) * block_size]
+            start = known * pool.block_size
+            block = self._tokens[start : start + pool.block_size + pool.lookahead]
             self._chain.append(chain_hash(self._chain[-1], block))
         return self._chain[index + 1]
 
@@ -31,7 +32,11 @@ class BlockPool:
     Cached blocks are evicted, least recently used first, when there are no others or when more than
     `idle_limit` of them are held by nobody."""
 
-    def __init__(self, num_blocks: int, block_size: int, idle_limit: int) -> None:
+    def __init__(
+        self, num_blocks: int, block_size: int, idle_limit: int, lookahead: int = 0
+    ) -> None:
+        """An MTP layer's cache depends on the token after each one: a `lookahead` of 1."""
+        self.lookahead = lookahead
         self.num_blocks = num_blocks
         self.block_size = block_size
         self.prefix_caching = idle_limit > 0
@@ -59,7 +64,7 @@ class BlockPool:
         hits: list[int] = []
         # The last token is always computed, for its logits, and so needs a block of its own.
         for index in range((tokens - 1) // self.block_size if self.prefix_caching else 0):
-            if (block := self._block_of.get(hashes.of(index, self.block_size))) is None:
+            if (block := self._block_of.get(hashes.of(index, self))) is None:
                 break
             hits.append(block)
         needed = self.blocks_for(tokens) - sum(block in self._holders for block in hits)
@@ -121,9 +126,10 @@ class BlockTable:
         return True
 
     def publish(self, hashes: BlockHashes, computed: int) -> None:
-        """Offers the blocks that are full by now to later requests."""
+        """Offers the blocks that are full by now to later requests. The token after the computed
+        ones must be known."""
         while self._pool.prefix_caching and self._published < computed // self.block_size:
-            content = hashes.of(self._published, self.block_size)
+            content = hashes.of(self._published, self._pool)
             self._pool.publish(self.blocks[self._published], content)
             self._published += 1
 

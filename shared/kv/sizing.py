@@ -9,7 +9,6 @@ from baton.shared.options import CacheOptions
 
 log = logging.getLogger(__name__)
 
-DEFAULT_BLOCK_SIZE = 16
 # The prefix cache fills whatever pool it is given, and a CPU's memory is not ours alone.
 CPU_POOL_BYTES = 4 << 30
 CPU_IDLE_CACHE_BYTES = 2 << 30
@@ -22,6 +21,7 @@ class Footprint:
     weight_bytes: int
     token_bytes: int
     context: int  # the model's own limit
+    block_size: int = 16  # the model's default
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class PoolSize:
 
 
 def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
-    block_size = options.block_size or DEFAULT_BLOCK_SIZE
+    block_size = options.block_size or model.block_size
     context = options.max_model_len or model.context
     if context > model.context:
         raise SetupError(

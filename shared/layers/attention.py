@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from baton.shared.layers.norm import Norm
 from baton.shared.ops.interface import CacheSpec, Matrices, Ops
 
 
@@ -14,6 +15,7 @@ class GroupedAttention:
     heads: int
     cache: CacheSpec
     scale: float
+    head_norms: tuple[Norm, Norm] | None = None  # for queries and for keys
 
     @property
     def caches(self) -> list[CacheSpec]:
@@ -23,6 +25,8 @@ class GroupedAttention:
         """The heads' results side by side, ready for `output`."""
         sizes = [self.heads, self.cache.heads, self.cache.heads]
         q, k, v = ops.linear(x, self.qkv).unflatten(1, (sum(sizes), -1)).split(sizes, dim=1)
+        if self.head_norms:
+            q, k = self.head_norms[0](ops, q), self.head_norms[1](ops, k)
         ops.rotate(q, angles)
         ops.rotate(k, angles)
         return ops.attention(q, k, v, self.cache, self.scale).flatten(1)

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from baton.shared.layers.attention import GroupedAttention
-from baton.shared.layers.norm import RMSNorm
+from baton.shared.layers.latent import LatentAttention
+from baton.shared.layers.norm import Norm
 from baton.shared.layers.rope import Rope
 from baton.shared.ops.interface import CacheSpec, Matrices, Ops
 
+Attention = GroupedAttention | LatentAttention
 # (ops, x, scale, residual) -> residual + scale * f(x)
 FeedForward = Callable[[Ops, Tensor, float, Tensor], Tensor]
 
@@ -23,9 +25,9 @@ class Multipliers:
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: RMSNorm
-    attention: GroupedAttention
-    feed_forward_norm: RMSNorm
+    attention_norm: Norm
+    attention: Attention
+    feed_forward_norm: Norm
     feed_forward: FeedForward
 
     def attend(self, ops: Ops, x: Tensor, angles: Tensor, scale: float) -> Tensor:
@@ -37,13 +39,26 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class MtpLayer:
+    """Multi-token prediction: one more layer, on a hidden state and the token that follows it."""
+
+    token_norm: Norm
+    hidden_norm: Norm
+    merge: Matrices
+    layer: Layer
+    norm: Norm
+
+
+@dataclass(frozen=True)
 class Decoder:
     embedding: Tensor
     rope: Rope
     layers: Sequence[Layer]
-    norm: RMSNorm
+    norm: Norm
     head: Matrices
     multipliers: Multipliers = Multipliers()
+    mtp: MtpLayer | None = None
+    block_size: int = 16  # the default
 
     @property
     def vocabulary(self) -> int:
@@ -51,15 +66,37 @@ class Decoder:
 
     @property
     def caches(self) -> list[CacheSpec]:
-        return [cache for layer in self.layers for cache in layer.attention.caches]
+        layers = [*self.layers, self.mtp.layer] if self.mtp else self.layers
+        return [cache for layer in layers for cache in layer.attention.caches]
 
     def logits(self, ops: Ops) -> Tensor:
         """For the batch's output rows."""
+        return self._head(ops, self.hidden(ops, outputs_only=True))
+
+    def hidden(self, ops: Ops, outputs_only: bool = False) -> Tensor:
         x = ops.embed(self.embedding, self.multipliers.embedding)
+        return self.norm(ops, self._through(ops, self.layers, x, outputs_only))
+
+    def logits_of_hidden(self, ops: Ops) -> Tensor:
+        """For the output rows among the hidden states that the batch brings."""
+        return self._head(ops, ops.keep_outputs(ops.hidden(self.head.format.inputs)))
+
+    def draft_hidden(self, ops: Ops) -> Tensor:
+        """The MTP layer's result for the output rows. The batch's tokens are the following ones."""
+        assert self.mtp is not None
+        tokens = self.mtp.token_norm(ops, ops.embed(self.embedding, self.multipliers.embedding))
+        hidden = self.mtp.hidden_norm(ops, ops.hidden(self.head.format.inputs))
+        x = ops.linear(ops.concat(tokens, hidden), self.mtp.merge)
+        return self.mtp.norm(ops, self._through(ops, [self.mtp.layer], x, outputs_only=True))
+
+    def _through(self, ops: Ops, layers: Sequence[Layer], x: Tensor, outputs_only: bool) -> Tensor:
         angles = self.rope.angles(ops)
-        for layer in self.layers:
+        for layer in layers:
             x = layer.attend(ops, x, angles, self.multipliers.residual)
-            if layer is self.layers[-1]:  # The other rows have written their last keys.
+            if outputs_only and layer is layers[-1]:  # The other rows have written their last keys.
                 x = ops.keep_outputs(x)
             x = layer.transform(ops, x, self.multipliers.residual)
-        return ops.linear(self.norm(ops, x), self.head, self.multipliers.logits)
+        return x
+
+    def _head(self, ops: Ops, hidden: Tensor) -> Tensor:
+        return ops.linear(hidden, self.head, self.multipliers.logits)

@@ -1,33 +1,18 @@
 """A safetensors checkpoint, read one tensor at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from baton.shared.errors import SetupError
 from baton.shared.models.hub import weight_files
+from baton.shared.models.sources import Source
 
 _FLOATS = ("F32", "BF16", "F16")
-
-
-@dataclass(frozen=True)
-class Source:
-    """A tensor that has been checked but not read."""
-
-    name: str
-    shape: tuple[int, ...]
-    read: Callable[[], Tensor]
-
-
-def concatenated(sources: Sequence[Source]) -> Source:
-    """The matrices' rows, one after another."""
-    shape = (sum(source.shape[0] for source in sources), *sources[0].shape[1:])
-    return Source(sources[0].name, shape, lambda: torch.cat([part.read() for part in sources]))
 
 
 @dataclass(frozen=True)
@@ -54,34 +39,45 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def tensor(self, name: str, *shape: int) -> Source:
-        self._check(name, shape)
-        return Source(name, shape, lambda: self._read(name, slice(None)))
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._entry(name).shape
+
+    def dtype(self, name: str) -> str:
+        return self._entry(name).dtype
+
+    def tensor(self, name: str, *shape: int, dtypes: Sequence[str] | None = _FLOATS) -> Source:
+        self._check(name, shape, dtypes)
+        return Source(name, shape, lambda: self._read(name))
 
     def stack(self, name: str, count: int, *shape: int) -> list[Source]:
         """The slices of a tensor that is stacked over experts."""
-        self._check(name, (count, *shape))
+        self._check(name, (count, *shape), _FLOATS)
 
         def part(index: int) -> Source:
             return Source(name, shape, lambda: self._read(name, index))
 
         return [part(index) for index in range(count)]
 
-    def _check(self, name: str, shape: tuple[int, ...]) -> None:
-        entry = self._entries.get(name)
-        if entry is None:
+    def _entry(self, name: str) -> _Entry:
+        if name not in self._entries:
             raise SetupError(f"The checkpoint in {self.folder} lacks the tensor {name}.")
+        return self._entries[name]
+
+    def _check(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str] | None) -> None:
+        entry = self._entry(name)
         if entry.shape != shape:
             raise SetupError(
                 f"The tensor {name} has shape {list(entry.shape)}, "
                 f"but config.json implies {list(shape)}."
             )
-        if entry.dtype not in _FLOATS:
+        if dtypes and entry.dtype not in dtypes:
             raise SetupError(f"The tensor {name} has the unsupported type {entry.dtype}.")
 
-    def _read(self, name: str, index: int | slice) -> Tensor:
+    def _read(self, name: str, index: int | None = None) -> Tensor:
         with safe_open(self._entries[name].file, "pt") as shard:
-            tensor: Tensor = shard.get_slice(name)[index]
+            tensor: Tensor = (
+                shard.get_tensor(name) if index is None else shard.get_slice(name)[index]
+            )
         return tensor
 
     def _files(self) -> list[Path]:

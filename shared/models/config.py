@@ -1,6 +1,6 @@
 """A checkpoint's config.json, read through checks that name the key."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,9 @@ class ModelConfig:
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
 
     def _get(self, keys: tuple[str, ...], kinds: tuple[type, ...], default: Any) -> Any:
         """`keys` are the spellings of one setting."""

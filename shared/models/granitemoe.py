@@ -8,6 +8,7 @@ from baton.shared.models.parts import Parts
 from baton.shared.models.weights import Weights
 from baton.shared.moe.experts import Experts
 from baton.shared.moe.layer import MoE
+from baton.shared.ops.interface import RoutingRule
 
 
 def build(config: ModelConfig, weights: Weights) -> Decoder:
@@ -18,7 +19,9 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
         stack = weights.checkpoint.stack
         gate_up = stack(f"{at}.input_linear.weight", count, 2 * width, parts.hidden)
         down = stack(f"{at}.output_linear.weight", count, parts.hidden, width)
-        router = parts.router(f"{at}.router.layer", count)
+        router = parts.router(
+            f"{at}.router.layer", count, RoutingRule(config.integer("num_experts_per_tok"))
+        )
         return MoE(router, Experts(weights.matrices(gate_up, gated=True), weights.matrices(down)))
 
     def layer(at: str, number: int) -> Layer:

@@ -10,7 +10,7 @@ from baton.shared.errors import SetupError
 log = logging.getLogger(__name__)
 
 _DESCRIPTION = ["*.json", "*.jinja"]
-_WEIGHTS = ["model*.safetensors"]
+_WEIGHTS = ["model*.safetensors", "quant_model_weight*.safetensors"]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -25,11 +25,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def ascend_descriptions(folder: Path) -> list[Path]:
+    """msModelSlim marks its exports with such a file, and names their weights differently."""
+    return sorted(folder.glob("quant_model_description*.json"))
+
+
 def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return [folder / "model.safetensors"]
-    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    stem = "quant_model_weight*" if ascend_descriptions(folder) else "model"
+    for index in sorted(folder.glob(f"{stem}.safetensors.index.json")):
+        names = set(read_json(index).get("weight_map", {}).values())
+        return [folder / name for name in sorted(names)]
+    return sorted(folder.glob(f"{stem}.safetensors")) or [folder / "model.safetensors"]
 
 
 def locate(model: str, weights: bool = True) -> Path:

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -14,11 +14,12 @@ from filelock import FileLock
 from baton.shared.errors import SetupError
 from baton.shared.layers.decoder import Decoder
 from baton.shared.machine import usable_cores
-from baton.shared.models import granitemoe, llama
+from baton.shared.models import deepseek, granitemoe, llama, mixtral, qwen3_moe
 from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.config import ModelConfig
 from baton.shared.models.hub import locate
 from baton.shared.models.packed_file import PackedFile, open_packed, write_packed
+from baton.shared.models.quantized import scheme_of
 from baton.shared.models.weights import Precision, Recipe, Weights
 from baton.shared.ops.interface import Backend
 from baton.shared.ops.selection import select_backend
@@ -27,7 +28,16 @@ from baton.shared.options import ModelOptions
 log = logging.getLogger(__name__)
 
 Family = Callable[[ModelConfig, Weights], Decoder]
-FAMILIES: dict[str, Family] = {"granitemoe": granitemoe.build, "llama": llama.build}
+FAMILIES: dict[str, Family] = {
+    "deepseek_v2": deepseek.build,
+    "deepseek_v3": deepseek.build,
+    "deepseek_v32": deepseek.build,
+    "deepseekv2": deepseek.build,  # in msModelSlim's older exports, of R1 too
+    "granitemoe": granitemoe.build,
+    "llama": llama.build,
+    "mixtral": mixtral.build,
+    "qwen3_moe": qwen3_moe.build,
+}
 
 
 @dataclass(frozen=True)
@@ -44,11 +54,13 @@ class ModelPlan:
     def __init__(self, options: ModelOptions) -> None:
         self.backend = select_backend(options.device, options.kernels)
         self.backend.set_threads(options.threads or usable_cores())
-        self.config = ModelConfig.read(locate(options.model, weights=False))
-        self._family = _family(self.config)
+        description = locate(options.model, weights=False)
+        self.config = ModelConfig.read(description)
+        self._family = _family(self.config, options.mtp)
+        self._scheme = scheme_of(self.config, description)
         self.precision = _precision(options, self.config)
         self.checkpoint = Checkpoint(locate(options.model))
-        weights = Weights(self.checkpoint, self.precision, self.backend)
+        weights = Weights(self.checkpoint, self._scheme, self.precision, self.backend)
         self.outline = self._family(self.config, weights)
         self._recipes = weights.recipes
 
@@ -70,7 +82,9 @@ class ModelPlan:
             "Mapped %.2f GB of %s weights for the %s kernels from %s",
             *(packed.size / 1e9, self.precision, self.backend.name, path),
         )
-        weights = Weights(self.checkpoint, self.precision, self.backend, packed.tensors)
+        weights = Weights(
+            self.checkpoint, self._scheme, self.precision, self.backend, packed.tensors
+        )
         decoder = self._family(self.config, weights)
         return Model(decoder, self.backend, self.precision, packed.digest)
 
@@ -110,14 +124,22 @@ class _Progress:
             log.info("Packing: %d%%", 100 * self._done // self._total)
 
 
-def _family(config: ModelConfig) -> Family:
+def _family(config: ModelConfig, mtp: bool) -> Family:
     kind = config.text("model_type")
     if kind not in FAMILIES:
         raise SetupError(
             f"The architecture {kind} is not supported. These are: {', '.join(FAMILIES)}."
         )
-    config.require("quantization_config", None)
-    return FAMILIES[kind]
+    if not mtp:
+        return FAMILIES[kind]
+    layers = config.integer("num_nextn_predict_layers", "num_mtp_layers", default=0, minimum=0)
+    if FAMILIES[kind] is not deepseek.build or not layers:
+        raise SetupError("This checkpoint has no MTP layer. Try --speculative-config.method=ngram.")
+    return _with_mtp
+
+
+def _with_mtp(config: ModelConfig, weights: Weights) -> Decoder:
+    return replace(deepseek.build(config, weights), mtp=deepseek.build_mtp(config, weights))
 
 
 def _precision(options: ModelOptions, config: ModelConfig) -> Precision:

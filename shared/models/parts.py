@@ -2,17 +2,29 @@
 
 from collections.abc import Callable
 
+from torch import Tensor
+
 from baton.shared.errors import SetupError
 from baton.shared.layers.attention import GroupedAttention
-from baton.shared.layers.decoder import Decoder, FeedForward, Layer
+from baton.shared.layers.decoder import Attention, Decoder, FeedForward, Layer
 from baton.shared.layers.mlp import MLP
-from baton.shared.layers.norm import RMSNorm
+from baton.shared.layers.norm import Norm
 from baton.shared.layers.rope import Rope
-from baton.shared.models.checkpoint import concatenated
 from baton.shared.models.config import ModelConfig
+from baton.shared.models.sources import Source, concatenated
 from baton.shared.models.weights import ALIGNMENT, Weights
+from baton.shared.moe.experts import Experts
 from baton.shared.moe.routing import Router
-from baton.shared.ops.interface import CacheSpec
+from baton.shared.ops.interface import CacheSpec, RoutingRule
+
+MlpNames = tuple[str, str, str]
+MLP_NAMES = "gate_proj", "up_proj", "down_proj"
+
+
+def check_aligned(name: str, size: int) -> int:
+    if size % ALIGNMENT:
+        raise SetupError(f"config.json: {name} is {size}, but must be a multiple of {ALIGNMENT}.")
+    return size
 
 
 class Parts:
@@ -29,20 +41,23 @@ class Parts:
     def head_dim(self) -> int:
         return self.config.integer("head_dim", default=self.hidden // self.heads)
 
-    def norm(self, at: str, size: int | None = None) -> RMSNorm:
-        weight = self.weights.vector(f"{at}.weight", size or self.hidden)
-        return RMSNorm(weight, self.config.number("rms_norm_eps", default=1e-6))
+    def norm(self, at: str, size: int | None = None, epsilon: float | None = None) -> Norm:
+        """Quantisers that smooth outliers can give an RMSNorm a bias."""
+        size, weights = size or self.hidden, self.weights
+        biases = [
+            name for name in (f"{at}.bias", f"{at}.module.bias") if name in weights.checkpoint
+        ]
+        return Norm(
+            weight=weights.vector(f"{at}.weight", size),
+            epsilon=epsilon or self.config.number("rms_norm_eps", default=1e-6),
+            bias=weights.vector(biases[0], size) if biases else None,
+        )
 
     def attention(self, at: str, scale: float | None = None) -> GroupedAttention:
-        dim, kv_heads = (
-            self.head_dim,
-            self.config.integer("num_key_value_heads", default=self.heads),
-        )
-        if dim % ALIGNMENT or self.heads % kv_heads:
-            raise SetupError(
-                f"{self.heads} heads of {dim} on {kv_heads} KV heads are not supported: the size "
-                f"must be a multiple of {ALIGNMENT}, and the groups must be equal."
-            )
+        dim = check_aligned("head_dim", self.head_dim)
+        kv_heads = self.config.integer("num_key_value_heads", default=self.heads)
+        if self.heads % kv_heads:
+            raise SetupError(f"config.json: {self.heads} heads cannot share {kv_heads} KV heads.")
         qkv = [
             self.weights.projection(f"{at}.{name}_proj", heads * dim, self.hidden)
             for name, heads in (("q", self.heads), ("k", kv_heads), ("v", kv_heads))
@@ -55,30 +70,46 @@ class Parts:
             scale=scale or dim**-0.5,
         )
 
+    def _mlp_sources(self, at: str, width: int, names: MlpNames) -> tuple[Source, Source]:
+        gate, up = (self.weights.projection(f"{at}.{n}", width, self.hidden) for n in names[:2])
+        return concatenated([gate, up]), self.weights.projection(
+            f"{at}.{names[2]}", self.hidden, width
+        )
+
     def mlp(self, at: str, width: int) -> MLP:
-        halves = [
-            self.weights.projection(f"{at}.{n}_proj", width, self.hidden) for n in ("gate", "up")
-        ]
-        gate_up = self.weights.matrices([concatenated(halves)], gated=True)
-        return MLP(gate_up, self.weights.linear(f"{at}.down_proj", self.hidden, width))
+        gate_up, down = self._mlp_sources(at, width, MLP_NAMES)
+        return MLP(self.weights.matrices([gate_up], gated=True), self.weights.matrices([down]))
 
-    def router(self, at: str, experts: int) -> Router:
-        chosen = self.config.integer("num_experts_per_tok")
-        if chosen > experts:
-            raise SetupError(f"config.json: num_experts_per_tok is {chosen}, of {experts} experts.")
-        return Router(self.weights.linear(at, experts, self.hidden, exact=True), chosen)
+    def experts(self, at: str, count: int, width: int, names: MlpNames = MLP_NAMES) -> Experts:
+        sources = [self._mlp_sources(f"{at}.{expert}", width, names) for expert in range(count)]
+        gate_up, down = zip(*sources, strict=True)
+        return Experts(self.weights.matrices(gate_up, gated=True), self.weights.matrices(down))
 
-    def layer(self, at: str, attention: GroupedAttention, feed_forward: FeedForward) -> Layer:
+    def router(
+        self, at: str, experts: int, rule: RoutingRule, bias: Tensor | None = None
+    ) -> Router:
+        if experts % rule.groups or rule.chosen > experts // rule.groups * min(
+            rule.kept_groups, rule.groups
+        ):
+            raise SetupError(
+                f"config.json: {rule.chosen} of {experts} experts cannot be chosen from "
+                f"{rule.kept_groups} of {rule.groups} groups."
+            )
+        return Router(self.weights.linear(at, experts, self.hidden, exact=True), rule, bias)
+
+    def layer(self, at: str, attention: Attention, feed_forward: FeedForward) -> Layer:
         before, after = f"{at}.input_layernorm", f"{at}.post_attention_layernorm"
         return Layer(self.norm(before), attention, self.norm(after), feed_forward)
 
-    def decoder(self, layer: Callable[[str, int], Layer]) -> Decoder:
+    def decoder(
+        self, layer: Callable[[str, int], Layer], rotary_width: int | None = None
+    ) -> Decoder:
         """`layer` builds one from its prefix and its number."""
         vocabulary, count = map(self.config.integer, ("vocab_size", "num_hidden_layers"))
         head = "model.embed_tokens" if self.config.flag("tie_word_embeddings") else "lm_head"
         return Decoder(
             embedding=self.weights.table("model.embed_tokens.weight", vocabulary, self.hidden),
-            rope=Rope.of(self.config, self.head_dim),
+            rope=Rope.of(self.config, rotary_width or self.head_dim),
             layers=[layer(f"model.layers.{number}", number) for number in range(count)],
             norm=self.norm("model.norm"),
             head=self.weights.linear(head, vocabulary, self.hidden),

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from baton.shared.errors import SetupError
-from baton.shared.models.checkpoint import Checkpoint, Source
+from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.packed_file import PackedWriter
+from baton.shared.models.quantized import Scheme
+from baton.shared.models.sources import Source
 from baton.shared.ops.interface import Backend, Matrices, MatrixFormat
 
 ALIGNMENT = 16  # Kernels work on whole vectors.
@@ -40,12 +42,14 @@ class Weights:
     def __init__(
         self,
         checkpoint: Checkpoint,
+        scheme: Scheme,
         precision: Precision,
         backend: Backend,
         packed: Mapping[str, Tensor] | None = None,
     ) -> None:
         self.checkpoint = checkpoint
         self.recipes: dict[str, Recipe] = {}
+        self._scheme = scheme
         self._precision = precision
         self._backend = backend
         self._packed = packed
@@ -60,36 +64,46 @@ class Weights:
         return self.matrices([self.projection(name, outputs, inputs)], exact=exact)
 
     def projection(self, name: str, outputs: int, inputs: int) -> Source:
-        return self.checkpoint.tensor(f"{name}.weight", outputs, inputs)
+        return self._scheme(self.checkpoint, name, outputs, inputs)
 
     def matrices(
         self, sources: Sequence[Source], gated: bool = False, exact: bool = False
     ) -> Matrices:
         """An `exact` matrix stays in fp32 whatever the precision, as a router must."""
-        rows, inputs = sources[0].shape
-        if inputs % ALIGNMENT:
-            raise SetupError(f"{sources[0].name} has width {inputs}, no multiple of {ALIGNMENT}.")
-        dtype = torch.int8 if self._precision.quantized else self._precision.dtype
-        dtype = torch.float32 if exact else dtype
-        group = EXPERT_GROUP if len(sources) > 1 else DENSE_GROUP
-        form = MatrixFormat(rows // 2 if gated else rows, inputs, dtype, gated, group)
-        key = f"{sources[0].name}:matrices"
+        form = self._format(sources, gated, exact)
+        parts = ["data", "scales", "bias"][: 1 + (form.dtype == torch.int8) + (not form.rotated)]
+        keys = [f"{sources[0].name}:{part}" for part in parts]
 
         def write(writer: PackedWriter) -> None:
-            all_scales: list[Tensor] = []
+            small: list[list[Tensor]] = []  # Scales and biases wait until the data is written.
 
             def pieces() -> Iterator[Tensor]:
                 for source in sources:
-                    data, scales = self._backend.pack(source.read(), form)
-                    all_scales.extend([] if scales is None else [scales[None]])
+                    stored = None if form.rotated else source.read_int8
+                    data, *rest = self._backend.pack((stored or source.read)(), form)
+                    small.append(rest)
                     yield data[None]
 
-            writer.add(key, pieces())
-            writer.add(f"{key}:scales", all_scales)
+            writer.add(keys[0], pieces())
+            for key, tensors in zip(keys[1:], zip(*small, strict=True), strict=True):
+                writer.add(key, [torch.stack(tensors)])
 
-        self.recipes[key] = Recipe(len(sources) * rows * inputs * dtype.itemsize, write)
-        scales = self._get(f"{key}:scales") if dtype == torch.int8 else None
-        return Matrices(form, self._get(key), scales)
+        size = len(sources) * math.prod(sources[0].shape) * form.dtype.itemsize
+        self.recipes[keys[0]] = Recipe(size, write)
+        return Matrices(form, *map(self._get, keys))
+
+    def _format(self, sources: Sequence[Source], gated: bool, exact: bool) -> MatrixFormat:
+        rows, inputs = sources[0].shape
+        if inputs % ALIGNMENT:
+            raise SetupError(f"{sources[0].name} has width {inputs}, no multiple of {ALIGNMENT}.")
+        outputs = rows // 2 if gated else rows
+        if exact or not (self._precision.quantized or any(each.quantized for each in sources)):
+            return MatrixFormat(
+                outputs, inputs, torch.float32 if exact else self._precision.dtype, gated
+            )
+        group = EXPERT_GROUP if len(sources) > 1 else DENSE_GROUP
+        as_stored = all(source.read_int8 for source in sources)
+        return MatrixFormat(outputs, inputs, torch.int8, gated, group, rotated=not as_stored)
 
     def _plain(self, source: Source, dtype: torch.dtype) -> Tensor:
         self.recipes[source.name] = Recipe(

@@ -1,8 +1,14 @@
 """The tokens of one step, flat and ragged."""
 
+import itertools
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from baton.shared.ops.indexing import Indexers, IndexQueries, TopKeys
 
 
 def _ints() -> "array[int]":
@@ -26,6 +32,9 @@ class Batch:
     block_starts: "array[int]" = field(default_factory=_ints)  # [sequences]
     blocks: "array[int]" = field(default_factory=_ints)  # the block tables, end to end
     output_rows: "array[int]" = field(default_factory=_ints)  # the rows that need logits
+    streams: int = 0  # how many sequences, from the first, are past their prompts
+    indexers: Indexers | None = None
+    hidden: Tensor | None = None  # [rows, width], for programs that start from hidden states
 
     def add(self, tokens: Sequence[int], start: int, blocks: Sequence[int], outputs: int) -> None:
         """Adds a sequence's tokens from position `start`. The last `outputs` of them get logits."""
@@ -38,6 +47,18 @@ class Batch:
         self.block_starts.append(len(self.blocks))
         self.blocks.extend(blocks)
         self.output_rows.extend(range(rows - outputs, rows))
+
+    def like(self, streams: int, hidden: Tensor | None = None) -> "Batch":
+        """An empty batch for the same cache."""
+        return Batch(self.block_size, streams=streams, indexers=self.indexers, hidden=hidden)
+
+    def select_keys(self, top_keys: TopKeys, q: Tensor, weights: Tensor) -> Tensor:
+        assert self.indexers is not None
+        limits = torch.frombuffer(self.positions, dtype=torch.int32).to(q.device) + 1
+        lengths = [end - start for start, end in itertools.pairwise(self.row_starts)]
+        return self.indexers.select(
+            top_keys, IndexQueries(q, weights, limits), lengths, self.streams
+        )
 
     def rows_of(self, sequence: int) -> slice:
         return slice(self.row_starts[sequence], self.row_starts[sequence + 1])

@@ -16,7 +16,7 @@ class MatrixFormat:
     """A matrix's shape and type. A gated one has `outputs` gate rows, then as many up rows.
 
     In int8, weights and activations alike have a scale for every so many inputs, after a Hadamard
-    rotation of those inputs.
+    rotation of those inputs. A checkpoint's own int8 is not `rotated`, and has one scale a row.
     """
 
     outputs: int
@@ -24,13 +24,22 @@ class MatrixFormat:
     dtype: torch.dtype
     gated: bool = False
     largest_group: int = 256
+    rotated: bool = True
 
     @property
     def group(self) -> int:
         """How many inputs share a scale."""
-        if self.dtype != torch.int8:
+        if self.dtype != torch.int8 or not self.rotated:
             return self.inputs
         return min(self.inputs & -self.inputs, self.largest_group)
+
+
+class Int8Rows(NamedTuple):
+    """A matrix that its checkpoint has quantised already."""
+
+    values: Tensor  # [outputs, inputs]
+    scales: Tensor  # [outputs, 1]
+    bias: Tensor  # [outputs, 1]
 
 
 @dataclass(frozen=True)
@@ -39,15 +48,31 @@ class Matrices:
 
     format: MatrixFormat
     data: Tensor
-    scales: Tensor | None
+    scales: Tensor | None = None  # for int8
+    bias: Tensor | None = None  # for int8 that is not rotated
 
 
 @dataclass(frozen=True, eq=False)
 class CacheSpec:
-    """A layer's claim on the KV cache. A token takes [heads, width]: a key, then a value."""
+    """A layer's claim on the KV cache. A token takes [heads, width]: for each head a key and
+    then a value, or else one row that all heads share."""
 
     heads: int
     width: int
+    shared_by_heads: bool = False
+
+
+class RoutingRule(NamedTuple):
+    """Scores are a softmax or a sigmoid of the logits. Experts are ranked by score plus bias,
+    within the best groups. Their weights are their scores alone."""
+
+    chosen: int
+    normalized: bool = True  # so that the chosen weights add up to 1
+    sigmoid: bool = False
+    scale: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+    group_ranked_by: int = 1  # A group's rank is the sum over this many of its best experts.
 
 
 class Routing(NamedTuple):
@@ -68,6 +93,8 @@ class Draw(NamedTuple):
 class Cache(ABC):
     """One `CacheSpec`'s storage. Rows are [len(slots), heads, width] on the CPU, in its type."""
 
+    storage: Tensor
+
     @abstractmethod
     def read(self, slots: Tensor, rows: Tensor) -> None: ...
 
@@ -87,14 +114,25 @@ class Ops(ABC):
         """The batch's tokens' rows of `table`."""
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        """Normalises over the last dimension."""
+    def hidden(self, width: int) -> Tensor:
+        """The hidden states that the batch brings along."""
+
+    @abstractmethod
+    def norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool
+    ) -> Tensor:
+        """Over the last dimension: RMSNorm, or LayerNorm if `centered`."""
+
+    @abstractmethod
+    def concat(self, first: Tensor, second: Tensor) -> Tensor:
+        """Along the last dimension."""
 
     @abstractmethod
     def linear(
         self, x: Tensor, weight: Matrices, scale: float = 1.0, residual: Tensor | None = None
     ) -> Tensor:
-        """residual + scale * weight @ x, or silu(gate @ x) * (up @ x) for a gated weight."""
+        """residual + scale * weight @ x, or silu(gate @ x) * (up @ x) for a gated weight. With
+        x as [rows, heads, inputs], each head has its own matrix."""
 
     @abstractmethod
     def grouped_linear(self, x: Tensor, weights: Matrices, choices: Tensor) -> Tensor:
@@ -105,16 +143,30 @@ class Ops(ABC):
         """[rows, 2 * len(frequencies)]: scaled cosines, then sines, at the batch's positions."""
 
     @abstractmethod
-    def rotate(self, x: Tensor, angles: Tensor) -> None:
-        """RoPE in place on [rows, heads, width]. Dimension i pairs with i + width / 2."""
+    def rotate(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
+        """RoPE in place on [rows, heads, width]: i pairs with i + width / 2, or 2i with 2i + 1."""
 
     @abstractmethod
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: CacheSpec, scale: float) -> Tensor:
         """Stores k and v, then attends causally. All are [rows, heads, head_dim]."""
 
     @abstractmethod
-    def route(self, logits: Tensor, chosen: int) -> Routing:
-        """The largest logits, weighted by a softmax over those alone."""
+    def store(self, x: Tensor, cache: CacheSpec) -> None:
+        """Puts [rows, width] into a cache that the heads share."""
+
+    @abstractmethod
+    def select_keys(self, q: Tensor, weights: Tensor, cache: CacheSpec, picks: int) -> Tensor:
+        """Each row's best positions by the sum over heads of weight * relu(q . key), through the
+        batch's indexers. [rows, picks] in ascending order, then -1."""
+
+    @abstractmethod
+    def latent_attention(
+        self, q: Tensor, cache: CacheSpec, width: int, scale: float, selection: Tensor | None
+    ) -> Tensor:
+        """Attends causally, or to the selection. A key's first `width` values are its value."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, rule: RoutingRule, bias: Tensor | None = None) -> Routing: ...
 
     @abstractmethod
     def combine(self, x: Tensor, weights: Tensor, scale: float, residual: Tensor) -> Tensor:
@@ -138,8 +190,8 @@ class Backend(ABC):
     def set_threads(self, threads: int) -> None: ...
 
     @abstractmethod
-    def pack(self, matrix: Tensor, form: MatrixFormat) -> tuple[Tensor, Tensor | None]:
-        """One matrix's share of `Matrices.data` and `Matrices.scales`, on the CPU."""
+    def pack(self, matrix: Tensor | Int8Rows, form: MatrixFormat) -> list[Tensor]:
+        """One matrix's share of each tensor of `Matrices` that its format has, on the CPU."""
 
     @abstractmethod
     def new_cache(self, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Cache: ...

@@ -89,6 +89,8 @@ class Message(Struct, frozen=True, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart] | None = None
     name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # the older name
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
 

@@ -8,12 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from baton.shared.models.config import end_tokens
+from baton.shared.models.config import ModelConfig, end_tokens
 from baton.shared.options import PromptOptions
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.requests import ChatRequest, CompletionRequest
 from baton.shared.protocol.sampling import SamplingParams
 from baton.shared.text.chat import ChatTemplate, special_tokens
+from baton.shared.text.deepseek_v32 import DeepseekV32Chat
 from baton.shared.text.tokenizer import Tokenizer
 
 _LONG = 20_000  # characters or tokens; more would hold up the event loop
@@ -24,7 +25,7 @@ T = TypeVar("T")
 class Prompts:
     def __init__(self, folder: Path, vocabulary: int, options: PromptOptions) -> None:
         self.tokenizer = Tokenizer(folder)
-        self._template = ChatTemplate(folder, options.chat_template)
+        self._template = _chat_encoding(folder, options)
         self._vocabulary = vocabulary
         ends = {
             *end_tokens(folder),
@@ -91,6 +92,14 @@ class Prompts:
             skip_special_tokens=request.skip_special_tokens,
             logprobs=request.alternatives,
         )
+
+
+def _chat_encoding(folder: Path, options: PromptOptions) -> ChatTemplate | DeepseekV32Chat:
+    if options.tokenizer_mode == "deepseek_v32":
+        return DeepseekV32Chat()
+    template = ChatTemplate(folder, options.chat_template)
+    is_v32 = ModelConfig.read(folder).text("model_type") == "deepseek_v32"
+    return DeepseekV32Chat() if is_v32 and not template.exists else template
 
 
 def _prompt_field(request: CompletionRequest | ChatRequest) -> str:

@@ -91,6 +91,10 @@ class ChatTemplate:
         except (jinja2.TemplateSyntaxError, UnicodeDecodeError, OSError) as error:
             raise SetupError(f"Cannot use the chat template: {error}") from None
 
+    @property
+    def exists(self) -> bool:
+        return self._template is not None
+
     def render(
         self, messages: Sequence[Message], add_generation_prompt: bool, options: Mapping[str, Any]
     ) -> str:

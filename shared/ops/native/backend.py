@@ -12,29 +12,37 @@ from baton.shared.ops.interface import (
     CacheSpec,
     Draw,
     Forward,
+    Int8Rows,
     MatrixFormat,
     Program,
 )
 from baton.shared.ops.native import packing
+from baton.shared.ops.native.arena import Arena
 from baton.shared.ops.native.cache import NativeCache
-from baton.shared.ops.native.library import Library, Step
-from baton.shared.ops.native.recorder import Arena, Recorder
+from baton.shared.ops.native.library import Calls, Library, Step
+from baton.shared.ops.native.recorder import Recorder
+from baton.shared.ops.row_cache import RowCache
 
 
 class Replay:
     def __init__(
         self, library: Library, forward: Forward, caches: Mapping[CacheSpec, Cache], max_rows: int
     ) -> None:
-        self._calls = library.new_calls()
         arena = Arena(max_rows)
         self._owners = forward, caches, arena  # of the memory that the calls point to
-        self._result = forward(Recorder(self._calls, arena, caches))
+        recorder = Recorder(library, arena, caches)
+        self._result = forward(recorder)
+        self._segments = recorder.segments
 
     def __call__(self, batch: Batch) -> Tensor:
         if len(batch.tokens) > len(self._result):
             raise ValueError(f"{len(batch.tokens)} rows in a program for {len(self._result)}")
         step = Step.of(batch)
-        self._calls.run(step)
+        for segment in self._segments:
+            if isinstance(segment, Calls):
+                segment.run(step)
+            else:
+                segment(batch)
         return self._result[: step.rows]
 
 
@@ -50,10 +58,12 @@ class NativeBackend(Backend):
         torch.set_num_threads(1)  # Its idle threads would spin on the kernels' cores.
         self._library.set_threads(threads)
 
-    def pack(self, matrix: Tensor, form: MatrixFormat) -> tuple[Tensor, Tensor | None]:
+    def pack(self, matrix: Tensor | Int8Rows, form: MatrixFormat) -> list[Tensor]:
         return packing.pack(self._library, matrix, form)
 
     def new_cache(self, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Cache:
+        if spec.shared_by_heads:
+            return RowCache(spec, slots, dtype, self.device)
         return NativeCache(self._library, spec, slots, dtype)
 
     def prepare(

@@ -4,20 +4,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from baton.shared.ops.interface import MatrixFormat
+from baton.shared.ops.interface import Int8Rows, MatrixFormat
 from baton.shared.ops.native.library import Library
 
 TILE = 64
 
 
-def pack(library: Library, matrix: Tensor, form: MatrixFormat) -> tuple[Tensor, Tensor | None]:
-    if form.dtype != torch.int8:
-        return _interleave(_tiles(matrix.to(form.dtype), form.gated)), None
-    values = torch.empty(matrix.shape, dtype=torch.int8)
-    scales = torch.empty(len(matrix), form.inputs // form.group)
-    library.call("quantize", len(matrix), matrix.float().contiguous(), values, scales)
+def pack(library: Library, matrix: Tensor | Int8Rows, form: MatrixFormat) -> list[Tensor]:
+    if isinstance(matrix, Int8Rows):
+        values, *others = matrix
+    elif form.dtype == torch.int8:
+        values = torch.empty(matrix.shape, dtype=torch.int8)
+        others = [torch.empty(len(matrix), form.inputs // form.group)]
+        library.call("quantize", len(matrix), matrix.float().contiguous(), values, *others)
+    else:
+        return [_interleave(_tiles(matrix.to(form.dtype), form.gated))]
     offset = _tiles(values, form.gated).view(torch.uint8) ^ 0x80
-    return _interleave(offset), _interleave(_tiles(scales, form.gated))
+    return [_interleave(offset), *(_interleave(_tiles(other, form.gated)) for other in others)]
 
 
 def _tiles(rows: Tensor, gated: bool) -> Tensor:

@@ -1,64 +1,93 @@
 """Records a forward pass as native calls, so that a step costs one call from Python."""
 
-import math
-import mmap
-import weakref
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from baton.shared.ops.interface import Cache, CacheSpec, Matrices, Ops, Routing
-from baton.shared.ops.memory import lazy_memory
-from baton.shared.ops.native.cache import NativeCache
-from baton.shared.ops.native.library import Calls
+from baton.shared.ops.batch import Batch
+from baton.shared.ops.indexing import IndexQueries
+from baton.shared.ops.interface import Cache, CacheSpec, Matrices, Ops, Routing, RoutingRule
+from baton.shared.ops.native.arena import Arena
+from baton.shared.ops.native.library import Calls, Library, Step, Value
 
-VECTOR = 16  # Kernels store whole vectors of up to this many values.
+# A run of native calls, or Python that must see the batch itself.
+Segment = Calls | Callable[[Batch], object]
 
 
-class Arena:
-    """Buffers for activations. One is handed out again once no tensor of the trace refers to it."""
-
-    def __init__(self, rows: int) -> None:
-        self._rows = rows
-        self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
-
-    def new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        padded = (self._rows, *shape[:-1], math.ceil(shape[-1] / VECTOR) * VECTOR)
-        size = math.prod(padded) * dtype.itemsize
-        free = self._free[size]
-        memory = free.pop() if free else lazy_memory(size)
-        loan = memoryview(memory)  # The tensor and all its views keep this alive.
-        weakref.finalize(loan, free.append, memory)
-        return torch.frombuffer(loan, dtype=dtype).view(padded)[..., : shape[-1]]
+def top_keys(
+    library: Library,
+    batch: Batch,
+    cache: Tensor,
+    picks: int,
+    queries: IndexQueries,
+    first_sequence: int,
+) -> Tensor:
+    sequences, n = queries.limits.shape
+    flat = queries.map(lambda part: part.flatten(0, 1))
+    scores = torch.empty(sequences * n, int(flat.limits.max()))
+    positions = torch.empty(sequences * n, picks, dtype=torch.int32)
+    calls, operands = library.new_calls(), (flat.q, flat.weights, flat.limits)
+    calls.add("index_scores", *operands, first_sequence, n, picks, cache, scores)
+    calls.add("top_positions", scores, flat.limits, positions)
+    calls.run(Step.of(batch))
+    return positions.view(sequences, n, picks)
 
 
 class Recorder(Ops):
-    def __init__(self, calls: Calls, arena: Arena, caches: Mapping[CacheSpec, Cache]) -> None:
-        self._add = calls.add
+    def __init__(self, library: Library, arena: Arena, caches: Mapping[CacheSpec, Cache]) -> None:
+        self.segments: list[Segment] = []
+        self._library = library
+        self._arena = arena
         self._new = arena.new
         self._caches = caches
 
+    def _add(self, kernel: str, *values: Value) -> None:
+        calls = self.segments[-1] if self.segments else None
+        if not isinstance(calls, Calls):
+            self.segments.append(calls := self._library.new_calls())
+        calls.add(kernel, *values)
+
+    def _add_python(self, compute: Callable[..., Tensor], out: Tensor, *inputs: Tensor) -> Tensor:
+        """At each step, `out` gets compute(batch, *inputs)."""
+        buffers = [self._arena.unclaimed(tensor) for tensor in (out, *inputs)]
+
+        def run(batch: Batch) -> None:
+            result, *arguments = (buffer[: len(batch.tokens)] for buffer in buffers)
+            result.copy_(compute(batch, *arguments))
+
+        self.segments.append(run)
+        return out
+
     def _storage(self, spec: CacheSpec) -> Tensor:
-        cache = self._caches[spec]
-        assert isinstance(cache, NativeCache)
-        return cache.storage
+        return self._caches[spec].storage
 
     def embed(self, table: Tensor, scale: float) -> Tensor:
         out = self._new(table.shape[1])
         self._add("embed", table, scale, out)
         return out
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def hidden(self, width: int) -> Tensor:
+        return self._add_python(lambda batch: batch.hidden, self._new(width))
+
+    def norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool
+    ) -> Tensor:
         out = self._new(*x.shape[1:])
-        self._add("rms_norm", x, weight, epsilon, out)
+        self._add("norm", x, weight, bias, epsilon, centered, out)
+        return out
+
+    def concat(self, first: Tensor, second: Tensor) -> Tensor:
+        out = self._new(*first.shape[1:-1], first.shape[-1] + second.shape[-1])
+        self._add("concat", first, second, out)
         return out
 
     def linear(
         self, x: Tensor, weight: Matrices, scale: float = 1.0, residual: Tensor | None = None
     ) -> Tensor:
-        return self._matmul(x, weight, None, scale, residual, self._new(weight.format.outputs))
+        out = self._new(*x.shape[1:-1], weight.format.outputs)
+        return self._matmul(x, weight, None, scale, residual, out)
 
     def grouped_linear(self, x: Tensor, weights: Matrices, choices: Tensor) -> Tensor:
         out = self._new(choices.shape[1], weights.format.outputs)
@@ -75,8 +104,19 @@ class Recorder(Ops):
     ) -> Tensor:
         form = weights.format
         assert x.shape[-1] == form.inputs
-        packed = weights.data, weights.scales
-        self._add("matmul", x, *packed, choices, form.group, True, form.gated, scale, residual, out)
+        packed = weights.data, weights.scales, weights.bias
+        self._add(
+            "matmul",
+            x,
+            *packed,
+            choices,
+            form.group,
+            form.rotated,
+            form.gated,
+            scale,
+            residual,
+            out,
+        )
         return out
 
     def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
@@ -84,8 +124,8 @@ class Recorder(Ops):
         self._add("rotary_angles", frequencies, scale, out)
         return out
 
-    def rotate(self, x: Tensor, angles: Tensor) -> None:
-        self._add("rotate", x, angles)
+    def rotate(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
+        self._add("rotate", x, angles, interleaved)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: CacheSpec, scale: float) -> Tensor:
         out = self._new(*q.shape[1:])
@@ -93,9 +133,27 @@ class Recorder(Ops):
         self._add("attention", q, self._storage(cache), scale, out)
         return out
 
-    def route(self, logits: Tensor, chosen: int) -> Routing:
-        routing = Routing(self._new(chosen, dtype=torch.int32), self._new(chosen))
-        self._add("route", logits, *routing)
+    def store(self, x: Tensor, cache: CacheSpec) -> None:
+        self._add("append_rows", x, self._storage(cache))
+
+    def select_keys(self, q: Tensor, weights: Tensor, cache: CacheSpec, picks: int) -> Tensor:
+        library, storage = self._library, self._storage(cache)
+
+        def select(batch: Batch, q: Tensor, weights: Tensor) -> Tensor:
+            return batch.select_keys(partial(top_keys, library, batch, storage, picks), q, weights)
+
+        return self._add_python(select, self._new(picks, dtype=torch.int32), q, weights)
+
+    def latent_attention(
+        self, q: Tensor, cache: CacheSpec, width: int, scale: float, selection: Tensor | None
+    ) -> Tensor:
+        out = self._new(q.shape[1], width)
+        self._add("latent_attention", q, self._storage(cache), selection, scale, out)
+        return out
+
+    def route(self, logits: Tensor, rule: RoutingRule, bias: Tensor | None = None) -> Routing:
+        routing = Routing(self._new(rule.chosen, dtype=torch.int32), self._new(rule.chosen))
+        self._add("route", logits, bias, *rule[1:], *routing)
         return routing
 
     def combine(self, x: Tensor, weights: Tensor, scale: float, residual: Tensor) -> Tensor:

@@ -12,11 +12,13 @@ from baton.shared.ops.interface import (
     CacheSpec,
     Draw,
     Forward,
+    Int8Rows,
     MatrixFormat,
     Program,
 )
-from baton.shared.ops.plain.ops import TorchCache, TorchOps, ranked
+from baton.shared.ops.plain.ops import TorchOps, ranked
 from baton.shared.ops.plain.quantize import quantize
+from baton.shared.ops.row_cache import RowCache
 
 
 class TorchBackend(Backend):
@@ -29,13 +31,15 @@ class TorchBackend(Backend):
     def set_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)
 
-    def pack(self, matrix: Tensor, form: MatrixFormat) -> tuple[Tensor, Tensor | None]:
-        if form.dtype != torch.int8:
-            return matrix.to(form.dtype), None
-        return quantize(matrix, form.group)
+    def pack(self, matrix: Tensor | Int8Rows, form: MatrixFormat) -> list[Tensor]:
+        if isinstance(matrix, Int8Rows):
+            return list(matrix)
+        if form.dtype == torch.int8:
+            return list(quantize(matrix, form.group))
+        return [matrix.to(form.dtype)]
 
     def new_cache(self, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Cache:
-        return TorchCache(spec, slots, dtype, self.device)
+        return RowCache(spec, slots, dtype, self.device)
 
     def prepare(
         self, forward: Forward, caches: Mapping[CacheSpec, Cache], max_rows: int

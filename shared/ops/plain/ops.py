@@ -8,26 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.shared.ops.batch import Batch
-from baton.shared.ops.interface import Cache, CacheSpec, Matrices, Ops, Routing
-from baton.shared.ops.memory import lazy_zeros
+from baton.shared.ops.indexing import IndexQueries
+from baton.shared.ops.interface import Cache, CacheSpec, Matrices, Ops, Routing, RoutingRule
 from baton.shared.ops.plain.quantize import dequantize, quantize
-
-
-class TorchCache(Cache):
-    def __init__(
-        self, spec: CacheSpec, slots: int, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        shape = slots, spec.heads, spec.width
-        if device.type == "cpu":
-            self.storage = lazy_zeros(*shape, dtype=dtype)
-        else:
-            self.storage = torch.empty(shape, dtype=dtype, device=device)
-
-    def read(self, slots: Tensor, rows: Tensor) -> None:
-        rows.copy_(self.storage[slots])
-
-    def write(self, slots: Tensor, rows: Tensor) -> None:
-        self.storage[slots] = rows.to(self.storage)
 
 
 def ranked(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -41,8 +24,10 @@ def _multiply(x: Tensor, weights: Matrices, index: int) -> Tensor:
     if weights.scales is None:
         y = functional.linear(x.to(matrix.dtype), matrix).float()
     else:
-        x = dequantize(*quantize(x, weights.format.group))
+        x = dequantize(*quantize(x, weights.format.group, weights.format.rotated))
         y = functional.linear(x, dequantize(matrix, weights.scales[index]))
+    if weights.bias is not None:
+        y += weights.bias[index].flatten()
     if weights.format.gated:
         gate, up = y.chunk(2, dim=-1)
         return functional.silu(gate) * up
@@ -63,9 +48,7 @@ class TorchOps(Ops):
         return torch.tensor(values, dtype=torch.int64, device=self._device)
 
     def _storage(self, spec: CacheSpec) -> Tensor:
-        cache = self._caches[spec]
-        assert isinstance(cache, TorchCache)
-        return cache.storage
+        return self._caches[spec].storage
 
     @cached_property
     def _contexts(self) -> list[tuple[slice, Tensor, Tensor]]:
@@ -82,13 +65,27 @@ class TorchOps(Ops):
     def embed(self, table: Tensor, scale: float) -> Tensor:
         return table[self._indices(self._batch.tokens.tolist())].float() * scale
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
+    def hidden(self, width: int) -> Tensor:
+        assert self._batch.hidden is not None
+        return self._batch.hidden
+
+    def norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool
+    ) -> Tensor:
+        x = x - x.mean(-1, keepdim=True) if centered else x
+        y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
+        return y if bias is None else y + bias
+
+    def concat(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.cat((first, second), dim=-1)
 
     def linear(
         self, x: Tensor, weight: Matrices, scale: float = 1.0, residual: Tensor | None = None
     ) -> Tensor:
-        y = _multiply(x, weight, 0) * scale
+        if x.ndim == 3:
+            y = torch.stack([_multiply(x[:, h], weight, h) for h in range(x.shape[1])], 1) * scale
+        else:
+            y = _multiply(x, weight, 0) * scale
         return y if residual is None else residual + y
 
     def grouped_linear(self, x: Tensor, weights: Matrices, choices: Tensor) -> Tensor:
@@ -104,10 +101,10 @@ class TorchOps(Ops):
         angles = self._positions[:, None].float() * frequencies.to(self._device)
         return torch.cat((angles.cos(), angles.sin()), dim=-1) * scale
 
-    def rotate(self, x: Tensor, angles: Tensor) -> None:
+    def rotate(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
         cos, sin = angles[:, None].chunk(2, dim=-1)
-        a, b = x.chunk(2, dim=-1)
-        x.copy_(torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1))
+        a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
+        a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: CacheSpec, scale: float) -> Tensor:
         storage = self._storage(cache)
@@ -121,9 +118,52 @@ class TorchOps(Ops):
             )[0].transpose(0, 1)
         return out
 
-    def route(self, logits: Tensor, chosen: int) -> Routing:
-        best, choices = ranked(logits, chosen)
-        return Routing(choices.int(), best.softmax(-1))
+    def store(self, x: Tensor, cache: CacheSpec) -> None:
+        storage = self._storage(cache)
+        storage[self._slots, 0] = x.to(storage.dtype)
+
+    def select_keys(self, q: Tensor, weights: Tensor, cache: CacheSpec, picks: int) -> Tensor:
+        storage = self._storage(cache)
+
+        def top_keys(queries: IndexQueries, first_sequence: int) -> Tensor:
+            out = queries.limits.new_full((*queries.limits.shape, picks), -1)
+            for i, limits in enumerate(queries.limits[..., None]):
+                slots = self._contexts[first_sequence + i][1][: int(limits.max())]
+                products = queries.q[i].to(storage.dtype).float() @ storage[slots, 0].float().T
+                scores = (queries.weights[i, ..., None] * products.relu()).sum(1)
+                unseen = torch.arange(len(slots), device=self._device) >= limits
+                best = ranked(scores.masked_fill(unseen, -torch.inf), picks)[1].sort().values
+                out[i, :, : best.shape[1]] = best.masked_fill(best >= limits, -1)
+            return out
+
+        return self._batch.select_keys(top_keys, q, weights)
+
+    def latent_attention(
+        self, q: Tensor, cache: CacheSpec, width: int, scale: float, selection: Tensor | None
+    ) -> Tensor:
+        storage, out = self._storage(cache), q.new_empty(*q.shape[:2], width)
+        for rows, slots, visible in self._contexts:
+            if selection is not None:
+                slots, visible = slots[selection[rows].clamp_min(0)], selection[rows] >= 0
+            keys = storage[slots, 0].float()  # [keys, key width], or that for each row
+            scores = q[rows].to(storage.dtype).float() @ keys.mT * scale
+            out[rows] = (
+                scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1) @ keys[..., :width]
+            )
+        return out
+
+    def route(self, logits: Tensor, rule: RoutingRule, bias: Tensor | None = None) -> Routing:
+        scores = logits.sigmoid() if rule.sigmoid else logits.softmax(-1)
+        merits = (logits if bias is None else scores + bias).unflatten(1, (rule.groups, -1))
+        order = ranked(ranked(merits, rule.group_ranked_by)[0].sum(-1), rule.groups)[1]
+        dropped = order.argsort(-1) >= rule.kept_groups
+        choices = ranked(
+            merits.masked_fill(dropped[..., None], -torch.inf).flatten(1), rule.chosen
+        )[1]
+        weights = scores.gather(1, choices)
+        if rule.normalized:
+            weights /= weights.sum(-1, keepdim=True) + 1e-20
+        return Routing(choices.int(), weights * rule.scale)
 
     def combine(self, x: Tensor, weights: Tensor, scale: float, residual: Tensor) -> Tensor:
         return residual + (x * weights[..., None]).sum(1) * scale

@@ -14,6 +14,7 @@ from baton.shared.options import (
     CacheOptions,
     ModelOptions,
     PromptOptions,
+    Speculation,
     StepLimits,
     TransferOptions,
 )
@@ -35,6 +36,13 @@ class _TransferConfig(Struct, forbid_unknown_fields=True):
     kv_connector_extra_config: _ConnectorSettings = _ConnectorSettings()
 
 
+class _SpeculativeConfig(Struct, forbid_unknown_fields=True):
+    method: Literal["mtp", "deepseek_mtp", "ngram"]
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=64)] = 1
+    prompt_lookup_min: Annotated[int, Meta(ge=1, le=128)] | None = None
+    prompt_lookup_max: Annotated[int, Meta(ge=1, le=128)] | None = None
+
+
 @dataclass(frozen=True)
 class WorkerOptions:
     names: tuple[str, ...]
@@ -43,6 +51,7 @@ class WorkerOptions:
     limits: StepLimits
     prompts: PromptOptions
     transfer: TransferOptions | None
+    speculation: Speculation | None
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -70,6 +79,7 @@ def _define_model(parser: argparse.ArgumentParser) -> None:
     add("--kernels", choices=["auto", "avx512", "avx2", "portable", "torch"], default="auto")
     add("--threads", type=parsing.bounded(int, 1, 4096), help="(default: every usable core)")
     add("--chat-template", help="a file or a Jinja template, in place of the model's")
+    add("--tokenizer-mode", choices=["auto", "deepseek_v32"], default="auto")
     add("--seed", type=int, help="makes requests without a seed repeatable from launch to launch")
 
 
@@ -94,6 +104,7 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("MAX_PREFILL_NUM"),
         help="the most prompts in a step (default: $MAX_PREFILL_NUM, or no limit)",
     )
+    add("--speculative-config", action=parsing.JsonFlag, help="JSON that turns on speculation")
     add("--kv-transfer-config", action=parsing.JsonFlag, help="JSON that gives the worker a role")
 
 
@@ -107,11 +118,19 @@ def model_name(arguments: argparse.Namespace, default: str | None = None) -> str
 
 
 def worker_options(given: argparse.Namespace) -> WorkerOptions:
-    name = model_name(given)
+    name, speculation = model_name(given), _speculation(given.speculative_config)
+    if given.chat_template and given.tokenizer_mode != "auto":
+        raise SetupError("--chat-template and --tokenizer-mode both set the chat format. Drop one.")
     return WorkerOptions(
         names=tuple(given.served_model_name or [name]),
         model=ModelOptions(
-            name, given.dtype, given.quantization, given.device, given.kernels, given.threads
+            name,
+            given.dtype,
+            given.quantization,
+            given.device,
+            given.kernels,
+            given.threads,
+            mtp=bool(speculation and speculation.method == "mtp"),
         ),
         cache=CacheOptions(
             block_size=given.block_size,
@@ -123,8 +142,23 @@ def worker_options(given: argparse.Namespace) -> WorkerOptions:
         limits=StepLimits(
             given.max_num_batched_tokens, given.max_num_seqs, given.max_prefill_batch
         ),
-        prompts=PromptOptions(given.chat_template, given.seed),
+        prompts=PromptOptions(given.chat_template, given.seed, given.tokenizer_mode),
         transfer=_transfer_options(given.kv_transfer_config),
+        speculation=speculation,
+    )
+
+
+def _speculation(given: object) -> Speculation | None:
+    if given is None:
+        return None
+    config = parsing.typed(given, _SpeculativeConfig, "--speculative-config")
+    low, high = config.prompt_lookup_min, config.prompt_lookup_max
+    if (low or high) and config.method != "ngram":
+        raise SetupError("--speculative-config: prompt_lookup_min and _max belong to ngram.")
+    if low and high and low > high:
+        raise SetupError("--speculative-config: prompt_lookup_min is above prompt_lookup_max.")
+    return Speculation(
+        config.method.removeprefix("deepseek_"), config.num_speculative_tokens, low, high
     )
 
 

@@ -5,6 +5,7 @@ import socket
 
 import torch
 
+from baton.assembly import policy
 from baton.cli import child
 from baton.cli.banner import announce
 from baton.cli.engine_flags import WorkerOptions
@@ -26,7 +27,13 @@ class Worker:
         self._options = options
         self._prompts = Prompts(plan.checkpoint.folder, plan.outline.vocabulary, options.prompts)
         try:
-            self._engine = Engine(plan, options.cache, options.limits, Metrics(options.names[0]))
+            self._engine = Engine(
+                plan,
+                options.cache,
+                options.limits,
+                Metrics(options.names[0]),
+                policy(options.speculation),
+            )
         except torch.OutOfMemoryError:
             message = "The GPU has too little free memory. Lower --gpu-memory-utilization."
             raise SetupError(message) from None

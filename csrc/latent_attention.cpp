@@ -1,0 +1,165 @@
+// Multi-head latent attention in its absorbed form, dense or over selected keys (key_rows.h). A
+// key's first values are also its value.
+//
+// Order of summation: a score over the key's width, and an output over the token's keys in order of
+// position, with a correction every kRowSpan keys. No token shares a sum with another.
+#include "key_rows.h"
+#include "thread_pool.h"
+
+namespace baton {
+namespace {
+
+constexpr int kTaskHeads = 64;
+
+// Two rows of bf16 as one of words: (even[i], odd[i]).
+inline Words paired(Halves even, Halves odd) {
+  return __builtin_convertvector(even, Words) | __builtin_convertvector(odd, Words) << 16;
+}
+
+// Up to kTaskHeads heads of one token. Everything is [.., heads], so the softmax runs lane by lane.
+template <class Dot>
+class LatentHeads {
+  using Input = typename Dot::Input;
+  using Weight = typename Dot::Weight;
+  static constexpr int kGroup = Dot::kGroup;
+
+ public:
+  LatentHeads(const HeadLanes<Dot>& queries, int64_t width, float scale)
+      : queries_(queries), width_(width), scale_(scale) {
+    thread_local Scratch<float> weighted;
+    thread_local Scratch<Input> values;
+    weighted_ = weighted.reserve(width * kTaskHeads);
+    values_ = values.reserve(kRowSpan * width);
+    std::fill_n(weighted_, width * kTaskHeads, 0.f);
+    std::fill_n(largest_, kTaskHeads, -kInfinity);
+  }
+
+  void add(const KeySpan<Dot>& keys) {
+    queries_.score(keys, [&](int64_t key, int64_t head, Floats scores) BATON_INLINE {
+      store(scores_[key] + head, scores);
+    });
+    for (int64_t head = 0; head < queries_.lanes; head += kLanes) weigh(keys.count, head);
+    group_values(keys);
+    add_values(ceil_div(keys.count, kGroup));
+  }
+
+  void finish(int64_t head, float* out) const {
+    float factor = 1.f / total_[head];
+    for (int64_t d = 0; d < width_; ++d) out[d] = weighted_[d * kTaskHeads + head] * factor;
+  }
+
+ private:
+  // Scores to unnormalised weights, laid out as [keys / kGroup, heads, kGroup].
+  void weigh(int64_t count, int64_t head) {
+    Floats previous = load(largest_ + head), largest = previous;
+    for (int64_t key = 0; key < count; ++key) largest = max(largest, load(scores_[key] + head));
+    Floats correction = exp((previous - largest) * scale_);
+    Floats total = load(total_ + head) * correction;
+    auto weight = [&](int64_t key) {
+      Floats w = key < count ? exp((load(scores_[key] + head) - largest) * scale_) : Floats{};
+      total += w;
+      return w;
+    };
+    for (int64_t key = 0; key < count; key += kGroup) {
+      Weight* to = weights_ + key * kTaskHeads + head * kGroup;
+      Floats first = weight(key);
+      if constexpr (kGroup == 1) {
+        store(to, first);
+      } else {
+        store(to, paired(to_bf16(first), to_bf16(weight(key + 1))));
+      }
+    }
+    store(largest_ + head, largest);
+    store(total_ + head, total);
+    store(correction_ + head, correction);
+  }
+
+  // [keys / kGroup, width, kGroup]. A last odd key is repeated, with a weight of zero.
+  void group_values(const KeySpan<Dot>& keys) {
+    for (int64_t key = 0, width = width_; key < keys.count; key += kGroup) {
+      const Input *even = keys.rows[key], *odd = keys.rows[std::min(key + 1, keys.count - 1)];
+      Input* to = values_ + key * width;
+      if constexpr (kGroup == 1) {
+        std::copy_n(even, width, to);
+      } else if constexpr (std::is_same_v<Input, Bf16>) {
+        for (int64_t d = 0; d < width; d += kLanes)
+          store(to + 2 * d, paired(load<Halves>(even + d), load<Halves>(odd + d)));
+      } else {
+        for (int64_t d = 0; d < width; ++d) to[2 * d] = even[d], to[2 * d + 1] = odd[d];
+      }
+    }
+  }
+
+  void add_values(int64_t words) {
+    int64_t width = width_, vectors = queries_.lanes / kLanes;
+    const Input* values = values_;
+    for (int64_t d0 = 0; d0 < width; d0 += kBlockRows) {
+      for (int64_t v0 = 0; v0 < vectors; v0 += kBlockVectors) {
+        float* sums = weighted_ + d0 * kTaskHeads + v0 * kLanes;
+        auto sum_at = [&](int r, int v) { return sums + r * kTaskHeads + v * kLanes; };
+        with_block<Dot>(width - d0, vectors - v0, [&](auto& block) BATON_INLINE {
+          block.each([&](int r, int v, Floats& sum) {
+            sum = load(sum_at(r, v)) * load(correction_ + (v0 + v) * kLanes);
+          });
+          block.accumulate(
+              0, words, [&](int r, int64_t word) { return values + (word * width + d0 + r) * kGroup; },
+              [&](int v, int64_t word) {
+                return weights_ + (word * kTaskHeads + (v0 + v) * kLanes) * kGroup;
+              });
+          block.each([&](int r, int v, Floats sum) { store(sum_at(r, v), sum); });
+        });
+      }
+    }
+  }
+
+  const HeadLanes<Dot>& queries_;
+  int64_t width_;
+  float scale_;
+  float* weighted_;  // [width, heads]
+  Input* values_;
+  alignas(kCacheLine) float scores_[kRowSpan][kTaskHeads];
+  alignas(kCacheLine) Weight weights_[kRowSpan * kTaskHeads];
+  float largest_[kTaskHeads], correction_[kTaskHeads], total_[kTaskHeads] = {};
+};
+
+// q is [rows, heads, key width] and out [rows, heads, value width]. `selection` holds each row's
+// positions in ascending order, then -1. Without it, a row sees every position up to its own.
+void latent_attention(Step& step, Tensor q, Tensor cache, Tensor selection, float scale, Tensor out) {
+  int64_t tasks_a_row = ceil_div(q.parts, kTaskHeads);
+  with_cache_dot(cache, [&]<class Dot>(Dot) {
+    parallel_for(step.rows * tasks_a_row, [&](int64_t task) {
+      int64_t row = task / tasks_a_row, first_head = task % tasks_a_row * kTaskHeads;
+      int64_t heads = std::min<int64_t>(kTaskHeads, q.parts - first_head);
+      const int32_t* starts = step.row_starts;
+      int64_t sequence = std::upper_bound(starts, starts + step.sequences, row) - starts - 1;
+      const int32_t* picks = selection.at<int32_t>(row);
+      int64_t count = selection ? std::find(picks, picks + selection.width, -1) - picks
+                                : step.positions[row] + 1;
+
+      HeadLanes<Dot> queries(q, row, first_head, heads);
+      LatentHeads<Dot> attention(queries, out.width, scale);
+      for (int64_t start = 0; start < count; start += kRowSpan) {
+        attention.add({cache, std::min<int64_t>(kRowSpan, count - start), [&](int64_t key) {
+                         return step.slot(sequence, selection ? picks[start + key] : start + key);
+                       }});
+      }
+      for (int64_t head = 0; head < heads; ++head)
+        attention.finish(head, out.at(row, first_head + head));
+    });
+  });
+}
+BATON_KERNEL(latent_attention);
+
+// Stores the step's rows at the step's slots.
+void append_rows(Step& step, Tensor x, Tensor cache) {
+  with_cache_dot(cache, [&]<class Dot>(Dot) {
+    parallel_rows(step.rows, x.width, [&](int64_t row) {
+      auto* to = cache.at<typename Dot::Weight>(step.slots[row]);
+      for (int64_t d = 0; d < x.width; d += kLanes) store_floats(to + d, load(x.at(row) + d));
+    });
+  });
+}
+BATON_KERNEL(append_rows);
+
+}  // namespace
+}  // namespace baton

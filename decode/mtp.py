@@ -1,0 +1,77 @@
+"""Drafts from a checkpoint's own multi-token prediction layer."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from baton.shared.engine.plan import Span, StepPlan
+from baton.shared.engine.sampler import draw
+from baton.shared.ops.batch import Batch
+from baton.shared.ops.interface import Backend, Program
+
+
+class MtpDrafter:
+    """The layer's row i takes the main model's hidden state i and token i + 1, and drafts token
+    i + 2. It has caches of its own in the same blocks, so it runs on prompts too."""
+
+    def __init__(self, depth: int, backend: Backend, layer: Program, head: Program) -> None:
+        self.depth = depth
+        self._backend = backend
+        self._layer = layer
+        self._head = head
+
+    def draft(
+        self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor | None
+    ) -> list[list[int]]:
+        assert hidden is not None
+        drafts: list[list[int]] = [[] for _ in plan.spans]
+        known = [
+            len(span.tokens) + len(new) for span, new in zip(plan.spans, accepted, strict=True)
+        ]
+        wanted = [
+            self._room(span, length) if new else 0
+            for span, new, length in zip(plan.spans, accepted, known, strict=True)
+        ]
+        batch = self._verified_rows(plan, accepted, hidden, wanted)
+        for count in range(self.depth):
+            states = self._layer(batch)  # of the active sequences
+            active = [i for i, limit in enumerate(wanted) if limit > count]
+            if not active:
+                break
+            # The main model's own random number, so that like distributions draw like tokens.
+            draws = [
+                draw(plan.spans[i].params, plan.spans[i].index, known[i] + count) for i in active
+            ]
+            tokens = self._backend.sample(self._logits(states), draws)
+            for i, token in zip(active, tokens, strict=True):
+                drafts[i].append(token)
+            going_on = [(row, i) for row, i in enumerate(active) if wanted[i] > count + 1]
+            if not going_on:
+                break
+            batch = batch.like(streams=len(going_on), hidden=states[[r for r, _ in going_on]])
+            for _, i in going_on:
+                batch.add(drafts[i][-1:], known[i] + count - 1, plan.spans[i].blocks, outputs=1)
+        return drafts
+
+    def _logits(self, states: Tensor) -> Tensor:
+        batch = Batch(block_size=len(states), hidden=states)  # The head needs rows and no cache.
+        batch.add([0] * len(states), start=0, blocks=[0], outputs=len(states))
+        return self._head(batch)
+
+    def _room(self, span: Span, known: int) -> int:
+        """Drafts after the first write rows of their own, which need slots."""
+        slots = len(span.blocks) * span.block_size
+        return min(self.depth, span.max_length - known - 1, slots - known + 2)
+
+    def _verified_rows(
+        self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor, wanted: list[int]
+    ) -> Batch:
+        """The step's rows without the rejected ones. They replace what drafting wrote earlier."""
+        batch, kept = plan.batch.like(plan.batch.streams), []
+        for number, (span, new) in enumerate(zip(plan.spans, accepted, strict=True)):
+            following = [*span.tokens[span.start + 1 : span.start + 1 + span.count], *new]
+            batch.add(following, span.start, span.blocks, outputs=int(wanted[number] > 0))
+            kept.append(hidden[plan.batch.rows_of(number)][: len(following)])
+        batch.hidden = torch.cat(kept)
+        return batch

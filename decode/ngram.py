@@ -1,0 +1,45 @@
+"""Drafts by lookup: what followed the latest tokens when they last occurred."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from baton.shared.engine.plan import StepPlan
+
+
+@dataclass(frozen=True)
+class NgramDrafter:
+    """On an MoE model each draft token reads more experts, so a wrong draft is not free. A match
+    shorter than `longest` therefore drafts only half its own length."""
+
+    depth: int
+    shortest: int
+    longest: int
+
+    def draft(
+        self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor | None
+    ) -> list[list[int]]:
+        return [
+            self.lookup([*span.tokens, *tokens]) if tokens else []
+            for span, tokens in zip(plan.spans, accepted, strict=True)
+        ]
+
+    def lookup(self, tokens: list[int]) -> list[int]:
+        data, matched, end = array("i", tokens).tobytes(), 0, 0
+        for length in range(self.shortest, min(self.longest, len(tokens) - 1) + 1):
+            if (found := _last_occurrence(data, length)) is None:
+                break
+            matched, end = length, found + length
+        count = self.depth if matched == self.longest else min(self.depth, (matched + 1) // 2)
+        following = tokens[end : end + count]
+        return [following[i % len(following)] for i in range(count)]  # A short loop goes on.
+
+
+def _last_occurrence(data: bytes, length: int) -> int | None:
+    """Where the last `length` tokens, of four bytes each, occurred before."""
+    needle, end = data[-4 * length :], len(data) - 4
+    while (at := data.rfind(needle, 0, end)) % 4 and at >= 0:
+        end = at + len(needle) - 1
+    return at // 4 if at >= 0 else None

@@ -1,0 +1,70 @@
+"""DeepSeek's multi-head latent attention, and V3.2's indexer that makes it sparse."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from baton.shared.layers.norm import Norm
+from baton.shared.ops.interface import CacheSpec, Matrices, Ops
+
+
+@dataclass(frozen=True)
+class KeySelector:
+    """The indexer's projections. The batch's role decides how their scores are batched."""
+
+    queries: Matrices
+    key: Matrices
+    key_norm: Norm
+    head_weights: Matrices
+    cache: CacheSpec
+    picks: int
+
+    def __call__(self, ops: Ops, x: Tensor, query_latent: Tensor, angles: Tensor) -> Tensor:
+        """[rows, picks] positions."""
+        heads, width = self.head_weights.format.outputs, self.cache.width
+        q = ops.linear(query_latent, self.queries).unflatten(1, (heads, width))
+        k = self.key_norm(ops, ops.linear(x, self.key))
+        for each in (q, k[:, None]):  # Unlike MLA: the first dimensions, and half-split.
+            ops.rotate(each[..., : angles.shape[1]], angles)
+        ops.store(k, self.cache)
+        weights = ops.linear(x, self.head_weights, (heads * width) ** -0.5)
+        return ops.select_keys(q, weights, self.cache, self.picks)
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """Always in the absorbed form. The expanded one rounds differently, so using it for prompts
+    would make a token depend on which role computed it."""
+
+    query_down: tuple[Matrices, Norm] | None
+    query_up: Matrices
+    key_down: Matrices
+    key_norm: Norm
+    absorb: Matrices  # for each head, W_K transposed: from a query to the latent's space
+    values_up: Matrices  # for each head, W_V
+    output: Matrices
+    heads: int
+    cache: CacheSpec
+    scale: float
+    interleaved: bool
+    selector: KeySelector | None
+
+    @property
+    def caches(self) -> list[CacheSpec]:
+        return [self.cache, self.selector.cache] if self.selector else [self.cache]
+
+    def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
+        plain, rank = self.absorb.format.inputs, self.absorb.format.outputs
+        query_latent = x
+        if self.query_down:
+            down, norm = self.query_down
+            query_latent = norm(ops, ops.linear(x, down))
+        q = ops.linear(query_latent, self.query_up).unflatten(1, (self.heads, -1))
+        k = ops.linear(x, self.key_down)
+        ops.rotate(q[..., plain:], angles, self.interleaved)
+        ops.rotate(k[:, None, rank:], angles, self.interleaved)
+        ops.store(ops.concat(self.key_norm(ops, k[:, :rank]), k[:, rank:]), self.cache)
+        q = ops.concat(ops.linear(q[..., :plain], self.absorb), q[..., plain:])
+        selection = self.selector(ops, x, query_latent, angles) if self.selector else None
+        latents = ops.latent_attention(q, self.cache, rank, self.scale, selection)
+        return ops.linear(latents, self.values_up).flatten(1)

@@ -1,0 +1,146 @@
+"""The formats in which checkpoints store linear layers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from baton.shared.errors import SetupError
+from baton.shared.models.checkpoint import Checkpoint
+from baton.shared.models.config import ModelConfig
+from baton.shared.models.hub import ascend_descriptions, read_json
+from baton.shared.models.sources import Source
+from baton.shared.ops.interface import Int8Rows
+
+
+class Scheme(Protocol):
+    def __call__(self, checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> Source: ...
+
+
+def scheme_of(config: ModelConfig, folder: Path) -> Scheme:
+    if descriptions := ascend_descriptions(folder):
+        for name, label in read_json(descriptions[0]).items():
+            if name.endswith(".weight") and label not in ("FLOAT", "W8A8", "W8A8_DYNAMIC"):
+                raise SetupError(f"{name} has the unsupported quantisation {label}.")
+        return _ascend
+    if "quantization_config" not in config:
+        return _unquantized
+    settings = config.section("quantization_config")
+    match settings.text("quant_method"):
+        case "fp8":
+            settings.require("fmt", "e4m3")
+            block = settings.integers("weight_block_size")
+            if len(block) != 2 or 0 in block:
+                raise SetupError("config.json: FP8 is supported with a weight_block_size only.")
+            return _Fp8Blocks(*block)
+        case "compressed-tensors":
+            _check_compressed_tensors(settings)
+            return _compressed_tensors
+        case method:
+            raise SetupError(
+                f"The quantisation {method} is not supported. These are: fp8 in blocks, and W8A8 "
+                "from compressed-tensors or msModelSlim."
+            )
+
+
+def _unquantized(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> Source:
+    if f"{layer}.bias" in checkpoint:
+        raise SetupError(f"The tensor {layer}.bias is not supported.")
+    return checkpoint.tensor(f"{layer}.weight", outputs, inputs)
+
+
+@dataclass(frozen=True)
+class _Fp8Blocks:
+    """CPUs have no FP8 arithmetic, so these are dequantised and then packed as int8."""
+
+    rows: int
+    columns: int
+
+    def __call__(self, checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> Source:
+        if checkpoint.dtype(f"{layer}.weight") != "F8_E4M3":
+            return _unquantized(checkpoint, layer, outputs, inputs)
+        values = checkpoint.tensor(f"{layer}.weight", outputs, inputs, dtypes=("F8_E4M3",))
+        blocks = math.ceil(outputs / self.rows), math.ceil(inputs / self.columns)
+        scales = checkpoint.tensor(f"{layer}.weight_scale_inv", *blocks)
+
+        def read() -> Tensor:  # Despite its name, the scale multiplies. Edge blocks are partial.
+            by_row = scales.read().float().repeat_interleave(self.rows, 0)[:outputs]
+            return values.read().float() * by_row.repeat_interleave(self.columns, 1)[:, :inputs]
+
+        return Source(values.name, values.shape, read, quantized=True)
+
+
+def _int8(values: Source, scales_and_bias: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Source:
+    def read_int8() -> Int8Rows:
+        stored = values.read()
+        parts = (part.float().expand(len(stored), 1) for part in scales_and_bias(stored))
+        return Int8Rows(stored, *parts)
+
+    def read() -> Tensor:
+        rows = read_int8()
+        if rows.bias.any():
+            raise SetupError(f"{values.name} has a bias, which is not supported in its place.")
+        return rows.values * rows.scales
+
+    return Source(values.name, values.shape, read, quantized=True, read_int8=read_int8)
+
+
+def _column(
+    checkpoint: Checkpoint, name: str, outputs: int, optional: bool = False
+) -> Callable[[], Tensor]:
+    """Reads a value for each output, or one for all, as a column."""
+    if optional and name not in checkpoint:
+        return lambda: torch.zeros(1, 1)
+    shape = checkpoint.shape(name)
+    shape = shape if math.prod(shape) in (1, outputs) else (outputs, 1)
+    source = checkpoint.tensor(name, *shape, dtypes=None)
+    return lambda: source.read().reshape(-1, 1)
+
+
+def _check_compressed_tensors(settings: ModelConfig) -> None:
+    settings.require("format", "int-quantized")
+    settings.require("kv_cache_scheme", None)
+    groups = settings.section("config_groups")
+    for name in groups:
+        weights = groups.section(name).section("weights")
+        for key, supported in (("num_bits", 8), ("type", "int"), ("symmetric", True)):
+            weights.require(key, supported)
+        if weights.text("strategy", default="channel") != "tensor":
+            weights.require("strategy", "channel")
+
+
+def _compressed_tensors(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> Source:
+    """Activations get a scale for each token at run time, so a static `input_scale` goes unused."""
+    if checkpoint.dtype(f"{layer}.weight") != "I8":
+        return _unquantized(checkpoint, layer, outputs, inputs)
+    values = checkpoint.tensor(f"{layer}.weight", outputs, inputs, dtypes=("I8",))
+    scales = _column(checkpoint, f"{layer}.weight_scale", outputs)
+    bias = _column(checkpoint, f"{layer}.bias", outputs, optional=True)
+    return _int8(values, lambda _: (scales(), bias()))
+
+
+def _ascend(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> Source:
+    if f"{layer}.deq_scale" not in checkpoint:
+        offset = f"{layer}.weight_offset"
+        if offset in checkpoint and _column(checkpoint, offset, outputs)().any():
+            raise SetupError(f"{offset} is not zero. Asymmetric weights are not supported.")
+        return _compressed_tensors(checkpoint, layer, outputs, inputs)  # The same tensors.
+    values = checkpoint.tensor(f"{layer}.weight", outputs, inputs, dtypes=("I8",))
+    product, quant_bias, input_scale, input_offset = (
+        _column(checkpoint, f"{layer}.{name}", outputs)
+        for name in ("deq_scale", "quant_bias", "input_scale", "input_offset")
+    )
+
+    def without_static_input(stored: Tensor) -> tuple[Tensor, Tensor]:
+        """`deq_scale` includes the input's scale, and `quant_bias` cancels the input's offset."""
+        scale = product()
+        if scale.dtype == torch.int64:  # fp32 bits
+            scale = scale.to(torch.int32).view(torch.float32)
+        bias = quant_bias() + input_offset().double() * stored.sum(1, keepdim=True)
+        return scale.float() / input_scale().float(), bias * scale
+
+    return _int8(values, without_static_input)

@@ -1,0 +1,51 @@
+"""Tensors that have been checked but not read, and ways to rearrange them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from baton.shared.ops.interface import Int8Rows
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]  # as floats
+    quantized: bool = False  # in the checkpoint, so it stays at one byte a weight
+    read_int8: Callable[[], Int8Rows] | None = None  # if the kernels can take it as it is stored
+
+
+def concatenated(sources: Sequence[Source]) -> Source:
+    """The matrices' rows, one after another."""
+    int8_readers = [source.read_int8 for source in sources if source.read_int8]
+
+    def read_int8() -> Int8Rows:
+        return Int8Rows(*map(torch.cat, zip(*(read() for read in int8_readers), strict=True)))
+
+    return Source(
+        name=sources[0].name,
+        shape=(sum(source.shape[0] for source in sources), *sources[0].shape[1:]),
+        read=lambda: torch.cat([source.read() for source in sources]),
+        quantized=any(source.quantized for source in sources),
+        read_int8=read_int8 if len(int8_readers) == len(sources) else None,
+    )
+
+
+def per_head(source: Source, heads: int, rows: range, transposed: bool = False) -> list[Source]:
+    """Some rows of each head's share of a matrix. Read in order, they read the matrix once."""
+    shape = (source.shape[1], len(rows)) if transposed else (len(rows), source.shape[1])
+    unread: dict[int, Tensor] = {}
+
+    def part(head: int) -> Source:
+        def read() -> Tensor:
+            if head not in unread:
+                unread.update(enumerate(source.read().unflatten(0, (heads, -1))))
+            matrix = unread.pop(head)[rows.start : rows.stop]
+            return matrix.T if transposed else matrix
+
+        return Source(f"{source.name}[{rows.start}:{rows.stop}]", shape, read, source.quantized)
+
+    return [part(head) for head in range(heads)]

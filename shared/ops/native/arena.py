@@ -1,0 +1,41 @@
+"""Buffers for the activations of a recorded forward pass."""
+
+import math
+import mmap
+import weakref
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from baton.shared.ops.memory import lazy_memory
+
+VECTOR = 16  # Kernels store whole vectors of up to this many values.
+
+
+class Arena:
+    """A buffer is handed out again once no tensor of the recording refers to it."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+        self._by_address: dict[int, mmap.mmap] = {}
+
+    def new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        padded = (self._rows, *shape[:-1], math.ceil(shape[-1] / VECTOR) * VECTOR)
+        size = math.prod(padded) * dtype.itemsize
+        free = self._free[size]
+        memory = free.pop() if free else lazy_memory(size)
+        loan = memoryview(memory)  # The tensor and all its views keep this alive.
+        weakref.finalize(loan, free.append, memory)
+        flat = torch.frombuffer(loan, dtype=dtype)
+        self._by_address[flat.data_ptr()] = memory
+        return flat.view(padded)[..., : shape[-1]]
+
+    def unclaimed(self, tensor: Tensor) -> Tensor:
+        """The same view, but one that does not keep its buffer from being handed out again."""
+        memory = self._by_address.get(tensor.untyped_storage().data_ptr())
+        if memory is None:
+            return tensor
+        flat = torch.frombuffer(memory, dtype=tensor.dtype)
+        return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
