@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from baton.shared.options import Speculation
 from baton.shared.protocol.sampling import SamplingParams
 from tests.support.engines import LocalEngine
 from tests.support.kernels import KERNELS
@@ -60,9 +61,12 @@ async def assert_same_through_the_split(fleet, requests, alone):
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("precision", PRECISIONS)
-async def test_each_instruction_set(tiny, precision, kernels):
+@pytest.mark.parametrize("arch", ["granitemoe", "deepseek_v32"])
+async def test_each_instruction_set(tiny_of, arch, precision, kernels):
     requests = sixteen_requests(longest=300, max_tokens=12)
-    await assert_same_in_one_process(tiny, requests, kernels=kernels, **PRECISIONS[precision])
+    await assert_same_in_one_process(
+        tiny_of(arch), requests, kernels=kernels, **PRECISIONS[precision]
+    )
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -72,3 +76,29 @@ async def test_the_default_model_colocated_and_split(servers, precision):
     layouts = "--prefill-args", "--block-size 32 --max-num-batched-tokens 50 --threads 1"
     fleet = servers.start("up", GRANITE, *precision_flags(precision), *layouts)
     await assert_same_through_the_split(fleet, requests, alone)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    ("arch", "method"),
+    [
+        ("deepseek_v2", "ngram"),
+        ("deepseek_v3", "mtp"),
+        ("deepseek_v32", "mtp"),
+        ("mixtral", "ngram"),
+        ("qwen3_moe", "ngram"),
+    ],
+)
+async def test_each_family_with_and_without_speculation(servers, tiny_of, arch, method, precision):
+    model, settings = tiny_of(arch), PRECISIONS[precision]
+    requests = sixteen_requests(longest=130, max_tokens=12)
+    alone = await assert_same_in_one_process(model, requests, **settings)
+    speculation = Speculation(method, tokens=2)
+    assert (
+        await assert_same_in_one_process(model, requests, speculation=speculation, **settings)
+        == alone
+    )
+    if precision == "w8a8" or arch == "deepseek_v32":
+        flags = f"--speculative-config.method={method}", "--prefill-args", "--block-size 8"
+        fleet = servers.start("up", model, *precision_flags(precision), *flags)
+        await assert_same_through_the_split(fleet, requests, alone)

@@ -3,25 +3,29 @@
 import contextlib
 from dataclasses import fields
 
+from baton.assembly import INDEXERS, policy
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.job import Job
 from baton.shared.engine.metrics import Metrics
+from baton.shared.engine.runner import Policy
 from baton.shared.models.loader import ModelPlan
 from baton.shared.options import CacheOptions, ModelOptions, StepLimits
 from baton.shared.text.tokenizer import Tokenizer
 
 
 class LocalEngine:
-    def __init__(self, model, **settings):
+    def __init__(self, model, speculation=None, make_drafter=None, **settings):
         """`settings` are fields of the options classes."""
 
         def take(kind, *first):
             names = [field.name for field in fields(kind) if field.name in settings]
             return kind(*first, **{name: settings.pop(name) for name in names})
 
+        settings.setdefault("mtp", bool(speculation and speculation.method == "mtp"))
+        roles = Policy(INDEXERS, make_drafter) if make_drafter else policy(speculation)
         plan = ModelPlan(take(ModelOptions, str(model)))
         self.tokenizer = Tokenizer(plan.checkpoint.folder)
-        self.engine = Engine(plan, take(CacheOptions), take(StepLimits), Metrics("test"))
+        self.engine = Engine(plan, take(CacheOptions), take(StepLimits), Metrics("test"), roles)
         assert not settings
 
     def metric(self, name):

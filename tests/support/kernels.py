@@ -32,8 +32,8 @@ def native(request):
 
 
 def packed(backend, stack, form):
-    data, scales = zip(*(backend.pack(matrix, form) for matrix in stack), strict=True)
-    return Matrices(form, torch.stack(data), None if scales[0] is None else torch.stack(scales))
+    parts = zip(*(backend.pack(matrix, form) for matrix in stack), strict=True)
+    return Matrices(form, *map(torch.stack, parts))
 
 
 def run(backend, forward, rows, caches=None):

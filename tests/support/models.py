@@ -21,3 +21,27 @@ def precision_flags(precision):
 
 def random_tokens(length, seed=0):
     return random.Random(f"{length} {seed}").choices(range(100, 49_000), k=length)
+
+
+def one_real_layer(hidden, heads, **others):
+    """Changes to a tiny configuration: one layer of real shapes, with few tokens and experts."""
+    sizes = {"num_hidden_layers": 1, "vocab_size": 512, "hidden_size": hidden}
+    return sizes | {"num_attention_heads": heads, "num_key_value_heads": heads} | others
+
+
+_MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_MLA |= {"first_k_dense_replace": 0, "num_nextn_predict_layers": 0, "n_routed_experts": 4}
+_MLA |= {"num_experts_per_tok": 2}
+_V32 = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048, "q_lora_rank": 1536}
+REAL_LAYERS = {
+    "deepseek_v32": one_real_layer(
+        7168, 128, **_MLA, **_V32, moe_intermediate_size=2048, n_group=2, topk_group=1
+    ),
+    "deepseek_v2": one_real_layer(2048, 16, **_MLA, moe_intermediate_size=1408),
+    "qwen3_moe": one_real_layer(
+        2048, 32, num_key_value_heads=4, head_dim=128, moe_intermediate_size=768
+    ),
+    "mixtral": one_real_layer(
+        4096, 32, num_key_value_heads=8, intermediate_size=14336, num_local_experts=2
+    ),
+}

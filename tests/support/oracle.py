@@ -1,9 +1,13 @@
 """transformers as the judge of an answer."""
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, logging
 
+from baton.assembly import INDEXERS
 from baton.shared.models.hub import locate
+from baton.shared.ops.batch import Batch
+
+logging.set_verbosity_error()  # It lists every tensor of an MTP layer as unexpected.
 
 
 def load_oracle(model):
@@ -28,3 +32,14 @@ def assert_greedy(oracle, prompt, tokens, logprobs, tolerance=1e-3):
 def assert_sampled_greedily(oracle, prompt, answer, tolerance=1e-3):
     tokens, logprobs = zip(*(sampled.logprobs[0] for sampled in answer), strict=True)
     assert_greedy(oracle, prompt, list(tokens), logprobs, tolerance)
+
+
+def divergences(local, oracle, tokens):
+    """KL from the oracle at each position of `tokens`."""
+    model, size = local.engine.model, local.engine.scheduler.pool.block_size
+    batch = Batch(size, indexers=INDEXERS)
+    batch.add(tokens, 0, range(len(tokens) // size + 1), outputs=len(tokens))
+    program = model.backend.prepare(model.decoder.logits, local.engine.store.caches, len(tokens))
+    got = program(batch).log_softmax(-1).cpu()
+    expected = expected_logprobs(oracle, tokens[:1], [*tokens[1:], 0])
+    return (expected.exp() * (expected - got)).sum(-1)

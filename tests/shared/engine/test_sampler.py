@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from baton.shared.engine.plan import Pick
-from baton.shared.engine.sampler import sample, uniform
+from baton.shared.engine.plan import Span
+from baton.shared.engine.sampler import Pick, sample, uniform
 from baton.shared.protocol.sampling import SamplingParams
 
 
@@ -21,7 +21,8 @@ from baton.shared.protocol.sampling import SamplingParams
 def test_adjustments_change_the_token_but_not_the_logprobs(native, settings, token):
     logits = torch.tensor([[2.0, 1.9, 1.8, 1.7]])
     expected = logits.log_softmax(-1)[0, token].item()
-    pick = Pick(SamplingParams(9, logprobs=0, **settings), 0, 4, 1, history=[0, 1, 1, 2])
+    params = SamplingParams(9, logprobs=0, **settings)
+    pick = Pick(Span([0, 1, 1], 2, 1, [2, 3], [0], 16, params, index=0, prompt_length=1), ahead=1)
     (sampled,) = sample(native, logits, [pick])
     assert sampled.logprobs == [(token, pytest.approx(expected))]
 

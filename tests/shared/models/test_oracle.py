@@ -7,7 +7,7 @@ from baton.shared.protocol.sampling import SamplingParams
 from tests.support.engines import LocalEngine
 from tests.support.kernels import KERNELS
 from tests.support.models import GRANITE, LONG_TEXT, PRECISIONS, SMOL, random_tokens
-from tests.support.oracle import assert_sampled_greedily, expected_logprobs, load_oracle
+from tests.support.oracle import assert_sampled_greedily, divergences, load_oracle
 from tests.support.tiny import CONFIGS, make_tiny
 
 PROMPTS = [
@@ -43,21 +43,10 @@ async def test_greedy_tokens_of_real_models_equal_transformers(real):
 
 
 @pytest.mark.parametrize(("precision", "limit"), [("bf16", 0.01), ("w8a8", 0.05)])
-async def test_lower_precisions_stay_close_on_real_models(real, precision, limit):
+def test_lower_precisions_stay_close_on_real_models(real, precision, limit):
     model, oracle = real
     local = LocalEngine(model, **PRECISIONS[precision])
-    prompt = local.tokenizer.encode(LONG_TEXT[:600])
-    params = SamplingParams(max_tokens=96, temperature=1, logprobs=0)
-    assert await divergence(local, oracle, prompt, params) < limit
-
-
-async def divergence(local, oracle, prompt, params):
-    """Estimates KL as the mean of r - 1 - log r over sampled tokens' probability ratios."""
-    (answer,) = await local.generate([(prompt, params)])
-    tokens, logprobs = zip(*(sampled.logprobs[0] for sampled in answer), strict=True)
-    expected = expected_logprobs(oracle, prompt, list(tokens))[range(len(tokens)), tokens]
-    log_ratio = expected - torch.tensor(logprobs)
-    return (log_ratio.exp() - 1 - log_ratio).mean()
+    assert divergences(local, oracle, local.tokenizer.encode(LONG_TEXT[:1000])).mean() < limit
 
 
 def back_end(name):
@@ -65,7 +54,7 @@ def back_end(name):
 
 
 @pytest.mark.parametrize("kernels", [*KERNELS, "torch", CUDA])
-@pytest.mark.parametrize("arch", ["granitemoe", "llama"])
+@pytest.mark.parametrize("arch", CONFIGS)
 async def test_every_family_on_every_back_end(tiny_of, arch, kernels):
     model = tiny_of(arch)
     oracle, prompts = load_oracle(model), [random_tokens(length) for length in (1, 20, 32, 320)]
@@ -78,8 +67,9 @@ async def test_every_family_on_every_back_end(tiny_of, arch, kernels):
         assert_sampled_greedily(oracle, prompt, answer)
     for precision in ("bf16", "w8a8"):
         local = LocalEngine(model, **settings, **PRECISIONS[precision])
-        params = SamplingParams(max_tokens=24, temperature=1, logprobs=0)
-        assert await divergence(local, oracle, prompts[0], params) < 0.1
+        divergence = divergences(local, oracle, prompts[2])
+        assert divergence.mean() < 0.1
+        assert divergence.median() < 0.02
 
 
 @pytest.mark.parametrize(

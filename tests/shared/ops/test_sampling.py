@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from baton.shared.ops.interface import Draw
+from baton.shared.ops.interface import Draw, RoutingRule
 from tests.support.kernels import REFERENCE, run
 
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.2])
@@ -51,7 +51,7 @@ def test_ties_go_to_the_lowest_index(native):
         assert backend.sample(logits, [Draw(0, 0, 1, 0, 0)]) == [20]
         assert backend.sample(logits, [Draw(1, 2, 1, 0, 0.999)]) == [33]
         assert [token for token, _ in backend.logprobs(logits[0], 9, 5)] == [9, 20, 33, 50, 0, 1]
-        assert run(backend, lambda ops: ops.route(logits, 4).choices, 1).tolist() == [
+        assert run(backend, lambda ops: ops.route(logits, RoutingRule(4)).choices, 1).tolist() == [
             [20, 33, 50, 0]
         ]
 

@@ -1,0 +1,62 @@
+"""Single-stream decode speed with n-gram speculation over that without, on the default model."""
+
+import argparse
+import statistics
+
+from baton.cli.up import DEFAULT_MODEL
+from baton.shared.options import ModelOptions, Speculation
+from baton.shared.protocol.requests import Message
+from baton.shared.text.chat import ChatTemplate
+from benchmarks.inprocess import InProcess
+
+CODE = """def merge(left, right):
+    result = []
+    i = j = 0
+    while i < len(left) and j < len(right):
+        if left[i] <= right[j]:
+            result.append(left[i])
+            i += 1
+        else:
+            result.append(right[j])
+            j += 1
+    result.extend(left[i:])
+    result.extend(right[j:])
+    return result
+"""
+TEXT = (
+    "The ferry leaves the north pier at a quarter past seven, unless the harbour master has raised "
+    "the red flag. Passengers with bicycles board first and leave them on the low deck. In winter "
+    "the crossing takes nearly an hour, because the captain keeps well east of the sandbanks, and "
+    "the kiosk sells only tea and ginger biscuits. Return tickets stay valid for three days."
+)
+TASKS = {
+    "Edit code": f"Rename the function to merge_sorted. Reply with the whole code only.\n\n{CODE}",
+    "Quote text": f"Repeat this text word for word.\n\n{TEXT}",
+    "Tell a story": "Write a short story about a lighthouse keeper who finds a map.",
+    "Explain": "Explain why the seasons change, for a curious teenager.",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quantization", choices=["w8a8"])
+    parser.add_argument("--draft-tokens", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    options = ModelOptions(DEFAULT_MODEL, quantization=arguments.quantization)
+    plain = InProcess(options)
+    drafting = InProcess(options, Speculation("ngram", arguments.draft_tokens))
+    print("| Task | Without | With | Ratio |\n| --- | --- | --- | --- |")
+    for name, task in TASKS.items():
+        text = ChatTemplate(plain.folder).render([Message("user", task)], True, {})
+        prompts = [plain.tokenizer.encode(text)]
+        rounds = [
+            [engine.run(prompts, 128, may_end=True)[1] for engine in (plain, drafting)]
+            for _ in range(arguments.rounds)
+        ]
+        before, after = map(statistics.median, zip(*rounds, strict=True))
+        print(f"| {name} | {before:.1f} | {after:.1f} | {after / before:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

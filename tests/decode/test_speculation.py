@@ -1,0 +1,187 @@
+"""Speculation changes speed and nothing else."""
+
+import random
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from transformers.modeling_layers import MtpModel
+
+from baton.decode.mtp import MtpDrafter
+from baton.decode.ngram import NgramDrafter
+from baton.shared.errors import SetupError
+from baton.shared.options import Speculation
+from baton.shared.protocol.sampling import SamplingParams
+from tests.support.engines import LocalEngine
+from tests.support.models import SMOL, random_tokens
+from tests.support.oracle import load_oracle
+
+GREEDY = SamplingParams(max_tokens=25, logprobs=2)
+SAMPLED = replace(GREEDY, temperature=1, seed=5, frequency_penalty=0.5)
+COUNTERS = [
+    f"vllm:spec_decode_num_{name}_total" for name in ("drafts", "draft_tokens", "accepted_tokens")
+]
+
+
+@dataclass
+class Injected:
+    """Drafts the true continuation, spoilt as `shape` says: () -> (length, how many are right)."""
+
+    truths: dict
+    shape: object
+    depth: int = 4
+
+    def draft(self, plan, accepted, hidden):
+        drafts = []
+        for span, new in zip(plan.spans, accepted, strict=True):
+            truth = self.truths[tuple(span.tokens[: span.prompt_length])]
+            length, right = self.shape() if new else (0, 0)
+            ahead = truth[len(span.tokens) + len(new) - span.prompt_length :][:length]
+            drafts.append([token ^ (at == right) for at, token in enumerate(ahead)])
+        return drafts
+
+
+async def with_drafts(model, requests, shape, **settings):
+    """An engine that drafts by `shape`, and the answers without any speculation."""
+    plain = await LocalEngine(model).generate(requests)
+    pairs = zip(requests, plain, strict=True)
+    truths = {tuple(prompt): [each.token for each in answer] for (prompt, _), answer in pairs}
+    return LocalEngine(model, make_drafter=lambda *_: Injected(truths, shape), **settings), plain
+
+
+@pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize(
+    ("right", "counts"), [(3, [6, 18, 18]), (1, [12, 34, 12]), (0, [23, 66, 0])]
+)
+async def test_drafts_are_accepted_as_far_as_they_are_right(tiny_of, params, right, counts):
+    requests = [(random_tokens(50), params)]
+    local, plain = await with_drafts(tiny_of("deepseek_v32"), requests, lambda: (3, right))
+    assert await local.generate(requests) == plain
+    assert list(map(local.metric, COUNTERS)) == counts
+
+
+@pytest.mark.parametrize("settings", [{}, {"tokens": 9}, {"block_size": 4, "num_blocks": 40}])
+async def test_ragged_drafts_change_no_bit_even_in_a_full_step_or_pool(tiny_of, settings):
+    rng = random.Random(0)
+    requests = [(random_tokens(40 + i), (GREEDY, SAMPLED)[i % 2]) for i in range(6)]
+
+    def shape():
+        return rng.randint(0, 4), rng.randint(0, 4)
+
+    local, plain = await with_drafts(tiny_of("deepseek_v32"), requests, shape, **settings)
+    assert await local.generate(requests) == plain
+    assert await local.generate(requests) == plain  # now from blocks that drafts have written to
+    assert 0 < local.metric(COUNTERS[2]) < local.metric(COUNTERS[1])
+    assert bool(local.metric("vllm:num_preemptions_total")) == ("num_blocks" in settings)
+
+
+async def test_an_accepted_draft_is_cut_at_a_stop_the_limit_or_the_end_of_the_context(tiny):
+    prompt = random_tokens(20)
+    local, (plain,) = await with_drafts(
+        tiny, [(prompt, GREEDY)], lambda: (4, 4), block_size=4, num_blocks=7
+    )
+    for length, params in [
+        (3, replace(GREEDY, max_tokens=8, stop_tokens=frozenset({plain[2].token}))),
+        (4, replace(GREEDY, max_tokens=8, stop=(local.tokenizer.decode([plain[3].token]),))),
+        (3, replace(GREEDY, max_tokens=3)),
+        (8, replace(GREEDY, max_tokens=8)),  # This fills the pool to its last slot.
+    ]:
+        assert await local.generate([(prompt, params)]) == [plain[:length]]
+
+
+def load_mtp_oracle(model):
+    oracle = load_oracle(model)
+    oracle._keys_to_ignore_on_load_unexpected = [r"model\.layers\.3\..*"]
+    if oracle.config.model_type == "deepseek_v32":
+        oracle.config.num_mtp_layers = 1
+        oracle.config.mtp_layer_types = ["indexed_attention"]
+        oracle.config.mtp_mlp_layer_types = ["sparse"]
+    return oracle, MtpModel.from_pretrained(oracle)
+
+
+@torch.inference_mode()
+def expected_draft_logits(oracle, mtp, tokens, depth):
+    hidden, following = oracle.model(torch.tensor([tokens[:-1]])).last_hidden_state, tokens[1:]
+    for _ in range(depth):
+        positions = torch.arange(1, len(following) + 1)[None]
+        state = mtp.forward_layer(0, hidden, positions, None, torch.tensor([following]))[:, -1:]
+        yield (logits := oracle.lm_head(state)[0, 0])
+        hidden, following = torch.cat((hidden, state), 1), [*following, int(logits.argmax())]
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.parametrize("arch", ["deepseek_v3", "deepseek_v32"])
+async def test_draft_logits_equal_transformers_after_chunks_cache_hits_and_rejections(
+    tiny_of, arch, kernels
+):
+    seen = []
+
+    def recording(model, prepare):
+        head = prepare(model.decoder.logits_of_hidden)
+
+        def record(batch):
+            seen.append(head(batch).clone())
+            return seen[-1]
+
+        return MtpDrafter(2, model.backend, prepare(model.decoder.draft_hidden), record)
+
+    settings = {"mtp": True, "tokens": 23, "block_size": 16, "kernels": kernels}
+    local = LocalEngine(tiny_of(arch), make_drafter=recording, **settings)
+    oracle, mtp = load_mtp_oracle(tiny_of(arch))
+    shared = random_tokens(64)  # The draft layer's fourth block depends on the token after it.
+    for prompt in (shared + random_tokens(2, "a"), shared + random_tokens(2, "b")):
+        seen.clear()
+        (answer,) = await local.generate([(prompt, replace(GREEDY, max_tokens=8))])
+        tokens = prompt + [each.token for each in answer]
+        for step in range(4):
+            expected = expected_draft_logits(oracle, mtp, tokens[: len(prompt) + 1 + step], 2)
+            got = torch.cat(seen[2 * step : 2 * step + 2])
+            torch.testing.assert_close(got, torch.stack(list(expected)), atol=1e-3, rtol=0)
+    assert local.metric("vllm:prefix_cache_hits_total") == 48
+
+
+async def test_mtp_drafts_alike_through_the_split(servers, tiny_of):
+    """At this temperature a random layer is right about every other time, and any change to its
+    cache changes when."""
+    model, prompt = tiny_of("deepseek_v32"), random_tokens(200)
+    flags = "--speculative-config.method=mtp", "--speculative-config.num_speculative_tokens=3"
+    fleet, colocated = servers.start("up", model, *flags), servers.start("serve", model, *flags)
+    ask = {"temperature": 500, "seed": 1, "max_tokens": 300}
+    expected = await servers.start("serve", model).choices(prompt, **ask)
+    assert await fleet.choices(prompt, **ask) == await colocated.choices(prompt, **ask) == expected
+    counts = [await colocated.metric(name) for name in COUNTERS]
+    assert [await fleet.metric(name) for name in COUNTERS] == counts
+    assert 0 < counts[2] < counts[1]
+    assert await fleet.metric("baton:kv_received_tokens_total") == 199
+
+
+def test_mtp_is_refused_for_a_model_without_the_layer(tiny):
+    with pytest.raises(SetupError, match="no MTP layer"):
+        LocalEngine(tiny, Speculation("mtp"))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "draft"),
+    [
+        ([1, 2, 3, 4, 5, 6, 7, 8, 1, 2, 3, 4], [5, 6, 7]),
+        ([1, 2, 3, 4, 5, 9, 1, 2], [3]),  # A short match drafts little.
+        ([1, 2, 3, 1, 2, 4, 9, 1, 2], [4]),  # the latest occurrence
+        ([7, 7, 7, 7, 7], [7, 7, 7]),
+        ([1, 2, 3, 2], []),
+        ([256, 512, 0, 9, 1, 2], []),  # The bytes of (1, 2) occur, but across tokens.
+        ([5], []),
+    ],
+)
+def test_lookup_drafts_what_followed_last_time(tokens, draft):
+    assert NgramDrafter(depth=3, shortest=2, longest=4).lookup(tokens) == draft
+
+
+async def test_lookup_is_accepted_when_a_real_model_copies(servers):
+    prompt = "The quick brown fox jumps over the lazy dog near the old stone bridge. " * 3
+    fleet = servers.start(
+        "up", SMOL, "--speculative-config", '{"method": "ngram", "num_speculative_tokens": "4"}'
+    )
+    assert await fleet.choices(prompt, max_tokens=40) == await servers.start("serve", SMOL).choices(
+        prompt, max_tokens=40
+    )
+    assert await fleet.metric(COUNTERS[2]) > 20

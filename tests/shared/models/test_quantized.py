@@ -1,0 +1,70 @@
+import json
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from baton.shared.errors import SetupError
+from baton.shared.models.loader import ModelPlan
+from baton.shared.options import ModelOptions
+from tests.support.engines import LocalEngine
+from tests.support.models import random_tokens
+from tests.support.oracle import divergences, load_oracle
+from tests.support.quantizers import ascend, compressed_tensors, fp8, quantize_checkpoint
+
+SCHEMES = [fp8, compressed_tensors, ascend]
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_quantised_checkpoint_agrees_with_its_dequantised_weights(
+    tiny_of, tmp_path, scheme, kernels
+):
+    folder, twin = quantize_checkpoint(tiny_of("deepseek_v3"), scheme, tmp_path)
+    local = LocalEngine(folder, kernels=kernels, mtp=True)
+    # The median, because random experts are nearly tied, and any rounding reroutes a few tokens.
+    assert divergences(local, load_oracle(twin), random_tokens(128)).median() < 0.02
+
+    layer = local.engine.model.decoder.layers[-1]
+    for matrices in (layer.feed_forward.experts.gate_up, layer.attention.output):
+        weights = len(matrices.data) * matrices.format.outputs * matrices.format.inputs
+        held = matrices.data.nbytes + matrices.scales.nbytes
+        assert held <= 1.07 * weights * (1 + matrices.format.gated)
+        assert matrices.format.rotated == (scheme is fp8)
+
+
+def edit(path, change):
+    value = json.loads(path.read_text())
+    change(value)
+    path.write_text(json.dumps(value))
+
+
+def test_an_older_ascend_export_without_its_mtp_layer_loads(tiny_of, tmp_path):
+    folder, _ = quantize_checkpoint(tiny_of("deepseek_v3"), ascend, tmp_path)
+    edit(folder / "config.json", lambda config: config.update(model_type="deepseekv2"))
+    (file,) = folder.glob("*.safetensors")
+    save_file({k: v.clone() for k, v in load_file(file).items() if ".layers.3." not in k}, file)
+    assert ModelPlan(ModelOptions(str(folder))).outline.layers[-1].feed_forward.router.rule.sigmoid
+    with pytest.raises(SetupError, match=r"lacks the tensor model\.layers\.3\.enorm"):
+        ModelPlan(ModelOptions(str(folder), mtp=True))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "change", "named"),
+    [
+        (fp8, {"weight_block_size": [64, 64]}, "weight_scale_inv has shape"),
+        (fp8, {"weight_block_size": None}, "weight_block_size"),
+        (fp8, {"quant_method": "gptq"}, "gptq"),
+        (compressed_tensors, {"format": "pack-quantized"}, "pack-quantized"),
+        (
+            compressed_tensors,
+            {"config_groups": {"g": {"weights": {"symmetric": False}}}},
+            "symmetric",
+        ),
+        (compressed_tensors, {"quant_method": "fp8", "weight_block_size": [128, 128]}, "type I8"),
+    ],
+)
+def test_an_unsupported_format_is_named(tiny_of, tmp_path, scheme, change, named):
+    folder, _ = quantize_checkpoint(tiny_of("deepseek_v3"), scheme, tmp_path)
+    edit(folder / "config.json", lambda config: config["quantization_config"].update(change))
+    with pytest.raises(SetupError, match=named):
+        ModelPlan(ModelOptions(str(folder)))

@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from baton.shared.ops.batch import Batch
+from baton.shared.ops.interface import CacheSpec
+from tests.support.kernels import REFERENCE, run
+
+LENGTH, QUERIES = 301, 9
+
+
+def attend(backend, q, keys, dtype, selection):
+    spec = CacheSpec(1, keys.shape[1], shared_by_heads=True)
+    cache, batch = backend.new_cache(spec, LENGTH, dtype), Batch(LENGTH)
+    cache.write(torch.arange(LENGTH - QUERIES), keys[:-QUERIES, None])
+    batch.add([0] * QUERIES, LENGTH - QUERIES, [0], 0)
+
+    def forward(ops):
+        ops.store(keys[-QUERIES:], spec)
+        return ops.latent_attention(q, spec, keys.shape[1] - 16, 0.1, selection)
+
+    return run(backend, forward, batch, {spec: cache})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("heads", "width"), [(1, 32), (20, 80), (128, 576)])
+def test_dense_and_sparse_agree_with_torch(native, dtype, heads, width):
+    case = torch.randn(QUERIES, heads, width), torch.randn(LENGTH, width), dtype
+    positions = torch.arange(LENGTH, dtype=torch.int32)
+    everything = positions.masked_fill(positions > positions[-QUERIES:, None], -1)
+    some = torch.stack([torch.randperm(290)[:135].sort().values for _ in range(QUERIES)]).int()
+    limit = 2e-5 if dtype == torch.float32 else 2e-2
+    for selection in (None, some):
+        got, expected = attend(native, *case, selection), attend(REFERENCE, *case, selection)
+        torch.testing.assert_close(got, expected, atol=limit, rtol=limit)
+    assert torch.equal(attend(native, *case, everything), attend(native, *case, None))

@@ -1,0 +1,39 @@
+import pytest
+
+from baton.shared.protocol.requests import Message
+from baton.shared.text.deepseek_v32 import DeepseekV32Chat
+
+BEGIN, END = "<\uff5cbegin\u2581of\u2581sentence\uff5c>", "<\uff5cend\u2581of\u2581sentence\uff5c>"
+USER, ASSISTANT = "<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>"
+TALK = [
+    Message("system", "Be brief."),
+    Message("user", "1+1?"),
+    Message("assistant", "2", reasoning_content="Add them."),
+    Message("user", "2+2?"),
+]
+SO_FAR = f"{BEGIN}Be brief.{USER}1+1?{ASSISTANT}</think>2{END}{USER}2+2?{ASSISTANT}"
+
+
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [({}, "</think>"), ({"thinking": True}, "<think>"), ({"enable_thinking": True}, "<think>")],
+)
+def test_only_the_last_question_is_thought_about(options, ending):
+    assert DeepseekV32Chat().render(TALK, True, options) == SO_FAR + ending
+
+
+def test_reasoning_after_the_last_question_is_kept():
+    talk = [*TALK, Message("assistant", "4", reasoning="Again.")]
+    expected = f"{SO_FAR}<think>Again.</think>4{END}"
+    assert DeepseekV32Chat().render(talk, True, {"thinking": True}) == expected
+
+
+async def test_the_flag_selects_the_encoding(servers, tiny_of):
+    worker = servers.start("serve", tiny_of("deepseek_v32"), "--tokenizer-mode=deepseek_v32")
+    body = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "chat_template_kwargs": {"thinking": True},
+    }
+    text = (await worker.ok("/detokenize", await worker.ok("/tokenize", body)))["prompt"]
+    assert text == f"{BEGIN}{USER}Hi{ASSISTANT}<think>"
+    assert "blocks of 64 tokens" in worker.log
