@@ -28,8 +28,15 @@ class HeadAttention {
 
  public:
   HeadAttention(const Step& step, const Tensor& q, const Tensor& cache, float scale, Work work)
-      : step_(step), q_(q), cache_(cache), scale_(scale), work_(work), dim_(q.width),
-        heads_(q.parts / cache.parts), queries_(work.rows * heads_), length_(limit(queries_ - 1)) {}
+      : step_(step),
+        q_(q),
+        cache_(cache),
+        scale_(scale),
+        work_(work),
+        dim_(q.width),
+        heads_(q.parts / cache.parts),
+        queries_(work.rows * heads_),
+        length_(limit(queries_ - 1)) {}
 
   void run(const Tensor& out) {
     thread_local Scratch<Input> inputs;
@@ -59,7 +66,9 @@ class HeadAttention {
   }
 
   // How many keys a query sees.
-  int64_t limit(int64_t query) const { return step_.positions[work_.first_row + query / heads_] + 1; }
+  int64_t limit(int64_t query) const {
+    return step_.positions[work_.first_row + query / heads_] + 1;
+  }
 
   Page<Dot> page_at(int64_t position) const {
     return Page<Dot>::holding(cache_, step_.slot(work_.sequence, position), work_.head);
@@ -89,7 +98,8 @@ class HeadAttention {
       reads_[pages_ + p] = page.values();
     }
     for (int64_t p = 0; p < kPagesAhead; ++p)
-      reads_[2 * pages_ + p] = page_at(std::min(start + kSpan + p * kPageSlots, length_ - 1)).keys();
+      reads_[2 * pages_ + p] =
+          page_at(std::min(start + kSpan + p * kPageSlots, length_ - 1)).keys();
   }
 
   void attend(int64_t start, int64_t first, int64_t count) {
@@ -112,7 +122,8 @@ class HeadAttention {
     for (int64_t v0 = 0; v0 < vectors; v0 += kBlockVectors) {
       auto key = [&](int64_t pages_on, int v, int64_t word) {
         int64_t slot = (v0 + v) * kLanes;
-        return reads_[slot / kPageSlots + pages_on] + (word * kPageSlots + slot % kPageSlots) * kGroup;
+        return reads_[slot / kPageSlots + pages_on] +
+               (word * kPageSlots + slot % kPageSlots) * kGroup;
       };
       with_block<Dot>(count, vectors - v0, [&](auto& block) BATON_INLINE {
         block.accumulate(

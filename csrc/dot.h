@@ -122,9 +122,8 @@ void with_cache_dot(const Tensor& cache, F f) {
 // Calls f(0) ... f(N - 1) without a loop, so that arrays indexed by it can live in registers.
 template <int N, class F>
 BATON_INLINE inline void unrolled(F f) {
-  [&]<int... I>(std::integer_sequence<int, I...>) BATON_INLINE {
-    (f(I), ...);
-  }(std::make_integer_sequence<int, N>{});
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      BATON_INLINE { (f(I), ...); }(std::make_integer_sequence<int, N>{});
 }
 
 template <class Dot, int Rows, int Vectors>
@@ -140,7 +139,8 @@ struct Block {
       decltype(Dot::weights(nullptr)) w[Vectors];
       unrolled<Vectors>([&](int v) BATON_INLINE {
         w[v] = Dot::weights(weights(v, word));
-        if constexpr (!std::is_null_pointer_v<Prefetch>) __builtin_prefetch(prefetch(v, word), 0, 2);
+        if constexpr (!std::is_null_pointer_v<Prefetch>)
+          __builtin_prefetch(prefetch(v, word), 0, 2);
       });
       unrolled<Rows>([&](int r) BATON_INLINE {
         auto x = Dot::input(input(r, word));

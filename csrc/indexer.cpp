@@ -21,7 +21,8 @@ void index_scores(Step& step, Tensor q, Tensor weights, Tensor limits, int64_t f
   std::vector<std::pair<int64_t, int64_t>> tasks;  // a row, and a first key
   for (int64_t row = 0; row < q.rows; ++row) {
     int64_t limit = limits.at<int32_t>(0)[row];
-    for (int64_t key = 0; limit > picks && key < limit; key += kTaskKeys) tasks.push_back({row, key});
+    for (int64_t key = 0; limit > picks && key < limit; key += kTaskKeys)
+      tasks.push_back({row, key});
   }
   with_cache_dot(cache, [&]<class Dot>(Dot) {
     parallel_for(tasks.size(), [&](int64_t task) {
@@ -30,10 +31,12 @@ void index_scores(Step& step, Tensor q, Tensor weights, Tensor limits, int64_t f
       HeadLanes<Dot> queries(q, row, 0, q.parts);
       thread_local Scratch<float> scratch;
       float* head_weights = scratch.reserve(queries.lanes);
-      std::fill(std::copy_n(weights.at(row), q.parts, head_weights), head_weights + queries.lanes, 0);
+      std::fill(std::copy_n(weights.at(row), q.parts, head_weights), head_weights + queries.lanes,
+                0);
       for (int64_t start = first; start < end; start += kRowSpan) {
-        KeySpan<Dot> keys(cache, std::min<int64_t>(kRowSpan, end - start),
-                          [&](int64_t k) { return step.slot(first_sequence + row / n, start + k); });
+        KeySpan<Dot> keys(cache, std::min<int64_t>(kRowSpan, end - start), [&](int64_t k) {
+          return step.slot(first_sequence + row / n, start + k);
+        });
         Floats sums[kRowSpan] = {};
         queries.score(keys, [&](int64_t key, int64_t head, Floats products) BATON_INLINE {
           sums[key] = mul_add(max(products, Floats{}), load(head_weights + head), sums[key]);

@@ -43,7 +43,8 @@ class HeadLanes {
       for (int64_t v0 = 0; v0 < vectors; v0 += kBlockVectors) {
         with_block<Dot>(keys.count - k0, vectors - v0, [&](auto& block) BATON_INLINE {
           block.accumulate(
-              0, words_, [&](int r, int64_t word) { return keys.rows[k0 + r] + word * Dot::kGroup; },
+              0, words_,
+              [&](int r, int64_t word) { return keys.rows[k0 + r] + word * Dot::kGroup; },
               [&](int v, int64_t word) {
                 return data + (word * stride + (v0 + v) * kLanes) * Dot::kGroup;
               });
@@ -87,7 +88,8 @@ struct KeySpan {
 
   BATON_INLINE void prefetch(int64_t first, int64_t keys) const {
     for (int64_t k = first; k < std::min(count, first + keys); ++k)
-      for (int64_t d = 0; d < width; d += kCacheLine / sizeof(Input)) __builtin_prefetch(rows[k] + d);
+      for (int64_t d = 0; d < width; d += kCacheLine / sizeof(Input))
+        __builtin_prefetch(rows[k] + d);
   }
 };
 

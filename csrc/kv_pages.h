@@ -34,13 +34,15 @@ struct Page {
   // `row` is a key followed by its value.
   void write(int64_t slot, const Value* row) const {
     Value *key = key_at(slot), *value = value_at(slot);
-    for (int64_t d = 0, end = dim; d < end; d += kGroup) std::memcpy(key + d * kPageSlots, row + d, 4);
+    for (int64_t d = 0, end = dim; d < end; d += kGroup)
+      std::memcpy(key + d * kPageSlots, row + d, 4);
     for (int64_t d = 0, end = dim; d < end; ++d) value[d * kGroup] = row[end + d];
   }
 
   void read(int64_t slot, Value* row) const {
     const Value *key = key_at(slot), *value = value_at(slot);
-    for (int64_t d = 0, end = dim; d < end; d += kGroup) std::memcpy(row + d, key + d * kPageSlots, 4);
+    for (int64_t d = 0, end = dim; d < end; d += kGroup)
+      std::memcpy(row + d, key + d * kPageSlots, 4);
     for (int64_t d = 0, end = dim; d < end; ++d) row[end + d] = value[d * kGroup];
   }
 

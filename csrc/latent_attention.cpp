@@ -35,9 +35,8 @@ class LatentHeads {
   }
 
   void add(const KeySpan<Dot>& keys) {
-    queries_.score(keys, [&](int64_t key, int64_t head, Floats scores) BATON_INLINE {
-      store(scores_[key] + head, scores);
-    });
+    queries_.score(keys, [&](int64_t key, int64_t head, Floats scores)
+                             BATON_INLINE { store(scores_[key] + head, scores); });
     for (int64_t head = 0; head < queries_.lanes; head += kLanes) weigh(keys.count, head);
     group_values(keys);
     add_values(ceil_div(keys.count, kGroup));
@@ -102,7 +101,8 @@ class LatentHeads {
             sum = load(sum_at(r, v)) * load(correction_ + (v0 + v) * kLanes);
           });
           block.accumulate(
-              0, words, [&](int r, int64_t word) { return values + (word * width + d0 + r) * kGroup; },
+              0, words,
+              [&](int r, int64_t word) { return values + (word * width + d0 + r) * kGroup; },
               [&](int v, int64_t word) {
                 return weights_ + (word * kTaskHeads + (v0 + v) * kLanes) * kGroup;
               });
@@ -124,7 +124,8 @@ class LatentHeads {
 
 // q is [rows, heads, key width] and out [rows, heads, value width]. `selection` holds each row's
 // positions in ascending order, then -1. Without it, a row sees every position up to its own.
-void latent_attention(Step& step, Tensor q, Tensor cache, Tensor selection, float scale, Tensor out) {
+void latent_attention(Step& step, Tensor q, Tensor cache, Tensor selection, float scale,
+                      Tensor out) {
   int64_t tasks_a_row = ceil_div(q.parts, kTaskHeads);
   with_cache_dot(cache, [&]<class Dot>(Dot) {
     parallel_for(step.rows * tasks_a_row, [&](int64_t task) {

@@ -19,7 +19,7 @@ namespace {
 
 constexpr int kTile = 64;
 constexpr int kTileVectors = kTile / kLanes;
-constexpr int kWordBytes = kTile * 4;       // one word of every output of a tile
+constexpr int kWordBytes = kTile * 4;  // one word of every output of a tile
 constexpr int kStreamAhead = 16 * kWordBytes;
 constexpr int kSlabRows = 32 * kBlockRows;  // few enough to stay in L2 while the tiles pass by
 
@@ -217,10 +217,14 @@ void matmul(Step& step, Tensor x, Tensor weights, Tensor scales, Tensor bias, Te
             int64_t group, bool rotated, bool gated, float scale, Tensor residual, Tensor out) {
   Operands operands{x, weights, scales, bias, choices, group, rotated, gated, scale, residual, out};
   switch (weights.type) {
-    case Type::kFloat32: return Matmul<DotF32>(operands, step.rows).run();
-    case Type::kBf16: return Matmul<DotBf16>(operands, step.rows).run();
-    case Type::kUint8: return Matmul<DotInt8>(operands, step.rows).run();
-    default: throw std::invalid_argument("matmul: unknown type of weights");
+    case Type::kFloat32:
+      return Matmul<DotF32>(operands, step.rows).run();
+    case Type::kBf16:
+      return Matmul<DotBf16>(operands, step.rows).run();
+    case Type::kUint8:
+      return Matmul<DotInt8>(operands, step.rows).run();
+    default:
+      throw std::invalid_argument("matmul: unknown type of weights");
   }
 }
 BATON_KERNEL(matmul);

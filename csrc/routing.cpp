@@ -9,7 +9,8 @@ namespace baton {
 namespace {
 
 // Sets the merit of every expert outside the `kept` best groups to -inf.
-void keep_best_groups(float* merits, int64_t experts, int64_t groups, int64_t kept, int64_t ranked_by) {
+void keep_best_groups(float* merits, int64_t experts, int64_t groups, int64_t kept,
+                      int64_t ranked_by) {
   thread_local std::vector<Ranked> best;
   thread_local std::vector<float> totals;
   int64_t size = experts / groups;
@@ -19,7 +20,8 @@ void keep_best_groups(float* merits, int64_t experts, int64_t groups, int64_t ke
     for (const Ranked& expert : best) totals[group] += expert.score;
   }
   top_k(totals.data(), groups, groups, best);
-  for (int64_t i = kept; i < groups; ++i) std::fill_n(merits + best[i].index * size, size, -kInfinity);
+  for (int64_t i = kept; i < groups; ++i)
+    std::fill_n(merits + best[i].index * size, size, -kInfinity);
 }
 
 // RoutingRule in shared/ops/interface.py explains the arguments.
@@ -41,7 +43,8 @@ void route(Step& step, Tensor logits, Tensor bias, bool normalized, bool is_sigm
       store(scores + i, score);
       store(merits + i, bias ? score + load_first(bias.at(0) + i, experts - i, 0) : logit);
     }
-    if (kept_groups < groups) keep_best_groups(merits, experts, groups, kept_groups, group_ranked_by);
+    if (kept_groups < groups)
+      keep_best_groups(merits, experts, groups, kept_groups, group_ranked_by);
     top_k(merits, experts, choices.width, best);
     float total = 1e-20f;
     for (const Ranked& expert : best) total += scores[expert.index];

@@ -22,7 +22,8 @@ void embed(Step& step, Tensor table, float scale, Tensor out) {
 BATON_KERNEL(embed);
 
 // Normalises each part of each row: RMSNorm, or LayerNorm if `centered`.
-void norm(Step& step, Tensor x, Tensor weight, Tensor bias, float epsilon, bool centered, Tensor out) {
+void norm(Step& step, Tensor x, Tensor weight, Tensor bias, float epsilon, bool centered,
+          Tensor out) {
   parallel_rows(step.rows * x.parts, x.width, [&](int64_t item) {
     const float* from = x.at(item / x.parts, item % x.parts);
     float* to = out.at(item / x.parts, item % x.parts);

@@ -61,7 +61,8 @@ int32_t draw_from_all(const Weights& weights, int64_t count, double uniform) {
   return token;
 }
 
-int32_t draw_from_best(const float* logits, const Weights& weights, int64_t count, const Draw& draw) {
+int32_t draw_from_best(const float* logits, const Weights& weights, int64_t count,
+                       const Draw& draw) {
   thread_local std::vector<Ranked> best;
   double total = weights.total;
   if (draw.top_k > 0) {

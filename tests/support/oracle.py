@@ -11,7 +11,9 @@ logging.set_verbosity_error()  # It lists every tensor of an MTP layer as unexpe
 
 
 def load_oracle(model):
-    return AutoModelForCausalLM.from_pretrained(locate(str(model)), dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(
+        locate(str(model)), dtype=torch.float32, use_kernels=False
+    )
 
 
 @torch.inference_mode()

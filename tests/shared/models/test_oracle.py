@@ -65,11 +65,10 @@ async def test_every_family_on_every_back_end(tiny_of, arch, kernels):
     )
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_sampled_greedily(oracle, prompt, answer)
+    smooth = tiny_of(arch, smooth=True)
     for precision in ("bf16", "w8a8"):
-        local = LocalEngine(model, **settings, **PRECISIONS[precision])
-        divergence = divergences(local, oracle, prompts[2])
-        assert divergence.mean() < 0.1
-        assert divergence.median() < 0.02
+        local = LocalEngine(smooth, **settings, **PRECISIONS[precision])
+        assert divergences(local, load_oracle(smooth), prompts[2]).mean() < 0.01
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,9 @@ SCHEMES = [fp8, compressed_tensors, ascend]
 def test_a_quantised_checkpoint_agrees_with_its_dequantised_weights(
     tiny_of, tmp_path, scheme, kernels
 ):
-    folder, twin = quantize_checkpoint(tiny_of("deepseek_v3"), scheme, tmp_path)
+    folder, twin = quantize_checkpoint(tiny_of("deepseek_v3", smooth=True), scheme, tmp_path)
     local = LocalEngine(folder, kernels=kernels, mtp=True)
-    # The median, because random experts are nearly tied, and any rounding reroutes a few tokens.
-    assert divergences(local, load_oracle(twin), random_tokens(128)).median() < 0.02
+    assert divergences(local, load_oracle(twin), random_tokens(128)).mean() < 0.01
 
     layer = local.engine.model.decoder.layers[-1]
     for matrices in (layer.feed_forward.experts.gate_up, layer.attention.output):
