@@ -15,7 +15,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from baton.shared.ops.memory import prefer_huge_pages
+from baton.shared.ops.memory import read_in
 
 VERSION = 1
 _MAGIC = b"BATONPAK"
@@ -53,7 +53,7 @@ def open_packed(path: Path, stamp: str) -> PackedFile | None:
         index = msgspec.json.decode(memory[index_offset:], type=_Index)
         if index.stamp != stamp:
             return None
-        prefer_huge_pages(memory)
+        read_in(memory)
         tensors = {key: _mapped(memory, entry) for key, entry in index.tensors.items()}
     except (FileNotFoundError, ValueError, struct.error, msgspec.DecodeError):
         return None

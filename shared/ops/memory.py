@@ -1,4 +1,4 @@
-"""Memory that costs nothing until it is touched."""
+"""Mapped memory: for buffers that cost nothing until touched, and for weights."""
 
 import contextlib
 import math
@@ -8,19 +8,28 @@ import sys
 import torch
 from torch import Tensor
 
-_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names it only from 3.13.
+# Linux's numbers for what Python has no name for.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+_POPULATE_READ = 22 if sys.platform == "linux" else mmap.MADV_WILLNEED
 
 
 def lazy_memory(size: int) -> mmap.mmap:
     """Zeroed, and in huge pages where the system has them."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
-    prefer_huge_pages(memory)
+    _prefer_huge_pages(memory)
     return memory
 
 
-def prefer_huge_pages(memory: mmap.mmap) -> None:
+def _prefer_huge_pages(memory: mmap.mmap) -> None:
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def read_in(memory: mmap.mmap) -> None:
+    """Maps a file's pages now, in order, so that the first request does not fault them in."""
+    _prefer_huge_pages(memory)
+    with contextlib.suppress(OSError):
+        memory.madvise(_POPULATE_READ)
 
 
 def lazy_zeros(*shape: int, dtype: torch.dtype) -> Tensor:
