@@ -3,6 +3,9 @@
 import argparse
 import statistics
 
+import torch
+from torch import Tensor
+
 from baton.cli.up import DEFAULT_MODEL
 from baton.shared.options import ModelOptions, Speculation
 from baton.shared.protocol.requests import Message
@@ -37,25 +40,35 @@ TASKS = {
 }
 
 
+def draft_counts(baton: InProcess) -> Tensor:
+    metrics = baton.engine.metrics
+    counters = metrics.accepted_tokens, metrics.draft_tokens
+    return torch.tensor([next(iter(each.collect())).samples[0].value for each in counters])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quantization", choices=["w8a8"])
     parser.add_argument("--draft-tokens", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     options = ModelOptions(DEFAULT_MODEL, quantization=arguments.quantization)
     plain = InProcess(options)
     drafting = InProcess(options, Speculation("ngram", arguments.draft_tokens))
-    print("| Task | Without | With | Ratio |\n| --- | --- | --- | --- |")
+    print("| Task | Without | With | Ratio | Drafts accepted |\n" + "| --- " * 5 + "|")
     for name, task in TASKS.items():
         text = ChatTemplate(plain.folder).render([Message("user", task)], True, {})
         prompts = [plain.tokenizer.encode(text)]
+        earlier = draft_counts(drafting)
         rounds = [
             [engine.run(prompts, 128, may_end=True)[1] for engine in (plain, drafting)]
             for _ in range(arguments.rounds)
         ]
         before, after = map(statistics.median, zip(*rounds, strict=True))
-        print(f"| {name} | {before:.1f} | {after:.1f} | {after / before:.2f} |", flush=True)
+        ratios = sorted(fast / slow for slow, fast in rounds)
+        ratio = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        accepted, drafted = (draft_counts(drafting) - earlier) // arguments.rounds
+        print(f"| {name} | {before:.1f} | {after:.1f} | {ratio} | {accepted:g} of {drafted:g} |")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from baton.shared.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -64,12 +66,16 @@ def _downloaded(model: str, weights: bool) -> Path | None:
 
 
 def _download(model: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
-    log.info("Downloading %s of %s", "the weights" if weights else "the configuration", model)
     try:
-        patterns = _DESCRIPTION + (_WEIGHTS if weights else [])
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        # Workers take turns, so that one shows the progress and the others find it done.
+        with FileLock(Path(constants.HF_HUB_CACHE, ".locks", "baton.lock")):
+            if folder := _downloaded(model, weights):
+                return folder
+            log.info("Downloading the %s of %s", "weights" if weights else "configuration", model)
+            patterns = _DESCRIPTION + (_WEIGHTS if weights else [])
+            return Path(snapshot_download(model, allow_patterns=patterns))
     except Exception as error:  # The hub's client raises its HTTP library's errors too.
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise SetupError(

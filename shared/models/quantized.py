@@ -39,7 +39,7 @@ def scheme_of(config: ModelConfig, folder: Path) -> Scheme:
             return _Fp8Blocks(*block)
         case "compressed-tensors":
             _check_compressed_tensors(settings)
-            return _compressed_tensors
+            return _dynamic_int8
         case method:
             raise SetupError(
                 f"The quantisation {method} is not supported. These are: fp8 in blocks, and W8A8 "
@@ -113,22 +113,26 @@ def _check_compressed_tensors(settings: ModelConfig) -> None:
             weights.require("strategy", "channel")
 
 
-def _compressed_tensors(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> Source:
+def _dynamic_int8(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> Source:
     """Activations get a scale for each token at run time, so a static `input_scale` goes unused."""
     if checkpoint.dtype(f"{layer}.weight") != "I8":
         return _unquantized(checkpoint, layer, outputs, inputs)
     values = checkpoint.tensor(f"{layer}.weight", outputs, inputs, dtypes=("I8",))
     scales = _column(checkpoint, f"{layer}.weight_scale", outputs)
     bias = _column(checkpoint, f"{layer}.bias", outputs, optional=True)
-    return _int8(values, lambda _: (scales(), bias()))
+    offset = _column(checkpoint, f"{layer}.weight_offset", outputs, optional=True)
+
+    def scales_and_bias(stored: Tensor) -> tuple[Tensor, Tensor]:
+        if offset().any():
+            raise SetupError(f"{layer}.weight_offset is not zero. Weights must be symmetric.")
+        return scales(), bias()
+
+    return _int8(values, scales_and_bias)
 
 
 def _ascend(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> Source:
     if f"{layer}.deq_scale" not in checkpoint:
-        offset = f"{layer}.weight_offset"
-        if offset in checkpoint and _column(checkpoint, offset, outputs)().any():
-            raise SetupError(f"{offset} is not zero. Asymmetric weights are not supported.")
-        return _compressed_tensors(checkpoint, layer, outputs, inputs)  # The same tensors.
+        return _dynamic_int8(checkpoint, layer, outputs, inputs)
     values = checkpoint.tensor(f"{layer}.weight", outputs, inputs, dtypes=("I8",))
     product, quant_bias, input_scale, input_offset = (
         _column(checkpoint, f"{layer}.{name}", outputs)

@@ -100,8 +100,8 @@ class WorkerApi:
     async def _job(
         self, request: CompletionRequest | ChatRequest, order: handoff.PrefillOrder | None
     ) -> Job:
-        prompt = await self.prompts.tokens(request)
         context, samples = self.engine.max_model_len, request.n
+        prompt = await self.prompts.tokens(request, context)
         if order:
             if order.decoder_max_model_len:  # Our router sends the whole request, to be checked.
                 self.prompts.params(request, len(prompt), order.decoder_max_model_len)

@@ -43,7 +43,10 @@ class Prompts:
                 field,
             )
 
-    async def tokens(self, request: CompletionRequest | ChatRequest) -> list[int]:
+    async def tokens(
+        self, request: CompletionRequest | ChatRequest, context: int | None = None
+    ) -> list[int]:
+        """With a `context`, text that is far too long is refused without tokenizing it all."""
         if isinstance(request, ChatRequest):
             prompt: str | list[int] = self._template.render(
                 request.messages, request.add_generation_prompt, request.chat_template_kwargs
@@ -51,10 +54,21 @@ class Prompts:
         else:
             prompt = request.prompt
         if isinstance(prompt, str):
+            if context and len(prompt) > (enough := max(_LONG, 16 * context)):
+                await self._check_opening(prompt[:enough], context, _prompt_field(request))
             encode = partial(self.tokenizer.encode, prompt, request.add_special_tokens)
             prompt = await self._run(encode, len(prompt))
         self._check_ids(prompt, _prompt_field(request))
         return prompt
+
+    async def _check_opening(self, opening: str, context: int, field: str) -> None:
+        count = len(await self._run(partial(self.tokenizer.encode, opening), len(opening)))
+        if count > 2 * context:  # The margin covers any token that the cut has split.
+            raise ApiError(
+                f"This model's maximum context length is {context} tokens, but the first "
+                f"{len(opening)} characters of {field} already take {count}. Shorten it.",
+                field,
+            )
 
     async def text(self, tokens: list[int]) -> str:
         self._check_ids(tokens, "tokens")

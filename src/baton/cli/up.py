@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     front = listen(arguments.host, arguments.port)
     url = http_url(*front.getsockname()[:2])
     for model in {worker.model.model for worker in options.values()}:
-        locate(model)  # here, so that it is downloaded once
+        locate(model, weights=False)  # A wrong name is then one error, not one for each worker.
     timeout = f"--send-timeout={arguments.send_timeout}"
     with Launcher(arguments.api_key) as launcher:
         router_words = ["router", timeout]

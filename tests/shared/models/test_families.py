@@ -72,6 +72,5 @@ async def test_memory_grows_linearly_with_a_40000_token_prompt(servers, tiny_of)
     assert reply["usage"]["total_tokens"] == 40_002
     assert await fleet.metric("baton:kv_received_tokens_total") == 999 + 39_999
     grown = [peak_bytes(w["pid"]) - peak for w, peak in zip(fleet.workers(), before, strict=True)]
-    print(grown)
     # The cache is 27 MB. The scores of a single chunk against the whole prompt would be 82 MB.
     assert max(grown) < await fleet.metric("baton:kv_sent_bytes_total") + 70e6

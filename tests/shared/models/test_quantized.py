@@ -67,3 +67,11 @@ def test_an_unsupported_format_is_named(tiny_of, tmp_path, scheme, change, named
     edit(folder / "config.json", lambda config: config["quantization_config"].update(change))
     with pytest.raises(SetupError, match=named):
         ModelPlan(ModelOptions(str(folder)))
+
+
+def test_asymmetric_ascend_weights_are_refused(tiny_of, tmp_path):
+    folder, _ = quantize_checkpoint(tiny_of("deepseek_v3"), ascend, tmp_path)
+    (file,), name = folder.glob("*.safetensors"), "model.layers.0.mlp.up_proj.weight_offset"
+    save_file({k: v + 1 if k == name else v.clone() for k, v in load_file(file).items()}, file)
+    with pytest.raises(SetupError, match=name):
+        ModelPlan(ModelOptions(str(folder))).load()

@@ -174,8 +174,9 @@ async def test_bad_input_gets_a_400_that_names_the_field(fleet, fields, param):
         (b"[]", 400, "object"),
         (b'{"prompt": ' + b"[" * 100_000, 400, "nested"),
         (b'{"prompt": "' + b"a" * (9 << 20) + b'"}', 413, "larger"),
+        (b'{"prompt": "' + b"a b " * (1 << 20) + b'"}', 400, "first 20000 characters of prompt"),
     ],
-    ids=["cut", "binary", "list", "deep", "huge"],
+    ids=["cut", "binary", "list", "deep", "huge", "long"],
 )
 async def test_a_bad_body_is_refused(fleet, data, status, word):
     for server in (fleet, fleet.worker("decode")):
