@@ -6,24 +6,28 @@ import random
 import time
 from collections.abc import Sequence
 
-from baton.assembly import policy
-from baton.shared.engine.engine import Engine
+from baton.cli.engine_flags import worker_options
+from baton.cli.main import build_parser
+from baton.cli.parsing import normalize
+from baton.cli.ranks import running_engine
 from baton.shared.engine.job import Job
-from baton.shared.engine.metrics import Metrics
 from baton.shared.models.config import end_tokens
 from baton.shared.models.loader import ModelPlan
-from baton.shared.options import CacheOptions, ModelOptions, Speculation, StepLimits
+from baton.shared.parallel.layout import Seat
 from baton.shared.protocol.sampling import SamplingParams
 from baton.shared.text.tokenizer import Tokenizer
 
 
-class InProcess:
-    def __init__(self, options: ModelOptions, speculation: Speculation | None = None) -> None:
-        plan = ModelPlan(options)
+class InProcess(contextlib.ExitStack):
+    def __init__(self, *flags: str) -> None:
+        """`flags` are those of `baton serve`."""
+        super().__init__()
+        words = normalize(["serve", "--no-enable-prefix-caching", *flags])
+        options = worker_options(build_parser().parse_args(words))
+        plan = ModelPlan(options.model, Seat(options.parallel.layout))
         self.folder = plan.checkpoint.folder
         self.tokenizer = Tokenizer(self.folder)
-        cache = CacheOptions(prefix_caching=False)
-        self.engine = Engine(plan, cache, StepLimits(), Metrics(options.model), policy(speculation))
+        self.engine = self.enter_context(running_engine(plan, options))
         self._rng = random.Random(0)
 
     def random_prompts(self, count: int, length: int) -> list[list[int]]:

@@ -45,7 +45,7 @@ def measure(model: Model, context: int) -> dict[str, float]:
         cache.storage.normal_()
     batch = Batch(BLOCK, streams=1, indexers=INDEXERS)
     batch.add([0], context - 1, torch.randperm(context // BLOCK).tolist(), outputs=1)
-    x, q = torch.randn(1, decoder.head.format.inputs), torch.randn(1, HEADS, KEY)
+    x, q = torch.randn(1, decoder.head.inputs), torch.randn(1, HEADS, KEY)
     index_q, weights = torch.randn(1, INDEX_HEADS, INDEX_KEY), torch.randn(1, INDEX_HEADS)
     picks = torch.randperm(context)[:PICKS].sort().values.int()[None]
     dense = replace(layer, attention=replace(attention, selector=None))

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from baton.cli.up import DEFAULT_MODEL
-from baton.shared.options import ModelOptions, Speculation
 from baton.shared.protocol.requests import Message
 from baton.shared.text.chat import ChatTemplate
 from benchmarks.inprocess import InProcess
@@ -52,9 +51,9 @@ def main() -> None:
     parser.add_argument("--draft-tokens", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    options = ModelOptions(DEFAULT_MODEL, quantization=arguments.quantization)
-    plain = InProcess(options)
-    drafting = InProcess(options, Speculation("ngram", arguments.draft_tokens))
+    flags = [DEFAULT_MODEL, *(["-q", arguments.quantization] if arguments.quantization else [])]
+    ngram = f'{{"method": "ngram", "num_speculative_tokens": {arguments.draft_tokens}}}'
+    plain, drafting = InProcess(*flags), InProcess(*flags, "--speculative-config", ngram)
     print("| Task | Without | With | Ratio | Drafts accepted |\n" + "| --- " * 5 + "|")
     for name, task in TASKS.items():
         text = ChatTemplate(plain.folder).render([Message("user", task)], True, {})

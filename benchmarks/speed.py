@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 
 from baton.cli.up import DEFAULT_MODEL
-from baton.shared.options import ModelOptions
 from benchmarks import peer
 from benchmarks.inprocess import InProcess
 
@@ -44,10 +43,10 @@ def main() -> None:
     parser.add_argument("--kernels", default="auto")
     arguments = parser.parse_args()
     print("| Work | Weights | Baton | llama.cpp | Ratio |\n| --- | --- | --- | --- | --- |")
-    for name, quantization in (("int8", "w8a8"), ("bf16", None)):
+    for name, quantization in (("int8", ["--quantization=w8a8"]), ("bf16", [])):
         llama = peer.LlamaCpp.of(arguments, DEFAULT_MODEL, quantized=bool(quantization))
-        options = ModelOptions(DEFAULT_MODEL, "bfloat16", quantization, kernels=arguments.kernels)
-        for work, (ours, theirs) in works(InProcess(options), llama).items():
+        engine = InProcess(DEFAULT_MODEL, *quantization, f"--kernels={arguments.kernels}")
+        for work, (ours, theirs) in works(engine, llama).items():
             ours()  # to warm up, as the peer does by itself
             flash = max((False, True), key=theirs)
             rounds = [(ours(), theirs(flash)) for _ in range(arguments.rounds)]

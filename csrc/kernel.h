@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <stdexcept>
 #include <tuple>
 #include <type_traits>
@@ -39,14 +40,16 @@ struct Argument {
 // The flat, ragged batch that a program runs on. A program's tensors have room for the largest
 // batch, and kernels work on the first `rows` rows.
 struct Step {
-  int32_t rows, sequences, outputs, block_size;
-  const int32_t* tokens;        // [rows]
-  const int32_t* positions;     // [rows]
-  const int32_t* slots;         // [rows], where each row's keys go in the cache
-  const int32_t* row_starts;    // [sequences + 1]
-  const int32_t* block_starts;  // [sequences], into `blocks`
-  const int32_t* blocks;        // the block tables, end to end
-  const int32_t* output_rows;   // [outputs]
+  int32_t rows, sequences, outputs, block_size, exchange;
+  const int32_t* tokens;         // [rows]
+  const int32_t* positions;      // [rows]
+  const int32_t* slots;          // [rows], where each row's keys go in the cache
+  const int32_t* row_starts;     // [sequences + 1]
+  const int32_t* block_starts;   // [sequences], into `blocks`
+  const int32_t* blocks;         // the block tables, end to end
+  const int32_t* output_rows;    // [outputs]
+  const int32_t* shares;         // [ranks]: the rows that each rank takes to the experts
+  const int32_t* output_shares;  // the same, among the output rows
 
   int64_t slot(int64_t sequence, int64_t position) const {
     int64_t block = blocks[block_starts[sequence] + position / block_size];
@@ -54,13 +57,17 @@ struct Step {
   }
 };
 
+using Arguments = std::span<const Argument>;
 using Call = std::function<void(Step&)>;
-using Binder = std::function<Call(const Argument*, size_t)>;
+using Binder = std::function<Call(Arguments)>;
 
 void register_binder(const char* name, Binder binder);
 
+// Takes a kernel's next parameter off the front.
 template <class T>
-T unpack(const Argument& argument) {
+T unpack(Arguments& arguments) {
+  if (arguments.empty()) throw std::invalid_argument("too few arguments");
+  const Argument& argument = std::exchange(arguments, arguments.subspan(1)).front();
   if constexpr (std::is_same_v<T, Tensor>) {
     return argument.tensor;
   } else {
@@ -70,10 +77,9 @@ T unpack(const Argument& argument) {
 
 template <class... Parameters>
 bool register_kernel(const char* name, void (*kernel)(Step&, Parameters...)) {
-  register_binder(name, [kernel](const Argument* arguments, size_t count) {
-    if (count != sizeof...(Parameters)) throw std::invalid_argument("wrong number of arguments");
-    auto next = [&]() -> const Argument& { return *arguments++; };
-    std::tuple<Parameters...> values{unpack<Parameters>(next())...};  // Braces go left to right.
+  register_binder(name, [kernel](Arguments arguments) {
+    std::tuple<Parameters...> values{unpack<Parameters>(arguments)...};  // Braces go left to right.
+    if (!arguments.empty()) throw std::invalid_argument("too many arguments");
     return [kernel, values](Step& step) {
       std::apply([&](const Parameters&... value) { kernel(step, value...); }, values);
     };

@@ -24,7 +24,7 @@ constexpr int kStreamAhead = 16 * kWordBytes;
 constexpr int kSlabRows = 32 * kBlockRows;  // few enough to stay in L2 while the tiles pass by
 
 struct Operands {
-  Tensor x, weights, scales, bias, choices;
+  Tensor x, weights, scales, bias, choices, sources;
   int64_t group;
   bool rotated, gated;
   float scale;
@@ -72,13 +72,18 @@ class Matmul : Operands {
   }
 
  private:
+  int64_t source_of(int64_t row) const { return sources ? *sources.at<int32_t>(row) : row; }
+
   void convert_inputs() {
     thread_local Scratch<Input> inputs;
     thread_local Scratch<GroupScale> input_scales;
     input_stride_ = x.width + kCacheLine / sizeof(Input);  // Rows must not share a cache set.
-    inputs_ = inputs.reserve(rows_ * x.parts * input_stride_);
-    input_scales_ = input_scales.reserve(rows_ * x.parts * groups_);
-    parallel_rows(rows_ * x.parts, x.width, [&](int64_t i) {
+    std::vector<bool> used(rows_ ? source_of(rows_ - 1) + 1 : 0);
+    for (int64_t row = 0; row < rows_; ++row) used[source_of(row)] = true;
+    inputs_ = inputs.reserve(used.size() * x.parts * input_stride_);
+    input_scales_ = input_scales.reserve(used.size() * x.parts * groups_);
+    parallel_rows(used.size() * x.parts, x.width, [&](int64_t i) {
+      if (!used[i / x.parts]) return;
       const float* from = x.at(i / x.parts, i % x.parts);
       Input* to = inputs_ + i * input_stride_;
       if constexpr (kQuantized) {
@@ -110,7 +115,7 @@ class Matmul : Operands {
     thread_local Scratch<Product> products;
     products_ = products.reserve(starts.back());
     each_product([&](int32_t row, int32_t part, int32_t matrix) {
-      int64_t i = x.parts == 1 ? row : row * x.parts + part;
+      int64_t i = x.parts == 1 ? source_of(row) : source_of(row) * x.parts + part;
       products_[starts[matrix]++] = {inputs_ + i * input_stride_, input_scales_ + i * groups_, row,
                                      part};
     });
@@ -212,10 +217,13 @@ class Matmul : Operands {
 
 // out[row, part] = residual + scale * (weights[m] @ x[row, part]), where m is choices[row, part],
 // or the part itself without choices. An x with one part serves every part. Gated weights give
-// silu(gate) * up instead. Rows of `out` have room for a whole number of vectors.
+// silu(gate) * up instead. With `sources`, which ascend, a row takes x[sources[row]]. Rows of `out`
+// have room for a whole number of vectors.
 void matmul(Step& step, Tensor x, Tensor weights, Tensor scales, Tensor bias, Tensor choices,
-            int64_t group, bool rotated, bool gated, float scale, Tensor residual, Tensor out) {
-  Operands operands{x, weights, scales, bias, choices, group, rotated, gated, scale, residual, out};
+            Tensor sources, int64_t group, bool rotated, bool gated, float scale, Tensor residual,
+            Tensor out) {
+  Operands operands{x,     weights, scales, bias,  choices,  sources,
+                    group, rotated, gated,  scale, residual, out};
   switch (weights.type) {
     case Type::kFloat32:
       return Matmul<DotF32>(operands, step.rows).run();

@@ -40,7 +40,7 @@ BATON_EXPORT void baton_program_free(Program* program) { delete program; }
 
 BATON_EXPORT const char* baton_program_add(Program* program, const char* kernel,
                                            const Argument* arguments, size_t count) {
-  return error_of([&] { program->push_back(binders().at(kernel)(arguments, count)); });
+  return error_of([&] { program->push_back(binders().at(kernel)({arguments, count})); });
 }
 
 BATON_EXPORT const char* baton_program_run(const Program* program, Step* step) {

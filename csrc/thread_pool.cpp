@@ -8,25 +8,13 @@
 #include <thread>
 #include <vector>
 
+#include "spin.h"
+
 namespace baton {
 namespace {
 
 // Long enough to bridge the gap between two kernels, short enough to leave an idle core alone.
 constexpr auto kSpin = std::chrono::microseconds(100);
-
-template <class Done>
-bool spin_until(Done done) {
-  auto deadline = std::chrono::steady_clock::now() + kSpin;
-  while (std::chrono::steady_clock::now() < deadline) {
-    for (int i = 0; i < 16; ++i) {
-      if (done()) return true;
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#endif
-    }
-  }
-  return false;
-}
 
 // Each thread owns a range of the items and then helps with the others' ranges. The caller waits
 // only for helpers that have joined in, so one that has no core at the moment delays nobody.
@@ -54,7 +42,7 @@ class ThreadPool {
     announce();
     work(0);
     open_ = false;
-    while (!spin_until([&] { return joined_ == 0; })) std::this_thread::yield();
+    while (!spin_until(kSpin, [&] { return joined_ == 0; })) std::this_thread::yield();
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
@@ -84,7 +72,7 @@ class ThreadPool {
   void help(int id) {
     for (uint64_t seen = 0; !stopping_;) {
       auto announced = [&] { return round_ != seen; };
-      if (!spin_until(announced)) {
+      if (!spin_until(kSpin, announced)) {
         std::unique_lock lock(mutex_);
         ++sleeping_;
         wake_.wait(lock, announced);

@@ -34,30 +34,22 @@ class MtpDrafter:
             for span, new, length in zip(plan.spans, accepted, known, strict=True)
         ]
         batch = self._verified_rows(plan, accepted, hidden, wanted)
-        for count in range(self.depth):
+        for count in range(self.depth):  # No early end: another replica may still be drafting.
             states = self._layer(batch)  # of the active sequences
             active = [i for i, limit in enumerate(wanted) if limit > count]
-            if not active:
-                break
-            # The main model's own random number, so that like distributions draw like tokens.
-            draws = [
-                draw(plan.spans[i].params, plan.spans[i].index, known[i] + count) for i in active
-            ]
-            tokens = self._backend.sample(self._logits(states), draws)
-            for i, token in zip(active, tokens, strict=True):
-                drafts[i].append(token)
+            if active:
+                # The main model's own random number, so that like distributions draw like tokens.
+                spans = [(plan.spans[i], known[i] + count) for i in active]
+                draws = [draw(span.params, span.index, position) for span, position in spans]
+                tokens = self._backend.sample(self._head(Batch.of_states(states)), draws)
+                for i, token in zip(active, tokens, strict=True):
+                    drafts[i].append(token)
             going_on = [(row, i) for row, i in enumerate(active) if wanted[i] > count + 1]
-            if not going_on:
-                break
-            batch = batch.like(streams=len(going_on), hidden=states[[r for r, _ in going_on]])
+            carried = states[[row for row, _ in going_on]] if going_on else hidden[:0]
+            batch = batch.like(streams=len(going_on), hidden=carried)
             for _, i in going_on:
                 batch.add(drafts[i][-1:], known[i] + count - 1, plan.spans[i].blocks, outputs=1)
         return drafts
-
-    def _logits(self, states: Tensor) -> Tensor:
-        batch = Batch(block_size=len(states), hidden=states)  # The head needs rows and no cache.
-        batch.add([0] * len(states), start=0, blocks=[0], outputs=len(states))
-        return self._head(batch)
 
     def _room(self, span: Span, known: int) -> int:
         """Drafts after the first write rows of their own, which need slots."""
@@ -68,7 +60,7 @@ class MtpDrafter:
         self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor, wanted: list[int]
     ) -> Batch:
         """The step's rows without the rejected ones. They replace what drafting wrote earlier."""
-        batch, kept = plan.batch.like(plan.batch.streams), []
+        batch, kept = plan.batch.like(plan.batch.streams), [hidden[:0]]
         for number, (span, new) in enumerate(zip(plan.spans, accepted, strict=True)):
             following = [*span.tokens[span.start + 1 : span.start + 1 + span.count], *new]
             batch.add(following, span.start, span.blocks, outputs=int(wanted[number] > 0))

@@ -27,7 +27,7 @@ class DecodeRole:
         engine = self._engine
         hello = wire.Hello(ticket.lease, engine.fingerprint, job.prompt_hash)
         try:
-            with Transfer(ticket, hello, engine.store, self._timeout) as transfer:
+            with Transfer(ticket, hello, engine.kv, self._timeout) as transfer:
                 welcome = await transfer.greet()
                 _compare_kernels(welcome.kernels, engine.model.backend.name)
                 job.cached_elsewhere = ticket.cached_tokens

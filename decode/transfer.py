@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import zmq
 
+from baton.shared.engine.kv_access import KVAccess
 from baton.shared.kv import transport, wire
 from baton.shared.kv.pool import BlockTable
-from baton.shared.kv.store import KVStore
 from baton.shared.protocol.handoff import Ticket
 
 CHUNKS_IN_FLIGHT = 3
@@ -41,7 +41,7 @@ class Transfer:
     """A context manager: any exit ends the lease. Each transfer has its own socket, so a late
     reply can reach no other request."""
 
-    def __init__(self, ticket: Ticket, hello: wire.Hello, store: KVStore, timeout: float) -> None:
+    def __init__(self, ticket: Ticket, hello: wire.Hello, store: KVAccess, timeout: float) -> None:
         self._hello = hello
         self._store = store
         self._timeout = timeout
@@ -79,7 +79,7 @@ class Transfer:
         size = (expected.end - expected.start) * self._store.token_bytes
         if chunk != expected or len(payload) != size:
             raise TransferError("a chunk is not the one that was asked for")
-        self._store.write(table, chunk.start, chunk.end, payload)
+        await self._store.write(table, chunk.start, chunk.end, payload)
 
     async def _send(self, message: wire.Message) -> None:
         with _failures_as_transfer_errors():

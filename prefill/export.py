@@ -13,8 +13,7 @@ _NO_LEASE = "the lease has ended or never existed"
 
 
 class Exporter:
-    """Each chunk is copied out in one turn of the event loop, in which its lease cannot end. So
-    no block is reused while it is being sent."""
+    """A chunk's blocks are held until they are copied out, even if the lease ends meanwhile."""
 
     def __init__(self, engine: Engine, leases: Leases, host: str, port: int) -> None:
         self._engine = engine
@@ -25,13 +24,13 @@ class Exporter:
         with self._socket:
             while True:
                 peer, *frames = await self._socket.recv_multipart()
-                if reply := self._answer(frames):
+                if reply := await self._answer(frames):
                     # A peer that has left, or that reads nothing, must not hold up the others.
                     with contextlib.suppress(zmq.ZMQError):
                         await self._socket.send_multipart([peer, *reply], zmq.DONTWAIT, copy=False)
                 await asyncio.sleep(0)  # Neither call above yields if it can finish at once.
 
-    def _answer(self, frames: list[bytes]) -> list[wire.Bytes] | None:
+    async def _answer(self, frames: list[bytes]) -> list[wire.Bytes] | None:
         try:
             message, _ = wire.decode(frames)
         except wire.WireError as error:
@@ -40,7 +39,7 @@ class Exporter:
             case wire.Hello():
                 return wire.encode(self._greet(message))
             case wire.Pull() if lease := self._leases.renew(message.lease):
-                return self._chunk(lease, message.start, message.end)
+                return await self._chunk(lease, message.start, message.end)
             case wire.Release():
                 self._leases.end(message.lease)
                 return None
@@ -57,10 +56,10 @@ class Exporter:
             return wire.Refusal("the lease is for another prompt")
         return wire.Welcome(self._leases.seconds, self._engine.model.backend.name)
 
-    def _chunk(self, lease: Lease, start: int, end: int) -> list[wire.Bytes]:
-        store = self._engine.store
+    async def _chunk(self, lease: Lease, start: int, end: int) -> list[wire.Bytes]:
+        store = self._engine.kv
         if not start < end <= min(lease.tokens, start + wire.chunk_tokens(store.token_bytes)):
             return wire.encode(wire.Refusal(f"tokens {start} to {end} are no chunk of the lease"))
-        payload = store.read(lease.table, start, end)
+        payload = await store.read(lease.table, start, end)
         self._engine.metrics.kv_sent_bytes.inc(len(payload))
         return wire.encode(wire.Chunk(start, end), payload)

@@ -22,7 +22,9 @@ class PrefillRole:
 
         def lend(table: BlockTable) -> None:
             lease = order.lease or secrets.token_hex(16)
-            self._leases.open(lease, table.share(), len(job.prompt), job.prompt_hash)
+            self._leases.open(
+                lease, table.share(0, len(job.prompt)), len(job.prompt), job.prompt_hash
+            )
             job.ticket = Ticket(host, self.exporter.port, lease, job.cached_tokens)
 
         sequence.on_prefilled = lend

@@ -60,6 +60,8 @@ class Relay:
                 async with decoder.call(), self._send(decoder, request, body) as reply:
                     if reply.content_type == "text/event-stream":
                         return await _relay_events(reply, stream)
+                    if reply.status == 503:  # It has lost a rank.
+                        reply.raise_for_status()
                     content, kind = await reply.read(), reply.content_type
                     return web.Response(body=content, status=reply.status, content_type=kind)
             except WorkerDownError as error:

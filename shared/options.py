@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from baton.shared.parallel.layout import Layout
+
 
 @dataclass(frozen=True)
 class ModelOptions:
@@ -38,6 +40,23 @@ class StepLimits:
     tokens: int = 512
     sequences: int = 128
     prompts: int | None = None
+
+
+@dataclass(frozen=True)
+class Balancing:
+    window: int = 1000  # steps whose loads count
+    interval: int = 3000  # steps from one look at them to the next
+    background: bool = False
+    logged: bool = False
+
+
+@dataclass(frozen=True)
+class ParallelOptions:
+    layout: Layout
+    exchange: str | None = None  # None lets each step choose
+    balancing: Balancing | None = None
+    launcher: str = "mp"
+    shared_memory: bool = True
 
 
 @dataclass(frozen=True)

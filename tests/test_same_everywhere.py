@@ -1,31 +1,12 @@
 """Tokens and logprobs are bit-identical, however the work is arranged."""
 
-import asyncio
-from dataclasses import replace
-
 import pytest
 
 from baton.shared.options import Speculation
-from baton.shared.protocol.sampling import SamplingParams
 from tests.support.engines import LocalEngine
 from tests.support.kernels import KERNELS
-from tests.support.models import GRANITE, PRECISIONS, precision_flags, random_tokens
-
-GREEDY = SamplingParams(max_tokens=20, logprobs=3)
-STYLES = [
-    {"temperature": 0},
-    {"temperature": 1.0, "seed": 7},
-    {"temperature": 0.8, "seed": 8, "top_k": 40, "top_p": 0.9},
-    {"temperature": 1.2, "seed": 9, "top_p": 0.95, "repetition_penalty": 1.3},
-]
-
-
-def sixteen_requests(longest, max_tokens):
-    lengths = [longest, 1, 15, 16, 17, *range(2, 13)]
-    return [
-        (random_tokens(length), replace(GREEDY, max_tokens=max_tokens, **STYLES[i % len(STYLES)]))
-        for i, length in enumerate(lengths)
-    ]
+from tests.support.models import GRANITE, PRECISIONS, precision_flags
+from tests.support.sameness import assert_same_through_the_split, sixteen_requests
 
 
 async def assert_same_in_one_process(model, requests, **settings):
@@ -46,17 +27,6 @@ async def assert_same_in_one_process(model, requests, **settings):
     assert await crowded.generate(requests) == alone
     assert crowded.metric("vllm:num_preemptions_total") > 0
     return alone
-
-
-async def assert_same_through_the_split(fleet, requests, alone):
-    async def ask(prompt, params, style):
-        (choice,) = await fleet.choices(prompt, max_tokens=params.max_tokens, **style)
-        return list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
-
-    asked = (ask(*request, STYLES[i % len(STYLES)]) for i, request in enumerate(requests))
-    assert await asyncio.gather(*asked) == [[s.logprobs[0] for s in answer] for answer in alone]
-    assert await fleet.metric("baton:kv_received_tokens_total") > 0
-    assert await fleet.metric("baton:kv_transfer_failures_total") == 0
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

@@ -1,58 +1,65 @@
 """The engine: schedule, run, commit.
 
-All bookkeeping happens on the event loop, so it needs no lock. Only a plan's arithmetic leaves the
-loop, for a thread that releases the GIL.
+All bookkeeping happens on the leader's event loop, so it needs no lock. Only a plan's arithmetic
+leaves the loop, for a thread that releases the GIL and for the other ranks.
 """
 
 import asyncio
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
-
+from baton.shared.engine.crew import Crew
+from baton.shared.engine.kv_access import KVAccess
 from baton.shared.engine.metrics import Metrics
-from baton.shared.engine.runner import Policy, Runner
 from baton.shared.engine.scheduler import Scheduler
 from baton.shared.engine.sequence import Sequence
 from baton.shared.kv.pool import BlockPool, BlockTable
-from baton.shared.kv.sizing import Footprint, size_pool
-from baton.shared.kv.store import KVStore, token_bytes
 from baton.shared.kv.wire import Fingerprint
-from baton.shared.layers.rope import context_length
-from baton.shared.machine import total_memory
-from baton.shared.models.loader import ModelPlan
 from baton.shared.options import CacheOptions, StepLimits
+from baton.shared.protocol.errors import ApiError
 
 log = logging.getLogger(__name__)
 
+# In choosing a replica, each sequence that it has weighs as much as this many prompt tokens.
+SEQUENCE_WEIGHT = 64
+
 
 class Engine:
+    """It has a scheduler and a pool for each replica."""
+
     def __init__(
-        self,
-        plan: ModelPlan,
-        cache: CacheOptions,
-        limits: StepLimits,
-        metrics: Metrics,
-        policy: Policy,
+        self, crew: Crew, cache: CacheOptions, limits: StepLimits, metrics: Metrics
     ) -> None:
-        size = size_pool(cache, _footprint(plan))
-        slots = size.num_blocks * size.block_size
-        self.model = model = plan.load()
+        size, drafter = crew.size, crew.own.runner.drafter
+        self.crew = crew
+        self.model = model = crew.own.model
         self.metrics = metrics
         self.max_model_len = size.max_model_len
-        self.store = KVStore(model.backend, model.decoder.caches, slots, model.precision.dtype)
-        self.fingerprint = Fingerprint(model.digest, str(model.precision), self.store.format)
-        pool = BlockPool(
-            size.num_blocks,
-            size.block_size,
-            size.idle_limit,
-            lookahead=int(bool(model.decoder.mtp)),
+        self.kv = KVAccess(crew, self.release)
+        self.fingerprint = Fingerprint(model.digest, str(model.precision), self.kv.format)
+        self.failure: ApiError | None = None
+        self.on_failure: set[Callable[[ApiError], None]] = set()
+        mtp = bool(model.decoder.mtp)
+        pools = (
+            BlockPool(size.num_blocks, size.block_size, size.idle_limit, int(mtp), replica)
+            for replica in range(crew.layout.dp)
         )
-        self.runner = Runner(model, self.store, limits.tokens, policy)
-        draft_depth = self.runner.drafter.depth if self.runner.drafter else 0
-        self.scheduler = Scheduler(pool, limits, metrics, draft_depth if model.decoder.mtp else 0)
+        spare_slots = drafter.depth if drafter and mtp else 0
+        self.schedulers = [Scheduler(pool, limits, metrics, spare_slots) for pool in pools]
         self._changed = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "step")
+        self._describe(cache)
+
+    def _describe(self, cache: CacheOptions) -> None:
+        metrics, size, schedulers = self.metrics, self.crew.size, self.schedulers
+        metrics.running.set_function(lambda: sum(each.running for each in schedulers))
+        metrics.waiting.set_function(lambda: sum(each.waiting for each in schedulers))
+        metrics.kv_usage.set_function(
+            lambda: sum(s.pool.usage for s in schedulers) / len(schedulers)
+        )
+        if balancer := self.crew.balancer:
+            metrics.expert_imbalance.set_function(lambda: balancer.imbalance)
         metrics.describe_cache(
             {
                 "block_size": size.block_size,
@@ -62,11 +69,13 @@ class Engine:
             }
         )
         log.info(
-            "KV pool: %d blocks of %d tokens, up to %.2f GB",
-            *(size.num_blocks, size.block_size, slots * self.store.token_bytes / 1e9),
+            "KV pool: %d blocks of %d tokens, up to %.2f GB a rank",
+            *(size.num_blocks, size.block_size, size.slots * self.crew.own.store.token_bytes / 1e9),
         )
 
     async def run(self) -> None:
+        if followers := self.crew.followers:
+            asyncio.wrap_future(followers.lost).add_done_callback(self._fail)
         while True:
             self._changed.clear()
             if not await self.step():
@@ -74,24 +83,28 @@ class Engine:
 
     async def step(self) -> bool:
         """False if there was nothing to run."""
-        plan = self.scheduler.schedule()
-        if plan is None:
+        plans = [scheduler.schedule() for scheduler in self.schedulers]
+        if not any(plan.spans for plan in plans):
             return False
         loop = asyncio.get_running_loop()
-        results = await loop.run_in_executor(self._thread, self.runner.run, plan)
-        self.scheduler.commit(plan, results)
+        results, switches = await loop.run_in_executor(self._thread, self.crew.run, plans)
+        for scheduler, plan, result in zip(self.schedulers, plans, results, strict=True):
+            scheduler.commit(plan, result)
+        self.metrics.expert_rebalances.inc(switches)
         return True
 
     def submit(self, sequence: Sequence) -> None:
-        self.scheduler.add(sequence)
+        if len(self.schedulers) > 1:
+            sequence.replica = min(self.schedulers, key=lambda s: _cost(s, sequence)).pool.replica
+        self.schedulers[sequence.replica].add(sequence)
         self._changed.set()
 
     def resume(self, sequence: Sequence, computed: int) -> None:
-        self.scheduler.resume(sequence, computed)
+        self.schedulers[sequence.replica].resume(sequence, computed)
         self._changed.set()
 
     def abort(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
+        self.schedulers[sequence.replica].remove(sequence)
         self._changed.set()
 
     def release(self, table: BlockTable) -> None:
@@ -99,14 +112,18 @@ class Engine:
         table.release()
         self._changed.set()
 
+    def close(self) -> None:
+        """Waits for work that has begun, which needs the other ranks."""
+        self._thread.shutdown()
+        self.kv.close()
 
-def _footprint(plan: ModelPlan) -> Footprint:
-    on_cpu = plan.backend.device.type == "cpu"
-    return Footprint(
-        memory=total_memory() if on_cpu else torch.cuda.mem_get_info()[1],
-        on_cpu=on_cpu,
-        weight_bytes=plan.weight_bytes,
-        token_bytes=token_bytes(plan.outline.caches, plan.precision.dtype),
-        context=context_length(plan.config),
-        block_size=plan.outline.block_size,
-    )
+    def _fail(self, lost: "asyncio.Future[str]") -> None:
+        self.failure = ApiError(f"The worker has failed. {lost.result()}", status=503)
+        for tell in self.on_failure:
+            tell(self.failure)
+
+
+def _cost(scheduler: Scheduler, sequence: Sequence) -> int:
+    pool = scheduler.pool
+    cached = len(pool.cached_blocks(sequence.hashes, len(sequence.tokens))) * pool.block_size
+    return SEQUENCE_WEIGHT * (scheduler.running + scheduler.waiting) - cached

@@ -43,9 +43,13 @@ class Job:
         self._last_token: dict[int, float] = {}
 
     def __enter__(self) -> "Job":
+        if self._engine.failure:
+            raise self._engine.failure
+        self._engine.on_failure.add(self._outputs.put_nowait)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._engine.on_failure.discard(self._outputs.put_nowait)
         if self._starter:
             self._starter.cancel()
         for sequence in self._sequences:

@@ -40,7 +40,7 @@ class Metrics:
         self.kv_transfer_failures = counter(
             "baton:kv_transfer_failures", "Hand-offs that failed or were refused."
         )
-        self.expert_rebalances = counter("baton:expert_rebalances", "Moves of experts among ranks.")
+        self.expert_rebalances = counter("baton:expert_rebalances", "Layers whose experts moved.")
         self.expert_imbalance = gauge(
             "baton:expert_load_imbalance", "The busiest rank's expert load over the mean."
         )

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -11,7 +12,9 @@ from baton.shared.engine.sampler import Pick, sample
 from baton.shared.kv.store import KVStore
 from baton.shared.models.loader import Model
 from baton.shared.ops.indexing import Indexers
-from baton.shared.ops.interface import Forward, Program
+from baton.shared.ops.interface import Backend, Forward, Program
+from baton.shared.parallel.lockstep import Lockstep
+from baton.shared.parallel.network import Network
 from baton.shared.protocol.sampling import Sampled
 
 
@@ -27,25 +30,45 @@ class Drafter(Protocol):
         final hidden state if the model has an MTP layer."""
 
 
+class DraftPrograms(NamedTuple):
+    """What a model's MTP layer offers."""
+
+    backend: Backend
+    layer: Program  # in lockstep: every replica must call it equally often
+    head: Program
+
+
 @dataclass(frozen=True)
 class Policy:
     """What the roles plug into the engine."""
 
     indexers: Indexers
-    make_drafter: Callable[[Model, Callable[[Forward], Program]], Drafter] | None = None
+    make_drafter: Callable[[DraftPrograms | None], Drafter] | None = None
 
 
 class Runner:
-    def __init__(self, model: Model, store: KVStore, max_rows: int, policy: Policy) -> None:
-        def prepare(forward: Forward) -> Program:
-            return model.backend.prepare(forward, store.caches, max_rows)
+    def __init__(
+        self, model: Model, store: KVStore, max_rows: int, policy: Policy, network: Network
+    ) -> None:
+        backend, decoder = model.backend, model.decoder
+        lockstep = Lockstep(model.seat, backend, network)
 
-        decoder = model.decoder
-        self._backend = model.backend
+        def prepare(forward: Forward) -> Program:
+            return backend.prepare(forward, store.caches, max_rows, network)
+
+        def with_experts(forward: Forward) -> Program:
+            return partial(lockstep.run, prepare(forward))
+
+        self._backend = backend
         self._indexers = policy.indexers
-        self._hidden = prepare(decoder.hidden) if decoder.mtp else None
-        self._logits = prepare(decoder.logits_of_hidden if decoder.mtp else decoder.logits)
-        self.drafter = policy.make_drafter(model, prepare) if policy.make_drafter else None
+        self._hidden, drafting = None, None
+        if decoder.mtp:
+            self._hidden = with_experts(decoder.hidden)
+            self._logits = prepare(decoder.logits_of_hidden)
+            drafting = DraftPrograms(backend, with_experts(decoder.draft_hidden), self._logits)
+        else:
+            self._logits = with_experts(decoder.logits)
+        self.drafter = policy.make_drafter(drafting) if policy.make_drafter else None
 
     def run(self, plan: StepPlan) -> list[SpanResult]:
         batch = plan.batch

@@ -29,9 +29,14 @@ class Scheduler:
         self._running: dict[Sequence, None] = {}  # oldest first
         self._paused: set[Sequence] = set()  # have blocks, which their role is filling
         self._scheduled: list[Sequence] = []  # the last plan's
-        metrics.running.set_function(lambda: len(self._running))
-        metrics.waiting.set_function(lambda: len(self._waiting) + len(self._paused))
-        metrics.kv_usage.set_function(lambda: pool.usage)
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting) + len(self._paused)
 
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence] = None
@@ -49,7 +54,7 @@ class Scheduler:
         self._paused.discard(sequence)
         sequence.release()
 
-    def schedule(self) -> StepPlan | None:
+    def schedule(self) -> StepPlan:
         if self._grow_running():
             self._admit()
         plan, self._scheduled = StepPlan(Batch(self.pool.block_size)), []
@@ -64,7 +69,7 @@ class Scheduler:
             plan.add(self._span(sequence, min(sequence.pending, budget), for_drafts))
             plan.batch.streams += sequence.streaming
             self._scheduled.append(sequence)
-        return plan if plan.spans else None
+        return plan
 
     def commit(self, plan: StepPlan, results: list[SpanResult]) -> None:
         for sequence, span, result in zip(self._scheduled, plan.spans, results, strict=True):

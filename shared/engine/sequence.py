@@ -28,6 +28,7 @@ class Sequence:
         self.params = params
         self.index = index
         self.hashes = BlockHashes(self.tokens, salt)
+        self.replica = 0
         self.table: BlockTable | None = None
         self.computed = 0
         self.drafts: list[int] = []  # guesses at what follows `tokens`

@@ -33,10 +33,16 @@ class BlockPool:
     `idle_limit` of them are held by nobody."""
 
     def __init__(
-        self, num_blocks: int, block_size: int, idle_limit: int, lookahead: int = 0
+        self,
+        num_blocks: int,
+        block_size: int,
+        idle_limit: int,
+        lookahead: int = 0,
+        replica: int = 0,
     ) -> None:
         """An MTP layer's cache depends on the token after each one: a `lookahead` of 1."""
         self.lookahead = lookahead
+        self.replica = replica
         self.num_blocks = num_blocks
         self.block_size = block_size
         self.prefix_caching = idle_limit > 0
@@ -59,14 +65,18 @@ class BlockPool:
     def blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.block_size)
 
-    def reserve(self, hashes: BlockHashes, tokens: int) -> "BlockTable | None":
-        """Blocks for `tokens` tokens, cached ones first, or None if the pool is too full."""
+    def cached_blocks(self, hashes: BlockHashes, tokens: int) -> list[int]:
         hits: list[int] = []
         # The last token is always computed, for its logits, and so needs a block of its own.
         for index in range((tokens - 1) // self.block_size if self.prefix_caching else 0):
             if (block := self._block_of.get(hashes.of(index, self))) is None:
                 break
             hits.append(block)
+        return hits
+
+    def reserve(self, hashes: BlockHashes, tokens: int) -> "BlockTable | None":
+        """Blocks for `tokens` tokens, cached ones first, or None if the pool is too full."""
+        hits = self.cached_blocks(hashes, tokens)
         needed = self.blocks_for(tokens) - sum(block in self._holders for block in hits)
         if needed > self.available:
             return None
@@ -110,6 +120,7 @@ class BlockTable:
     def __init__(self, pool: BlockPool, filled: Sequence[int]) -> None:
         self.blocks = array("i", filled)
         self.block_size = pool.block_size
+        self.replica = pool.replica
         self.cached_tokens = len(filled) * pool.block_size
         self._pool = pool
         self._published = len(filled)
@@ -133,9 +144,10 @@ class BlockTable:
             self._pool.publish(self.blocks[self._published], content)
             self._published += 1
 
-    def share(self) -> "BlockTable":
-        """A second hold on the same blocks, for a second owner."""
-        return BlockTable(self._pool, self.blocks)
+    def share(self, start: int, end: int) -> "BlockTable":
+        """A second hold on the blocks of these positions, for a second owner."""
+        blocks = self.blocks[start // self.block_size : self._pool.blocks_for(end)]
+        return BlockTable(self._pool, blocks)
 
     def release(self) -> None:
         """Idempotent. The end goes first, so that a shared prefix is evicted last."""

@@ -22,6 +22,7 @@ class Footprint:
     token_bytes: int
     context: int  # the model's own limit
     block_size: int = 16  # the model's default
+    sharers: int = 1  # ranks that divide this memory
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class PoolSize:
     block_size: int
     max_model_len: int
     idle_limit: int  # blocks kept for the prefix cache alone; 0 turns it off
+
+    @property
+    def slots(self) -> int:
+        return self.num_blocks * self.block_size
 
 
 def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
@@ -41,16 +46,18 @@ def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
         )
     needed = math.ceil(context / block_size)
     block_bytes = block_size * model.token_bytes
-    allowed = int(model.memory * options.memory_fraction)
+    allowed = int(model.memory * options.memory_fraction) // model.sharers
     affordable = (allowed - model.weight_bytes) // block_bytes
     if affordable < (options.num_blocks or 1):
         raise SetupError(
             f"The weights take {model.weight_bytes / 1e9:.2f} GB and the KV pool at least "
-            f"{(options.num_blocks or 1) * block_bytes / 1e9:.2f} GB, but this worker may use "
+            f"{(options.num_blocks or 1) * block_bytes / 1e9:.2f} GB, but "
+            f"{'this worker' if model.sharers == 1 else 'each rank'} may use "
             f"{allowed / 1e9:.2f} GB. Try --quantization w8a8, a smaller pool, or a higher "
             "--gpu-memory-utilization."
         )
-    wanted = max(needed, CPU_POOL_BYTES // block_bytes) if model.on_cpu else affordable
+    host_block_bytes = block_bytes * model.sharers
+    wanted = max(needed, CPU_POOL_BYTES // host_block_bytes) if model.on_cpu else affordable
     num_blocks = options.num_blocks or min(wanted, affordable)
     if needed > num_blocks:
         if options.max_model_len:
@@ -64,5 +71,5 @@ def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
             "The KV pool limits a request to %d of the model's %d tokens", context, model.context
         )
     modest = model.on_cpu and not options.num_blocks
-    idle_limit = math.ceil(CPU_IDLE_CACHE_BYTES / block_bytes) if modest else num_blocks
+    idle_limit = math.ceil(CPU_IDLE_CACHE_BYTES / host_block_bytes) if modest else num_blocks
     return PoolSize(num_blocks, block_size, context, idle_limit if options.prefix_caching else 0)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from baton.shared.layers.linear import SplitLinear
 from baton.shared.layers.norm import Norm
 from baton.shared.ops.interface import CacheSpec, Matrices, Ops
 
@@ -11,8 +12,8 @@ from baton.shared.ops.interface import CacheSpec, Matrices, Ops
 @dataclass(frozen=True)
 class GroupedAttention:
     qkv: Matrices
-    output: Matrices
-    heads: int
+    output: SplitLinear
+    heads: int  # on this rank
     cache: CacheSpec
     scale: float
     head_norms: tuple[Norm, Norm] | None = None  # for queries and for keys

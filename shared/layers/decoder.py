@@ -1,19 +1,22 @@
 """The pre-norm decoder that every family is a variation of."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from baton.shared.layers.attention import GroupedAttention
 from baton.shared.layers.latent import LatentAttention
+from baton.shared.layers.linear import SplitLinear
+from baton.shared.layers.mlp import MLP
 from baton.shared.layers.norm import Norm
 from baton.shared.layers.rope import Rope
-from baton.shared.ops.interface import CacheSpec, Matrices, Ops
+from baton.shared.moe.experts import Experts
+from baton.shared.moe.layer import MoE
+from baton.shared.ops.interface import CacheSpec, Ops
 
 Attention = GroupedAttention | LatentAttention
-# (ops, x, scale, residual) -> residual + scale * f(x)
-FeedForward = Callable[[Ops, Tensor, float, Tensor], Tensor]
+FeedForward = MLP | MoE  # (ops, x, scale, residual) -> residual + scale * f(x)
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Layer:
 
     def attend(self, ops: Ops, x: Tensor, angles: Tensor, scale: float) -> Tensor:
         heads = self.attention(ops, self.attention_norm(ops, x), angles)
-        return ops.linear(heads, self.attention.output, scale, x)
+        return self.attention.output.of_shares(ops, heads, scale, x)
 
     def transform(self, ops: Ops, x: Tensor, scale: float) -> Tensor:
         return self.feed_forward(ops, self.feed_forward_norm(ops, x), scale, x)
@@ -44,50 +47,62 @@ class MtpLayer:
 
     token_norm: Norm
     hidden_norm: Norm
-    merge: Matrices
+    merge: SplitLinear
     layer: Layer
     norm: Norm
 
 
 @dataclass(frozen=True)
 class Decoder:
-    embedding: Tensor
+    embedding: Tensor  # this rank's share of the columns
     rope: Rope
     layers: Sequence[Layer]
     norm: Norm
-    head: Matrices
+    head: SplitLinear
     multipliers: Multipliers = Multipliers()
     mtp: MtpLayer | None = None
     block_size: int = 16  # the default
 
     @property
     def vocabulary(self) -> int:
-        return self.head.format.outputs
+        return self.head.outputs
+
+    @property
+    def all_layers(self) -> Sequence[Layer]:
+        return [*self.layers, self.mtp.layer] if self.mtp else self.layers
 
     @property
     def caches(self) -> list[CacheSpec]:
-        layers = [*self.layers, self.mtp.layer] if self.mtp else self.layers
-        return [cache for layer in layers for cache in layer.attention.caches]
+        return [cache for layer in self.all_layers for cache in layer.attention.caches]
+
+    @property
+    def experts(self) -> list[Experts]:
+        """Of each layer that has them."""
+        blocks = (layer.feed_forward for layer in self.all_layers)
+        return [block.experts for block in blocks if isinstance(block, MoE)]
 
     def logits(self, ops: Ops) -> Tensor:
         """For the batch's output rows."""
         return self._head(ops, self.hidden(ops, outputs_only=True))
 
     def hidden(self, ops: Ops, outputs_only: bool = False) -> Tensor:
-        x = ops.embed(self.embedding, self.multipliers.embedding)
-        return self.norm(ops, self._through(ops, self.layers, x, outputs_only))
+        return self.norm(ops, self._through(ops, self.layers, self._embed(ops), outputs_only))
 
     def logits_of_hidden(self, ops: Ops) -> Tensor:
         """For the output rows among the hidden states that the batch brings."""
-        return self._head(ops, ops.keep_outputs(ops.hidden(self.head.format.inputs)))
+        return self._head(ops, ops.keep_outputs(ops.hidden(self.head.inputs)))
 
     def draft_hidden(self, ops: Ops) -> Tensor:
         """The MTP layer's result for the output rows. The batch's tokens are the following ones."""
         assert self.mtp is not None
-        tokens = self.mtp.token_norm(ops, ops.embed(self.embedding, self.multipliers.embedding))
-        hidden = self.mtp.hidden_norm(ops, ops.hidden(self.head.format.inputs))
-        x = ops.linear(ops.concat(tokens, hidden), self.mtp.merge)
+        tokens = self.mtp.token_norm(ops, self._embed(ops))
+        hidden = self.mtp.hidden_norm(ops, ops.hidden(self.head.inputs))
+        x = self.mtp.merge(ops, ops.concat(tokens, hidden))
         return self.mtp.norm(ops, self._through(ops, [self.mtp.layer], x, outputs_only=True))
+
+    def _embed(self, ops: Ops) -> Tensor:
+        x = ops.embed(self.embedding, self.multipliers.embedding)
+        return ops.move.gather_columns(x, self.head.team, self.head.inputs)
 
     def _through(self, ops: Ops, layers: Sequence[Layer], x: Tensor, outputs_only: bool) -> Tensor:
         angles = self.rope.angles(ops)
@@ -99,4 +114,4 @@ class Decoder:
         return x
 
     def _head(self, ops: Ops, hidden: Tensor) -> Tensor:
-        return ops.linear(hidden, self.head, self.multipliers.logits)
+        return self.head(ops, hidden, self.multipliers.logits)

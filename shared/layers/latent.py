@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from baton.shared.layers.linear import SplitLinear
 from baton.shared.layers.norm import Norm
 from baton.shared.ops.interface import CacheSpec, Matrices, Ops
 
@@ -42,8 +43,8 @@ class LatentAttention:
     key_norm: Norm
     absorb: Matrices  # for each head, W_K transposed: from a query to the latent's space
     values_up: Matrices  # for each head, W_V
-    output: Matrices
-    heads: int
+    output: SplitLinear
+    heads: int  # on this rank
     cache: CacheSpec
     scale: float
     interleaved: bool

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from baton.shared.layers.linear import SplitLinear
 from baton.shared.ops.interface import Matrices, Ops
 
 
 @dataclass(frozen=True)
 class MLP:
     gate_up: Matrices
-    down: Matrices
+    down: SplitLinear
 
     def __call__(self, ops: Ops, x: Tensor, scale: float, residual: Tensor) -> Tensor:
-        return ops.linear(ops.linear(x, self.gate_up), self.down, scale, residual)
+        return self.down.of_shares(ops, ops.linear(x, self.gate_up), scale, residual)

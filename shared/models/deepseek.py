@@ -8,7 +8,7 @@ from baton.shared.layers.latent import KeySelector, LatentAttention
 from baton.shared.layers.rope import softmax_gain
 from baton.shared.models.config import ModelConfig
 from baton.shared.models.parts import Parts, check_aligned
-from baton.shared.models.sources import per_head
+from baton.shared.models.sources import per_head, rows_of
 from baton.shared.models.weights import Weights
 from baton.shared.moe.layer import MoE
 from baton.shared.ops.interface import CacheSpec, RoutingRule
@@ -30,7 +30,7 @@ def build_mtp(config: ModelConfig, weights: Weights) -> MtpLayer:
     return MtpLayer(
         token_norm=parts.norm(f"{at}.enorm"),
         hidden_norm=parts.norm(f"{at}.hnorm"),
-        merge=weights.linear(f"{at}.eh_proj", parts.hidden, 2 * parts.hidden),
+        merge=weights.split_linear(f"{at}.eh_proj", parts.hidden, 2 * parts.hidden),
         layer=_layer(parts, at, number),
         norm=parts.norm(f"{at}.shared_head.norm"),
     )
@@ -61,15 +61,16 @@ def attention(parts: Parts, at: str) -> LatentAttention:
         query_down = down, parts.norm(f"{at}.q_a_layernorm", query_rank, _LATENT_EPSILON)
         query_up = f"{at}.q_b_proj", heads * (plain + rotary), query_rank
     up = weights.projection(f"{at}.kv_b_proj", heads * (plain + value), rank)
+    own = parts.own_heads
     return LatentAttention(
         query_down=query_down,
-        query_up=weights.linear(*query_up),
+        query_up=weights.matrices([rows_of(weights.projection(*query_up), own, plain + rotary)]),
         key_down=weights.linear(f"{at}.kv_a_proj_with_mqa", rank + rotary, parts.hidden),
         key_norm=parts.norm(f"{at}.kv_a_layernorm", rank, _LATENT_EPSILON),
-        absorb=weights.matrices(per_head(up, heads, range(plain), transposed=True)),
-        values_up=weights.matrices(per_head(up, heads, range(plain, plain + value))),
-        output=weights.linear(f"{at}.o_proj", parts.hidden, heads * value),
-        heads=heads,
+        absorb=weights.matrices(per_head(up, heads, own, range(plain), transposed=True), kept=own),
+        values_up=weights.matrices(per_head(up, heads, own, range(plain, plain + value)), kept=own),
+        output=weights.split_linear(f"{at}.o_proj", parts.hidden, heads * value),
+        heads=len(own),
         cache=CacheSpec(1, rank + rotary, shared_by_heads=True),
         scale=softmax_gain(config) * (plain + rotary) ** -0.5,
         interleaved=config.flag("rope_interleave", default=True),

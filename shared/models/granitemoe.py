@@ -5,8 +5,8 @@ from dataclasses import replace
 from baton.shared.layers.decoder import Decoder, Layer, Multipliers
 from baton.shared.models.config import ModelConfig
 from baton.shared.models.parts import Parts
+from baton.shared.models.sources import rows_of
 from baton.shared.models.weights import Weights
-from baton.shared.moe.experts import Experts
 from baton.shared.moe.layer import MoE
 from baton.shared.ops.interface import RoutingRule
 
@@ -22,7 +22,8 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
         router = parts.router(
             f"{at}.router.layer", count, RoutingRule(config.integer("num_experts_per_tok"))
         )
-        return MoE(router, Experts(weights.matrices(gate_up, gated=True), weights.matrices(down)))
+        gates, ups = ([rows_of(both, range(i, i + 1), width) for both in gate_up] for i in (0, 1))
+        return MoE(router, parts.experts_of(gates, ups, down))
 
     def layer(at: str, number: int) -> Layer:
         scale = config.number("attention_multiplier", default=1)  # in place of 1 / sqrt(head_dim)

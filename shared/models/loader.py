@@ -3,16 +3,18 @@
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 import xxhash
 from filelock import FileLock
+from torch import Tensor
 
 from baton.shared.errors import SetupError
 from baton.shared.layers.decoder import Decoder
+from baton.shared.layers.mlp import MLP
 from baton.shared.machine import usable_cores
 from baton.shared.models import deepseek, granitemoe, llama, mixtral, qwen3_moe
 from baton.shared.models.checkpoint import Checkpoint
@@ -24,6 +26,7 @@ from baton.shared.models.weights import Precision, Recipe, Weights
 from baton.shared.ops.interface import Backend
 from baton.shared.ops.selection import select_backend
 from baton.shared.options import ModelOptions
+from baton.shared.parallel.layout import Dimensions, Seat, check_layout
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +49,15 @@ class Model:
     backend: Backend
     precision: Precision
     digest: str
+    seat: Seat
 
 
 class ModelPlan:
-    """A checkpoint that has passed every check. Nothing slow happens before `load`."""
+    """One rank's share of a checkpoint that has passed every check. Nothing slow happens before
+    `load`."""
 
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, options: ModelOptions, seat: Seat | None = None) -> None:
+        self.seat = seat or Seat()
         self.backend = select_backend(options.device, options.kernels)
         self.backend.set_threads(options.threads or usable_cores())
         description = locate(options.model, weights=False)
@@ -60,19 +66,27 @@ class ModelPlan:
         self._scheme = scheme_of(self.config, description)
         self.precision = _precision(options, self.config)
         self.checkpoint = Checkpoint(locate(options.model))
-        weights = Weights(self.checkpoint, self._scheme, self.precision, self.backend)
-        self.outline = self._family(self.config, weights)
-        self._recipes = weights.recipes
+        self.whole, self._recipes = self._build(Seat())
+        self.outline = self.whole
+        if self.seat != Seat():
+            check_layout(self.seat.layout, _dimensions(self.whole))
+            self.outline, self._recipes = self._build(self.seat)
+
+    def _build(
+        self, seat: Seat, packed: Mapping[str, Tensor] | None = None
+    ) -> tuple[Decoder, dict[str, Recipe]]:
+        weights = Weights(self.checkpoint, self._scheme, self.precision, self.backend, seat, packed)
+        return self._family(self.config, weights), weights.recipes
 
     @property
     def weight_bytes(self) -> int:
         return sum(recipe.size for recipe in self._recipes.values())
 
-    def load(self) -> Model:
+    def load(self, movable_experts: bool = False) -> Model:
         path = self._packed_path()
         stamp = self.checkpoint.stamp()
         try:
-            packed = open_packed(path, stamp) or self._pack(path, stamp)
+            packed = self._packed(path, stamp, movable_experts)
         except OSError as error:
             raise SetupError(
                 f"Cannot keep {self.weight_bytes / 1e9:.1f} GB of packed weights in {path.parent}: "
@@ -82,33 +96,54 @@ class ModelPlan:
             "Mapped %.2f GB of %s weights for the %s kernels from %s",
             *(packed.size / 1e9, self.precision, self.backend.name, path),
         )
-        weights = Weights(
-            self.checkpoint, self._scheme, self.precision, self.backend, packed.tensors
-        )
-        decoder = self._family(self.config, weights)
-        return Model(decoder, self.backend, self.precision, packed.digest)
+        decoder, _ = self._build(self.seat, packed.tensors)
+        return Model(decoder, self.backend, self.precision, packed.digest, self.seat)
 
     def _packed_path(self) -> Path:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         folder = Path(os.environ.get("BATON_CACHE_DIR") or home / "baton")
         contents = repr((str(self.checkpoint.folder), list(self._recipes)))
         origin = xxhash.xxh3_64_hexdigest(contents.encode())
-        return folder / f"{origin}-{self.precision}-{self.backend.layout}.packed"
+        name = f"{origin}-{self.precision}-{self.backend.layout}"
+        if (layout := self.seat.layout).ranks > 1:
+            name += f"-{layout.tp}x{layout.dp}x{layout.etp}+{layout.redundant}-{self.seat.rank}"
+        return folder / f"{name}.packed"
 
-    def _pack(self, path: Path, stamp: str) -> PackedFile:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            if packed := open_packed(path, stamp):  # Another worker was quicker.
-                return packed
+    def _packed(self, path: Path, stamp: str, writable: bool) -> PackedFile:
+        def pack() -> None:
             log.info("Packing %.2f GB of weights, once", self.weight_bytes / 1e9)
-            with write_packed(path, stamp, self.checkpoint.digest()) as writer:
+            with write_packed(path, stamp, self._digest(path.parent, stamp)) as writer:
                 progress = _Progress(self.weight_bytes)
                 for recipe in self._recipes.values():
                     recipe.write(writer)
                     progress.add(recipe)
-            packed = open_packed(path, stamp)
-            assert packed is not None
-            return packed
+
+        return _open_or_write(path, stamp, pack, writable)
+
+    def _digest(self, folder: Path, stamp: str) -> str:
+        """It takes a pass over the whole checkpoint, so a host's ranks share it through a file."""
+        origin = xxhash.xxh3_64_hexdigest(str(self.checkpoint.folder).encode())
+        path = folder / f"{origin}.digest"
+
+        def write() -> None:
+            with write_packed(path, stamp, self.checkpoint.digest()):
+                pass
+
+        return _open_or_write(path, stamp, write).digest
+
+
+def _open_or_write(
+    path: Path, stamp: str, write: Callable[[], None], writable: bool = False
+) -> PackedFile:
+    if packed := open_packed(path, stamp, writable):
+        return packed
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not (packed := open_packed(path, stamp, writable)):  # Another may have been quicker.
+            write()
+            packed = open_packed(path, stamp, writable)
+    assert packed is not None
+    return packed
 
 
 class _Progress:
@@ -136,6 +171,19 @@ def _family(config: ModelConfig, mtp: bool) -> Family:
     if FAMILIES[kind] is not deepseek.build or not layers:
         raise SetupError("This checkpoint has no MTP layer. Try --speculative-config.method=ngram.")
     return _with_mtp
+
+
+def _dimensions(whole: Decoder) -> Dimensions:
+    attention, hidden, experts = whole.layers[0].attention, whole.head.inputs, whole.experts
+    blocks = (layer.feed_forward for layer in whole.all_layers)
+    dense = (block if isinstance(block, MLP) else block.shared for block in blocks)
+    return Dimensions(
+        heads=attention.heads,
+        kv_heads=attention.cache.heads,
+        experts=len(experts[0].directory.loads) if experts else 0,
+        dense_width=min(hidden, whole.vocabulary, *(mlp.down.inputs for mlp in dense if mlp)),
+        expert_width=min([hidden, *(each.down.format.inputs for each in experts)]),
+    )
 
 
 def _with_mtp(config: ModelConfig, weights: Weights) -> Decoder:

@@ -42,11 +42,14 @@ class PackedFile:
     tensors: dict[str, Tensor]
 
 
-def open_packed(path: Path, stamp: str) -> PackedFile | None:
-    """None if the file is missing, damaged, or was packed from something else."""
+def open_packed(path: Path, stamp: str, writable: bool = False) -> PackedFile | None:
+    """None if the file is missing, damaged, or was packed from something else. What is written
+    to a `writable` one stays in this process."""
     try:
         with path.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            memory = mmap.mmap(
+                file.fileno(), 0, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ
+            )
         magic, version, index_offset = _HEADER.unpack_from(memory)
         if (magic, version) != (_MAGIC, VERSION):
             return None

@@ -1,6 +1,6 @@
 """The layers that families have in common, under the hub's usual names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -11,8 +11,9 @@ from baton.shared.layers.mlp import MLP
 from baton.shared.layers.norm import Norm
 from baton.shared.layers.rope import Rope
 from baton.shared.models.config import ModelConfig
-from baton.shared.models.sources import Source, concatenated
+from baton.shared.models.sources import Source, concatenated, rows_of
 from baton.shared.models.weights import ALIGNMENT, Weights
+from baton.shared.moe.directory import Directory
 from baton.shared.moe.experts import Experts
 from baton.shared.moe.routing import Router
 from baton.shared.ops.interface import CacheSpec, RoutingRule
@@ -36,6 +37,8 @@ class Parts:
         self.weights = weights
         self.hidden = config.integer("hidden_size")
         self.heads = config.integer("num_attention_heads")
+        self.replica = weights.seat.replica
+        self.own_heads = self.replica.share(self.heads)
 
     @property
     def head_dim(self) -> int:
@@ -58,32 +61,52 @@ class Parts:
         kv_heads = self.config.integer("num_key_value_heads", default=self.heads)
         if self.heads % kv_heads:
             raise SetupError(f"config.json: {self.heads} heads cannot share {kv_heads} KV heads.")
+        own_kv = self.replica.heads(kv_heads)
+        shares = (self.heads, self.own_heads), (kv_heads, own_kv), (kv_heads, own_kv)
         qkv = [
-            self.weights.projection(f"{at}.{name}_proj", heads * dim, self.hidden)
-            for name, heads in (("q", self.heads), ("k", kv_heads), ("v", kv_heads))
+            rows_of(self.weights.projection(f"{at}.{n}_proj", heads * dim, self.hidden), own, dim)
+            for n, (heads, own) in zip("qkv", shares, strict=True)
         ]
         return GroupedAttention(
             qkv=self.weights.matrices([concatenated(qkv)]),
-            output=self.weights.linear(f"{at}.o_proj", self.hidden, self.heads * dim),
-            heads=self.heads,
-            cache=CacheSpec(kv_heads, 2 * dim),
+            output=self.weights.split_linear(f"{at}.o_proj", self.hidden, self.heads * dim),
+            heads=len(self.own_heads),
+            cache=CacheSpec(len(own_kv), 2 * dim),
             scale=scale or dim**-0.5,
         )
 
-    def _mlp_sources(self, at: str, width: int, names: MlpNames) -> tuple[Source, Source]:
-        gate, up = (self.weights.projection(f"{at}.{n}", width, self.hidden) for n in names[:2])
-        return concatenated([gate, up]), self.weights.projection(
-            f"{at}.{names[2]}", self.hidden, width
+    def mlp(self, at: str, width: int) -> MLP:
+        weights, share = self.weights, self.replica.share(width)
+        halves = (weights.projection(f"{at}.{name}", width, self.hidden) for name in MLP_NAMES[:2])
+        gate_up = concatenated([rows_of(half, share) for half in halves])
+        return MLP(
+            weights.matrices([gate_up], gated=True),
+            weights.split_linear(f"{at}.down_proj", self.hidden, width),
         )
 
-    def mlp(self, at: str, width: int) -> MLP:
-        gate_up, down = self._mlp_sources(at, width, MLP_NAMES)
-        return MLP(self.weights.matrices([gate_up], gated=True), self.weights.matrices([down]))
-
     def experts(self, at: str, count: int, width: int, names: MlpNames = MLP_NAMES) -> Experts:
-        sources = [self._mlp_sources(f"{at}.{expert}", width, names) for expert in range(count)]
-        gate_up, down = zip(*sources, strict=True)
-        return Experts(self.weights.matrices(gate_up, gated=True), self.weights.matrices(down))
+        def each(name: str, *shape: int) -> list[Source]:
+            return [self.weights.projection(f"{at}.{n}.{name}", *shape) for n in range(count)]
+
+        gates, ups = (each(name, width, self.hidden) for name in names[:2])
+        return self.experts_of(gates, ups, each(names[2], self.hidden, width))
+
+    def experts_of(
+        self, gates: Sequence[Source], ups: Sequence[Source], downs: Sequence[Source]
+    ) -> Experts:
+        weights, seat = self.weights, self.weights.seat
+        directory = Directory(seat, len(gates), weights.device)
+        kept = directory.experts_of(seat.group_number)
+        inner, outer = (seat.expert_group.share(each[0].shape[0]) for each in (gates, downs))
+        gate_up = [
+            concatenated([rows_of(half, inner) for half in halves])
+            for halves in zip(gates, ups, strict=True)
+        ]
+        return Experts(
+            weights.matrices(gate_up, gated=True, kept=kept),
+            weights.matrices([rows_of(down, outer) for down in downs], kept=kept),
+            directory,
+        )
 
     def router(
         self, at: str, experts: int, rule: RoutingRule, bias: Tensor | None = None
@@ -112,5 +135,5 @@ class Parts:
             rope=Rope.of(self.config, rotary_width or self.head_dim),
             layers=[layer(f"model.layers.{number}", number) for number in range(count)],
             norm=self.norm("model.norm"),
-            head=self.weights.linear(head, vocabulary, self.hidden),
+            head=self.weights.split_linear(head, vocabulary, self.hidden),
         )

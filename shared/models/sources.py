@@ -1,7 +1,7 @@
 """Tensors that have been checked but not read, and ways to rearrange them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -34,15 +34,29 @@ def concatenated(sources: Sequence[Source]) -> Source:
     )
 
 
-def per_head(source: Source, heads: int, rows: range, transposed: bool = False) -> list[Source]:
-    """Some rows of each head's share of a matrix. Read in order, they read the matrix once."""
+def rows_of(source: Source, rows: range, each: int = 1) -> Source:
+    """Some of a matrix's outputs, counted in runs of `each`."""
+    cut, read_int8 = slice(rows.start * each, rows.stop * each), source.read_int8
+    return replace(
+        source,
+        shape=(len(rows) * each, *source.shape[1:]),
+        read=lambda: source.read()[cut],
+        read_int8=read_int8 and (lambda: Int8Rows(*(part[cut] for part in read_int8()))),
+    )
+
+
+def per_head(
+    source: Source, heads: int, kept: range, rows: range, transposed: bool = False
+) -> list[Source]:
+    """Some rows of each head's share of a matrix. The `kept` ones, in order, read it once."""
     shape = (source.shape[1], len(rows)) if transposed else (len(rows), source.shape[1])
     unread: dict[int, Tensor] = {}
 
     def part(head: int) -> Source:
         def read() -> Tensor:
             if head not in unread:
-                unread.update(enumerate(source.read().unflatten(0, (heads, -1))))
+                whole = source.read().unflatten(0, (heads, -1))
+                unread.update({number: whole[number] for number in kept})
             matrix = unread.pop(head)[rows.start : rows.stop]
             return matrix.T if transposed else matrix
 

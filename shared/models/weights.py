@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from baton.shared.errors import SetupError
+from baton.shared.layers.linear import SplitLinear
 from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.packed_file import PackedWriter
 from baton.shared.models.quantized import Scheme
-from baton.shared.models.sources import Source
+from baton.shared.models.sources import Source, rows_of
 from baton.shared.ops.interface import Backend, Matrices, MatrixFormat
+from baton.shared.parallel.layout import Seat
 
 ALIGNMENT = 16  # Kernels work on whole vectors.
 # Inputs that share an int8 scale. Experts are most of the arithmetic, and attention's matrices
@@ -37,7 +39,8 @@ class Recipe:
 
 class Weights:
     """A model is built twice. The first time `packed` is None: every tensor's name and shape is
-    checked, `recipes` says how to pack it, and the model gets placeholders."""
+    checked, `recipes` says how to pack it, and the model gets placeholders. Either time it
+    asks only for the share of the rank in `seat`."""
 
     def __init__(
         self,
@@ -45,9 +48,12 @@ class Weights:
         scheme: Scheme,
         precision: Precision,
         backend: Backend,
+        seat: Seat,
         packed: Mapping[str, Tensor] | None = None,
     ) -> None:
         self.checkpoint = checkpoint
+        self.seat = seat
+        self.device = torch.device("cpu") if packed is None else backend.device
         self.recipes: dict[str, Recipe] = {}
         self._scheme = scheme
         self._precision = precision
@@ -58,7 +64,17 @@ class Weights:
         return self._plain(self.checkpoint.tensor(name, size), torch.float32)
 
     def table(self, name: str, rows: int, width: int) -> Tensor:
-        return self._plain(self.checkpoint.tensor(name, rows, width), self._precision.dtype)
+        """This rank's share of the columns."""
+        whole, share = self.checkpoint.tensor(name, rows, width), self.seat.replica.share(width)
+        source = replace(
+            whole, shape=(rows, len(share)), read=lambda: whole.read()[:, share.start : share.stop]
+        )
+        return self._plain(source, self._precision.dtype)
+
+    def split_linear(self, name: str, outputs: int, inputs: int) -> SplitLinear:
+        team = self.seat.replica
+        share = rows_of(self.projection(name, outputs, inputs), team.share(outputs))
+        return SplitLinear(self.matrices([share]), team, outputs)
 
     def linear(self, name: str, outputs: int, inputs: int, exact: bool = False) -> Matrices:
         return self.matrices([self.projection(name, outputs, inputs)], exact=exact)
@@ -67,12 +83,18 @@ class Weights:
         return self._scheme(self.checkpoint, name, outputs, inputs)
 
     def matrices(
-        self, sources: Sequence[Source], gated: bool = False, exact: bool = False
+        self,
+        sources: Sequence[Source],
+        gated: bool = False,
+        exact: bool = False,
+        kept: Sequence[int] | None = None,
     ) -> Matrices:
-        """An `exact` matrix stays in fp32 whatever the precision, as a router must."""
+        """An `exact` matrix stays in fp32 whatever the precision, as a router must. A rank may hold
+        only the `kept` ones of a stack, but their format is that of the whole."""
         form = self._format(sources, gated, exact)
         parts = ["data", "scales", "bias"][: 1 + (form.dtype == torch.int8) + (not form.rotated)]
         keys = [f"{sources[0].name}:{part}" for part in parts]
+        sources = sources if kept is None else [sources[number] for number in kept]
 
         def write(writer: PackedWriter) -> None:
             small: list[list[Tensor]] = []  # Scales and biases wait until the data is written.

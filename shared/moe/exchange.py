@@ -1,21 +1,107 @@
-"""Token movement: to the experts, and back to the tokens' owner."""
+"""Token movement on torch.distributed: to the experts, and back to the tokens' owner.
 
-from typing import Protocol
+The exchanges differ in how rows get to the experts. The way back is the same for all, because by
+then both ends know every size. csrc/exchange.cpp does the same within a host.
+"""
 
+from collections.abc import Callable, Sequence
+
+import torch
 from torch import Tensor
 
-from baton.shared.moe.experts import Experts
-from baton.shared.ops.interface import Ops
+from baton.shared.moe.directory import Directory
+from baton.shared.ops.movement import Products
+from baton.shared.parallel.group import Group
+
+# (group, rows, which ranks need each row, every rank's number of rows)
+#   -> the rows that came, and how many from each rank. A row that is all -1 is padding.
+Exchange = Callable[[Group, Tensor, Tensor, Sequence[int]], tuple[Tensor, Sequence[int]]]
 
 
-class Exchange(Protocol):
-    def round_trip(self, ops: Ops, x: Tensor, choices: Tensor, experts: Experts) -> Tensor:
-        """Each choice's output, [rows, chosen, hidden]. They come back unsummed, so that their
-        order of summation does not depend on where the experts are."""
+def all_gather(
+    group: Group, rows: Tensor, needed: Tensor, shares: Sequence[int]
+) -> tuple[Tensor, Sequence[int]]:
+    """Every row goes to every rank."""
+    return torch.cat(group.all_gather(rows, shares)), shares
 
 
-class LocalExchange:
-    """All experts are in this process, so nothing moves."""
+def high_throughput(
+    group: Group, rows: Tensor, needed: Tensor, shares: Sequence[int]
+) -> tuple[Tensor, Sequence[int]]:
+    """Counts first, and then each row once to each rank that needs it."""
+    sent, ones = needed.sum(1), [1] * len(shares)
+    received = group.all_to_all(sent, ones, ones).tolist()
+    return group.all_to_all(rows[needed.nonzero()[:, 1]], sent.tolist(), received), received
 
-    def round_trip(self, ops: Ops, x: Tensor, choices: Tensor, experts: Experts) -> Tensor:
-        return experts(ops, x, choices)
+
+def low_latency(
+    group: Group, rows: Tensor, needed: Tensor, shares: Sequence[int]
+) -> tuple[Tensor, Sequence[int]]:
+    """Each rank's buffer has a fixed place for every row, so no counts need to go first."""
+    buffers = torch.where(needed[..., None], rows, -1).flatten(0, 1)
+    return group.all_to_all(buffers, [len(rows)] * len(shares), shares), shares
+
+
+# In the order of `Exchange` in csrc/exchange.cpp.
+EXCHANGES: dict[str, Exchange] = {
+    each.__name__: each for each in (all_gather, high_throughput, low_latency)
+}
+
+
+def choose_exchange(ranks: int, tokens: int) -> str:
+    """From what all ranks know alike: how many share the experts, and all their tokens in this
+    step. docs/parallel.md has the measurements."""
+    if tokens <= 64:
+        return "low_latency"
+    return "all_gather" if ranks <= 2 else "high_throughput"
+
+
+class Trip:
+    """One layer's exchange in one step. Making it sends the rows out."""
+
+    def __init__(
+        self,
+        group: Group,
+        exchange: str,
+        shares: Sequence[int],
+        x: Tensor,
+        choices: Tensor,
+        directory: Directory,
+    ) -> None:
+        seat, size, self._hidden = directory.seat, directory.slots_a_group, x.shape[1]
+        self._group, self._seat = group, seat
+        slots = _assign_slots(choices, directory)
+        self._groups = slots // size  # [rows, chosen]
+        ranks = torch.arange(len(shares), device=x.device)
+        needed = (self._groups == ranks[:, None, None] // seat.layout.etp).any(2)
+        rows = torch.cat((x.view(torch.int32), slots), dim=1)  # One message, bit for bit.
+        rows, counts = EXCHANGES[exchange](group, rows, needed, shares)
+        arrived, slots = rows[:, : self._hidden].view(x.dtype), rows[:, self._hidden :]
+        here = slots // size == seat.group_number
+        sources = here.nonzero()[:, :1]
+        self.products = Products(arrived, slots[here][:, None] % size, sources.int())
+        owners = ranks.repeat_interleave(ranks.new_tensor(counts))[sources[:, 0]]
+        self._owed: list[int] = owners.bincount(minlength=len(shares)).tolist()
+
+    def back(self, results: Tensor) -> Tensor:
+        """[rows, chosen, hidden] for this rank's own rows."""
+        groups, columns = self._groups.flatten(), self._seat.expert_group.shares(self._hidden)
+        places = groups.argsort(stable=True).split(
+            groups.bincount(minlength=self._seat.layout.ep).tolist()
+        )
+        blocks = [(rows, part) for rows in places for part in columns]  # one from each rank
+        sizes = [len(rows) * len(part) for rows, part in blocks]
+        sent = [count * results.shape[-1] for count in self._owed]
+        values = self._group.all_to_all(results.flatten(), sent, sizes).split(sizes)
+        out = results.new_empty(len(groups), self._hidden)
+        for (rows, part), block in zip(blocks, values, strict=True):
+            out[rows, part.start : part.stop] = block.view(len(rows), len(part))
+        return out.view(*self._groups.shape, self._hidden)
+
+
+def _assign_slots(choices: Tensor, directory: Directory) -> Tensor:
+    """Rows take an expert's copies in turn."""
+    directory.loads += choices.flatten().bincount(minlength=len(directory.loads))
+    copies = directory.copies[choices]
+    turns = torch.arange(len(choices), device=choices.device) + directory.seat.rank
+    return copies.gather(2, 1 + turns[:, None, None] % copies[..., :1])[..., 0]

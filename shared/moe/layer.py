@@ -1,11 +1,10 @@
 """The mixture-of-experts layer: route, exchange, combine."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from baton.shared.layers.mlp import MLP
-from baton.shared.moe.exchange import Exchange, LocalExchange
 from baton.shared.moe.experts import Experts
 from baton.shared.moe.routing import Router
 from baton.shared.ops.interface import Ops
@@ -16,11 +15,20 @@ class MoE:
     router: Router
     experts: Experts
     shared: MLP | None = None  # sees every token, with no routing weight
-    exchange: Exchange = field(default_factory=LocalExchange)
 
     def __call__(self, ops: Ops, x: Tensor, scale: float, residual: Tensor) -> Tensor:
-        routing = self.router(ops, x)
-        outputs = self.exchange.round_trip(ops, x, routing.choices, self.experts)
+        """A replica's ranks all have the same rows, so each takes only a share to the experts."""
         if self.shared:
             residual = self.shared(ops, x, scale, residual)
-        return ops.combine(outputs, routing.weights, scale, residual)
+        replica = self.experts.directory.seat.replica
+        x, residual = ops.move.own_rows(x, replica), ops.move.own_rows(residual, replica)
+        routing = self.router(ops, x)
+        outputs = self._outputs(ops, x, routing.choices)
+        return ops.move.gather_rows(ops.combine(outputs, routing.weights, scale, residual), replica)
+
+    def _outputs(self, ops: Ops, x: Tensor, choices: Tensor) -> Tensor:
+        """They come back unsummed, so their order of summation is the same wherever they ran."""
+        directory = self.experts.directory
+        if directory.seat.everyone.size == 1:
+            return self.experts(ops, x, choices)
+        return ops.move.round_trip(x, choices, directory, lambda work: self.experts(ops, *work))

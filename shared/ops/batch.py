@@ -35,6 +35,17 @@ class Batch:
     streams: int = 0  # how many sequences, from the first, are past their prompts
     indexers: Indexers | None = None
     hidden: Tensor | None = None  # [rows, width], for programs that start from hidden states
+    # What the ranks have agreed: how many rows and output rows each takes to the experts, and how.
+    shares: "array[int]" = field(default_factory=_ints)
+    output_shares: "array[int]" = field(default_factory=_ints)
+    exchange: str = "all_gather"
+
+    @classmethod
+    def of_states(cls, hidden: Tensor) -> "Batch":
+        """For a program that needs rows and no cache."""
+        batch = cls(block_size=len(hidden), hidden=hidden)
+        batch.add([0] * len(hidden), start=0, blocks=[0], outputs=len(hidden))
+        return batch
 
     def add(self, tokens: Sequence[int], start: int, blocks: Sequence[int], outputs: int) -> None:
         """Adds a sequence's tokens from position `start`. The last `outputs` of them get logits."""
@@ -52,7 +63,9 @@ class Batch:
         """An empty batch for the same cache."""
         return Batch(self.block_size, streams=streams, indexers=self.indexers, hidden=hidden)
 
-    def select_keys(self, top_keys: TopKeys, q: Tensor, weights: Tensor) -> Tensor:
+    def select_keys(self, top_keys: TopKeys, q: Tensor, weights: Tensor, picks: int) -> Tensor:
+        if not self.tokens:  # An idle replica still runs the step, for the sake of its experts.
+            return q.new_empty(0, picks, dtype=torch.int32)
         assert self.indexers is not None
         limits = torch.frombuffer(self.positions, dtype=torch.int32).to(q.device) + 1
         lengths = [end - start for start, end in itertools.pairwise(self.row_starts)]

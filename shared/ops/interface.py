@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from baton.shared.ops.batch import Batch
+from baton.shared.ops.movement import Movement
+from baton.shared.parallel.network import ALONE, Network
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,8 @@ class Ops(ABC):
     pass may take views of tensors, but must leave all arithmetic and all row counts to these.
     """
 
+    move: Movement
+
     @abstractmethod
     def embed(self, table: Tensor, scale: float) -> Tensor:
         """The batch's tokens' rows of `table`."""
@@ -135,8 +139,11 @@ class Ops(ABC):
         x as [rows, heads, inputs], each head has its own matrix."""
 
     @abstractmethod
-    def grouped_linear(self, x: Tensor, weights: Matrices, choices: Tensor) -> Tensor:
-        """[rows, chosen, outputs] from x as [rows, inputs] or [rows, chosen, inputs]."""
+    def grouped_linear(
+        self, x: Tensor, weights: Matrices, choices: Tensor, sources: Tensor | None = None
+    ) -> Tensor:
+        """[rows, chosen, outputs] from x as [rows, inputs] or [rows, chosen, inputs]. With
+        `sources`, [rows, 1] and ascending, each row takes that row of x."""
 
     @abstractmethod
     def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
@@ -184,6 +191,7 @@ Program = Callable[[Batch], Tensor]
 class Backend(ABC):
     name: str
     layout: str  # Back ends with the same layout share packed weights.
+    shares_memory: bool  # Whether ranks on one host can do without torch.distributed.
     device: torch.device
 
     @abstractmethod
@@ -198,7 +206,11 @@ class Backend(ABC):
 
     @abstractmethod
     def prepare(
-        self, forward: Forward, caches: Mapping[CacheSpec, Cache], max_rows: int
+        self,
+        forward: Forward,
+        caches: Mapping[CacheSpec, Cache],
+        max_rows: int,
+        network: Network = ALONE,
     ) -> Program:
         """Makes `forward` callable on batches. A result is valid until the next call."""
 

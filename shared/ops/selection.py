@@ -19,7 +19,8 @@ def select_backend(device: str, kernels: str) -> Backend:
             raise SetupError(f"--kernels {kernels} runs on the CPU only. Drop it or --device cuda.")
         if not torch.cuda.is_available():
             raise SetupError("--device cuda needs a GPU and a CUDA build of torch; one is missing.")
-    if device == "cuda" or kernels == "torch":
+        return TorchBackend(torch.device("cuda", torch.cuda.current_device()))
+    if kernels == "torch":
         return TorchBackend(torch.device(device))
     usable = usable_instruction_sets()
     if kernels == "auto" and not usable:

@@ -124,13 +124,16 @@ class WorkerApi:
         return json_response({"prompt": await self.prompts.text(request.tokens)})
 
     async def _models(self, http: web.Request, created: int) -> web.Response:
+        await self._health(http)  # The router probes this route.
         card = {"object": "model", "created": created, "owned_by": "baton"}
         card |= {"root": self.served.root, "max_model_len": self.engine.max_model_len}
         data = [{"id": name} | card for name in self.served.names]
         return json_response({"object": "list", "data": data})
 
     async def _health(self, http: web.Request) -> web.Response:
-        return web.Response()  # A worker whose engine fails exits.
+        if self.engine.failure:
+            raise self.engine.failure
+        return web.Response()
 
     async def _metrics(self, http: web.Request) -> web.Response:
         body = generate_latest(self.engine.metrics.registry)

@@ -1,31 +1,28 @@
 """Plugs the roles' policies into an engine. Any worker may have to serve a request alone, so each
 gets both roles' policies."""
 
-from collections.abc import Callable
 from functools import partial
 
 from baton.decode.indexer import padded_indexer
 from baton.decode.mtp import MtpDrafter
 from baton.decode.ngram import NgramDrafter
 from baton.prefill.indexer import FlatIndexer
-from baton.shared.engine.runner import Drafter, Policy
-from baton.shared.models.loader import Model
+from baton.shared.engine.runner import Drafter, DraftPrograms, Policy
 from baton.shared.ops.indexing import Indexers
-from baton.shared.ops.interface import Forward, Program
 from baton.shared.options import Speculation
 
 INDEXERS = Indexers(streams=padded_indexer, prompts=FlatIndexer())
+GPU_MEMORY_ADVICE = "The GPU has too little free memory. Lower --gpu-memory-utilization."
 
 
 def policy(speculation: Speculation | None = None) -> Policy:
     return Policy(INDEXERS, partial(_drafter, speculation) if speculation else None)
 
 
-def _drafter(options: Speculation, model: Model, prepare: Callable[[Forward], Program]) -> Drafter:
+def _drafter(options: Speculation, programs: DraftPrograms | None) -> Drafter:
     if options.method == "ngram":
         shortest = options.lookup_min or min(4, options.lookup_max or 4)
         longest = options.lookup_max or max(shortest, 2 * options.tokens)
         return NgramDrafter(options.tokens, shortest, longest)
-    decoder = model.decoder
-    layer, head = prepare(decoder.draft_hidden), prepare(decoder.logits_of_hidden)
-    return MtpDrafter(options.tokens, model.backend, layer, head)
+    assert programs is not None
+    return MtpDrafter(options.tokens, *programs)

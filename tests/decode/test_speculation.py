@@ -116,14 +116,12 @@ async def test_draft_logits_equal_transformers_after_chunks_cache_hits_and_rejec
 ):
     seen = []
 
-    def recording(model, prepare):
-        head = prepare(model.decoder.logits_of_hidden)
-
+    def recording(programs):
         def record(batch):
-            seen.append(head(batch).clone())
+            seen.append(programs.head(batch).clone())
             return seen[-1]
 
-        return MtpDrafter(2, model.backend, prepare(model.decoder.draft_hidden), record)
+        return MtpDrafter(2, programs.backend, programs.layer, record)
 
     settings = {"mtp": True, "tokens": 23, "block_size": 16, "kernels": kernels}
     local = LocalEngine(tiny_of(arch), make_drafter=recording, **settings)

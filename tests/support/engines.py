@@ -8,6 +8,7 @@ from baton.shared.engine.engine import Engine
 from baton.shared.engine.job import Job
 from baton.shared.engine.metrics import Metrics
 from baton.shared.engine.runner import Policy
+from baton.shared.engine.startup import start_alone
 from baton.shared.models.loader import ModelPlan
 from baton.shared.options import CacheOptions, ModelOptions, StepLimits
 from baton.shared.text.tokenizer import Tokenizer
@@ -25,7 +26,9 @@ class LocalEngine:
         roles = Policy(INDEXERS, make_drafter) if make_drafter else policy(speculation)
         plan = ModelPlan(take(ModelOptions, str(model)))
         self.tokenizer = Tokenizer(plan.checkpoint.folder)
-        self.engine = Engine(plan, take(CacheOptions), take(StepLimits), Metrics("test"), roles)
+        cache, limits = take(CacheOptions), take(StepLimits)
+        crew = start_alone(plan, cache, limits.tokens, roles)
+        self.engine = Engine(crew, cache, limits, Metrics("test"))
         assert not settings
 
     def metric(self, name):
@@ -40,7 +43,7 @@ class LocalEngine:
                 await stack.enter_context(job).compute_here()
             while await self.engine.step():
                 pass
-            assert self.engine.scheduler.pool.usage == 0
+            assert self.metric("vllm:kv_cache_usage_perc") == 0
             return [[output.sampled async for output in job] for job in jobs]
 
     async def one_by_one(self, requests):

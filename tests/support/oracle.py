@@ -38,10 +38,12 @@ def assert_sampled_greedily(oracle, prompt, answer, tolerance=1e-3):
 
 def divergences(local, oracle, tokens):
     """KL from the oracle at each position of `tokens`."""
-    model, size = local.engine.model, local.engine.scheduler.pool.block_size
+    model, size = local.engine.model, local.engine.crew.size.block_size
     batch = Batch(size, indexers=INDEXERS)
     batch.add(tokens, 0, range(len(tokens) // size + 1), outputs=len(tokens))
-    program = model.backend.prepare(model.decoder.logits, local.engine.store.caches, len(tokens))
+    program = model.backend.prepare(
+        model.decoder.logits, local.engine.crew.own.store.caches, len(tokens)
+    )
     got = program(batch).log_softmax(-1).cpu()
     expected = expected_logprobs(oracle, tokens[:1], [*tokens[1:], 0])
     return (expected.exp() * (expected - got)).sum(-1)

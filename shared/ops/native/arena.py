@@ -10,7 +10,7 @@ from torch import Tensor
 
 from baton.shared.ops.memory import lazy_memory
 
-VECTOR = 16  # Kernels store whole vectors of up to this many values.
+VECTOR = 16  # Kernels load and store whole vectors of up to this many values.
 
 
 class Arena:
@@ -21,16 +21,16 @@ class Arena:
         self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
         self._by_address: dict[int, mmap.mmap] = {}
 
-    def new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        padded = (self._rows, *shape[:-1], math.ceil(shape[-1] / VECTOR) * VECTOR)
-        size = math.prod(padded) * dtype.itemsize
+    def new(self, *shape: int, dtype: torch.dtype = torch.float32, rows: int = 0) -> Tensor:
+        padded = (rows or self._rows, *shape[:-1], math.ceil(shape[-1] / VECTOR) * VECTOR)
+        size = (math.prod(padded) + VECTOR) * dtype.itemsize  # A slice may start at any column.
         free = self._free[size]
         memory = free.pop() if free else lazy_memory(size)
         loan = memoryview(memory)  # The tensor and all its views keep this alive.
         weakref.finalize(loan, free.append, memory)
         flat = torch.frombuffer(loan, dtype=dtype)
         self._by_address[flat.data_ptr()] = memory
-        return flat.view(padded)[..., : shape[-1]]
+        return flat[:-VECTOR].view(padded)[..., : shape[-1]]
 
     def unclaimed(self, tensor: Tensor) -> Tensor:
         """The same view, but one that does not keep its buffer from being handed out again."""

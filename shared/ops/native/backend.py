@@ -19,35 +19,30 @@ from baton.shared.ops.interface import (
 from baton.shared.ops.native import packing
 from baton.shared.ops.native.arena import Arena
 from baton.shared.ops.native.cache import NativeCache
-from baton.shared.ops.native.library import Calls, Library, Step
+from baton.shared.ops.native.library import Library
 from baton.shared.ops.native.recorder import Recorder
+from baton.shared.ops.native.tape import Tape
 from baton.shared.ops.row_cache import RowCache
+from baton.shared.parallel.network import ALONE, Network
 
 
 class Replay:
     def __init__(
-        self, library: Library, forward: Forward, caches: Mapping[CacheSpec, Cache], max_rows: int
+        self, tape: Tape, forward: Forward, caches: Mapping[CacheSpec, Cache], network: Network
     ) -> None:
-        arena = Arena(max_rows)
-        self._owners = forward, caches, arena  # of the memory that the calls point to
-        recorder = Recorder(library, arena, caches)
-        self._result = forward(recorder)
-        self._segments = recorder.segments
+        self._owners = forward, caches, network  # of the memory that the calls point to
+        self._tape = tape
+        self._result = forward(Recorder(tape, caches, network))
 
     def __call__(self, batch: Batch) -> Tensor:
         if len(batch.tokens) > len(self._result):
             raise ValueError(f"{len(batch.tokens)} rows in a program for {len(self._result)}")
-        step = Step.of(batch)
-        for segment in self._segments:
-            if isinstance(segment, Calls):
-                segment.run(step)
-            else:
-                segment(batch)
-        return self._result[: step.rows]
+        return self._result[: self._tape.play(batch)]
 
 
 class NativeBackend(Backend):
     layout = "tiled"
+    shares_memory = True
     device = torch.device("cpu")
 
     def __init__(self, instruction_set: str) -> None:
@@ -67,9 +62,13 @@ class NativeBackend(Backend):
         return NativeCache(self._library, spec, slots, dtype)
 
     def prepare(
-        self, forward: Forward, caches: Mapping[CacheSpec, Cache], max_rows: int
+        self,
+        forward: Forward,
+        caches: Mapping[CacheSpec, Cache],
+        max_rows: int,
+        network: Network = ALONE,
     ) -> Program:
-        return Replay(self._library, forward, caches, max_rows)
+        return Replay(Tape(self._library, Arena(max_rows)), forward, caches, network)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         tokens = torch.empty(len(draws), 1, dtype=torch.int32)

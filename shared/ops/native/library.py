@@ -9,11 +9,22 @@ from ctypes import c_bool, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t
 import torch
 from torch import Tensor
 
+from baton.shared.moe.exchange import EXCHANGES
 from baton.shared.ops.batch import Batch
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # best first
 _TYPES = (torch.float32, torch.bfloat16, torch.int8, torch.uint8, torch.int32, torch.float64)
-_ARRAYS = ("tokens", "positions", "slots", "row_starts", "block_starts", "blocks", "output_rows")
+_ARRAYS: tuple[str, ...] = (
+    "tokens",
+    "positions",
+    "slots",
+    "row_starts",
+    "block_starts",
+    "blocks",
+    "output_rows",
+)
+_ARRAYS += ("shares", "output_shares")
+_EXCHANGES = list(EXCHANGES)
 
 Value = Tensor | float | None
 
@@ -29,7 +40,7 @@ class _Argument(ctypes.Structure):
 
 class Step(ctypes.Structure):
     _fields_ = (
-        *((name, c_int32) for name in ("rows", "sequences", "outputs", "block_size")),
+        *((name, c_int32) for name in ("rows", "sequences", "outputs", "block_size", "exchange")),
         *((name, c_void_p) for name in _ARRAYS),
     )
 
@@ -37,7 +48,7 @@ class Step(ctypes.Structure):
     def of(cls, batch: Batch) -> "Step":
         counts = len(batch.tokens), len(batch.block_starts), len(batch.output_rows)
         addresses = (getattr(batch, name).buffer_info()[0] for name in _ARRAYS)
-        return cls(*counts, batch.block_size, *addresses)
+        return cls(*counts, batch.block_size, _EXCHANGES.index(batch.exchange), *addresses)
 
 
 def _argument(value: Value) -> _Argument:

@@ -1,6 +1,6 @@
 """Records a forward pass as native calls, so that a step costs one call from Python."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -9,11 +9,10 @@ from torch import Tensor
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.indexing import IndexQueries
 from baton.shared.ops.interface import Cache, CacheSpec, Matrices, Ops, Routing, RoutingRule
-from baton.shared.ops.native.arena import Arena
-from baton.shared.ops.native.library import Calls, Library, Step, Value
-
-# A run of native calls, or Python that must see the batch itself.
-Segment = Calls | Callable[[Batch], object]
+from baton.shared.ops.native.library import Library, Step
+from baton.shared.ops.native.movement import RecordedMovement
+from baton.shared.ops.native.tape import Tape
+from baton.shared.parallel.network import Network
 
 
 def top_keys(
@@ -36,29 +35,14 @@ def top_keys(
 
 
 class Recorder(Ops):
-    def __init__(self, library: Library, arena: Arena, caches: Mapping[CacheSpec, Cache]) -> None:
-        self.segments: list[Segment] = []
-        self._library = library
-        self._arena = arena
-        self._new = arena.new
+    move: RecordedMovement
+
+    def __init__(self, tape: Tape, caches: Mapping[CacheSpec, Cache], network: Network) -> None:
+        self.move = RecordedMovement(tape, network)
+        self._tape = tape
+        self._add = tape.add
+        self._new = tape.arena.new
         self._caches = caches
-
-    def _add(self, kernel: str, *values: Value) -> None:
-        calls = self.segments[-1] if self.segments else None
-        if not isinstance(calls, Calls):
-            self.segments.append(calls := self._library.new_calls())
-        calls.add(kernel, *values)
-
-    def _add_python(self, compute: Callable[..., Tensor], out: Tensor, *inputs: Tensor) -> Tensor:
-        """At each step, `out` gets compute(batch, *inputs)."""
-        buffers = [self._arena.unclaimed(tensor) for tensor in (out, *inputs)]
-
-        def run(batch: Batch) -> None:
-            result, *arguments = (buffer[: len(batch.tokens)] for buffer in buffers)
-            result.copy_(compute(batch, *arguments))
-
-        self.segments.append(run)
-        return out
 
     def _storage(self, spec: CacheSpec) -> Tensor:
         return self._caches[spec].storage
@@ -69,7 +53,9 @@ class Recorder(Ops):
         return out
 
     def hidden(self, width: int) -> Tensor:
-        return self._add_python(lambda batch: batch.hidden, self._new(width))
+        out = self._new(width)
+        self._tape.add_python(lambda batch: [batch.hidden], [out])
+        return out
 
     def norm(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool
@@ -87,17 +73,19 @@ class Recorder(Ops):
         self, x: Tensor, weight: Matrices, scale: float = 1.0, residual: Tensor | None = None
     ) -> Tensor:
         out = self._new(*x.shape[1:-1], weight.format.outputs)
-        return self._matmul(x, weight, None, scale, residual, out)
+        return self._matmul(x, weight, (None, None), scale, residual, out)
 
-    def grouped_linear(self, x: Tensor, weights: Matrices, choices: Tensor) -> Tensor:
-        out = self._new(choices.shape[1], weights.format.outputs)
-        return self._matmul(x, weights, choices, 1.0, None, out)
+    def grouped_linear(
+        self, x: Tensor, weights: Matrices, choices: Tensor, sources: Tensor | None = None
+    ) -> Tensor:
+        out = self._new(choices.shape[1], weights.format.outputs, rows=len(choices))
+        return self._matmul(x, weights, (choices, sources), 1.0, None, out)
 
     def _matmul(
         self,
         x: Tensor,
         weights: Matrices,
-        choices: Tensor | None,
+        grouping: tuple[Tensor | None, Tensor | None],
         scale: float,
         residual: Tensor | None,
         out: Tensor,
@@ -109,7 +97,7 @@ class Recorder(Ops):
             "matmul",
             x,
             *packed,
-            choices,
+            *grouping,
             form.group,
             form.rotated,
             form.gated,
@@ -137,12 +125,15 @@ class Recorder(Ops):
         self._add("append_rows", x, self._storage(cache))
 
     def select_keys(self, q: Tensor, weights: Tensor, cache: CacheSpec, picks: int) -> Tensor:
-        library, storage = self._library, self._storage(cache)
+        library, storage = self._tape.library, self._storage(cache)
 
-        def select(batch: Batch, q: Tensor, weights: Tensor) -> Tensor:
-            return batch.select_keys(partial(top_keys, library, batch, storage, picks), q, weights)
+        def select(batch: Batch, q: Tensor, weights: Tensor) -> list[Tensor]:
+            best = partial(top_keys, library, batch, storage, picks)
+            return [batch.select_keys(best, q, weights, picks)]
 
-        return self._add_python(select, self._new(picks, dtype=torch.int32), q, weights)
+        out = self._new(picks, dtype=torch.int32)
+        self._tape.add_python(select, [out], q, weights)
+        return out
 
     def latent_attention(
         self, q: Tensor, cache: CacheSpec, width: int, scale: float, selection: Tensor | None
@@ -164,4 +155,5 @@ class Recorder(Ops):
     def keep_outputs(self, x: Tensor) -> Tensor:
         out = self._new(x.shape[1])
         self._add("keep_outputs", x, out)
+        self.move.outputs_only = True
         return out

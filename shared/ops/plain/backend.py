@@ -19,11 +19,13 @@ from baton.shared.ops.interface import (
 from baton.shared.ops.plain.ops import TorchOps, ranked
 from baton.shared.ops.plain.quantize import quantize
 from baton.shared.ops.row_cache import RowCache
+from baton.shared.parallel.network import ALONE, Network
 
 
 class TorchBackend(Backend):
     name = "torch"
     layout = "plain"
+    shares_memory = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -42,10 +44,14 @@ class TorchBackend(Backend):
         return RowCache(spec, slots, dtype, self.device)
 
     def prepare(
-        self, forward: Forward, caches: Mapping[CacheSpec, Cache], max_rows: int
+        self,
+        forward: Forward,
+        caches: Mapping[CacheSpec, Cache],
+        max_rows: int,
+        network: Network = ALONE,
     ) -> Program:
         def run(batch: Batch) -> Tensor:
-            return forward(TorchOps(batch, caches, self.device))
+            return forward(TorchOps(batch, caches, self.device, network))
 
         return run
 

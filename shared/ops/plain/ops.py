@@ -10,7 +10,9 @@ from torch.nn import functional
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.indexing import IndexQueries
 from baton.shared.ops.interface import Cache, CacheSpec, Matrices, Ops, Routing, RoutingRule
+from baton.shared.ops.plain.movement import TorchMovement
 from baton.shared.ops.plain.quantize import dequantize, quantize
+from baton.shared.parallel.network import Network
 
 
 def ranked(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -35,9 +37,16 @@ def _multiply(x: Tensor, weights: Matrices, index: int) -> Tensor:
 
 
 class TorchOps(Ops):
+    move: TorchMovement
+
     def __init__(
-        self, batch: Batch, caches: Mapping[CacheSpec, Cache], device: torch.device
+        self,
+        batch: Batch,
+        caches: Mapping[CacheSpec, Cache],
+        device: torch.device,
+        network: Network,
     ) -> None:
+        self.move = TorchMovement(network, batch.exchange, batch.shares)
         self._batch = batch
         self._caches = caches
         self._device = device
@@ -88,7 +97,10 @@ class TorchOps(Ops):
             y = _multiply(x, weight, 0) * scale
         return y if residual is None else residual + y
 
-    def grouped_linear(self, x: Tensor, weights: Matrices, choices: Tensor) -> Tensor:
+    def grouped_linear(
+        self, x: Tensor, weights: Matrices, choices: Tensor, sources: Tensor | None = None
+    ) -> Tensor:
+        x = x if sources is None else x[sources[:, 0]]
         out = x.new_empty(choices.numel(), weights.format.outputs)
         inputs, sharing = x.flatten(0, -2), choices.shape[1] if x.ndim == 2 else 1
         flat = choices.flatten()
@@ -136,7 +148,7 @@ class TorchOps(Ops):
                 out[i, :, : best.shape[1]] = best.masked_fill(best >= limits, -1)
             return out
 
-        return self._batch.select_keys(top_keys, q, weights)
+        return self._batch.select_keys(top_keys, q, weights, picks)
 
     def latent_attention(
         self, q: Tensor, cache: CacheSpec, width: int, scale: float, selection: Tensor | None
@@ -169,4 +181,5 @@ class TorchOps(Ops):
         return residual + (x * weights[..., None]).sum(1) * scale
 
     def keep_outputs(self, x: Tensor) -> Tensor:
+        self.move.shares = self._batch.output_shares
         return x[self._indices(self._batch.output_rows.tolist())]

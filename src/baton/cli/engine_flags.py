@@ -8,11 +8,12 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from baton.cli import parsing
+from baton.cli import parallel_flags, parsing
 from baton.shared.errors import SetupError
 from baton.shared.options import (
     CacheOptions,
     ModelOptions,
+    ParallelOptions,
     PromptOptions,
     Speculation,
     StepLimits,
@@ -52,12 +53,14 @@ class WorkerOptions:
     prompts: PromptOptions
     transfer: TransferOptions | None
     speculation: Speculation | None
+    parallel: ParallelOptions
 
 
 def define(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="a hub id or a folder")
     _define_model(parser)
     _define_scheduling(parser)
+    parallel_flags.define(parser)
     add = parser.add_argument_group("accepted for vLLM's sake").add_argument
     add("--trust-remote-code", action="store_true", help="no remote code is ever run")
     add("--enforce-eager", action="store_true", help="nothing is ever compiled at run time")
@@ -77,7 +80,11 @@ def _define_model(parser: argparse.ArgumentParser) -> None:
     add("--quantization", "-q", choices=["w8a8"], help="quantise to int8 at load")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--kernels", choices=["auto", "avx512", "avx2", "portable", "torch"], default="auto")
-    add("--threads", type=parsing.bounded(int, 1, 4096), help="(default: every usable core)")
+    add(
+        "--threads",
+        type=parsing.bounded(int, 1, 4096),
+        help="for each rank (default: its share of the cores)",
+    )
     add("--chat-template", help="a file or a Jinja template, in place of the model's")
     add("--tokenizer-mode", choices=["auto", "deepseek_v32"], default="auto")
     add("--seed", type=int, help="makes requests without a seed repeatable from launch to launch")
@@ -145,6 +152,7 @@ def worker_options(given: argparse.Namespace) -> WorkerOptions:
         prompts=PromptOptions(given.chat_template, given.seed, given.tokenizer_mode),
         transfer=_transfer_options(given.kv_transfer_config),
         speculation=speculation,
+        parallel=parallel_flags.parallel_options(given),
     )
 
 
@@ -174,6 +182,7 @@ def _transfer_options(given: object) -> TransferOptions | None:
 
 def log_mappings(given: argparse.Namespace) -> None:
     """One line for each flag that names something which Baton has its own counterpart of."""
+    parallel_flags.log_mappings(given)
     if (given.kv_transfer_config or {}).get("kv_connector") == "NixlConnector":
         log.info("NixlConnector maps to the ZeroMQ connector")
     if given.gpu_memory_utilization and given.device == "cpu":

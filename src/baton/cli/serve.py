@@ -1,8 +1,8 @@
 """`baton serve`: one worker."""
 
 import argparse
-import asyncio
 import logging
+import os
 
 from baton.cli import engine_flags, server_flags
 
@@ -16,10 +16,15 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """The late imports load torch, which the other commands do without."""
     options = engine_flags.worker_options(arguments)
+    if options.parallel.launcher == "external_launcher" and os.environ.get("RANK", "0") != "0":
+        from baton.cli.ranks import follow_external_leader
+
+        return follow_external_leader(options)
     listener = server_flags.listener(arguments)  # before the slow part, to fail early
     engine_flags.log_mappings(arguments)
     log.info("Loading %s", options.model.model)
-    from baton.cli.worker import Worker  # This loads torch, which the other commands do without.
+    from baton.cli.worker import run_worker
 
-    asyncio.run(Worker(options).serve(listener, server_flags.http_options(arguments)))
+    run_worker(options, listener, server_flags.http_options(arguments))

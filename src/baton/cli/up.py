@@ -52,7 +52,10 @@ def _worker_words(arguments: argparse.Namespace, role: Role) -> list[str]:
 def _checked(words: list[str], role: Role) -> engine_flags.WorkerOptions:
     parser = parsing.Parser(prog=f"baton up --{role}-args")
     engine_flags.define(parser)
-    return engine_flags.worker_options(parser.parse_args(words))
+    options = engine_flags.worker_options(parser.parse_args(words))
+    if options.parallel.launcher == "external_launcher":
+        raise SetupError("external_launcher starts one worker's ranks. Use it with baton serve.")
+    return options
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -24,7 +24,7 @@ def test_a_quantised_checkpoint_agrees_with_its_dequantised_weights(
     assert divergences(local, load_oracle(twin), random_tokens(128)).mean() < 0.01
 
     layer = local.engine.model.decoder.layers[-1]
-    for matrices in (layer.feed_forward.experts.gate_up, layer.attention.output):
+    for matrices in (layer.feed_forward.experts.gate_up, layer.attention.output.share):
         weights = len(matrices.data) * matrices.format.outputs * matrices.format.inputs
         held = matrices.data.nbytes + matrices.scales.nbytes
         assert held <= 1.07 * weights * (1 + matrices.format.gated)

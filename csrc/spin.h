@@ -1,0 +1,23 @@
+// A short wait that keeps the core.
+#pragma once
+
+#include <chrono>
+
+namespace baton {
+
+// False if `limit` passes first.
+template <class Done>
+bool spin_until(std::chrono::microseconds limit, Done done) {
+  auto deadline = std::chrono::steady_clock::now() + limit;
+  while (std::chrono::steady_clock::now() < deadline) {
+    for (int i = 0; i < 16; ++i) {
+      if (done()) return true;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#endif
+    }
+  }
+  return false;
+}
+
+}  // namespace baton

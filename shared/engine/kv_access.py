@@ -1,0 +1,55 @@
+"""The roles' way to the contents of blocks, on whichever ranks those are."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+from baton.shared.engine.crew import Crew
+from baton.shared.kv.pool import BlockTable
+from baton.shared.kv.spread import SpreadStore
+from baton.shared.kv.store import cache_format, token_bytes
+from baton.shared.ops.batch import slots_of
+
+T = TypeVar("T")
+
+
+class KVAccess:
+    def __init__(self, crew: Crew, release: Callable[[BlockTable], None]) -> None:
+        self._store = store = crew.own.store
+        self.token_bytes = token_bytes(crew.caches, store.dtype)
+        self.format = cache_format(crew.caches, store.dtype)
+        self._crew = crew
+        self._release = release
+        self._thread = ThreadPoolExecutor(1, "kv")
+        followers = crew.followers
+        self._spread = followers and SpreadStore(store, crew.caches, crew.layout, followers.kv)
+
+    async def read(self, table: BlockTable, start: int, end: int) -> bytearray:
+        slots = slots_of(table.blocks, table.block_size, start, end)
+        if not self._spread:
+            return self._store.read(slots)
+        work = partial(self._spread.read, table.replica, slots)
+        return await self._holding(table.share(start, end), work)
+
+    async def write(self, table: BlockTable, start: int, end: int, data: memoryview) -> None:
+        slots = slots_of(table.blocks, table.block_size, start, end)
+        if not self._spread:
+            return self._store.write(slots, data)
+        work = partial(self._spread.write, table.replica, slots, data)
+        return await self._holding(table.share(start, end), work)
+
+    async def _holding(self, blocks: BlockTable, work: Callable[[], T]) -> T:
+        """Ranks finish what they were asked even if the request ends, so the hold outlasts it."""
+
+        def guarded() -> T:
+            with self._crew.guard():
+                return work()
+
+        done = asyncio.get_running_loop().run_in_executor(self._thread, guarded)
+        done.add_done_callback(lambda _: self._release(blocks))
+        return await asyncio.shield(done)
+
+    def close(self) -> None:
+        self._thread.shutdown()

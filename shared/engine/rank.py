@@ -1,0 +1,39 @@
+"""One process's share of a worker: its weights, its KV storage and its part in each step."""
+
+from collections.abc import Sequence
+
+import torch
+
+from baton.shared.engine.orders import Report
+from baton.shared.engine.plan import StepPlan
+from baton.shared.engine.runner import Policy, Runner
+from baton.shared.kv.store import KVStore
+from baton.shared.models.loader import Model
+from baton.shared.moe.balancer import Move
+from baton.shared.moe.mover import Mover
+from baton.shared.parallel.network import Network
+
+
+class Rank:
+    """A replica's ranks all get the same logits, so each samples and drafts for itself."""
+
+    def __init__(
+        self, model: Model, slots: int, max_rows: int, policy: Policy, network: Network
+    ) -> None:
+        experts = model.decoder.experts
+        self.model = model
+        self.store = KVStore(model.backend, model.decoder.caches, slots, model.precision.dtype)
+        self.runner = Runner(model, self.store, max_rows, policy, network)
+        self._mover = Mover(experts, network.background) if network.background else None
+        self._loads = [each.directory.loads for each in experts if model.seat.layout.ep > 1]
+
+    def step(self, plan: StepPlan, moves: Sequence[Move]) -> Report:
+        for move in moves:
+            assert self._mover is not None
+            self._mover.make(move)
+        results = self.runner.run(plan)
+        return Report(
+            results=results if self.model.seat.replica.place == 0 else [],
+            loads=torch.stack(self._loads).cpu().numpy().tobytes() if self._loads else b"",
+            fetched=self._mover is None or self._mover.fetched,
+        )

@@ -1,0 +1,90 @@
+"""Watches the experts' loads, and says when they move. It runs on a worker's leader."""
+
+import logging
+from collections import deque
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from baton.shared.moe.placement import Placement, first_placement, imbalance, place
+from baton.shared.options import Balancing
+from baton.shared.parallel.layout import Layout
+
+log = logging.getLogger(__name__)
+
+WORTHWHILE = 0.98  # A new placement must bring the busiest group's load below this share.
+
+
+class Fetch(Struct, frozen=True, tag=True):
+    """Every rank starts to fetch what it will hold of one layer."""
+
+    layer: int
+    placement: Placement
+
+
+class Switch(Struct, frozen=True, tag=True):
+    """Every rank puts what it fetched in place, before it runs the step."""
+
+
+Move = Fetch | Switch
+
+
+class Balancer:
+    """Layers move one at a time, so a rank needs spare memory for one layer only. Without
+    `options` it only measures."""
+
+    def __init__(
+        self, layout: Layout, layers: int, experts: int, options: Balancing | None
+    ) -> None:
+        self._options = options
+        self._groups = layout.ep
+        self._placements = [first_placement(experts, layout.redundant)] * layers
+        self._counted = np.zeros((layers, experts), np.uint32)
+        self._window: deque[NDArray[np.uint32]] = deque()
+        self._window_size = (options or Balancing()).window
+        self._loads = np.zeros((layers, experts))  # summed over the window
+        self._steps = 0
+        self._due: deque[int] = deque()
+        self._fetching: Fetch | None = None
+
+    @property
+    def imbalance(self) -> float:
+        """The mean over the layers."""
+        pairs = zip(self._loads, self._placements, strict=True)
+        return float(np.mean([imbalance(*pair, self._groups) for pair in pairs]))
+
+    def record(self, counted: NDArray[np.uint32]) -> None:
+        """After each step: all choices so far, [layers, experts], modulo 2^32."""
+        self._window.append(counted - self._counted)
+        self._counted = counted
+        self._loads += self._window[-1]
+        if len(self._window) > self._window_size:
+            self._loads -= self._window.popleft()
+        self._steps += 1
+
+    def moves(self, fetched: bool) -> list[Move]:
+        """What precedes the next step. `fetched` says that no rank is still fetching."""
+        options = self._options
+        if options is None or not fetched:
+            return []
+        moves: list[Move] = [self._switch(self._fetching)] if self._fetching else []
+        if not self._due and self._steps >= options.interval:
+            self._due, self._steps = deque(range(len(self._placements))), 0
+            if options.logged:
+                log.info("The busiest expert group has %.3f times the mean load", self.imbalance)
+        while self._due and not self._fetching:
+            self._fetching = fetch = self._plan(self._due.popleft())
+            if fetch:
+                moves += [fetch] if options.background else [fetch, self._switch(fetch)]
+        return moves
+
+    def _plan(self, layer: int) -> Fetch | None:
+        loads, old = self._loads[layer], self._placements[layer]
+        new = place(loads, old, self._groups)
+        before, after = (imbalance(loads, each, self._groups) for each in (old, new))
+        return Fetch(layer, new) if after < WORTHWHILE * before else None
+
+    def _switch(self, fetch: Fetch) -> Switch:
+        self._placements[fetch.layer], self._fetching = fetch.placement, None
+        return Switch()

@@ -1,0 +1,33 @@
+"""Where one layer's experts are."""
+
+import torch
+
+from baton.shared.moe.placement import Placement, first_placement
+from baton.shared.parallel.layout import Seat
+
+
+class Directory:
+    """Recorded programs point at its tensors, so they change in place, and between steps only."""
+
+    def __init__(self, seat: Seat, experts: int, device: torch.device) -> None:
+        layout = seat.layout
+        self.seat = seat
+        self.slots_a_group = (experts + layout.redundant) // layout.ep
+        most_copies = min(layout.ep, 1 + layout.redundant)
+        # For each expert, the number of its slots and then those slots.
+        self.copies = torch.zeros(experts, 1 + most_copies, dtype=torch.int32, device=device)
+        # How often this rank's rows have chosen each expert, modulo 2^32.
+        self.loads = torch.zeros(experts, dtype=torch.int32, device=device)
+        self.point_to(first_placement(experts, layout.redundant))
+
+    def point_to(self, placement: Placement) -> None:
+        rows = [[0] * self.copies.shape[1] for _ in self.copies]
+        for slot, expert in enumerate(placement):
+            rows[expert][0] += 1
+            rows[expert][rows[expert][0]] = slot
+        self.copies.copy_(torch.tensor(rows))
+        self.placement = placement
+
+    def experts_of(self, group: int, placement: Placement | None = None) -> Placement:
+        first = group * self.slots_a_group
+        return (placement or self.placement)[first : first + self.slots_a_group]

@@ -1,0 +1,53 @@
+"""Where ranks run. Loads no torch."""
+
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from baton.shared.errors import SetupError
+
+HOST_IP_VARIABLE = "VLLM_HOST_IP"
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a rank says of its surroundings."""
+
+    host: str
+    cores: frozenset[int]
+    memory_path: str | None  # its offer of shared memory
+
+
+def host_identity() -> str:
+    """Containers and network namespaces count as hosts of their own."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return " ".join([boot, *(os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net"))])
+    except OSError:
+        return socket.gethostname()
+
+
+def allowed_cores() -> frozenset[int]:
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else [0])
+
+
+def address_towards(host: str) -> str:
+    """This machine's address on the way to `host`. Nothing is sent."""
+    if given := os.environ.get(HOST_IP_VARIABLE):
+        return given
+    try:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 1))
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise SetupError(
+            f"There is no IPv4 route to {host}: {error.strerror}. Set {HOST_IP_VARIABLE}."
+        ) from None
+
+
+def interface_of(address: str) -> str | None:
+    owners = psutil.net_if_addrs().items()
+    return next((name for name, own in owners if address in (a.address for a in own)), None)

@@ -1,0 +1,168 @@
+"""Which rank holds what. Loads no torch."""
+
+import math
+from dataclasses import dataclass
+
+from baton.shared.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Team:
+    """Ranks that divide some work, as the member at `place` sees them."""
+
+    ranks: range = range(1)
+    place: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def rank(self) -> int:
+        return self.ranks[self.place]
+
+    def share(self, total: int) -> range:
+        return self.shares(total)[self.place]
+
+    def shares(self, total: int) -> list[range]:
+        """Mirrors `Share` in csrc/mail.h. Shares may be uneven or empty."""
+        return [
+            range(total * i // self.size, total * (i + 1) // self.size) for i in range(self.size)
+        ]
+
+    def heads(self, total: int) -> range:
+        """This member's KV heads. Where members outnumber them, neighbours hold the same one."""
+        first = self.share(total).start
+        return range(first, first + max(1, total // self.size))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`dp` replicas of attention, each over `tp` consecutive ranks. The experts are spread over all
+    ranks, in groups of `etp` consecutive ones that hold a slice each of the group's experts."""
+
+    tp: int = 1
+    dp: int = 1
+    etp: int = 1
+    redundant: int = 0  # more slots than experts, in each layer
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.dp
+
+    @property
+    def ep(self) -> int:
+        return self.ranks // self.etp
+
+    def __str__(self) -> str:
+        flags = f"-tp {self.tp} -dp {self.dp}"
+        if self.etp != self.ranks:
+            flags += " --enable-expert-parallel"
+        if self.etp not in (1, self.ranks):
+            flags += f" --additional-config.expert_tensor_parallel_size={self.etp}"
+        if self.redundant:
+            flags += f" --eplb-config.num_redundant_experts={self.redundant}"
+        return flags
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One rank's place in a layout."""
+
+    layout: Layout = Layout()
+    rank: int = 0
+
+    def _team(self, size: int, stride: int = 1) -> Team:
+        place = self.rank // stride % size
+        first = self.rank - place * stride
+        return Team(range(first, first + size * stride, stride), place)
+
+    @property
+    def everyone(self) -> Team:
+        return self._team(self.layout.ranks)
+
+    @property
+    def replica(self) -> Team:
+        return self._team(self.layout.tp)
+
+    @property
+    def counterparts(self) -> Team:
+        """One rank of each replica."""
+        return self._team(self.layout.dp, stride=self.layout.tp)
+
+    @property
+    def expert_group(self) -> Team:
+        return self._team(self.layout.etp)
+
+    @property
+    def group_number(self) -> int:
+        return self.rank // self.layout.etp
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    """What a model lets its ranks divide."""
+
+    heads: int
+    kv_heads: int
+    experts: int  # 0 in a dense model
+    dense_width: int  # the fewest outputs of a matrix that a replica divides
+    expert_width: int  # the same for an expert
+
+
+def check_layout(layout: Layout, model: Dimensions) -> None:
+    if problem := _problem(layout, model):
+        raise SetupError(f"{problem}. The nearest layout that works is {nearest(layout, model)}.")
+
+
+def nearest(wanted: Layout, model: Dimensions) -> Layout:
+    """Keeps the number of replicas if it can, then that of ranks, then that of slices."""
+
+    def distance(layout: Layout) -> tuple[float, ...]:
+        # With a single group, what was asked for is no expert parallelism, whatever the ranks.
+        slicing = layout.ep if wanted.ep == 1 else abs(math.log(layout.etp / wanted.etp))
+        replicas = abs(layout.dp - wanted.dp)
+        spare = abs(layout.redundant - wanted.redundant)
+        return replicas, abs(layout.ranks - wanted.ranks), slicing, spare, layout.ranks
+
+    candidates = (
+        Layout(tp, dp, etp, redundant)
+        for tp in _divisors(model.heads)
+        for dp in {wanted.dp, 1}
+        for etp in _divisors(tp * dp)
+        for redundant in _spare_slots(wanted.redundant, model.experts, tp * dp // etp)
+    )
+    return min((each for each in candidates if not _problem(each, model)), key=distance)
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _spare_slots(wanted: int, experts: int, groups: int) -> list[int]:
+    """None, unless some were asked for: then the counts around that which fill the groups."""
+    below = wanted - (experts + wanted) % groups
+    return [0, max(0, below), below + groups] if wanted else [0]
+
+
+def _problem(layout: Layout, model: Dimensions) -> str | None:
+    tp, etp, slots = layout.tp, layout.etp, model.experts + layout.redundant
+    if model.heads % tp:
+        return f"{tp} ranks cannot divide the model's {model.heads} attention heads"
+    if model.kv_heads % tp and tp % model.kv_heads:
+        return f"{tp} ranks can neither divide nor share the model's {model.kv_heads} KV heads"
+    if tp > model.dense_width:
+        return f"{tp} ranks cannot divide a matrix of {model.dense_width} outputs"
+    if layout.ranks % etp:
+        return f"expert_tensor_parallel_size {etp} does not divide the {layout.ranks} ranks"
+    if not model.experts:
+        return "The model has no experts to spread" if layout.ep > 1 or slots else None
+    if etp > model.expert_width:
+        return f"{etp} ranks cannot divide an expert of {model.expert_width} outputs"
+    experts = f"{model.experts} experts"
+    experts += f" and {layout.redundant} redundant ones" if layout.redundant else ""
+    if slots % layout.ep:
+        return f"{experts} do not divide evenly among {layout.ep} expert groups"
+    if slots // layout.ep > model.experts:
+        return f"With {experts}, an expert group would hold one twice"
+    return None

@@ -1,0 +1,80 @@
+"""Ranks as Ray actors. Ray only places and starts them."""
+
+import importlib
+import logging
+import os
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from baton.shared.errors import SetupError
+from baton.shared.parallel.hosts import HOST_IP_VARIABLE
+from baton.shared.parallel.launchers import Invitation, RankLauncher
+
+PLACEMENT_SECONDS = 60
+
+
+class _Actor:
+    def gpu(self) -> int:
+        return int((ray.get_gpu_ids() or [0])[0])
+
+    def follow(self, module: str, invitation: Invitation, rank: int) -> None:
+        importlib.import_module(module).follow(invitation, rank, self.gpu())
+
+
+class RayActors(RankLauncher):
+    """The leader is no actor, but a bundle on its node reserves its resources."""
+
+    def __init__(self, module: str, ranks: int, threads: int, cuda: bool) -> None:
+        self._module = module
+        self._needs = {"CPU": float(threads)} | ({"GPU": 1.0} if cuda else {})
+        self._actors: list[Any] = []
+        self._running: list[Any] = []
+        try:
+            ray.init(include_dashboard=False, logging_level=logging.WARNING)
+        except (ConnectionError, ValueError) as error:
+            raise SetupError(f"Cannot reach the Ray cluster: {error}") from None
+        node = ray.util.get_node_ip_address()
+        self.host = os.environ.get(HOST_IP_VARIABLE) or node
+        self._group = self._reserve(ranks, node)
+        if cuda:
+            self.gpu = ray.get(self._new_actor(0).gpu.remote())
+
+    def _reserve(self, ranks: int, node: str) -> Any:
+        for kind, each in self._needs.items():
+            if (have := ray.cluster_resources().get(kind, 0)) < each * ranks:
+                raise SetupError(
+                    f"{ranks} ranks need {each * ranks:g} {kind}s, but Ray has {have:g}."
+                )
+        bundles = [self._needs | {f"node:{node}": 0.001}, *[self._needs] * (ranks - 1)]
+        group = ray.util.placement_group(bundles)
+        if not group.wait(PLACEMENT_SECONDS):
+            raise SetupError(f"Ray found no room for {ranks} ranks within {PLACEMENT_SECONDS} s.")
+        return group
+
+    def _new_actor(self, rank: int) -> Any:
+        options: dict[str, Any] = {
+            "num_cpus": self._needs["CPU"],
+            "num_gpus": self._needs.get("GPU", 0),
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, rank),
+            # NCCL wants to see its neighbours' GPUs too.
+            "runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
+        }
+        self._actors.append(ray.remote(_Actor).options(**options).remote())
+        return self._actors[-1]
+
+    def start(self, invitation: Invitation) -> None:
+        for rank in range(1, self._group.bundle_count):
+            actor = self._new_actor(rank)
+            self._running.append(actor.follow.remote(self._module, invitation, rank))
+
+    def check(self) -> None:
+        try:
+            ray.get(ray.wait(self._running, timeout=0)[0])
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise SetupError(f"A rank ended during start-up: {cause}") from None
+
+    def close(self) -> None:
+        ray.shutdown()  # The actors and their bundles go with their owner.

@@ -1,0 +1,96 @@
+"""The flags that spread a worker over several ranks, under vLLM's names."""
+
+import argparse
+import logging
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from baton.cli import parsing
+from baton.shared.errors import SetupError
+from baton.shared.options import Balancing, ParallelOptions
+from baton.shared.parallel.layout import Layout
+
+log = logging.getLogger(__name__)
+
+MOST_RANKS = 1024
+EXCHANGES = "all_gather", "high_throughput", "low_latency"
+COUNTERPARTS = {
+    "allgather_reducescatter": "all_gather",
+    "naive": "all_gather",
+    "deepep_high_throughput": "high_throughput",
+    "deepep_low_latency": "low_latency",
+}
+
+Steps = Annotated[int, Meta(ge=1, le=1_000_000)]
+
+
+class _BalancerConfig(Struct, forbid_unknown_fields=True):
+    window_size: Steps = Balancing.window
+    step_interval: Steps = Balancing.interval
+    num_redundant_experts: Annotated[int, Meta(ge=0, le=65536)] = 0
+    background: bool = field(name="async", default=False)
+    use_async: bool = False
+    log_balancedness: bool = False
+
+
+class _AdditionalConfig(Struct, forbid_unknown_fields=True):
+    expert_tensor_parallel_size: Annotated[int, Meta(ge=1, le=MOST_RANKS)] | None = None
+    ascend_scheduler_config: Annotated[dict[str, Any], Meta(max_length=0)] | None = None
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("parallelism").add_argument
+    size = parsing.bounded(int, 1, MOST_RANKS)
+    add("--tensor-parallel-size", "-tp", type=size, default=1, help="ranks in a replica")
+    add("--data-parallel-size", "-dp", type=size, default=1, help="replicas of attention")
+    add("--enable-expert-parallel", "-ep", action="store_true", help="give ranks whole experts")
+    add("--additional-config", action=parsing.JsonFlag, help="JSON: expert_tensor_parallel_size")
+    add("--all2all-backend", choices=[*EXCHANGES, *COUNTERPARTS], help="(default: by the step)")
+    add("--enable-eplb", action="store_true", help="move experts to even out the ranks' loads")
+    add("--eplb-config", action=parsing.JsonFlag, help="JSON that says how")
+    add("--distributed-executor-backend", choices=["mp", "ray", "external_launcher"], default="mp")
+    add("--disable-custom-all-reduce", action="store_true", help="share no memory between ranks")
+
+
+def parallel_options(given: argparse.Namespace) -> ParallelOptions:
+    tp, dp = given.tensor_parallel_size, given.data_parallel_size
+    if tp * dp > MOST_RANKS:
+        raise SetupError(
+            f"-tp times -dp is {tp * dp}, but a worker has {MOST_RANKS} ranks at most."
+        )
+    extra = parsing.typed(given.additional_config or {}, _AdditionalConfig, "--additional-config")
+    etp = extra.expert_tensor_parallel_size or (1 if given.enable_expert_parallel else tp * dp)
+    if etp != tp * dp and not given.enable_expert_parallel:
+        raise SetupError(f"expert_tensor_parallel_size {etp} needs --enable-expert-parallel.")
+    if given.eplb_config and not given.enable_eplb:
+        raise SetupError("--eplb-config needs --enable-eplb.")
+    if given.enable_eplb and etp == tp * dp:
+        raise SetupError(
+            "--enable-eplb moves experts between groups of ranks, but there is only one. Give "
+            "--enable-expert-parallel, and more ranks than expert_tensor_parallel_size."
+        )
+    config = parsing.typed(given.eplb_config or {}, _BalancerConfig, "--eplb-config")
+    background = config.background or config.use_async
+    balancing = Balancing(
+        config.window_size, config.step_interval, background, config.log_balancedness
+    )
+    return ParallelOptions(
+        layout=Layout(tp, dp, etp, config.num_redundant_experts),
+        exchange=COUNTERPARTS.get(given.all2all_backend, given.all2all_backend),
+        balancing=balancing if given.enable_eplb else None,
+        launcher=given.distributed_executor_backend,
+        shared_memory=not given.disable_custom_all_reduce,
+    )
+
+
+def log_mappings(given: argparse.Namespace) -> None:
+    alone = given.tensor_parallel_size * given.data_parallel_size == 1
+    if alone and (given.all2all_backend or given.enable_expert_parallel):
+        log.info("With one rank, all experts are local and no tokens are exchanged")
+    elif exchange := COUNTERPARTS.get(given.all2all_backend):
+        log.info("%s maps to the %s exchange", given.all2all_backend, exchange)
+    if alone and given.distributed_executor_backend != "mp":
+        log.info("With one rank, --distributed-executor-backend has nothing to start")
+    if "ascend_scheduler_config" in (given.additional_config or {}):
+        log.info("An empty ascend_scheduler_config maps to the default scheduler")

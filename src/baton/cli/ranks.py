@@ -1,0 +1,62 @@
+"""Starts a worker's ranks, in the way that its flags ask for."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from baton import rank
+from baton.assembly import policy
+from baton.cli.engine_flags import WorkerOptions
+from baton.shared.engine import startup
+from baton.shared.engine.engine import Engine
+from baton.shared.engine.metrics import Metrics
+from baton.shared.errors import SetupError
+from baton.shared.models.loader import ModelPlan
+from baton.shared.parallel.followers import Followers
+from baton.shared.parallel.launchers import ExternalLauncher, LocalProcesses, RankLauncher
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def running_engine(plan: ModelPlan, options: WorkerOptions) -> Iterator[Engine]:
+    """On any exit, no rank is left."""
+    ranks, roles = options.parallel.layout.ranks, policy(options.speculation)
+    with contextlib.ExitStack() as stack:
+        if ranks == 1:
+            crew = startup.start_alone(plan, options.cache, options.limits.tokens, roles)
+        else:
+            log.info("Starting %d ranks", ranks)
+            launcher = stack.enter_context(contextlib.closing(_launcher(options)))
+            followers = Followers(launcher, ranks)
+            stack.callback(followers.lifeline.release)
+            crew = startup.lead(plan, _rank_options(options), options.cache, roles, followers)
+        engine = Engine(crew, options.cache, options.limits, Metrics(options.names[0]))
+        yield stack.enter_context(contextlib.closing(engine))
+
+
+def follow_external_leader(options: WorkerOptions) -> None:
+    launcher = ExternalLauncher(options.parallel.layout.ranks)
+    rank.follow(launcher.invitation(), launcher.rank, launcher.gpu)
+
+
+def _rank_options(options: WorkerOptions) -> startup.RankOptions:
+    model = options.model
+    if Path(model.model).is_dir():  # A Ray actor has another working directory.
+        model = replace(model, model=str(Path(model.model).absolute()))
+    return startup.RankOptions(model, options.parallel, options.speculation, options.limits.tokens)
+
+
+def _launcher(options: WorkerOptions) -> RankLauncher:
+    ranks, model = options.parallel.layout.ranks, options.model
+    if options.parallel.launcher == "external_launcher":
+        return ExternalLauncher(ranks)
+    if options.parallel.launcher == "mp":
+        return LocalProcesses(rank.__name__, ranks)
+    try:
+        from baton.shared.parallel.ray_actors import RayActors
+    except ImportError:
+        raise SetupError("Ray is not installed. Install Baton with its extra: '.[ray]'.") from None
+    return RayActors(rank.__name__, ranks, model.threads or 1, model.device == "cuda")

@@ -1,0 +1,44 @@
+"""A mixed batch of requests, and its answers from a server, for comparing bit by bit."""
+
+import asyncio
+from dataclasses import replace
+
+from baton.shared.protocol.sampling import SamplingParams
+from tests.support.models import random_tokens
+
+GREEDY = SamplingParams(max_tokens=20, logprobs=3)
+STYLES = [
+    {"temperature": 0},
+    {"temperature": 1.0, "seed": 7},
+    {"temperature": 0.8, "seed": 8, "top_k": 40, "top_p": 0.9},
+    {"temperature": 1.2, "seed": 9, "top_p": 0.95, "repetition_penalty": 1.3},
+]
+
+
+def sixteen_requests(longest, max_tokens):
+    lengths = [longest, 1, 15, 16, 17, *range(2, 13)]
+    return [
+        (random_tokens(length), replace(GREEDY, max_tokens=max_tokens, **STYLES[i % len(STYLES)]))
+        for i, length in enumerate(lengths)
+    ]
+
+
+async def served_answers(server, requests):
+    """Each token with its logprob. All requests are sent at once."""
+
+    async def ask(prompt, params, style):
+        (choice,) = await server.choices(prompt, max_tokens=params.max_tokens, **style)
+        return list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
+
+    asked = (ask(*request, STYLES[i % len(STYLES)]) for i, request in enumerate(requests))
+    return await asyncio.gather(*asked)
+
+
+def as_served(answers):
+    return [[sampled.logprobs[0] for sampled in answer] for answer in answers]
+
+
+async def assert_same_through_the_split(fleet, requests, alone):
+    assert await served_answers(fleet, requests) == as_served(alone)
+    assert await fleet.metric("baton:kv_received_tokens_total") > 0
+    assert await fleet.metric("baton:kv_transfer_failures_total") == 0
