@@ -141,7 +141,7 @@ def _divisors(number: int) -> list[int]:
 
 def _spare_slots(wanted: int, experts: int, groups: int) -> list[int]:
     """None, unless some were asked for: then the counts around that which fill the groups."""
-    below = wanted - (experts + wanted) % groups
+    below = min(wanted - (experts + wanted) % groups, experts * (groups - 1))
     return [0, max(0, below), below + groups] if wanted else [0]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton.shared.errors import SetupError
 
-PIPE_BYTES = 1 << 20
+PIPE_BYTES = 256 << 10
 HOST_BYTES = 64 << 20  # With many ranks, pipes shrink to keep within this.
 SMALLEST_PIPE = 16 << 10
 

@@ -32,9 +32,12 @@ class RayActors(RankLauncher):
         self._actors: list[Any] = []
         self._running: list[Any] = []
         try:
-            ray.init(include_dashboard=False, logging_level=logging.WARNING)
-        except (ConnectionError, ValueError) as error:
-            raise SetupError(f"Cannot reach the Ray cluster: {error}") from None
+            ray.init(os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.WARNING)
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            raise SetupError(
+                f"Cannot join a Ray cluster. Run 'ray start' here, or set RAY_ADDRESS. ({cause})"
+            ) from None
         node = ray.util.get_node_ip_address()
         self.host = os.environ.get(HOST_IP_VARIABLE) or node
         self._group = self._reserve(ranks, node)

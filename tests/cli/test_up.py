@@ -12,19 +12,14 @@ import psutil
 import pytest
 
 from tests.support.models import random_tokens
+from tests.support.processes import has_ended
 from tests.support.servers import run_baton, wait_for
 
 LAUNCH = Path(__file__).parents[2] / "launch.sh"
 
 
 def gone(processes):
-    def ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(ended, processes))
+    return all(map(has_ended, processes))
 
 
 async def test_launch_serves_the_default_model_from_one_copy_of_its_weights(

@@ -1,7 +1,11 @@
-"""Quantised copies of a tiny checkpoint, in each publisher's format."""
+"""Quantised copies of a tiny checkpoint, in each publisher's format.
+
+Usage: python -m tests.support.quantizers MODEL OUT_DIR, which prints the folder of a W8A8 copy.
+"""
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import torch
@@ -104,3 +108,7 @@ def quantize_checkpoint(model, scheme, out):
         config = json.loads((folder / "config.json").read_text())
         write_json(folder / "config.json", config | {"quantization_config": SETTINGS[scheme]})
     return folder, twin
+
+
+if __name__ == "__main__":
+    print(quantize_checkpoint(sys.argv[1], ascend, Path(sys.argv[2]))[0])

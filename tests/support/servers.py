@@ -153,9 +153,11 @@ class Servers(contextlib.AbstractContextManager):
         self._started.append(Server(command, self._folder / f"{len(self._started)}.log", **options))
         return self._started[-1]
 
-    def worker(self, model, role, *flags, **extra):
+    def worker(self, model, role, *flags, env=None, **extra):
         config = {"kv_role": role, "kv_connector_extra_config": extra}
-        return self.start("serve", model, "--kv-transfer-config", json.dumps(config), *flags)
+        return self.start(
+            "serve", model, "--kv-transfer-config", json.dumps(config), *flags, env=env
+        )
 
     def router(self, prefill, *decoders, flags=()):
         ports = [decoder.port for decoder in decoders]

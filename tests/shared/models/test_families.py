@@ -1,8 +1,6 @@
 """The families whose real weights are too large to test with."""
 
-import re
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -10,6 +8,7 @@ from baton.shared.protocol.sampling import SamplingParams
 from tests.support.engines import LocalEngine
 from tests.support.models import REAL_LAYERS, random_tokens
 from tests.support.oracle import assert_greedy, assert_sampled_greedily, load_oracle
+from tests.support.processes import peak_bytes
 from tests.support.tiny import make_tiny
 
 FAMILIES = ["deepseek_v2", "deepseek_v3", "deepseek_v32", "qwen3_moe", "mixtral"]
@@ -58,10 +57,6 @@ async def test_a_configuration_saved_again_by_transformers_means_the_same(tiny_o
     assert await LocalEngine(copy).generate(requests) == await LocalEngine(tiny_of(arch)).generate(
         requests
     )
-
-
-def peak_bytes(pid):
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 async def test_memory_grows_linearly_with_a_40000_token_prompt(servers, tiny_of):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.engines import LocalEngine
 from tests.support.models import GRANITE, PRECISIONS, precision_flags
+from tests.support.quantizers import ascend, quantize_checkpoint
 from tests.support.sameness import (
     as_served,
     assert_same_through_the_split,
@@ -110,3 +111,12 @@ async def test_the_default_model_on_two_ranks(servers, precision):
     worker = servers.start("serve", GRANITE, *precision_flags(precision), "-tp", 2, "-ep")
     expected = as_served(await alone(GRANITE, precision, requests))
     assert await served_answers(worker, requests) == expected
+
+
+@pytest.mark.parametrize(
+    ("ranks", "slices"), [(2, 2), *(pytest.param(16, n, marks=pytest.mark.slow) for n in (1, 16))]
+)
+async def test_a_checkpoint_that_is_w8a8_already(servers, tiny_of, tmp_path, ranks, slices):
+    model, _ = quantize_checkpoint(tiny_of("deepseek_v3"), ascend, tmp_path)
+    worker = servers.start("serve", model, *f"-tp {ranks} {ETP}={slices}".split())
+    assert await served_answers(worker, REQUESTS) == as_served(await alone(model, "fp32"))

@@ -1,0 +1,41 @@
+"""Two ranks of one thread over one process of two threads, on the default model."""
+
+import argparse
+import statistics
+
+from baton.cli.up import DEFAULT_MODEL
+from benchmarks.inprocess import InProcess
+
+LAYOUTS = "-tp 2 -ep", "-tp 2", "-dp 2 -ep", "-tp 2 -ep --disable-custom-all-reduce"
+
+
+def rates(baton: InProcess, threads: int) -> tuple[float, float]:
+    """Of prefill, and of decoding 16 streams."""
+    baton.engine.model.backend.set_threads(threads)  # This process's engines share one pool.
+    return (
+        baton.run(baton.random_prompts(2, 512), 0)[0],
+        baton.run(baton.random_prompts(16, 16), 32)[1],
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quantization", choices=["w8a8"])
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--layout", action="append", help="flags; may be repeated")
+    arguments = parser.parse_args()
+    model = [DEFAULT_MODEL, *(["-q", arguments.quantization] if arguments.quantization else [])]
+    print("| Layout | Prefill | Decode, 16 streams |\n| --- | --- | --- |")
+    with InProcess(*model) as single:
+        for layout in arguments.layout or LAYOUTS:
+            with InProcess(*model, "--threads=1", *layout.split()) as pair:
+                rounds = [(rates(pair, 1), rates(single, 2)) for _ in range(1 + arguments.rounds)]
+            cells = []
+            for work in range(2):
+                ratios = sorted(two[work] / one[work] for two, one in rounds[1:])  # after a warm-up
+                cells += [f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"]
+            print(f"| `{layout}` | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

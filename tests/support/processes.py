@@ -1,0 +1,37 @@
+"""What the system knows of a server's processes."""
+
+import os
+import re
+import socket
+from pathlib import Path
+
+import psutil
+
+
+def peak_bytes(pid):
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+def ranks_of(worker):
+    """In order, once the worker is ready."""
+    assert worker.url
+    leader = psutil.Process(worker.process.pid)
+    return [leader, *sorted(leader.children(), key=lambda child: int(child.cmdline()[-1]))]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def external_ranks(count, master="127.0.0.1"):
+    """The environment that torchrun would give each rank."""
+    shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": master, "MASTER_PORT": str(free_port())}
+    return [os.environ | shared | {"RANK": str(rank)} for rank in range(count)]
