@@ -17,6 +17,7 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 FLAGS = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 FLAGS += ["-fno-strict-aliasing", "-fno-wrapv", "-pthread"]
+FLAGS += os.environ.get("BATON_CXXFLAGS", "").split()  # Unlike CXXFLAGS, these come last.
 TARGETS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     TARGETS["avx2"] = ["-mavx2", "-mfma"]

@@ -48,7 +48,7 @@ class InProcess(contextlib.ExitStack):
             jobs = [
                 stack.enter_context(Job(self.engine, self.tokenizer, p, params)) for p in prompts
             ]
-            sequences = [job.new_sequence() for job in jobs]
+            sequences = [next(job.unstarted) for job in jobs]
             for sequence in sequences:
                 self.engine.submit(sequence)
             start = time.perf_counter()

@@ -21,18 +21,17 @@ log = logging.getLogger(__name__)
 class DecodeRole:
     def __init__(self, engine: Engine, options: TransferOptions) -> None:
         self._engine = engine
-        self._timeout = options.timeout_seconds
+        self._options = options
 
     async def decode(self, job: Job, ticket: Ticket) -> None:
         engine = self._engine
         hello = wire.Hello(ticket.lease, engine.fingerprint, job.prompt_hash)
         try:
-            with Transfer(ticket, hello, engine.kv, self._timeout) as transfer:
+            with Transfer(ticket, hello, engine.kv, self._options) as transfer:
                 welcome = await transfer.greet()
                 _compare_kernels(welcome.kernels, engine.model.backend.name)
-                job.cached_elsewhere = ticket.cached_tokens
-                for _ in range(job.samples):  # In turn, so that each finds the first's blocks.
-                    await self._import(job.new_sequence(), transfer, welcome.lease_seconds)
+                for sequence in job.unstarted:  # In turn, so that each finds the first's blocks.
+                    await self._import(job, sequence, transfer, welcome.lease_seconds)
         except IncompatibleError as error:
             engine.metrics.kv_transfer_failures.inc()
             log.error("A hand-off was refused: %r", str(error))
@@ -42,7 +41,9 @@ class DecodeRole:
             log.warning("A hand-off failed, so the prompt is computed here: %r", str(error))
             await job.compute_here()
 
-    async def _import(self, sequence: Sequence, transfer: Transfer, lease_seconds: float) -> None:
+    async def _import(
+        self, job: Job, sequence: Sequence, transfer: Transfer, lease_seconds: float
+    ) -> None:
         """Reserves blocks, then fills those that the prefix cache did not. The last position is
         left to this worker, so that every token passes through one commit."""
         engine = self._engine
@@ -52,16 +53,28 @@ class DecodeRole:
         try:
             while not (await asyncio.wait([reserved], timeout=lease_seconds / 3))[0]:
                 await transfer.greet()
-            start, end, began = sequence.computed, sequence.prompt_length - 1, time.monotonic()
-            await transfer.pull(reserved.result(), start, end)
+            await self._fill(job, sequence, reserved.result(), transfer)
         except TransferError:
             sequence.on_reserved = None
             if reserved.done():
-                engine.resume(sequence, sequence.computed)
+                engine.resume(sequence)
             raise
-        engine.metrics.kv_received_tokens.inc(end - start)
-        engine.metrics.kv_transfer.observe(time.monotonic() - began)
-        engine.resume(sequence, end)
+        engine.resume(sequence)
+
+    async def _fill(
+        self, job: Job, sequence: Sequence, table: BlockTable, transfer: Transfer
+    ) -> None:
+        """Each of prefill's steps is pulled while it computes the next."""
+        metrics, seconds = self._engine.metrics, 0.0
+        while (start := sequence.computed) < sequence.prompt_length - 1:
+            progress = await transfer.progress(start)
+            job.cached_elsewhere = progress.cached_tokens
+            end, began = min(progress.ready, sequence.prompt_length - 1), time.monotonic()
+            await transfer.pull(table, start, end)
+            seconds += time.monotonic() - began
+            sequence.advance(end)
+            metrics.kv_received_tokens.inc(end - start)
+        metrics.kv_transfer.observe(seconds)
 
 
 @functools.lru_cache(16)  # so that it warns once

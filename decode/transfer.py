@@ -11,6 +11,7 @@ import zmq
 from baton.shared.engine.kv_access import KVAccess
 from baton.shared.kv import transport, wire
 from baton.shared.kv.pool import BlockTable
+from baton.shared.options import TransferOptions
 from baton.shared.protocol.handoff import Ticket
 
 CHUNKS_IN_FLIGHT = 3
@@ -41,13 +42,15 @@ class Transfer:
     """A context manager: any exit ends the lease. Each transfer has its own socket, so a late
     reply can reach no other request."""
 
-    def __init__(self, ticket: Ticket, hello: wire.Hello, store: KVAccess, timeout: float) -> None:
+    def __init__(
+        self, ticket: Ticket, hello: wire.Hello, store: KVAccess, options: TransferOptions
+    ) -> None:
         self._hello = hello
         self._store = store
-        self._timeout = timeout
+        self._timeout = options.timeout_seconds
         with _failures_as_transfer_errors():
             host, port = ticket.remote_host, ticket.remote_port
-            self._socket = transport.connect(host, port, store.token_bytes)
+            self._socket = transport.connect(host, port, store.token_bytes, options.curve_key)
 
     def __enter__(self) -> "Transfer":
         return self
@@ -62,6 +65,13 @@ class Transfer:
         """The handshake. It also renews the lease."""
         await self._send(self._hello)
         return (await self._receive(wire.Welcome))[0]
+
+    async def progress(self, beyond: int) -> wire.Progress:
+        """Waits until prefill has more than `beyond` tokens. The first call sets it to work."""
+        while True:
+            await self._send(wire.Await(self._hello.lease, beyond, self._timeout / 2))
+            if (progress := (await self._receive(wire.Progress))[0]).ready > beyond:
+                return progress
 
     async def pull(self, table: BlockTable, start: int, end: int) -> None:
         size = wire.chunk_tokens(self._store.token_bytes)

@@ -8,47 +8,54 @@ import zmq
 from baton.prefill.leases import Lease, Leases
 from baton.shared.engine.engine import Engine
 from baton.shared.kv import transport, wire
+from baton.shared.options import TransferOptions
 
-_NO_LEASE = "the lease has ended or never existed"
+_NO_LEASE = wire.Refusal("the lease has ended or never existed")
 
 
 class Exporter:
     """A chunk's blocks are held until they are copied out, even if the lease ends meanwhile."""
 
-    def __init__(self, engine: Engine, leases: Leases, host: str, port: int) -> None:
+    def __init__(self, engine: Engine, leases: Leases, host: str, options: TransferOptions) -> None:
         self._engine = engine
         self._leases = leases
-        self._socket, self.port = transport.listen(host, port)
+        self._socket, self.port = transport.listen(host, options.port, options.curve_key)
+        self._waits: dict[Lease, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
         with self._socket:
             while True:
                 peer, *frames = await self._socket.recv_multipart()
-                if reply := await self._answer(frames):
-                    # A peer that has left, or that reads nothing, must not hold up the others.
-                    with contextlib.suppress(zmq.ZMQError):
-                        await self._socket.send_multipart([peer, *reply], zmq.DONTWAIT, copy=False)
-                await asyncio.sleep(0)  # Neither call above yields if it can finish at once.
+                try:
+                    await self._answer(peer, wire.decode(frames)[0])
+                except wire.WireError as error:
+                    await self._send(peer, wire.Refusal(str(error)[:200]))
+                await asyncio.sleep(0)  # No call above yields if it can finish at once.
 
-    async def _answer(self, frames: list[bytes]) -> list[wire.Bytes] | None:
-        try:
-            message, _ = wire.decode(frames)
-        except wire.WireError as error:
-            return wire.encode(wire.Refusal(str(error)[:200]))
+    async def _send(self, peer: bytes, message: wire.Message, payload: wire.Bytes = b"") -> None:
+        """A peer that has left, or that reads nothing, must not hold up the others."""
+        with contextlib.suppress(zmq.ZMQError):
+            frames = [peer, *wire.encode(message, payload)]
+            await self._socket.send_multipart(frames, zmq.DONTWAIT, copy=False)
+
+    async def _answer(self, peer: bytes, message: wire.Message) -> None:
         match message:
-            case wire.Hello():
-                return wire.encode(self._greet(message))
+            case wire.Hello() if lease := self._leases.renew(message.lease):
+                await self._send(peer, self._greet(lease, message))
+            case wire.Await() if lease := self._leases.renew(message.lease):
+                if lease in self._waits:
+                    raise wire.WireError("somebody is waiting for this lease already")
+                lease.start()
+                self._waits[lease] = asyncio.create_task(self._report(peer, lease, message))
             case wire.Pull() if lease := self._leases.renew(message.lease):
-                return await self._chunk(lease, message.start, message.end)
+                payload = await self._read(lease, message.start, message.end)
+                await self._send(peer, wire.Chunk(message.start, message.end), payload)
             case wire.Release():
                 self._leases.end(message.lease)
-                return None
-        return wire.encode(wire.Refusal(_NO_LEASE))
+            case _:
+                await self._send(peer, _NO_LEASE)
 
-    def _greet(self, hello: wire.Hello) -> wire.Message:
-        lease = self._leases.renew(hello.lease)
-        if lease is None:
-            return wire.Refusal(_NO_LEASE)
+    def _greet(self, lease: Lease, hello: wire.Hello) -> wire.Message:
         if differences := self._engine.fingerprint.differences(hello.fingerprint):
             reason = f"prefill and decode differ in {' and '.join(differences)}"
             return wire.Refusal(reason[:1000], incompatible=True)
@@ -56,10 +63,18 @@ class Exporter:
             return wire.Refusal("the lease is for another prompt")
         return wire.Welcome(self._leases.seconds, self._engine.model.backend.name)
 
-    async def _chunk(self, lease: Lease, start: int, end: int) -> list[wire.Bytes]:
-        store = self._engine.kv
-        if not start < end <= min(lease.tokens, start + wire.chunk_tokens(store.token_bytes)):
-            return wire.encode(wire.Refusal(f"tokens {start} to {end} are no chunk of the lease"))
-        payload = await store.read(lease.table, start, end)
+    async def _report(self, peer: bytes, lease: Lease, asked: wire.Await) -> None:
+        await lease.wait_beyond(asked.beyond, min(asked.seconds, self._leases.seconds / 3))
+        del self._waits[lease]
+        progress = wire.Progress(lease.ready, lease.cached_tokens)
+        await self._send(peer, _NO_LEASE if lease.ended.is_set() else progress)
+
+    async def _read(self, lease: Lease, start: int, end: int) -> bytearray:
+        kv, table = self._engine.kv, lease.table
+        if not table or not start < end <= min(
+            lease.ready, start + wire.chunk_tokens(kv.token_bytes)
+        ):
+            raise wire.WireError(f"tokens {start} to {end} are no chunk of the lease")
+        payload = await kv.read(table, start, end)
         self._engine.metrics.kv_sent_bytes.inc(len(payload))
-        return wire.encode(wire.Chunk(start, end), payload)
+        return payload

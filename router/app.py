@@ -7,53 +7,70 @@ import aiohttp
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from baton.router.fleet import Fleet, Worker
+from baton.router.affinity import Prefixes
+from baton.router.attempts import Attempts
+from baton.router.calls import call
+from baton.router.fleet import Fleet
+from baton.router.journey import Journey
 from baton.router.metrics import RouterMetrics
-from baton.router.relay import Relay
+from baton.router.operation import Operation
+from baton.router.options import RouterOptions
+from baton.router.relay import Relay, copy_of
+from baton.router.worker import Worker
 from baton.shared.protocol.errors import ApiError
-from baton.shared.server.http import HttpOptions, json_response, new_app, read_body, serve
+from baton.shared.server.gate import Gate
+from baton.shared.server.http import HttpOptions, json_response, read_body, serve
 
 
 class RouterApi:
-    def __init__(self, fleet: Fleet, options: HttpOptions) -> None:
+    def __init__(self, fleet: Fleet, gate: Gate, send_timeout: float) -> None:
         self._fleet = fleet
+        self._gate = gate
+        self._send_timeout = send_timeout
         self._metrics = RouterMetrics(fleet)
-        self._relay = Relay(fleet, self._metrics.failovers, options.send_timeout)
-        self.app = new_app(options)
-        self.app.add_routes(
-            [
-                web.post("/v1/completions", self._generate),
-                web.post("/v1/chat/completions", self._generate),
-                web.post("/tokenize", self._forward),
-                web.post("/detokenize", self._forward),
-                web.get("/v1/models", self._forward),
-                web.get("/health", self._health),
-                web.get("/healthcheck", self._healthcheck),
-                web.get("/workers", self._workers),
-                web.get("/metrics", self._scrape),
-            ]
-        )
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/completions", self._generate),
+            web.post("/v1/chat/completions", self._generate),
+            web.post("/tokenize", self._forward),
+            web.post("/detokenize", self._forward),
+            web.get("/v1/models", self._forward),
+            web.get("/health", self._health),
+            web.get("/healthcheck", self._healthcheck),
+            web.get("/metrics", self._scrape),
+        ]
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        return await self._relay.generate(request, await read_body(request))
+        with self._gate.admit():
+            body = await read_body(request)
+            attempts = Attempts(self._fleet, self._metrics.failovers, Prefixes(body))
+            relay = Relay(request, self._send_timeout)
+            return await Journey(self._fleet, attempts, relay, request.path, body).run()
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
-        body = await read_body(request) if request.method == "POST" else None
-        return await self._relay.forward(request, body)
+        async def ask(worker: Worker) -> web.Response:
+            async with call(self._fleet.session, worker, request.path, body) as reply:
+                return await copy_of(reply)
+
+        with self._gate.admit():
+            body = await read_body(request) if request.method == "POST" else None
+            return await Attempts(self._fleet, self._metrics.failovers).run(ask)
 
     async def _health(self, request: web.Request) -> web.Response:
-        if not self._fleet.healthy("decode"):
+        self._gate.check_open()
+        if not self._fleet.available("decode"):
             raise ApiError("No decode worker is healthy.", status=503)
         return web.Response()
 
     async def _healthcheck(self, request: web.Request) -> web.Response:
-        prefill, decode = len(self._fleet.healthy("prefill")), len(self._fleet.healthy("decode"))
+        prefill, decode = (
+            len(self._fleet.available("prefill")),
+            len(self._fleet.available("decode")),
+        )
         counts = {"prefill_instances": prefill, "decode_instances": decode}
-        status, code = ("ok", 200) if decode else ("unavailable", 503)
+        status, code = ("ok", 200) if decode and not self._gate.draining else ("unavailable", 503)
         return json_response({"status": status, **counts}, code)
-
-    async def _workers(self, request: web.Request) -> web.Response:
-        return json_response([worker.describe() for worker in self._fleet.workers])
 
     async def _scrape(self, request: web.Request) -> web.Response:
         body = await self._metrics.render()
@@ -61,12 +78,21 @@ class RouterApi:
 
 
 async def run_router(
-    workers: Sequence[Worker], listener: socket.socket, options: HttpOptions
+    workers: Sequence[Worker], listener: socket.socket, http: HttpOptions, options: RouterOptions
 ) -> None:
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
-        headers={"Authorization": f"Bearer {options.api_key}"} if options.api_key else None,
+        headers={"Authorization": f"Bearer {http.api_key}"} if http.api_key else None,
+        cookie_jar=aiohttp.DummyCookieJar(),
     ) as session:
-        fleet = Fleet(workers, session)
-        await serve(RouterApi(fleet, options).app, listener, fleet.watch())
+        fleet, gate = Fleet(session, options), Gate(options.max_concurrent_requests)
+        routes = RouterApi(fleet, gate, http.send_timeout).routes()
+        routes += Operation(fleet, bool(http.api_key)).routes()
+        for worker in workers:
+            fleet.add(worker)
+        try:
+            await serve(routes, gate, http, listener)
+        finally:
+            for worker in list(fleet.workers):
+                fleet.remove(worker)

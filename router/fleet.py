@@ -2,93 +2,98 @@
 
 import asyncio
 import contextlib
+import contextvars
+import itertools
 import logging
-from collections.abc import AsyncIterator, Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Container
 
 import aiohttp
+import msgspec
+
+from baton.router.affinity import Prefixes, SeenPrefixes
+from baton.router.options import RouterOptions
+from baton.router.worker import Role, Worker
+from baton.shared.protocol.routed import STATUS_HEADER, Status
 
 log = logging.getLogger(__name__)
 
-Role = Literal["prefill", "decode"]
-
-PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
-HEALTHY_INTERVAL = 1.0
+HEALTHY_INTERVAL = 0.5
 UNHEALTHY_INTERVAL = 0.1
-
-
-class WorkerDownError(Exception):
-    pass
-
-
-@dataclass(eq=False)
-class Worker:
-    url: str
-    role: Role
-    pid: int | None = None
-    healthy: bool = False
-    problem: str = "it has not answered yet"
-    max_model_len: int | None = None
-    calls: set[asyncio.Timeout] = field(default_factory=set)
-
-    def describe(self) -> dict[str, Any]:
-        described = {"url": self.url, "role": self.role, "healthy": self.healthy}
-        return described | ({"pid": self.pid} if self.pid else {})
-
-    @contextlib.asynccontextmanager
-    async def call(self) -> AsyncIterator[None]:
-        """Around any wait for this worker. A request may take long, so the wait has no deadline of
-        its own: it ends when the worker fails a health check."""
-        try:
-            async with asyncio.timeout(None) as call:
-                self.calls.add(call)
-                try:
-                    yield
-                finally:
-                    self.calls.discard(call)
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise WorkerDownError(f"The {self.role} worker at {self.url} failed.") from error
+# A worker that has the whole prompt wins until its requests plus this are twice another's.
+IDLE_LOAD = 4
 
 
 class Fleet:
-    def __init__(self, workers: Sequence[Worker], session: aiohttp.ClientSession) -> None:
-        self.workers = workers
+    def __init__(self, session: aiohttp.ClientSession, options: RouterOptions) -> None:
         self.session = session
+        self.options = options
+        self.workers: dict[Worker, asyncio.Task[None]] = {}  # with what watches each
+        self._choices = itertools.count(1)
 
-    def healthy(self, role: Role) -> list[Worker]:
-        return [worker for worker in self.workers if worker.role == role and worker.healthy]
+    def add(self, worker: Worker) -> None:
+        outside_any_request = contextvars.Context()
+        self.workers[worker] = asyncio.create_task(self._watch(worker), context=outside_any_request)
 
-    def pick(self, role: Role, excluding: Collection[Worker] = ()) -> Worker | None:
-        """The least busy."""
-        candidates = (worker for worker in self.healthy(role) if worker not in excluding)
-        return min(candidates, key=lambda worker: len(worker.calls), default=None)
+    def remove(self, worker: Worker) -> None:
+        """Its requests move elsewhere."""
+        self.workers.pop(worker).cancel()
+        worker.removed = True
+        worker.interrupt()
 
-    async def watch(self) -> None:
-        await asyncio.gather(*map(self._watch, self.workers))
+    def available(self, role: Role) -> list[Worker]:
+        return [worker for worker in self.workers if worker.role == role and worker.available]
+
+    def pick(
+        self,
+        role: Role,
+        prompt: Prefixes | None,
+        excluding: Container[Worker],
+        fingerprint: str | None = None,
+    ) -> Worker | None:
+        """A tie goes to the one that has waited longest, so new prompts spread over the caches."""
+
+        def cost(worker: Worker) -> tuple[float, int]:
+            if self.options.policy == "round_robin":
+                return 0, worker.last_chosen
+            known = worker.seen.share_of(prompt) if prompt else 0
+            return (worker.requests + IDLE_LOAD) * (1 - known / 2), worker.last_chosen
+
+        alike = (w for w in self.available(role) if fingerprint in (None, w.status.fingerprint))
+        chosen = min((w for w in alike if w not in excluding), key=cost, default=None)
+        if chosen and prompt:
+            chosen.last_chosen = next(self._choices)
+            chosen.seen.add(prompt)
+        return chosen
 
     async def _watch(self, worker: Worker) -> None:
         while True:
+            worker.suspected.clear()
             await self._probe(worker)
-            await asyncio.sleep(HEALTHY_INTERVAL if worker.healthy else UNHEALTHY_INTERVAL)
+            await asyncio.sleep(UNHEALTHY_INTERVAL)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(HEALTHY_INTERVAL if worker.healthy else 0):
+                    await worker.suspected.wait()
 
     async def _probe(self, worker: Worker) -> None:
-        """The list of models also shows that the API key fits, and how long a request may be."""
+        """Unlike /health, the list of models also shows that the API key fits."""
+        timeout = aiohttp.ClientTimeout(total=self.options.health_timeout, ceil_threshold=1e9)
         try:
-            async with self.session.get(f"{worker.url}/v1/models", timeout=PROBE_TIMEOUT) as reply:
+            url = f"{worker.url}/v1/models"
+            async with self.session.get(url, timeout=timeout, allow_redirects=False) as reply:
                 reply.raise_for_status()
-                worker.max_model_len = (await reply.json())["data"][0].get("max_model_len")
-        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+                await reply.read()
+            status = msgspec.json.decode(reply.headers.get(STATUS_HEADER, "{}"), type=Status)
+        except (aiohttp.ClientError, TimeoutError, ValueError, msgspec.DecodeError) as error:
             worker.problem = str(error) or "it does not answer"
             if worker.healthy:
                 log.warning(
                     "The %s worker at %s is down: %s", worker.role, worker.url, worker.problem
                 )
             worker.healthy = False
-            for call in worker.calls:
-                if not call.expired():
-                    call.reschedule(0)
+            worker.interrupt()
         else:
             if not worker.healthy:
                 log.info("The %s worker at %s is up", worker.role, worker.url)
-            worker.healthy = True
+            if status.instance != worker.status.instance:
+                worker.seen = SeenPrefixes()
+            worker.healthy, worker.status = True, status

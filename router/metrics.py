@@ -14,7 +14,8 @@ from prometheus_client import (
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from baton.router.fleet import Fleet, Worker
+from baton.router.fleet import Fleet
+from baton.router.worker import Worker
 
 _SCRAPE_TIMEOUT = aiohttp.ClientTimeout(total=3)
 
@@ -53,7 +54,9 @@ class RouterMetrics:
     async def _scrape(self, worker: Worker) -> str:
         try:
             url = f"{worker.url}/metrics"
-            async with self._fleet.session.get(url, timeout=_SCRAPE_TIMEOUT) as reply:
+            async with self._fleet.session.get(
+                url, timeout=_SCRAPE_TIMEOUT, allow_redirects=False
+            ) as reply:
                 return await reply.text() if reply.ok else ""
         except (aiohttp.ClientError, TimeoutError):
             return ""

@@ -1,7 +1,9 @@
-"""How many cores and how much memory this process may use."""
+"""How many cores, sockets and bytes this process may use."""
 
+import contextlib
 import math
 import os
+import resource
 from pathlib import Path
 
 import psutil
@@ -18,6 +20,13 @@ def usable_cores() -> int:
 def total_memory() -> int:
     limits = [int(limit) for (limit,) in _cgroup_limits("memory.max")]
     return min([psutil.virtual_memory().total, *limits])
+
+
+def allow_many_sockets() -> None:
+    """The usual soft limit of 1,024 files is a few hundred streams."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _cgroup_limits(name: str) -> list[list[str]]:

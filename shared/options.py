@@ -1,6 +1,6 @@
 """What the flags say about an engine, as frozen values. Loads no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from baton.shared.parallel.layout import Layout
 
@@ -72,6 +72,8 @@ class TransferOptions:
     port: int = 0
     lease_seconds: float = 30.0
     timeout_seconds: float = 10.0
+    public_port: int | None = None  # for tickets, where something forwards it to `port`
+    curve_key: bytes | None = field(default=None, repr=False)
 
     @property
     def produces(self) -> bool:

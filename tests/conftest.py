@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from tests.support.kernels import native  # noqa: F401 (a fixture)
+from tests.support.namespaces import two_hosts  # noqa: F401 (a fixture)
 from tests.support.servers import Servers
 from tests.support.tiny import make_tiny
 

@@ -14,7 +14,7 @@ from baton.shared.engine.kv_access import KVAccess
 from baton.shared.engine.metrics import Metrics
 from baton.shared.engine.scheduler import Scheduler
 from baton.shared.engine.sequence import Sequence
-from baton.shared.kv.pool import BlockPool, BlockTable
+from baton.shared.kv.pool import BlockHashes, BlockPool, BlockTable
 from baton.shared.kv.wire import Fingerprint
 from baton.shared.options import CacheOptions, StepLimits
 from baton.shared.protocol.errors import ApiError
@@ -53,7 +53,7 @@ class Engine:
 
     def _describe(self, cache: CacheOptions) -> None:
         metrics, size, schedulers = self.metrics, self.crew.size, self.schedulers
-        metrics.running.set_function(lambda: sum(each.running for each in schedulers))
+        metrics.running.set_function(lambda: self.running)
         metrics.waiting.set_function(lambda: sum(each.waiting for each in schedulers))
         metrics.kv_usage.set_function(
             lambda: sum(s.pool.usage for s in schedulers) / len(schedulers)
@@ -72,6 +72,14 @@ class Engine:
             "KV pool: %d blocks of %d tokens, up to %.2f GB a rank",
             *(size.num_blocks, size.block_size, size.slots * self.crew.own.store.token_bytes / 1e9),
         )
+
+    @property
+    def running(self) -> int:
+        return sum(scheduler.running for scheduler in self.schedulers)
+
+    def cached_tokens(self, prompt: list[int], salt: str) -> int:
+        hashes = BlockHashes(prompt, salt)
+        return max(each.pool.cached_tokens(hashes, len(prompt)) for each in self.schedulers)
 
     async def run(self) -> None:
         if followers := self.crew.followers:
@@ -99,8 +107,8 @@ class Engine:
         self.schedulers[sequence.replica].add(sequence)
         self._changed.set()
 
-    def resume(self, sequence: Sequence, computed: int) -> None:
-        self.schedulers[sequence.replica].resume(sequence, computed)
+    def resume(self, sequence: Sequence) -> None:
+        self.schedulers[sequence.replica].resume(sequence)
         self._changed.set()
 
     def abort(self, sequence: Sequence) -> None:
@@ -124,6 +132,5 @@ class Engine:
 
 
 def _cost(scheduler: Scheduler, sequence: Sequence) -> int:
-    pool = scheduler.pool
-    cached = len(pool.cached_blocks(sequence.hashes, len(sequence.tokens))) * pool.block_size
+    cached = scheduler.pool.cached_tokens(sequence.hashes, len(sequence.tokens))
     return SEQUENCE_WEIGHT * (scheduler.running + scheduler.waiting) - cached

@@ -2,14 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from typing import Any
 
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.sequence import Sequence
 from baton.shared.kv.pool import chain_hash
-from baton.shared.protocol.handoff import Ticket
-from baton.shared.protocol.sampling import Output, SamplingParams
+from baton.shared.protocol.errors import ApiError
+from baton.shared.protocol.handoff import FIELD, Ticket
+from baton.shared.protocol.sampling import Output, Sampled, SamplingParams
 from baton.shared.text.tokenizer import Tokenizer
 
 
@@ -31,10 +32,13 @@ class Job:
         self.cached_elsewhere = 0  # set by the decode role: prefill's prefix-cache hits
         self.generated = 0  # tokens handed out so far
         self._engine = engine
-        self._tokenizer = tokenizer
-        self._params = params
         self._salt = salt
-        self._sequences: list[Sequence] = []
+        self._sequences = [
+            Sequence(prompt, params, tokenizer, self._deliver, index, salt)
+            for index in range(samples)
+        ]
+        self._live = list(self._sequences)
+        self.unstarted: Iterator[Sequence] = iter(self._live)  # for a role to submit
         self._unfinished = samples
         self._outputs: asyncio.Queue[Output | BaseException] = asyncio.Queue()
         self._prefilled = asyncio.Event()
@@ -65,14 +69,20 @@ class Job:
         """Lets two workers check that they rendered and tokenized the same prompt."""
         return chain_hash(self._salt.encode(), self.prompt)
 
-    def new_sequence(self) -> Sequence:
-        """The next sample, for a role to submit."""
-        index = len(self._sequences)
-        sequence = Sequence(
-            self.prompt, self._params, self._tokenizer, self._deliver, index, self._salt
-        )
-        self._sequences.append(sequence)
-        return sequence
+    def replay(self, sent: list[list[int]]) -> Iterator[Output]:
+        """Commits the tokens that another worker has produced already, before any sample starts.
+        That restores all state, down to half a character or half a stop string."""
+        if len(sent) > self.samples:
+            raise ApiError(f"{FIELD} holds tokens for more than n samples.", FIELD)
+        for sequence, tokens in zip(self._sequences, sent, strict=False):
+            for token in tokens:
+                if sequence not in self._live:
+                    raise ApiError(f"{FIELD} holds tokens past the end of an answer.", FIELD)
+                yield (output := sequence.append(Sampled(token)))
+                self.generated += 1
+                if output.finish_reason:
+                    self._unfinished -= 1
+                    self._live.remove(sequence)
 
     def start(self, starter: Coroutine[Any, Any, None]) -> None:
         """`starter` gets all the samples into the engine. What it raises, the reader gets."""
@@ -81,10 +91,10 @@ class Job:
 
     async def compute_here(self) -> None:
         """Submits the remaining samples. They wait for the first, to find its prompt cached."""
-        while len(self._sequences) < self.samples:
-            if self._sequences:
+        for sequence in self.unstarted:
+            if sequence is not self._live[0]:
                 await self._prefilled.wait()
-            self._engine.submit(self.new_sequence())
+            self._engine.submit(sequence)
 
     def __aiter__(self) -> "Job":
         return self

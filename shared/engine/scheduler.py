@@ -41,11 +41,10 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence] = None
 
-    def resume(self, sequence: Sequence, computed: int) -> None:
-        """Lets a paused sequence run, with `computed` tokens in its blocks."""
+    def resume(self, sequence: Sequence) -> None:
+        """Lets a paused sequence run."""
         self._paused.remove(sequence)
         self._running[sequence] = None
-        sequence.advance(computed)
 
     def remove(self, sequence: Sequence) -> None:
         """Idempotent, whatever the sequence's state."""
@@ -131,7 +130,10 @@ class Scheduler:
                 prompts += 1
 
     def _reserve(self, sequence: Sequence) -> bool:
-        sequence.table = self.pool.reserve(sequence.hashes, len(sequence.tokens))
+        # Paused sequences may wait long and cannot be preempted, so they leave room to grow.
+        crowding = sequence.on_reserved and (self._running or self._paused)
+        spare = self.pool.num_blocks // 10 if crowding else 0
+        sequence.table = self.pool.reserve(sequence.hashes, len(sequence.tokens), spare)
         if sequence.table is None:
             return False
         sequence.computed = sequence.table.cached_tokens

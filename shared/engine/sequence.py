@@ -33,10 +33,11 @@ class Sequence:
         self.computed = 0
         self.drafts: list[int] = []  # guesses at what follows `tokens`
         self.cached_tokens: int | None = None  # prefix-cache hits, when first admitted
-        # A role's two hooks. With `on_reserved`, the sequence pauses once it has its blocks, so
+        # A role's hooks. With `on_reserved`, the sequence pauses once it has its blocks, so
         # that the role can fill them. `on_prefilled` sees the blocks just before the first token.
         self.on_reserved: Callable[[BlockTable], None] | None = None
         self.on_prefilled: Callable[[BlockTable], None] | None = None
+        self.on_advanced: Callable[[], None] | None = None
         self._deliver = deliver
         self._detokenizer = Detokenizer(tokenizer, prompt, params.skip_special_tokens)
         self._stops = StopMatcher(params.stop, params.include_stop)
@@ -57,6 +58,8 @@ class Sequence:
         assert self.table is not None
         self.computed = computed
         self.table.publish(self.hashes, computed)
+        if self.on_advanced:
+            self.on_advanced()
 
     def release(self) -> None:
         if self.table is not None:
@@ -64,9 +67,14 @@ class Sequence:
         self.table, self.computed, self.drafts = None, 0, []
 
     def commit(self, sampled: Sampled) -> bool:
-        """The one place where a token joins an answer. Returns whether it ends the answer."""
+        """Appends and delivers a new token. Returns whether it ends the answer."""
         if self.on_prefilled and self.table and not self.generated:
             self.on_prefilled(self.table)
+        self._deliver(output := self.append(sampled))
+        return output.finish_reason is not None
+
+    def append(self, sampled: Sampled) -> Output:
+        """The one place where a token joins an answer."""
         params, token = self.params, sampled.token
         self.tokens.append(token)
         stop_token = token in params.stop_tokens or token in params.end_tokens
@@ -76,14 +84,9 @@ class Sequence:
             text += self._detokenizer.flush()
         text, stop_text = self._stops.push(text, may_stop=self.generated > params.min_tokens)
         if stop_text is not None:
-            output = Output(self.index, sampled, text, "stop", stop_text)
-        elif last:
-            finish_reason = "stop" if stop_token else "length"
-            stop_reason = token if token in params.stop_tokens else None
-            output = Output(
-                self.index, sampled, text + self._stops.flush(), finish_reason, stop_reason
-            )
-        else:
-            output = Output(self.index, sampled, text)
-        self._deliver(output)
-        return output.finish_reason is not None
+            return Output(self.index, sampled, text, "stop", stop_text)
+        if not last:
+            return Output(self.index, sampled, text)
+        finish_reason = "stop" if stop_token else "length"
+        stop_reason = token if token in params.stop_tokens else None
+        return Output(self.index, sampled, text + self._stops.flush(), finish_reason, stop_reason)

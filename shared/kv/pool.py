@@ -65,7 +65,10 @@ class BlockPool:
     def blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.block_size)
 
-    def cached_blocks(self, hashes: BlockHashes, tokens: int) -> list[int]:
+    def cached_tokens(self, hashes: BlockHashes, tokens: int) -> int:
+        return len(self._cached_blocks(hashes, tokens)) * self.block_size
+
+    def _cached_blocks(self, hashes: BlockHashes, tokens: int) -> list[int]:
         hits: list[int] = []
         # The last token is always computed, for its logits, and so needs a block of its own.
         for index in range((tokens - 1) // self.block_size if self.prefix_caching else 0):
@@ -74,11 +77,11 @@ class BlockPool:
             hits.append(block)
         return hits
 
-    def reserve(self, hashes: BlockHashes, tokens: int) -> "BlockTable | None":
-        """Blocks for `tokens` tokens, cached ones first, or None if the pool is too full."""
-        hits = self.cached_blocks(hashes, tokens)
+    def reserve(self, hashes: BlockHashes, tokens: int, spare: int = 0) -> "BlockTable | None":
+        """Blocks for `tokens` tokens, cached ones first, or None if `spare` would not be left."""
+        hits = self._cached_blocks(hashes, tokens)
         needed = self.blocks_for(tokens) - sum(block in self._holders for block in hits)
-        if needed > self.available:
+        if needed + spare > self.available:
             return None
         table = BlockTable(self, hits)
         table.grow(tokens)

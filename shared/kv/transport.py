@@ -1,16 +1,34 @@
 """ZeroMQ sockets for hand-offs, with none of ZeroMQ's unbounded defaults."""
 
+import functools
+import hashlib
+
 import zmq
 import zmq.asyncio
+from zmq.utils import z85
 
 from baton.shared.errors import SetupError
 from baton.shared.kv import wire
 
 QUEUE_LENGTH = 16  # messages, for each peer and direction
+CURVE_OVERHEAD = 64  # bytes in a frame, at most
+
+
+@functools.cache
+def _context() -> zmq.asyncio.Context:
+    context = zmq.asyncio.Context()
+    context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))  # Each transfer has its own.
+    return context
+
+
+def _server_secret(key: bytes) -> bytes:
+    """Both halves of the server's pair come from the shared key. Its public half is thus secret
+    too, and a client cannot even finish the handshake without it."""
+    return bytes(z85.encode(hashlib.sha256(key).digest()))
 
 
 def _socket(kind: int, host: str, max_frame: int) -> zmq.asyncio.Socket:
-    socket = zmq.asyncio.Context.instance().socket(kind)
+    socket = _context().socket(kind)
     socket.setsockopt(zmq.IPV6, ":" in host)
     socket.setsockopt(zmq.LINGER, 0)
     socket.setsockopt(zmq.MAXMSGSIZE, max_frame)
@@ -23,10 +41,12 @@ def _endpoint(host: str, port: int) -> str:
     return f"tcp://{f'[{host}]' if ':' in host else host}:{port or '*'}"
 
 
-def listen(host: str, port: int) -> tuple[zmq.asyncio.Socket, int]:
+def listen(host: str, port: int, key: bytes | None = None) -> tuple[zmq.asyncio.Socket, int]:
     """A ROUTER and its port. It receives no payloads, so its frames are small."""
     socket = _socket(zmq.ROUTER, host, wire.MAX_HEADER_BYTES)
     socket.setsockopt(zmq.ROUTER_MANDATORY, True)
+    if key:
+        socket.curve_server, socket.curve_secretkey = True, _server_secret(key)
     try:
         socket.bind(_endpoint(host, port))
     except zmq.ZMQError as error:
@@ -35,8 +55,11 @@ def listen(host: str, port: int) -> tuple[zmq.asyncio.Socket, int]:
     return socket, int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
 
-def connect(host: str, port: int, token_bytes: int) -> zmq.asyncio.Socket:
-    socket = _socket(zmq.DEALER, host, max(wire.CHUNK_BYTES, token_bytes))
+def connect(host: str, port: int, token_bytes: int, key: bytes | None = None) -> zmq.asyncio.Socket:
+    socket = _socket(zmq.DEALER, host, max(wire.CHUNK_BYTES, token_bytes) + CURVE_OVERHEAD)
+    if key:
+        socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+        socket.curve_serverkey = zmq.curve_public(_server_secret(key))
     try:
         socket.connect(_endpoint(host, port))
     except zmq.ZMQError:

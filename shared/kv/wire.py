@@ -50,6 +50,19 @@ class Welcome(Struct, frozen=True, tag=True):
     kernels: str
 
 
+class Await(Struct, frozen=True, tag=True):
+    """Asks for a `Progress` once more than `beyond` tokens are ready, or else after `seconds`."""
+
+    lease: str
+    beyond: Position
+    seconds: Annotated[float, Meta(ge=0, le=86400)]
+
+
+class Progress(Struct, frozen=True, tag=True):
+    ready: Position
+    cached_tokens: Position  # prefill's own prefix-cache hits
+
+
 class Pull(Struct, frozen=True, tag=True):
     lease: str
     start: Position
@@ -72,7 +85,7 @@ class Refusal(Struct, frozen=True, tag=True):
     incompatible: bool = False
 
 
-Message = Hello | Welcome | Pull | Chunk | Release | Refusal
+Message = Hello | Welcome | Await | Progress | Pull | Chunk | Release | Refusal
 
 
 def chunk_tokens(token_bytes: int) -> int:
@@ -98,6 +111,8 @@ def decode(frames: Sequence[Bytes]) -> tuple[Message, memoryview]:
     if _checksum(header, payload) != checksum:
         raise WireError("the checksum does not match")
     try:
-        return msgspec.convert(msgpack.unpackb(header), Message), memoryview(payload)
+        # Room is made for an array before it is read, and no message has any.
+        fields = msgpack.unpackb(header, max_array_len=0, max_map_len=16)
+        return msgspec.convert(fields, Message), memoryview(payload)
     except (ValueError, msgpack.UnpackException, msgspec.ValidationError) as error:
         raise WireError(f"the header is malformed: {error!r}") from None

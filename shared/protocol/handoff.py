@@ -12,12 +12,9 @@ LeaseId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 
 
 class PrefillOrder(Struct, frozen=True):
-    """Asks a worker to compute the prompt and to hold its KV cache. Only our router sets more
-    than the first field."""
+    """Asks a worker to compute the prompt and to hold its KV cache."""
 
     do_remote_decode: bool = True
-    lease: LeaseId | None = None  # Chosen by the caller, which can then always end it.
-    decoder_max_model_len: int | None = None  # So that a hopeless request is refused at once.
 
 
 class Ticket(Struct, frozen=True):
@@ -26,7 +23,6 @@ class Ticket(Struct, frozen=True):
     remote_host: Annotated[str, Meta(pattern=r"\A[\w.:%-]{1,255}\Z")]
     remote_port: Annotated[int, Meta(ge=1, le=65535)]
     lease: LeaseId
-    cached_tokens: Annotated[int, Meta(ge=0)] = 0
     do_remote_prefill: bool = True
     do_remote_decode: bool = False
 

@@ -1,7 +1,5 @@
 """OpenAI's replies, whole and streamed, from committed tokens."""
 
-import time
-import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -50,14 +48,19 @@ class Reply(ABC):
     chunk_object: str
 
     def __init__(
-        self, model: str, token_bytes: Callable[[int], bytes], prompt_ids: Sequence[int] | None
+        self,
+        name: str,
+        created: int,
+        model: str,
+        token_bytes: Callable[[int], bytes],
+        prompt_ids: Sequence[int] | None,
     ) -> None:
         """With `prompt_ids`, choices carry their token ids."""
-        identity = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self._head = {"id": identity, "created": int(time.time()), "model": model}
+        self._head = {"id": f"{self.id_prefix}-{name}", "created": created, "model": model}
         self._token_bytes = token_bytes
         self._prompt_ids = prompt_ids
         self._begun: set[int] = set()
+        self._offsets: Counter[int] = Counter()  # in characters, for each sample
 
     def whole(self, samples: Sequence[Sequence[Output]]) -> Json:
         choices = [self._choice(outputs, streamed=False) for outputs in samples]
@@ -71,10 +74,11 @@ class Reply(ABC):
         last = outputs[-1]
         first = last.index not in self._begun
         self._begun.add(last.index)
+        offsets = [self._advance(output) for output in outputs]
         choice = {
             "index": last.index,
             **self._content("".join(output.text for output in outputs), streamed, first),
-            "logprobs": self._logprobs(outputs) if last.sampled.logprobs else None,
+            "logprobs": self._logprobs(outputs, offsets) if last.sampled.logprobs else None,
             "finish_reason": last.finish_reason,
             "stop_reason": last.stop_reason,
         }
@@ -83,6 +87,12 @@ class Reply(ABC):
             if first:
                 choice["prompt_token_ids"] = self._prompt_ids
         return choice
+
+    def _advance(self, output: Output) -> int:
+        """The token's offset in its text."""
+        offset, piece = self._offsets[output.index], self._token_bytes(output.sampled.token)
+        self._offsets[output.index] += sum(byte & 0xC0 != 0x80 for byte in piece)
+        return offset
 
     def _scored(self, output: Output) -> list[_Scored]:
         # JSON has no -inf or NaN. OpenAI sends -9999 in their place.
@@ -95,28 +105,18 @@ class Reply(ABC):
     def _content(self, text: str, streamed: bool, first: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, outputs: Sequence[Output]) -> Json: ...
+    def _logprobs(self, outputs: Sequence[Output], offsets: list[int]) -> Json: ...
 
 
 class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(
-        self, model: str, token_bytes: Callable[[int], bytes], prompt_ids: Sequence[int] | None
-    ) -> None:
-        super().__init__(model, token_bytes, prompt_ids)
-        self._offsets: Counter[int] = Counter()
-
     def _content(self, text: str, streamed: bool, first: bool) -> Json:
         return {"text": text}
 
-    def _logprobs(self, outputs: Sequence[Output]) -> Json:
-        rows, offsets = [self._scored(output) for output in outputs], []
-        index = outputs[0].index
-        for chosen, *_ in rows:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in chosen.piece)  # characters
+    def _logprobs(self, outputs: Sequence[Output], offsets: list[int]) -> Json:
+        rows = [self._scored(output) for output in outputs]
         return {
             "tokens": [row[0].text for row in rows],
             "token_logprobs": [row[0].logprob for row in rows],
@@ -134,7 +134,7 @@ class ChatReply(Reply):
         message = {"role": "assistant", "content": text} if first else {"content": text}
         return {"delta" if streamed else "message": message}
 
-    def _logprobs(self, outputs: Sequence[Output]) -> Json:
+    def _logprobs(self, outputs: Sequence[Output], offsets: list[int]) -> Json:
         def entry(token: _Scored) -> Json:
             return {"token": token.text, "logprob": token.logprob, "bytes": list(token.piece)}
 

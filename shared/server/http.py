@@ -5,10 +5,10 @@ import hmac
 import logging
 import signal
 import socket
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from aiohttp import web
@@ -17,6 +17,8 @@ from aiohttp.typedefs import Handler
 from baton.shared.errors import SetupError
 from baton.shared.protocol.body import MAX_BODY_BYTES, Body, parse_body
 from baton.shared.protocol.errors import ApiError
+from baton.shared.server import request_log
+from baton.shared.server.gate import Gate
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ BODY_SECONDS = 60
 class HttpOptions:
     api_key: str | None = None
     send_timeout: float = 60.0  # How long a client may leave a stream unread.
+    drain_timeout: float = 30.0  # How long requests may take to finish after SIGTERM.
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -78,18 +81,25 @@ class EventStream:
         self._request = request
         self._send_timeout = send_timeout
 
+    async def begin(self) -> None:
+        await self.send(b"")
+
     async def send(self, data: bytes) -> None:
+        """It queues `data` before it first waits, once the stream has begun."""
         try:
             async with asyncio.timeout(self._send_timeout):
                 await self.response.prepare(self._request)  # once
                 await self.response.write(data)
         except (TimeoutError, ConnectionError):
-            if self._request.transport:
-                self._request.transport.abort()
-            raise ClientGoneError from None
+            self.abort()
+
+    def abort(self) -> NoReturn:
+        if self._request.transport:
+            self._request.transport.abort()
+        raise ClientGoneError from None
 
 
-def new_app(options: HttpOptions) -> web.Application:
+def _new_app(options: HttpOptions) -> web.Application:
     expected = f"Bearer {options.api_key}".encode()
 
     def authorize(request: web.Request) -> None:
@@ -99,6 +109,7 @@ def new_app(options: HttpOptions) -> web.Application:
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        request_log.begin(request.headers.get(request_log.HEADER, ""))
         try:
             if options.api_key:
                 authorize(request)
@@ -113,7 +124,10 @@ def new_app(options: HttpOptions) -> web.Application:
         except Exception:
             log.exception("A request failed")
             failure = ApiError("The server failed. Its log has the cause.", status=500)
-        return json_response(failure.body(), failure.status)
+        response = json_response(failure.body(), failure.status)
+        if failure.retry_after:
+            response.headers["Retry-After"] = str(failure.retry_after)
+        return response
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES + 1)
     app.router.add_get("/version", _version)
@@ -125,24 +139,21 @@ async def _version(request: web.Request) -> web.Response:
     return json_response({"version": metadata.version("baton-serve")})
 
 
-def request_id_header(request: web.Request) -> dict[str, str]:
-    """The client's X-Request-Id. It is only passed along, so two requests may share one."""
-    value = request.headers.get("X-Request-Id", "")
-    return {"X-Request-Id": value} if value and value.isascii() and value.isprintable() else {}
-
-
 async def _echo_request_id(request: web.Request, response: web.StreamResponse) -> None:
-    response.headers.update(request_id_header(request))
+    response.headers.update(request_log.header())
 
 
 async def serve(
-    app: web.Application, listener: socket.socket, *services: Coroutine[Any, Any, None]
+    routes: Iterable[web.RouteDef],
+    gate: Gate,
+    options: HttpOptions,
+    listener: socket.socket,
+    *services: Coroutine[Any, Any, None],
 ) -> None:
-    """Serves until SIGINT or SIGTERM, or until one of `services` fails."""
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    tasks = [asyncio.create_task(work) for work in (*services, stop.wait())]
+    """Serves until a signal says to stop, or until one of `services` fails."""
+    app = _new_app(options)
+    app.add_routes(routes)
+    tasks = [asyncio.create_task(work) for work in (*services, _until_stopped(gate, options))]
     # Without handler_cancellation, aiohttp keeps working for a client that has left.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.2)
     await runner.setup()
@@ -156,3 +167,15 @@ async def serve(
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _until_stopped(gate: Gate, options: HttpOptions) -> None:
+    """SIGTERM drains. SIGINT, or any second signal, stops at once."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    if await signals.get() == signal.SIGTERM:
+        log.info("Draining for at most %g s", options.drain_timeout)
+        draining = asyncio.create_task(gate.drain(options.drain_timeout))
+        draining.add_done_callback(lambda _: signals.put_nowait(signal.SIGINT))
+        await signals.get()

@@ -12,6 +12,7 @@ from baton.shared.models.config import ModelConfig, end_tokens
 from baton.shared.options import PromptOptions
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.requests import ChatRequest, CompletionRequest
+from baton.shared.protocol.routed import Pinned
 from baton.shared.protocol.sampling import SamplingParams
 from baton.shared.text.chat import ChatTemplate, special_tokens
 from baton.shared.text.deepseek_v32 import DeepseekV32Chat
@@ -35,7 +36,7 @@ class Prompts:
         self._seeds = random.Random(options.seed)
         self._thread = ThreadPoolExecutor(1, "tokenizer")
 
-    def _check_ids(self, tokens: Sequence[int], field: str) -> None:
+    def check_ids(self, tokens: Sequence[int], field: str) -> None:
         if (largest := max(tokens, default=0)) >= self._vocabulary:
             raise ApiError(
                 f"{field} holds the token id {largest}, but the model's ids end at "
@@ -58,7 +59,7 @@ class Prompts:
                 await self._check_opening(prompt[:enough], context, _prompt_field(request))
             encode = partial(self.tokenizer.encode, prompt, request.add_special_tokens)
             prompt = await self._run(encode, len(prompt))
-        self._check_ids(prompt, _prompt_field(request))
+        self.check_ids(prompt, _prompt_field(request))
         return prompt
 
     async def _check_opening(self, opening: str, context: int, field: str) -> None:
@@ -71,7 +72,7 @@ class Prompts:
             )
 
     async def text(self, tokens: list[int]) -> str:
-        self._check_ids(tokens, "tokens")
+        self.check_ids(tokens, "tokens")
         return await self._run(partial(self.tokenizer.decode, tokens), len(tokens))
 
     async def _run(self, work: Callable[[], T], size: int) -> T:
@@ -79,17 +80,20 @@ class Prompts:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
+    def seed(self, request: CompletionRequest | ChatRequest) -> int:
+        return self._seeds.getrandbits(63) if request.seed is None else request.seed % 2**64
+
     def params(
-        self, request: CompletionRequest | ChatRequest, prompt_length: int, context: int
+        self, request: CompletionRequest | ChatRequest, pinned: Pinned, context: int
     ) -> SamplingParams:
-        max_tokens = _max_tokens(request, prompt_length, context)
+        max_tokens = _max_tokens(request, len(pinned.prompt), context)
         logit_bias = {int(token): bias for token, bias in request.logit_bias.items()}
-        self._check_ids(list(logit_bias), "logit_bias")
-        self._check_ids(request.stop_token_ids, "stop_token_ids")
+        self.check_ids(list(logit_bias), "logit_bias")
+        self.check_ids(request.stop_token_ids, "stop_token_ids")
         stops = (request.stop,) if isinstance(request.stop, str) else request.stop
         return SamplingParams(
             max_tokens=max_tokens,
-            seed=self._seeds.getrandbits(63) if request.seed is None else request.seed,
+            seed=pinned.seed,
             temperature=request.temperature,
             top_k=request.top_k if 0 < request.top_k < self._vocabulary else 0,
             top_p=request.top_p,

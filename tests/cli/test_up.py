@@ -58,15 +58,13 @@ def test_no_process_outlives_the_launcher(servers, tiny, number, ready):
     wait_for(lambda: gone(children), seconds=10)
 
 
-def test_the_launcher_ends_with_its_last_decode_worker(servers, tiny):
+def test_the_launcher_ends_with_its_router(servers, tiny):
     fleet = servers.start("up", tiny)
-    prefill, decode = (psutil.Process(worker["pid"]) for worker in fleet.workers())
+    workers = [worker["pid"] for worker in fleet.workers()]
     children = psutil.Process(fleet.process.pid).children()
-    prefill.kill()
-    wait_for(lambda: "The others go on" in fleet.log)
-    decode.kill()
+    next(child for child in children if child.pid not in workers).kill()
     assert fleet.process.wait(10) == 1
-    assert "decode process was ended by signal 9" in fleet.log
+    assert "router process was ended by signal 9" in fleet.log
     assert gone(children)
 
 

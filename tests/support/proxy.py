@@ -1,9 +1,9 @@
-"""The hand-off as an outside proxy speaks it, and a faulty wire to put under it."""
+"""The hand-off as an outside proxy speaks it, and a faulty wire to put under any connection."""
 
 import asyncio
 import contextlib
 
-from tests.support.servers import COMPLETIONS, GREEDY
+from tests.support.servers import COMPLETIONS, GREEDY, Client
 
 ORDER = {"do_remote_decode": True, "do_remote_prefill": False} | dict.fromkeys(
     ("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")
@@ -16,35 +16,62 @@ async def ticket_for(prefill, prompt):
     return reply["kv_transfer_params"]
 
 
-@contextlib.asynccontextmanager
-async def faulty_wire(ticket, fault, after=20_000):
-    """Yields a ticket that leads through a relay, and an event for when the fault has struck.
-    `fault` is "corrupt", "cut" or "stall", and strikes `after` bytes into prefill's replies."""
-    struck, tasks = asyncio.Event(), []
+class Cut(Exception):
+    """Ends a connection after the bytes that it is given."""
 
-    async def copy(reader, writer, faulty):
-        passed = 0
+
+@contextlib.asynccontextmanager
+async def wire_to(port, new_fault):
+    """Yields a client of a relay to `port`. Each connection's replies pass through the coroutine
+    function that `new_fault()` gives."""
+    tasks = set()
+
+    async def copy(reader, writer, fault=None):
         with contextlib.suppress(ConnectionError), contextlib.closing(writer):
-            while data := await reader.read(4096):
-                passed += len(data)
-                if faulty and passed > after and not struck.is_set():
-                    struck.set()
-                    if fault == "cut":
-                        return
-                    if fault == "stall":
-                        await asyncio.Event().wait()
-                    data = bytes([data[0] ^ 1]) + data[1:]
-                writer.write(data)
-                await writer.drain()
+            try:
+                while data := await reader.read(1 << 16):
+                    writer.write(await fault(data) if fault else data)
+                    await writer.drain()
+            except Cut as cut:
+                writer.write(b"".join(cut.args))
 
     async def accept(reader, writer):
-        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", ticket["remote_port"])
-        tasks.append(asyncio.create_task(copy(reader, far_writer, False)))
-        tasks.append(asyncio.create_task(copy(far_reader, writer, True)))
+        tasks.add(asyncio.current_task())
+        with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+            await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer, new_fault()))
+        tasks.discard(asyncio.current_task())
 
     with contextlib.closing(await asyncio.start_server(accept, "127.0.0.1", 0)) as relay:
         try:
-            yield ticket | {"remote_port": relay.sockets[0].getsockname()[1]}, struck
+            yield Client(f"http://127.0.0.1:{relay.sockets[0].getsockname()[1]}")
         finally:
             for task in tasks:
                 task.cancel()
+
+
+async def damaged(data, fault):
+    """`fault` is "corrupt", "cut" or "stall"."""
+    if fault == "cut":
+        raise Cut
+    if fault == "stall":
+        await asyncio.Event().wait()
+    return data[:-1] + bytes([data[-1] ^ 1])
+
+
+@contextlib.asynccontextmanager
+async def faulty_wire(ticket, fault, after=20_000):
+    """Yields a ticket that leads through a relay, and an event for when the fault has struck,
+    `after` bytes into prefill's replies."""
+    struck, passed = asyncio.Event(), 0
+
+    async def strike(data):
+        nonlocal passed
+        passed += len(data)
+        if passed <= after or struck.is_set():
+            return data
+        struck.set()
+        return await damaged(data, fault)
+
+    async with wire_to(ticket["remote_port"], lambda: strike) as relay:
+        yield ticket | {"remote_port": relay.port}, struck

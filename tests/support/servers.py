@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -41,9 +42,9 @@ class Client:
         return int(self.url.rpartition(":")[2])
 
     @contextlib.asynccontextmanager
-    async def open(self, path, body=None, **options):
+    async def open(self, path, body=None, method=None, **options):
         """Leaving the block closes the connection."""
-        method = "GET" if body is None and "data" not in options else "POST"
+        method = method or ("GET" if body is None and "data" not in options else "POST")
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=600)) as session,
             session.request(method, self.url + path, json=body, **options) as reply,
@@ -150,6 +151,8 @@ class Servers(contextlib.AbstractContextManager):
     def start(self, *words, program=BATON, **options):
         command = [*program, *map(str, words)]
         command += [] if "--port" in command else ["--port", "0"]
+        if {"up", "router"} & set(words[:1]) and "--split-threshold" not in words:
+            command += ["--split-threshold", "0"]  # Most tests are about the split.
         self._started.append(Server(command, self._folder / f"{len(self._started)}.log", **options))
         return self._started[-1]
 
@@ -174,7 +177,7 @@ class Servers(contextlib.AbstractContextManager):
 
     def __exit__(self, *exception):
         for server in self._started:
-            server.process.terminate()
+            server.process.send_signal(signal.SIGINT)
         for server in self._started:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 server.process.wait(10)

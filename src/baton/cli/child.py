@@ -46,7 +46,7 @@ def exit_with_launcher() -> None:
 
     def watch() -> None:
         os.read(0, 1)
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGINT)
         time.sleep(_GRACE_SECONDS)
         os._exit(1)
 

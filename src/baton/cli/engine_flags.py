@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -28,6 +29,8 @@ Seconds = Annotated[float, Meta(gt=0, le=86400)]
 class _ConnectorSettings(Struct, frozen=True, forbid_unknown_fields=True):
     lease_seconds: Seconds = TransferOptions.lease_seconds
     timeout_seconds: Seconds = TransferOptions.timeout_seconds
+    public_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    curve_key_file: str | None = None
 
 
 class _TransferConfig(Struct, forbid_unknown_fields=True):
@@ -54,6 +57,7 @@ class WorkerOptions:
     transfer: TransferOptions | None
     speculation: Speculation | None
     parallel: ParallelOptions
+    max_queued: int
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -111,6 +115,12 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("MAX_PREFILL_NUM"),
         help="the most prompts in a step (default: $MAX_PREFILL_NUM, or no limit)",
     )
+    add(
+        "--max-queued-requests",
+        type=parsing.bounded(int, 0),
+        default=1024,
+        help="beyond --max-num-seqs; more get 429 (default: %(default)s)",
+    )
     add("--speculative-config", action=parsing.JsonFlag, help="JSON that turns on speculation")
     add("--kv-transfer-config", action=parsing.JsonFlag, help="JSON that gives the worker a role")
 
@@ -153,6 +163,7 @@ def worker_options(given: argparse.Namespace) -> WorkerOptions:
         transfer=_transfer_options(given.kv_transfer_config),
         speculation=speculation,
         parallel=parallel_flags.parallel_options(given),
+        max_queued=given.max_queued_requests,
     )
 
 
@@ -175,9 +186,26 @@ def _transfer_options(given: object) -> TransferOptions | None:
         return None
     config = parsing.typed(given, _TransferConfig, "--kv-transfer-config")
     extra = config.kv_connector_extra_config
+    key = None if extra.curve_key_file is None else _read_key(Path(extra.curve_key_file))
     return TransferOptions(
-        config.kv_role, config.kv_port, extra.lease_seconds, extra.timeout_seconds
+        config.kv_role,
+        config.kv_port,
+        extra.lease_seconds,
+        extra.timeout_seconds,
+        extra.public_port,
+        key,
     )
+
+
+def _read_key(path: Path) -> bytes:
+    try:
+        with path.expanduser().open("rb") as file:
+            key = file.read(4096).strip()
+    except OSError as error:
+        raise SetupError(f"Cannot read the curve_key_file {path}: {error.strerror}.") from None
+    if len(key) < 16:
+        raise SetupError(f"The curve_key_file {path} must hold at least 16 random characters.")
+    return key
 
 
 def log_mappings(given: argparse.Namespace) -> None:

@@ -9,7 +9,6 @@ import subprocess
 import time
 import urllib.request
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from baton.cli import child
 from baton.cli.server_flags import API_KEY_VARIABLE
@@ -20,27 +19,60 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
 STOP_SECONDS = 3
+# The first is long enough for the router to notice. A life of the last one's length resets it.
+FIRST_BACK_OFF, LAST_BACK_OFF = 1, 30
 
 
-@dataclass(frozen=True)
 class _Child:
-    name: str
-    role: str
-    process: "subprocess.Popen[bytes]"
+    def __init__(self, name: str, words: Sequence[str], listener: socket.socket, key: str) -> None:
+        self.name = name
+        self.port: int = listener.getsockname()[1]
+        self._words = words
+        self._environment = {API_KEY_VARIABLE: key}  # Unlike a flag, `ps` does not show it.
+        self._back_off = 0
+        self._start(listener)
+
+    def _start(self, listener: socket.socket) -> None:
+        self.process = child.spawn(self.name, self._words, listener, self._environment)
+        self._started, self._due = time.monotonic(), 0.0
 
     @property
-    def ending(self) -> str:
-        code = self.process.returncode
+    def ending(self) -> str | None:
+        if (code := self.process.poll()) is None:
+            return None
         how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
         return f"The {self.name} process {how}"
 
+    def keep_alive(self) -> None:
+        """It comes back on its old port, so the router needs no news."""
+        if not self._due and self.ending:
+            if time.monotonic() - self._started >= LAST_BACK_OFF:
+                self._back_off = 0
+            self._postpone(f"{self.ending}.")
+        elif self._due and time.monotonic() >= self._due:
+            try:
+                self._start(listen("127.0.0.1", self.port))
+            except (SetupError, OSError) as error:
+                self._postpone(f"The {self.name} process cannot start: {error}")
+
+    def _postpone(self, why: str) -> None:
+        self._back_off = min(2 * self._back_off or FIRST_BACK_OFF, LAST_BACK_OFF)
+        self._due = time.monotonic() + self._back_off
+        log.warning("%s It restarts in %d s.", why, self._back_off)
+
 
 class Launcher:
-    """A context manager: on any exit, no child is left."""
+    """A context manager: on any exit, no child is left. SIGTERM lets requests finish first."""
 
     def __init__(self, api_key: str | None) -> None:
-        self._api_key = api_key or ""  # It goes by the environment, which `ps` does not show.
-        self._children: list[_Child] = []
+        self._api_key = api_key or ""
+        self._workers: list[_Child] = []
+        self._router: _Child | None = None
+        self._draining = False
+
+    @property
+    def _children(self) -> list[_Child]:
+        return [self._router, *self._workers] if self._router else self._workers
 
     def __enter__(self) -> "Launcher":
         return self
@@ -49,7 +81,7 @@ class Launcher:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         for running in self._children:
-            running.process.terminate()
+            running.process.send_signal(signal.SIGINT)
         deadline = time.monotonic() + STOP_SECONDS
         for running in self._children:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -58,43 +90,37 @@ class Launcher:
             running.process.wait()
         return kind is KeyboardInterrupt  # That is how a server is meant to end.
 
-    def start_workers(
-        self, role: str, count: int, words: Sequence[str]
-    ) -> tuple[list[int], list[int]]:
-        """Their ports and their process ids."""
-        listeners = [listen("127.0.0.1", 0) for _ in range(count)]
-        ports = [listener.getsockname()[1] for listener in listeners]
-        names = [role] if count == 1 else [f"{role}{number}" for number in range(count)]
-        pairs = zip(names, listeners, strict=True)
-        return ports, [self._start(name, role, words, listener) for name, listener in pairs]
+    def start_workers(self, role: str, count: int, words: Sequence[str]) -> list[int]:
+        """Their ports."""
+        for name in [role] if count == 1 else [f"{role}{number}" for number in range(count)]:
+            self._workers.append(_Child(name, words, listen("127.0.0.1", 0), self._api_key))
+        return [worker.port for worker in self._workers[-count:]]
 
     def start_router(self, words: Sequence[str], listener: socket.socket) -> None:
-        self._start("router", "router", words, listener)
-
-    def _start(self, name: str, role: str, words: Sequence[str], listener: socket.socket) -> int:
-        process = child.spawn(name, words, listener, {API_KEY_VARIABLE: self._api_key})
-        self._children.append(_Child(name, role, process))
-        return process.pid
+        self._router = _Child("router", words, listener, self._api_key)
 
     def wait_until_ready(self, url: str) -> None:
         while not self._all_healthy(url):
-            for ended in self._reap():
-                raise SetupError(f"{ended.ending} during start-up.")
+            for each in self._children:
+                if each.ending:
+                    raise SetupError(f"{each.ending} during start-up.")
             time.sleep(POLL_SECONDS)
 
     def supervise(self) -> None:
-        """Returns only by an error: decode serves alone without prefill, but not the reverse."""
-        while True:
+        """Until the router ends."""
+        assert self._router is not None
+        signal.signal(signal.SIGTERM, self._drain)
+        while not self._router.ending:
+            for worker in self._workers:
+                worker.keep_alive()
             time.sleep(POLL_SECONDS)
-            for ended in self._reap():
-                if not {"router", "decode"} <= {running.role for running in self._children}:
-                    raise SetupError(f"{ended.ending}.")
-                log.warning("%s. The others go on.", ended.ending)
+        if not self._draining:
+            raise SetupError(f"{self._router.ending}.")
 
-    def _reap(self) -> list[_Child]:
-        ended = [each for each in self._children if each.process.poll() is not None]
-        self._children = [each for each in self._children if each not in ended]
-        return ended
+    def _drain(self, *signal_and_frame: object) -> None:
+        assert self._router is not None
+        self._draining = True
+        self._router.process.terminate()
 
     def _all_healthy(self, url: str) -> bool:
         headers = {"Authorization": f"Bearer {self._api_key}".strip()}

@@ -9,6 +9,8 @@ from importlib import metadata
 from baton.cli import bench, child, router, serve, up
 from baton.cli.parsing import Parser, normalize
 from baton.shared.errors import SetupError
+from baton.shared.machine import allow_many_sockets
+from baton.shared.server import request_log
 
 
 def build_parser() -> Parser:
@@ -26,7 +28,13 @@ def build_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     name = child.name()
-    logging.basicConfig(format=f"%(asctime)s {name:<8} %(message)s", datefmt="%H:%M:%S")
+    handler = logging.StreamHandler()
+    handler.addFilter(request_log.add_id)
+    logging.basicConfig(
+        format=f"%(asctime)s {name:<8} %(request)s%(message)s",
+        datefmt="%H:%M:%S",
+        handlers=[handler],
+    )
     logging.getLogger("baton").setLevel(logging.INFO)
     # A shell starts background jobs with SIGINT ignored, so it is set as well.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -36,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         words = normalize(sys.argv[1:] if argv is None else argv)
         arguments = build_parser().parse_args(words)
         arguments.words = words[1:]
+        request_log.log.disabled = getattr(arguments, "disable_log_requests", False)
+        allow_many_sockets()
         arguments.run(arguments)
     except SetupError as error:
         sys.exit(f"{name}: error: {error}")

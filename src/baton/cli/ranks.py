@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import signal
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -39,7 +40,9 @@ def running_engine(plan: ModelPlan, options: WorkerOptions) -> Iterator[Engine]:
 
 def follow_external_leader(options: WorkerOptions) -> None:
     launcher = ExternalLauncher(options.parallel.layout.ranks)
-    rank.follow(launcher.invitation(), launcher.rank, launcher.gpu)
+    invitation = launcher.invitation()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # All ranks get it, and the leader is to drain.
+    rank.follow(invitation, launcher.rank, launcher.gpu)
 
 
 def _rank_options(options: WorkerOptions) -> startup.RankOptions:

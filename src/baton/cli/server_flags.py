@@ -26,10 +26,24 @@ def define(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="cut off a client that leaves its stream unread this long (default: %(default)s)",
     )
+    add(
+        "--drain-timeout",
+        type=parsing.bounded(float, 0),
+        default=HttpOptions.drain_timeout,
+        metavar="SECONDS",
+        help="how long requests may go on after SIGTERM (default: %(default)s)",
+    )
+    add("--disable-log-requests", action="store_true", help="log no line for each request")
+
+
+def shared_words(arguments: argparse.Namespace) -> list[str]:
+    """Those of the flags that `baton up` gives to all its processes."""
+    words = [f"--{name}={getattr(arguments, name)}" for name in ("send_timeout", "drain_timeout")]
+    return words + ["--disable-log-requests"] * arguments.disable_log_requests
 
 
 def http_options(arguments: argparse.Namespace) -> HttpOptions:
-    return HttpOptions(arguments.api_key, arguments.send_timeout)
+    return HttpOptions(arguments.api_key, arguments.send_timeout, arguments.drain_timeout)
 
 
 def listener(arguments: argparse.Namespace) -> socket.socket:

@@ -6,8 +6,9 @@ import shlex
 from baton.cli import engine_flags, parsing, server_flags
 from baton.cli.banner import announce
 from baton.cli.launcher import Launcher
-from baton.cli.router import FLAG_PREFIXES
-from baton.router.fleet import Role
+from baton.cli.router import FLAG_PREFIXES, define_routing, routing_words
+from baton.router.options import RouterOptions
+from baton.router.worker import Role
 from baton.shared.errors import SetupError
 from baton.shared.models.hub import locate
 from baton.shared.options import CacheOptions
@@ -20,6 +21,7 @@ KV_ROLES: dict[Role, str] = {"prefill": "kv_producer", "decode": "kv_consumer"}
 def _define_own(parser: argparse.ArgumentParser) -> None:
     """The flags that are not passed on to the workers."""
     server_flags.define(parser)
+    define_routing(parser, RouterOptions(worker_wait=120))  # Dead workers come back.
     add = parser.add_argument_group("workers").add_argument
     for role in KV_ROLES:
         add(f"--{role}", type=parsing.count, default=1, metavar="N", help=f"{role} workers")
@@ -38,7 +40,9 @@ def _worker_words(arguments: argparse.Namespace, role: Role) -> list[str]:
     _define_own(own)
     words = own.parse_known_args(arguments.words)[1]
     words += [f"--model={engine_flags.model_name(arguments, DEFAULT_MODEL)}"]
-    words += [f"--kv-transfer-config.kv_role={KV_ROLES[role]}"]
+    # With both roles a worker can be switched, but a given kv_port is one worker's alone.
+    has_port = "kv_port" in (arguments.kv_transfer_config or {})
+    words += [f"--kv-transfer-config.kv_role={KV_ROLES[role] if has_port else 'kv_both'}"]
     if arguments.device == "cuda" and not arguments.gpu_memory_utilization:
         share = CacheOptions.memory_fraction / (arguments.prefill + arguments.decode)
         words += [f"--gpu-memory-utilization={share}"]
@@ -65,13 +69,13 @@ def run(arguments: argparse.Namespace) -> None:
     url = http_url(*front.getsockname()[:2])
     for model in {worker.model.model for worker in options.values()}:
         locate(model, weights=False)  # A wrong name is then one error, not one for each worker.
-    timeout = f"--send-timeout={arguments.send_timeout}"
+    shared = server_flags.shared_words(arguments)
     with Launcher(arguments.api_key) as launcher:
-        router_words = ["router", timeout]
+        router_words = ["router", *shared, *routing_words(arguments)]
         for role, kind in FLAG_PREFIXES.items():
             count = getattr(arguments, role)
-            ports, pids = launcher.start_workers(role, count, ["serve", *words[role], timeout])
-            router_words += [f"--{kind}-ports", *map(str, ports), f"--{kind}-pids", *map(str, pids)]
+            ports = launcher.start_workers(role, count, ["serve", *words[role], *shared])
+            router_words += [f"--{kind}-ports", *map(str, ports)]
         launcher.start_router(router_words, front)
         launcher.wait_until_ready(url)
         announce(url, options["decode"].names[0], bool(arguments.api_key))

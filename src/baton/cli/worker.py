@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import socket
 
 import torch
@@ -17,10 +18,13 @@ from baton.shared.engine.engine import Engine
 from baton.shared.errors import SetupError
 from baton.shared.models.loader import ModelPlan
 from baton.shared.parallel.layout import Seat
-from baton.shared.server.api import ServedModel, WorkerApi
+from baton.shared.server.api import WorkerApi
+from baton.shared.server.gate import Gate
+from baton.shared.server.generation import Generation
 from baton.shared.server.http import HttpOptions, http_url, serve
 from baton.shared.server.prompts import Prompts
 from baton.shared.server.roles import Roles
+from baton.shared.server.served import ServedModel
 
 
 def run_worker(options: WorkerOptions, listener: socket.socket, http: HttpOptions) -> None:
@@ -44,9 +48,14 @@ async def _serve(
     producer = PrefillRole(engine, transfer, host) if transfer and transfer.produces else None
     consumer = DecodeRole(engine, transfer) if transfer and transfer.consumes else None
     served = ServedModel(options.names, options.model.model)
-    api = WorkerApi(engine, prompts, Roles(producer, consumer), served, http)
+    limit = options.limits.sequences * options.parallel.layout.dp + options.max_queued
+    gate = Gate(limit, lambda: bool(producer and producer.has_leases()))
+    generation = Generation(
+        engine, prompts, Roles(producer, consumer), served, gate, http.send_timeout
+    )
+    api = WorkerApi(generation, os.getpid() if child.is_child() else None)
     gc.freeze()  # A full collection over torch's objects would stall every stream.
     if not child.is_child():
         announce(http_url(host, port), served.names[0], bool(http.api_key))
     exporters = [producer.exporter.run()] if producer else []
-    await serve(api.app(), listener, engine.run(), *exporters)
+    await serve(api.routes(), gate, http, listener, engine.run(), *exporters)

@@ -8,7 +8,7 @@ from tests.support.models import random_tokens
 
 def submit(local, length, seed=0):
     job = Job(local.engine, local.tokenizer, random_tokens(length, seed), SamplingParams(100))
-    sequence = job.new_sequence()
+    sequence = next(job.unstarted)
     local.engine.submit(sequence)
     return sequence
 

@@ -1,6 +1,5 @@
 """Ranks that something else starts: torchrun, Ray, and a second host."""
 
-import contextlib
 import os
 import secrets
 import shutil
@@ -12,6 +11,7 @@ import psutil
 import pytest
 
 from tests.support.engines import LocalEngine
+from tests.support.namespaces import ADDRESSES
 from tests.support.processes import external_ranks, free_port, has_ended
 from tests.support.sameness import as_served, served_answers, sixteen_requests
 from tests.support.servers import BATON, wait_for
@@ -72,36 +72,13 @@ async def test_ray(ray_cluster, servers, tiny):
     wait_for(lambda: has_ended(actor), 10)
 
 
-@pytest.fixture
-def two_hosts():
-    """Command prefixes for two network namespaces that reach each other and nothing else."""
-    names = [f"baton-{secrets.token_hex(3)}" for _ in range(2)]
-
-    def ip(words):
-        subprocess.run(["ip", *words.split()], check=True, capture_output=True)
-
-    with contextlib.ExitStack() as stack:
-        try:
-            for name in names:
-                ip(f"netns add {name}")
-                stack.callback(ip, f"netns del {name}")
-            ip(f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}")
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("this machine does not allow network namespaces")
-        for number, name in enumerate(names, 1):
-            ip(f"-n {name} address add 192.0.2.{number}/24 dev cable")
-            for link in ("lo", "cable"):
-                ip(f"-n {name} link set {link} up")
-        yield [["ip", "netns", "exec", name] for name in names]
-
-
 async def test_two_hosts_share_memory_within_and_use_gloo_between(two_hosts, servers, tiny):
     flags = ["-tp", "2", "-dp", "2", "-ep", "--enable-eplb", "--eplb-config.step_interval=2"]
     leader, *_ = (
         servers.start(
             "serve", tiny, *flags, *EXTERNAL, program=[*two_hosts[n // 2], *BATON], env=env
         )
-        for n, env in enumerate(external_ranks(4, "192.0.2.1"))
+        for n, env in enumerate(external_ranks(4, ADDRESSES[0]))
     )
     ask = (
         "import asyncio, sys; from tests.support import sameness as s, servers;"

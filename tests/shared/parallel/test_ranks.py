@@ -112,13 +112,13 @@ async def test_a_lost_rank_fails_requests_and_health_and_ends_the_worker(
     assert all(map(has_ended, ranks))
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 async def test_no_rank_outlives_its_leader(servers, tiny, ending):
     worker = servers.start("serve", tiny, "-tp", 2)
     ranks = ranks_of(worker)
     async with worker.open(COMPLETIONS, ENDLESS | {"stream": True}):
         worker.process.send_signal(ending)
-        assert worker.process.wait(5) == (0 if ending == signal.SIGTERM else -ending)
+        assert worker.process.wait(5) == (0 if ending == signal.SIGINT else -ending)
     wait_for(lambda: all(map(has_ended, ranks)), 5)
 
 

@@ -55,7 +55,7 @@ async def test_the_openai_client_works(fleet):
 
 @pytest.mark.parametrize("unit", ["🦜", "漢"])
 async def test_characters_that_span_tokens_are_streamed_whole(fleet, unit):
-    choice, pieces = await whole_and_pieces(fleet, unit * 12, max_tokens=30)
+    choice, pieces = await whole_and_pieces(fleet, unit * 60, max_tokens=30)
     assert choice["text"].startswith(unit * 3)
     assert "" in pieces
     assert "�" not in "".join(pieces[:-1])

@@ -1,0 +1,132 @@
+"""A generation request's path through the fleet.
+
+A decode worker checks it and pins all that is open to chance. Prefill and decode then work at once.
+If either fails, it all starts again from the pinned request and the tokens that the client has.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from baton.router.attempts import Attempts
+from baton.router.calls import call
+from baton.router.fleet import Fleet
+from baton.router.relay import Relay
+from baton.router.worker import Worker, WorkerBusyError
+from baton.shared.protocol import routed
+from baton.shared.protocol.body import Body
+from baton.shared.protocol.errors import ApiError
+from baton.shared.protocol.handoff import FIELD
+from baton.shared.server.request_log import log
+
+
+class Journey:
+    def __init__(
+        self, fleet: Fleet, attempts: Attempts, relay: Relay, path: str, body: Body
+    ) -> None:
+        self._session = fleet.session
+        self._threshold = fleet.options.split_threshold
+        self._attempts = attempts
+        self._relay = relay
+        self._path = path
+        # A client's own would let it make a worker connect anywhere.
+        self._body = {name: value for name, value in body.items() if name != FIELD}
+        self._pinned: routed.Pinned | None = None
+
+    async def run(self) -> web.StreamResponse:
+        try:
+            response = await self._attempts.run(self._attempt)
+        except ApiError as error:
+            if not self._relay.begun:
+                raise
+            return await self._relay.finish(error)
+        return await self._relay.finish() if self._relay.begun else response
+
+    async def _attempt(self, decoder: Worker) -> web.StreamResponse:
+        had = self._relay.tokens
+        try:
+            uncached = await self._prepare(decoder)
+            split = uncached is not None and uncached >= self._threshold
+            prefiller = self._attempts.prefiller() if split else None
+            log.info(
+                "Decode at %s, prefill %s",
+                decoder.url,
+                f"at {prefiller.url}" if prefiller else "too",
+            )
+            async with (
+                self._lease(prefiller) as ticket,
+                call(self._session, decoder, self._path, self._request(ticket)) as reply,
+            ):
+                await _raise_refusal(reply)
+                return await self._relay.forward(reply)
+        finally:
+            if self._relay.tokens > had:
+                self._attempts.note_progress(decoder)
+
+    def _request(self, ticket: Body) -> Body:
+        if self._pinned is None:
+            return self._body
+        route = routed.Routed(self._pinned, self._relay.sent)
+        return self._body | {FIELD: ticket | {routed.KEY: route}}
+
+    async def _prepare(self, decoder: Worker) -> int | None:
+        """How many prompt tokens it lacks. None for a plain OpenAI server, which works alone."""
+        if not decoder.status.instance:
+            return None
+        path = routed.PREPARE + self._path
+        async with call(self._session, decoder, path, self._request({})) as reply:
+            await _raise_refusal(reply)
+            prepared = msgspec.json.decode(await reply.read(), type=routed.Prepared)
+        self._pinned = prepared.pinned
+        return len(prepared.pinned.prompt) - prepared.cached_tokens
+
+    @contextlib.asynccontextmanager
+    async def _lease(self, prefiller: Worker | None) -> AsyncIterator[Body]:
+        """Yields the ticket. If prefill fails before decode has collected, so does the block."""
+        if prefiller is None:
+            yield {}
+            return
+        ticket: asyncio.Future[Body] = asyncio.get_running_loop().create_future()
+        try:
+            with prefiller.claim() as done:
+                async with asyncio.TaskGroup() as group:
+                    holding = group.create_task(self._hold(prefiller, ticket))
+                    holding.add_done_callback(lambda _: done())
+                    yield await asyncio.shield(ticket)
+                    holding.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _hold(self, prefiller: Worker, ticket: "asyncio.Future[Body]") -> None:
+        """The lease lasts as long as this call."""
+        assert self._pinned is not None
+        order = routed.LeaseOrder(self._pinned.prompt, self._body.get("cache_salt", ""))
+        async with call(self._session, prefiller, routed.LEASES, order) as reply:
+            try:
+                await _raise_refusal(reply)
+            except ApiError as error:
+                if error.param == FIELD:
+                    raise ApiError(f"{prefiller.url} cannot prefill: {error}", status=502) from None
+                raise WorkerBusyError(prefiller, "has too small a pool") from None
+            line = await reply.content.readline()
+            ticket.set_result(msgspec.json.decode(line.removeprefix(b"data: ")))
+            await reply.read()
+
+
+class _Error(msgspec.Struct):
+    message: str
+    param: str | None = None
+
+
+async def _raise_refusal(reply: aiohttp.ClientResponse) -> None:
+    if reply.status == 200:
+        return
+    try:
+        error = msgspec.json.decode(await reply.read(), type=dict[str, _Error])["error"]
+    except (msgspec.DecodeError, KeyError):
+        raise ApiError(f"A worker answered with status {reply.status}.", status=502) from None
+    raise ApiError(error.message, error.param, reply.status)

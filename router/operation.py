@@ -1,0 +1,100 @@
+"""The routes that show and change the fleet."""
+
+import ipaddress
+import logging
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from baton.router.fleet import Fleet
+from baton.router.worker import Role, Worker
+from baton.shared.protocol.body import convert
+from baton.shared.protocol.errors import ApiError
+from baton.shared.server.http import json_response, read_body
+
+log = logging.getLogger(__name__)
+
+MOST_WORKERS = 4096
+_URL = r"(?a)\Ahttps?://([\w.-]{1,253}|\[[0-9a-fA-F:.]{2,45}\]):\d{1,5}/?\Z"
+# A page in a browser, or a client behind a proxy, only seems to be on this host.
+_FROM_ELSEWHERE = "Origin", "Forwarded", "X-Forwarded-For", "X-Real-Ip"
+
+
+class _Addition(Struct, forbid_unknown_fields=True):
+    url: Annotated[str, Meta(pattern=_URL)]
+    role: Role
+
+
+class _Change(Struct, forbid_unknown_fields=True):
+    role: Role | None = None
+    draining: bool | None = None
+
+
+class Operation:
+    def __init__(self, fleet: Fleet, has_key: bool) -> None:
+        self._fleet = fleet
+        self._has_key = has_key
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/workers", self._list),
+            web.post("/workers", self._add),
+            web.patch("/workers/{id}", self._change),
+            web.delete("/workers/{id}", self._remove),
+        ]
+
+    async def _list(self, request: web.Request) -> web.Response:
+        return json_response([worker.describe() for worker in self._fleet.workers])
+
+    async def _add(self, request: web.Request) -> web.Response:
+        self._authorize(request)
+        asked = convert(await read_body(request), _Addition)
+        worker = Worker(asked.url.removesuffix("/"), asked.role)
+        if not 0 < int(worker.url.rpartition(":")[2]) < 65536:
+            raise ApiError("url must have a port from 1 to 65535.", "url")
+        if any(other.id == worker.id for other in self._fleet.workers):
+            raise ApiError(f"{worker.id} is in the fleet already.", "url", status=409)
+        if len(self._fleet.workers) >= MOST_WORKERS:
+            raise ApiError(f"A router has at most {MOST_WORKERS} workers.", status=409)
+        self._fleet.add(worker)
+        log.info("The %s worker at %s was added", worker.role, worker.url)
+        return json_response(worker.describe(), 201)
+
+    async def _change(self, request: web.Request) -> web.Response:
+        """Requests that a worker has already run to their end."""
+        self._authorize(request)
+        change, workers = convert(await read_body(request), _Change), self._named(request)
+        for worker in workers:
+            role, status = change.role or worker.role, worker.status
+            if role != worker.role and not (status.produces and status.consumes):
+                raise ApiError("Only a kv_both worker can change its role.", "role", status=409)
+            worker.role = role
+            worker.drained = worker.drained if change.draining is None else change.draining
+            state = "drains" if worker.drained else "takes requests"
+            log.info("The %s worker at %s %s", worker.role, worker.url, state)
+        return json_response(workers[0].describe())
+
+    async def _remove(self, request: web.Request) -> web.Response:
+        self._authorize(request)
+        for worker in self._named(request):
+            self._fleet.remove(worker)
+            log.info("The %s worker at %s was removed", worker.role, worker.url)
+        return web.Response(status=204)
+
+    def _named(self, request: web.Request) -> list[Worker]:
+        """The flags may have listed one address in both roles."""
+        name = request.match_info["id"]
+        if workers := [worker for worker in self._fleet.workers if worker.id == name]:
+            return workers
+        raise ApiError(f"There is no worker with the id {name[:200]!a}.", status=404)
+
+    def _authorize(self, request: web.Request) -> None:
+        """With a key, every route has checked it already."""
+        remote, own = request.remote or "::", request.get_extra_info("sockname", [""])[0]
+        is_local = remote == own or ipaddress.ip_address(remote).is_loopback
+        if not self._has_key and (
+            not is_local or any(h in request.headers for h in _FROM_ELSEWHERE)
+        ):
+            message = "Without --api-key, the fleet can be changed from the router's own host only."
+            raise ApiError(message, status=403)

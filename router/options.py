@@ -1,0 +1,15 @@
+"""What the flags say about a router."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RouterOptions:
+    """Each field has the flag of its name."""
+
+    policy: str = "cache_aware"
+    split_threshold: int = 64
+    max_concurrent_requests: int = 4096
+    max_retries: int = 2
+    health_timeout: float = 5.0
+    worker_wait: float = 0.0

@@ -1,0 +1,98 @@
+"""One worker, as the router knows it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import aiohttp
+
+from baton.router.affinity import SeenPrefixes
+from baton.shared.protocol.routed import Status
+
+Role = Literal["prefill", "decode"]
+
+
+class WorkerError(Exception):
+    """Another worker may do better."""
+
+    def __init__(self, worker: "Worker", what: str) -> None:
+        super().__init__(f"The {worker.role} worker at {worker.url} {what}.")
+        self.worker = worker
+
+
+class WorkerDownError(WorkerError):
+    """It failed while it had the request, which may be why."""
+
+
+class WorkerBusyError(WorkerError):
+    """Its queue is full."""
+
+
+@dataclass(eq=False)
+class Worker:
+    url: str
+    role: Role
+    healthy: bool = False
+    problem: str = "it has not answered yet"
+    status: Status = field(default_factory=Status)
+    drained: bool = False  # by the operator
+    removed: bool = False
+    requests: int = 0
+    last_chosen: int = 0
+    seen: SeenPrefixes = field(default_factory=SeenPrefixes)
+    suspected: asyncio.Event = field(default_factory=asyncio.Event)  # It brings a probe forward.
+    _calls: set[asyncio.Timeout] = field(default_factory=set)
+
+    @property
+    def id(self) -> str:
+        return self.url.partition("://")[2]
+
+    @property
+    def draining(self) -> bool:
+        return self.drained or self.status.draining
+
+    @property
+    def available(self) -> bool:
+        return self.healthy and not self.draining
+
+    def describe(self) -> dict[str, Any]:
+        names = "id", "url", "role", "healthy", "draining", "requests"
+        described = {name: getattr(self, name) for name in names}
+        return described | ({"pid": self.status.pid} if self.status.pid else {})
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[Callable[[], None]]:
+        """Counts a request until the block ends, or until what it yields is called."""
+        with contextlib.ExitStack() as stack:
+            self.requests += 1
+            stack.callback(self._unclaim)
+            yield stack.close
+
+    def _unclaim(self) -> None:
+        self.requests -= 1
+
+    @contextlib.asynccontextmanager
+    async def call(self) -> AsyncIterator[None]:
+        """Around any wait for this worker. A request may take long, so the wait has no deadline of
+        its own: it ends when the worker fails a health check or is removed."""
+        if self.removed or not self.healthy:
+            raise WorkerError(self, "is gone")
+        try:
+            async with asyncio.timeout(None) as call:
+                self._calls.add(call)
+                try:
+                    yield
+                finally:
+                    self._calls.discard(call)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            self.suspected.set()
+            if self.removed or isinstance(error, aiohttp.ClientConnectorError):
+                raise WorkerError(self, "is gone") from error
+            raise WorkerDownError(self, "failed") from error
+
+    def interrupt(self) -> None:
+        for call in self._calls:
+            if not call.expired():
+                call.reschedule(0)

@@ -1,0 +1,28 @@
+"""One id for a request, in every line that any process logs about it."""
+
+import logging
+import secrets
+from contextvars import ContextVar
+
+HEADER = "X-Request-Id"
+LOGGED_LENGTH = 128
+
+log = logging.getLogger("baton.requests")
+_current: ContextVar[str] = ContextVar("request_id", default="")
+
+
+def begin(given: str) -> None:
+    """Takes the client's id, if it is plain text. It is only passed along, so two may share one."""
+    _current.set(
+        given if given and given.isascii() and given.isprintable() else secrets.token_hex(8)
+    )
+
+
+def header() -> dict[str, str]:
+    return {HEADER: _current.get()} if _current.get() else {}
+
+
+def add_id(record: logging.LogRecord) -> bool:
+    """A filter that provides %(request)s."""
+    record.request = f"[{_current.get()[:LOGGED_LENGTH]}] " if _current.get() else ""
+    return True

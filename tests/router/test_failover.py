@@ -1,0 +1,146 @@
+"""A request that moves gets the same answer, and a request that kills its workers is stopped."""
+
+import asyncio
+import contextlib
+import json
+import random
+
+import psutil
+import pytest
+
+from benchmarks import chaos
+from tests.support.models import random_tokens
+from tests.support.proxy import Cut, wire_to
+from tests.support.servers import CHAT, COMPLETIONS, GREEDY
+
+PARROT = [10813, 116, 246]  # The bytes of 🦜, as three tokens.
+USAGE = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+
+
+@pytest.fixture(scope="module")
+def worker(module_servers, tiny):
+    return module_servers.worker(tiny, "kv_both")
+
+
+@contextlib.asynccontextmanager
+async def router_over_cuts(servers, worker, allowance, wires=2):
+    """Each of its decode workers is a wire to `worker`, which cuts a stream that has had
+    `allowance()` bytes."""
+
+    def new_fault():
+        left = None
+
+        async def fault(data):
+            nonlocal left
+            if b"text/event-stream" in data:
+                left = allowance()
+            if left is not None and (left := left - len(data)) < 0:
+                raise Cut(data[:left])
+            left = None if b"[DONE]" in data else left
+            return data
+
+        return fault
+
+    async with contextlib.AsyncExitStack() as stack:
+        relays = [
+            await stack.enter_async_context(wire_to(worker.port, new_fault)) for _ in range(wires)
+        ]
+        yield await asyncio.to_thread(servers.router, worker, *relays)
+
+
+def by_sample(chunks):
+    """Samples may interleave differently, and so may the running usage."""
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    assert len({(chunk["id"], chunk["created"]) for chunk in chunks}) == 1
+    counts = [chunk["usage"]["completion_tokens"] for chunk in chunks]
+    return sorted(choices, key=lambda choice: choice["index"]), counts
+
+
+async def test_a_stream_that_is_cut_at_any_byte_goes_on_exactly(servers, worker):
+    sampled = GREEDY | USAGE | {"temperature": 1, "seed": 4, "max_tokens": 40, "logprobs": 0}
+    words = sampled | {"prompt": [5, 6], "n": 3, "presence_penalty": 1, "repetition_penalty": 2}
+    text = (await worker.choices(**words | {"stream": False}))[1]["text"]
+    asked = [
+        (COMPLETIONS, words | {"stop": [text[90:125], text[20:50] + "!"]}),  # and a false start
+        (
+            COMPLETIONS,
+            sampled
+            | {
+                "prompt": [5],
+                "max_tokens": 90,
+                "logit_bias": dict.fromkeys(PARROT, 99),
+                "temperature": 9,
+            },
+        ),
+        (CHAT, sampled | {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True}),
+    ]
+    expected, rng = [by_sample(await worker.stream(*each)) for each in asked], random.Random(0)
+    assert any(choice["stop_reason"] for choice in expected[0][0])
+    assert any(ord(letter) > 0xFFFF for choice in expected[1][0] for letter in choice["text"])
+    async with router_over_cuts(servers, worker, lambda: rng.randint(1100, 1800)) as router:
+        for _ in range(2):
+            assert [by_sample(await router.stream(*each)) for each in asked] == expected
+        assert await router.metric("baton:failovers_total") > 100
+    await worker.until_empty()
+
+
+async def test_a_request_without_a_seed_keeps_the_one_that_it_was_given(servers, tiny):
+    first, second = (servers.worker(tiny, "kv_both", "--seed", 1) for _ in range(2))
+    body = GREEDY | USAGE | {"prompt": [5], "temperature": 1}
+    async with router_over_cuts(servers, first, lambda: 2000) as router:
+        moved = by_sample(await router.stream(COMPLETIONS, body))
+    assert moved == by_sample(await second.stream(COMPLETIONS, body))
+    assert moved != by_sample(await second.stream(COMPLETIONS, body))
+
+
+async def test_a_request_that_gets_nowhere_is_tried_three_times_only(servers, worker):
+    tries = []
+    async with router_over_cuts(servers, worker, lambda: tries.append(1) or 0, wires=5) as router:
+        status, reply = await router.call(COMPLETIONS, {"prompt": [5], "stream": True})
+        assert (status, len(tries)) == (502, 3)
+        assert "not tried again" in reply["error"]["message"]
+        await router.complete([5])
+
+
+async def test_a_stream_never_moves_to_other_weights(servers, tiny, tiny_of):
+    own, other = (servers.worker(model, "kv_both") for model in (tiny, tiny_of("granitemoe", 1)))
+    router = servers.router(own, own, other, flags=["--split-threshold", 99])
+    endless = GREEDY | {"prompt": [5], "max_tokens": 100_000, "stream": True}
+    async with router.open(COMPLETIONS, endless) as reply:
+        await reply.content.readuntil(b"\n\n")
+        own.process.kill()
+        *_, last, done, _ = (await reply.text()).split("\n\n")
+    assert "other weights" in json.loads(last.removeprefix("data: "))["error"]["message"]
+    assert done == "data: [DONE]"
+
+
+async def test_up_restarts_a_dead_worker_with_back_off_while_requests_wait(servers, tiny, worker):
+    fleet, prompt = servers.start("up", tiny), random_tokens(100)
+    body = GREEDY | USAGE | {"prompt": prompt, "max_tokens": 1500}
+    expected, pids = by_sample(await worker.stream(COMPLETIONS, body)), []
+    request = asyncio.create_task(fleet.stream(COMPLETIONS, body))
+    decode = fleet.worker("decode")
+    for _ in range(2):
+        while (now := (await fleet.ok("/workers"))[1])["pid"] in pids or not now["requests"]:
+            await asyncio.sleep(0.02)
+        await decode.until("vllm:num_requests_running", 1)
+        await asyncio.sleep(0.05)
+        pids.append(now["pid"])
+        psutil.Process(now["pid"]).kill()
+    assert by_sample(await request) == expected
+    assert "signal 9. It restarts in 1 s" in fleet.log
+    assert "signal 9. It restarts in 2 s" in fleet.log
+    assert len(psutil.Process(fleet.process.pid).children()) == 3
+
+
+async def test_the_wait_for_a_worker_has_a_deadline(servers):
+    router = servers.start("router", "--prefiller-ports", "--decoder-ports", "--worker-wait", 0.5)
+    request = asyncio.create_task(router.call(COMPLETIONS, {"prompt": [5]}))
+    assert router.url
+    assert not (await asyncio.wait([request], timeout=0.3))[0]
+    assert (await request)[0] == 503
+
+
+async def test_chaos(servers, tiny):
+    pauses = await chaos.run(servers, tiny, faults=6, seed=0)
+    assert len(pauses) == 7

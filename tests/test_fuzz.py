@@ -1,0 +1,130 @@
+"""The parsers of what comes from a socket: no crash, no hang, no large allocation.
+
+FUZZ_EXAMPLES=100000 makes a long, random run. The default is short and always the same.
+"""
+
+import contextlib
+import json
+import os
+import tracemalloc
+
+import msgpack
+import msgspec
+import xxhash
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+
+from baton.router.affinity import Prefixes
+from baton.shared.kv import wire
+from baton.shared.protocol import handoff, requests, routed
+from baton.shared.protocol.body import convert, parse_body
+from baton.shared.protocol.errors import ApiError
+
+fuzz = settings(
+    max_examples=int(os.environ.get("FUZZ_EXAMPLES", "300")),
+    derandomize="FUZZ_EXAMPLES" not in os.environ,
+    deadline=5000,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+MESSAGES = [
+    wire.Hello("a" * 32, wire.Fingerprint("w", "float32", "f"), b"\xff\x00"),
+    wire.Welcome(1.0, "avx2"),
+    wire.Await("a", 0, 1.0),
+    wire.Progress(1, 0),
+    wire.Pull("a", 0, 1),
+    wire.Refusal("no"),
+]
+HEADERS = [msgpack.unpackb(wire.encode(message)[1]) for message in MESSAGES]
+PINNED = {"pinned": {"prompt": [1], "seed": 1, "id": "x", "created": 1}, "sent": [[2]]}
+TICKET = {"do_remote_prefill": True, "remote_host": "h", "remote_port": 1, "lease": "0" * 32}
+BODY = {
+    "prompt": [[1, 2]],
+    "messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}],
+    "stop": ["a"],
+    "logit_bias": {"1": 1},
+    "stream_options": {"include_usage": True},
+    "kv_transfer_params": TICKET | {"routed": PINNED},
+}
+FIELDS = sorted({*requests.ChatRequest.__struct_fields__, "tools", "response_format"})
+
+
+def values(*more_leaves):
+    leaves = st.one_of(st.none(), st.booleans(), st.floats(), st.text(max_size=8), *more_leaves)
+    return st.recursive(
+        leaves,
+        lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=4), inner),
+        max_leaves=6,
+    )
+
+
+@st.composite
+def altered(draw, value, anything):
+    """`value` with one part, at any depth, replaced."""
+    if not isinstance(value, dict | list) or not value or draw(st.integers(0, 5)) == 0:
+        return draw(anything)
+    key = draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    copy = value.copy()
+    copy[key] = draw(altered(value[key], anything))
+    return copy
+
+
+@st.composite
+def spliced(draw, documents):
+    data = draw(documents)
+    at = draw(st.integers(0, len(data)))
+    return data[:at] + draw(st.binary(max_size=6)) + data[at + draw(st.integers(0, 6)) :]
+
+
+@contextlib.contextmanager
+def harmless(allowed, size):
+    tracemalloc.start()
+    try:
+        with contextlib.suppress(allowed):
+            yield
+        assert tracemalloc.get_traced_memory()[1] < (1 << 20) + 100 * size
+    finally:
+        tracemalloc.stop()
+
+
+packable = values(st.integers(-(2**63), 2**64 - 1), st.binary(max_size=8))
+headers = st.sampled_from(HEADERS).flatmap(lambda h: altered(h, packable)).map(msgpack.packb)
+
+
+@fuzz
+@given(headers | spliced(headers))
+@example(b"\xdd\x7f\xff\xff\xff")  # an array of two billion
+@example(b"\xdc\x0f\x00" * 1300)  # nested arrays, each nearly as long as a header may be
+@example(b"\x91" * 4000)
+@example(b"\x81\x90\x00")  # a list as a key
+@example(b"\xd7\xff" + b"\xff" * 8)  # a timestamp out of range
+def test_the_kv_wire(header):
+    with harmless(wire.WireError, len(header)):
+        message, _ = wire.decode([xxhash.xxh3_128_digest(header), header, b""])
+        wire.encode(message)
+
+
+writable = values(st.integers(), st.just(10**400), st.just("\ud800"))
+bodies = altered(BODY, writable) | st.builds(
+    lambda k, v: BODY | {k: v}, st.sampled_from(FIELDS), writable
+)
+documents = bodies.map(lambda body: json.dumps(body).encode())
+
+
+@fuzz
+@given(documents | spliced(documents))
+@example(b'{"a":' * 100_000)
+@example(b'{"n": 1' + b"0" * 100_000 + b"}")
+@example(json.dumps(BODY).encode("utf-16"))
+def test_a_request(data):
+    with harmless(ApiError, len(data)):
+        body = parse_body(data)
+        Prefixes(body)  # as the router does, before any worker has checked it
+        msgspec.json.encode(body)
+        with contextlib.suppress(ApiError):
+            convert(body, routed.LeaseOrder)
+        for kind in (requests.CompletionRequest, requests.ChatRequest):
+            params = requests.parse_request(body, kind).kv_transfer_params
+            routed.parse_routed(params)
+            handoff.parse_handoff(params)
