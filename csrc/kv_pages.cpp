@@ -25,17 +25,29 @@ void kv_append(Step& step, Tensor keys, Tensor values, Tensor cache) {
 }
 BATON_KERNEL(kv_append);
 
+bool starts_with_page(const int32_t* slots, int64_t count) {
+  auto is_gap = [](int32_t slot, int32_t next) { return next != slot + 1; };
+  return count >= kPageSlots && slots[0] % kPageSlots == 0 &&
+         std::adjacent_find(slots, slots + kPageSlots, is_gap) == slots + kPageSlots;
+}
+
 // Copies between slots and plain [slots, heads, 2 * head_dim] rows. It runs on the caller's thread
 // alone, because a hand-off must not wait for the step that has the pool.
 void kv_copy(Step&, Tensor cache, Tensor slots, Tensor rows, bool into_cache) {
   with_cache_dot(cache, [&]<class Dot>(Dot) {
-    for (int64_t i = 0; i < slots.width; ++i) {
-      int64_t slot = slots.at<int32_t>(0)[i];
+    for (int64_t i = 0; i < slots.width;) {
+      const int32_t* slot = slots.at<int32_t>(0) + i;
+      bool whole = starts_with_page(slot, slots.width - i) && Page<Dot>::is_whole_vectors(cache);
       for (int64_t head = 0; head < cache.parts; ++head) {
-        auto page = Page<Dot>::holding(cache, slot, head);
+        auto page = Page<Dot>::holding(cache, *slot, head);
         auto* row = rows.at<typename Dot::Weight>(i, head);
-        into_cache ? page.write(slot, row) : page.read(slot, row);
+        if (whole) {
+          into_cache ? page.write_all(row, rows.row_stride) : page.read_all(row, rows.row_stride);
+        } else {
+          into_cache ? page.write(*slot, row) : page.read(*slot, row);
+        }
       }
+      i += whole ? kPageSlots : 1;
     }
   });
 }

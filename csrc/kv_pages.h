@@ -46,7 +46,61 @@ struct Page {
     for (int64_t d = 0, end = dim; d < end; ++d) row[end + d] = value[d * kGroup];
   }
 
+  static bool is_whole_vectors(const Tensor& cache) {
+    return dim_of(cache) % (kLanes * kGroup) == 0;
+  }
+
+  // All the page's slots at once, whose rows are `stride` apart. It needs whole vectors.
+  void write_all(const Value* rows, int64_t stride) const {
+    for (int64_t slot = 0; slot < kPageSlots; slot += kLanes)
+      for (int64_t d = 0; d < dim; d += kLanes * kGroup)
+        copy_transposed(rows + slot * stride + d, stride, key_at(slot) + d * kPageSlots,
+                        kKeyStride);
+    each_value_vector(rows, stride, [](const Value* even, const Value* odd, Value* words) {
+      if constexpr (kGroup == 1) {
+        store(words, load(even));
+      } else {
+        store(words, paired(load<Halves>(even), load<Halves>(odd)));
+      }
+    });
+  }
+
+  void read_all(Value* rows, int64_t stride) const {
+    for (int64_t slot = 0; slot < kPageSlots; slot += kLanes)
+      for (int64_t d = 0; d < dim; d += kLanes * kGroup)
+        copy_transposed(key_at(slot) + d * kPageSlots, kKeyStride, rows + slot * stride + d,
+                        stride);
+    each_value_vector(rows, stride, [](Value* even, Value* odd, const Value* words) {
+      if constexpr (kGroup == 1) {
+        store(even, load(words));
+      } else {
+        store(even, __builtin_convertvector(load<Words>(words), Halves));
+        store(odd, __builtin_convertvector(load<Words>(words) >> 16, Halves));
+      }
+    });
+  }
+
  private:
+  static constexpr int64_t kKeyStride = kPageSlots * kGroup;
+
+  static void copy_transposed(const Value* from, int64_t from_stride, Value* to,
+                              int64_t to_stride) {
+    Ints square[kLanes];
+    for (int i = 0; i < kLanes; ++i) square[i] = load<Ints>(from + i * from_stride);
+    transpose(square);
+    for (int i = 0; i < kLanes; ++i) store(to + i * to_stride, square[i]);
+  }
+
+  // Calls f(part of a slot's row, that of the last slot in its group, their words in the page).
+  template <class Row, class F>
+  void each_value_vector(Row* rows, int64_t stride, F f) const {
+    for (int64_t slot = 0, end = dim; slot < kPageSlots; slot += kGroup) {
+      Row* row = rows + slot * stride + end;
+      for (int64_t d = 0; d < end; d += kLanes)
+        f(row + d, row + (kGroup - 1) * stride + d, value_at(slot) + d * kGroup);
+    }
+  }
+
   Value* key_at(int64_t slot) const { return keys() + slot % kPageSlots * kGroup; }
   Value* value_at(int64_t slot) const {
     return values() + slot % kPageSlots / kGroup * dim * kGroup + slot % kGroup;

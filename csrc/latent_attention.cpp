@@ -11,11 +11,6 @@ namespace {
 
 constexpr int kTaskHeads = 64;
 
-// Two rows of bf16 as one of words: (even[i], odd[i]).
-inline Words paired(Halves even, Halves odd) {
-  return __builtin_convertvector(even, Words) | __builtin_convertvector(odd, Words) << 16;
-}
-
 // Up to kTaskHeads heads of one token. Everything is [.., heads], so the softmax runs lane by lane.
 template <class Dot>
 class LatentHeads {

@@ -92,6 +92,26 @@ BATON_INLINE inline V swap_lanes(V v) {
   }(std::make_integer_sequence<int, kLanes>{});
 }
 
+// Of a square of kLanes vectors.
+template <int Distance = 1>
+BATON_INLINE inline void transpose(Ints* rows) {
+  if constexpr (Distance < kLanes) {
+    Ints upper = (lane_numbers() & Distance) != 0;
+    for (int i = 0; i < kLanes; ++i) {
+      if (i & Distance) continue;
+      Ints a = rows[i], b = rows[i + Distance];
+      rows[i] = upper ? swap_lanes<Distance>(b) : a;
+      rows[i + Distance] = upper ? b : swap_lanes<Distance>(a);
+    }
+    transpose<2 * Distance>(rows);
+  }
+}
+
+// Two rows of bf16 as one of words: (even[i], odd[i]).
+inline Words paired(Halves even, Halves odd) {
+  return __builtin_convertvector(even, Words) | __builtin_convertvector(odd, Words) << 16;
+}
+
 // Folds the lanes in a fixed tree.
 template <int Distance = kLanes / 2, class V, class Fold>
 BATON_INLINE inline auto fold_lanes(V v, Fold fold) {

@@ -14,7 +14,6 @@ from baton.shared.kv.pool import BlockTable
 from baton.shared.options import TransferOptions
 from baton.shared.protocol.handoff import Ticket
 
-CHUNKS_IN_FLIGHT = 3
 RELEASE_LINGER_MS = 1000
 
 M = TypeVar("M", bound=wire.Message)
@@ -79,7 +78,7 @@ class Transfer:
         for first in range(start, end, size):
             asked.append(wire.Chunk(first, min(first + size, end)))
             await self._send(wire.Pull(self._hello.lease, first, asked[-1].end))
-            if len(asked) == CHUNKS_IN_FLIGHT:
+            if len(asked) == transport.CHUNKS_IN_FLIGHT:
                 await self._store_chunk(table, asked.popleft())
         while asked:
             await self._store_chunk(table, asked.popleft())

@@ -69,7 +69,7 @@ class Exporter:
         progress = wire.Progress(lease.ready, lease.cached_tokens)
         await self._send(peer, _NO_LEASE if lease.ended.is_set() else progress)
 
-    async def _read(self, lease: Lease, start: int, end: int) -> bytearray:
+    async def _read(self, lease: Lease, start: int, end: int) -> memoryview:
         kv, table = self._engine.kv, lease.table
         if not table or not start < end <= min(
             lease.ready, start + wire.chunk_tokens(kv.token_bytes)

@@ -26,7 +26,7 @@ class KVAccess:
         followers = crew.followers
         self._spread = followers and SpreadStore(store, crew.caches, crew.layout, followers.kv)
 
-    async def read(self, table: BlockTable, start: int, end: int) -> bytearray:
+    async def read(self, table: BlockTable, start: int, end: int) -> memoryview:
         slots = slots_of(table.blocks, table.block_size, start, end)
         if not self._spread:
             return self._store.read(slots)

@@ -7,13 +7,13 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from baton.shared.kv.store import KVStore, token_bytes
+from baton.shared.kv.store import KVStore, by_shape, token_bytes, unwritten
 from baton.shared.ops.interface import CacheSpec
 from baton.shared.parallel.channel import Channel
 from baton.shared.parallel.followers import Leader
 from baton.shared.parallel.layout import Layout, Seat
 
-Heads = tuple[range, ...]  # of each cache
+Heads = tuple[range, ...]  # of each shape of cache
 
 
 class _Access(Struct, array_like=True):
@@ -28,11 +28,11 @@ def serve_share(store: KVStore, leader: Leader) -> None:
             leader.kv.send(_carry_out(leader.kv.receive(_Access), store))
 
 
-def _carry_out(access: _Access, store: KVStore) -> bytearray:
+def _carry_out(access: _Access, store: KVStore) -> memoryview:
     if access.data is None:
         return store.read(access.slots)
     store.write(access.slots, memoryview(access.data))
-    return bytearray()
+    return memoryview(b"")
 
 
 class SpreadStore:
@@ -46,21 +46,22 @@ class SpreadStore:
         channels: Mapping[int, Channel],
     ) -> None:
         self._own = own
-        self._whole = whole
+        self._groups = by_shape(whole)
+        self._token_bytes = token_bytes(whole, own.dtype)
         self._channels = channels
         self._tp = layout.tp
         teams = (Seat(layout, place).replica for place in range(layout.tp))
-        self._heads: list[Heads] = [tuple(t.heads(spec.heads) for spec in whole) for t in teams]
+        self._heads: list[Heads] = [tuple(t.heads(g[0].heads) for g in self._groups) for t in teams]
 
-    def read(self, replica: int, slots: list[int]) -> bytearray:
+    def read(self, replica: int, slots: list[int]) -> memoryview:
         """Heads that several ranks hold, like MLA's latent, are read from the first alone."""
         places = [self._heads.index(heads) for heads in dict.fromkeys(self._heads)]
         shares = self._ask(replica, {place: _Access(slots, None) for place in places})
         if len(places) == 1:
             return shares[0]
-        data = bytearray(len(slots) * token_bytes(self._whole, self._own.dtype))
+        data = unwritten(len(slots) * self._token_bytes)
         for place, share in shares.items():
-            for in_whole, in_share in self._pairs(memoryview(data), share, place):
+            for in_whole, in_share in self._pairs(data, share, place):
                 in_whole[:] = in_share
         return data
 
@@ -68,31 +69,34 @@ class SpreadStore:
         accesses = {}
         for place in range(self._tp):
             share = bytearray(len(slots) * self._own.token_bytes)
-            for in_whole, in_share in self._pairs(data, share, place):
+            for in_whole, in_share in self._pairs(data, memoryview(share), place):
                 in_share[:] = in_whole
             accesses[place] = _Access(slots, share)
         self._ask(replica, accesses)
 
-    def _ask(self, replica: int, accesses: Mapping[int, _Access]) -> dict[int, bytearray]:
+    def _ask(self, replica: int, accesses: Mapping[int, _Access]) -> dict[int, memoryview]:
         channels = {place: self._channels.get(replica * self._tp + place) for place in accesses}
         for place, channel in channels.items():
             if channel:
                 channel.send(accesses[place])
         return {
-            place: channel.receive(bytearray) if channel else _carry_out(accesses[place], self._own)
+            place: memoryview(channel.receive(bytearray))
+            if channel
+            else _carry_out(accesses[place], self._own)
             for place, channel in channels.items()
         }
 
     def _pairs(
-        self, whole: memoryview, share: bytearray, place: int
+        self, whole: memoryview, share: memoryview, place: int
     ) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.uint8]]]:
-        """For each cache, a rank's heads as they lie in the whole and in its own bytes."""
+        """For each shape, a rank's heads as they lie in the whole and in its own bytes."""
         tokens, size = len(share) // self._own.token_bytes, self._own.dtype.itemsize
         rest, own_rest = np.frombuffer(whole, np.uint8), np.frombuffer(share, np.uint8)
-        for spec, heads in zip(self._whole, self._heads[place], strict=True):
-            rows, rest = np.split(rest, [tokens * spec.heads * spec.width * size])
-            own, own_rest = np.split(own_rest, [tokens * len(heads) * spec.width * size])
+        for (spec, *others), heads in zip(self._groups, self._heads[place], strict=True):
+            count = tokens * (1 + len(others))
+            rows, rest = np.split(rest, [count * spec.heads * spec.width * size])
+            own, own_rest = np.split(own_rest, [count * len(heads) * spec.width * size])
             yield (
-                rows.reshape(tokens, spec.heads, -1)[:, heads.start : heads.stop],
-                own.reshape(tokens, len(heads), -1),
+                rows.reshape(count, spec.heads, -1)[:, heads.start : heads.stop],
+                own.reshape(count, len(heads), -1),
             )

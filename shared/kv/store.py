@@ -2,36 +2,53 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from baton.shared.ops.interface import Backend, Cache, CacheSpec
+from baton.shared.ops.interface import PAGE_SLOTS, Backend, Cache, CacheSpec
 
 
 def token_bytes(specs: Sequence[CacheSpec], dtype: torch.dtype) -> int:
     return sum(spec.heads * spec.width for spec in specs) * dtype.itemsize
 
 
+def by_shape(specs: Sequence[CacheSpec]) -> list[list[CacheSpec]]:
+    groups: dict[tuple[int, int, bool], list[CacheSpec]] = {}
+    for spec in specs:
+        groups.setdefault((spec.heads, spec.width, spec.shared_by_heads), []).append(spec)
+    return list(groups.values())
+
+
 def cache_format(specs: Sequence[CacheSpec], dtype: torch.dtype) -> str:
-    shapes = [f"{spec.heads}x{spec.width}" for spec in specs]
-    counts = (f"{shapes.count(shape)} of {shape}" for shape in dict.fromkeys(shapes))
+    counts = (f"{len(each)} of {each[0].heads}x{each[0].width}" for each in by_shape(specs))
     return f"{', '.join(counts)} in {str(dtype).removeprefix('torch.')}"
 
 
 class KVStore:
-    """As bytes, a range of tokens is each cache's [tokens, heads, width] in turn. That form says
-    nothing of blocks or of a back end's layout."""
+    """As bytes, some tokens are [layers, tokens, heads, width] for each shape of cache in turn.
+    That form says nothing of blocks or of a back end's layout.
+
+    The layers of one shape lie end to end in one cache, so that one call copies them all.
+    """
 
     def __init__(
         self, backend: Backend, specs: Sequence[CacheSpec], slots: int, dtype: torch.dtype
     ) -> None:
-        self.caches = {spec: backend.new_cache(spec, slots, dtype) for spec in specs}
         self.token_bytes = token_bytes(specs, dtype)
         self.dtype = dtype
+        self.caches: dict[CacheSpec, Cache] = {}
+        self._joined: list[tuple[CacheSpec, Cache, Tensor]] = []  # with each layer's first slot
+        slots += -slots % PAGE_SLOTS
+        for group in by_shape(specs):
+            cache = backend.new_cache(group[0], len(group) * slots, dtype)
+            self.caches.update(zip(group, cache.split(len(group)), strict=True))
+            firsts = torch.arange(0, len(group) * slots, slots, dtype=torch.int32)
+            self._joined.append((group[0], cache, firsts[:, None]))
 
-    def read(self, slots: Sequence[int]) -> bytearray:
-        data = bytearray(len(slots) * self.token_bytes)
-        for cache, indices, rows in self._pieces(slots, memoryview(data)):
+    def read(self, slots: Sequence[int]) -> memoryview:
+        data = unwritten(len(slots) * self.token_bytes)
+        for cache, indices, rows in self._pieces(slots, data):
             cache.read(indices, rows)
         return data
 
@@ -42,8 +59,12 @@ class KVStore:
     def _pieces(
         self, slots: Sequence[int], data: memoryview
     ) -> Iterator[tuple[Cache, Tensor, Tensor]]:
-        indices = torch.tensor(slots, dtype=torch.int32)
-        sizes = [len(slots) * spec.heads * spec.width for spec in self.caches]
-        pieces = torch.frombuffer(data, dtype=self.dtype).split(sizes)
-        for (spec, cache), piece in zip(self.caches.items(), pieces, strict=True):
-            yield cache, indices, piece.view(len(slots), spec.heads, spec.width)
+        own, rest = torch.tensor(slots, dtype=torch.int32), torch.frombuffer(data, dtype=self.dtype)
+        for spec, cache, firsts in self._joined:
+            indices = (firsts + own).flatten()
+            piece, rest = rest.tensor_split([len(indices) * spec.heads * spec.width])
+            yield cache, indices, piece.view(len(indices), spec.heads, spec.width)
+
+
+def unwritten(size: int) -> memoryview:
+    return np.empty(size, np.uint8).data

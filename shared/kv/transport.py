@@ -1,5 +1,7 @@
 """ZeroMQ sockets for hand-offs, with none of ZeroMQ's unbounded defaults."""
 
+import contextlib
+import ctypes
 import functools
 import hashlib
 
@@ -11,11 +13,23 @@ from baton.shared.errors import SetupError
 from baton.shared.kv import wire
 
 QUEUE_LENGTH = 16  # messages, for each peer and direction
+# ZeroMQ frees a queue's places half a queue at a time, so more than half would overflow it.
+CHUNKS_IN_FLIGHT = QUEUE_LENGTH // 2 - 1
+LOOPBACK_BUFFER = 256 << 10  # It stays in cache. A real network needs the larger, automatic size.
 CURVE_OVERHEAD = 64  # bytes in a frame, at most
+
+
+def _keep_freed_chunks() -> None:
+    """glibc would return each chunk's memory to the system, and fault it in again for the next."""
+    trim_threshold, mmap_threshold = -1, -3
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2 * wire.CHUNK_BYTES)
+        ctypes.CDLL(None).mallopt(trim_threshold, 8 * wire.CHUNK_BYTES)
 
 
 @functools.cache
 def _context() -> zmq.asyncio.Context:
+    _keep_freed_chunks()
     context = zmq.asyncio.Context()
     context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))  # Each transfer has its own.
     return context
@@ -34,6 +48,8 @@ def _socket(kind: int, host: str, max_frame: int) -> zmq.asyncio.Socket:
     socket.setsockopt(zmq.MAXMSGSIZE, max_frame)
     socket.setsockopt(zmq.SNDHWM, QUEUE_LENGTH)
     socket.setsockopt(zmq.RCVHWM, QUEUE_LENGTH)
+    if host.startswith("127.") or host == "::1":
+        socket.sndbuf = socket.rcvbuf = LOOPBACK_BUFFER
     return socket
 
 

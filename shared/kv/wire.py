@@ -9,7 +9,7 @@ import xxhash
 from msgspec import Meta, Struct
 
 VERSION = 1
-CHUNK_BYTES = 2 << 20  # Small enough to copy between two turns of the event loop.
+CHUNK_BYTES = 8 << 20  # Small enough to copy between two turns of the event loop.
 MAX_HEADER_BYTES = 4096
 
 Bytes = bytes | bytearray | memoryview
@@ -89,8 +89,9 @@ Message = Hello | Welcome | Await | Progress | Pull | Chunk | Release | Refusal
 
 
 def chunk_tokens(token_bytes: int) -> int:
-    """The most tokens that one `Pull` may ask for."""
-    return max(1, CHUNK_BYTES // token_bytes)
+    """The most tokens that one `Pull` may ask for. Whole pages of 16 are the quickest to copy."""
+    tokens = max(1, CHUNK_BYTES // token_bytes)
+    return tokens // 16 * 16 or tokens
 
 
 def _checksum(header: Bytes, payload: Bytes) -> bytes:

@@ -1,9 +1,10 @@
 """What a back end provides. Activations are fp32, and their first dimension is the batch's rows."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch import Tensor
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.movement import Movement
 from baton.shared.parallel.network import ALONE, Network
+
+PAGE_SLOTS = 16  # A back end may keep this many consecutive slots of a cache together.
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,13 @@ class Cache(ABC):
     """One `CacheSpec`'s storage. Rows are [len(slots), heads, width] on the CPU, in its type."""
 
     storage: Tensor
+
+    def split(self, count: int) -> list[Self]:
+        """Views of equal runs of its slots, which must be whole pages."""
+        parts = [copy.copy(self) for _ in range(count)]
+        for part, storage in zip(parts, self.storage.chunk(count), strict=True):
+            part.storage = storage
+        return parts
 
     @abstractmethod
     def read(self, slots: Tensor, rows: Tensor) -> None: ...

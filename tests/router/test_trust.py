@@ -79,7 +79,7 @@ async def test_curve_hides_the_transfer_and_shuts_out_other_keys(servers, tiny, 
 
     prefill, friend = worker("kv_producer", "a"), worker("kv_consumer", "a")
     strangers = worker("kv_consumer", "b"), servers.worker(tiny, "kv_consumer", timeout_seconds=1)
-    prompt, heard = random_tokens(3000), bytearray()  # More than one whole chunk.
+    prompt, heard = random_tokens(6000), bytearray()  # More than one whole chunk.
     ticket = await ticket_for(prefill, prompt)
     refused = await asyncio.gather(
         *(s.choices(prompt, kv_transfer_params=ticket) for s in strangers)
@@ -88,8 +88,8 @@ async def test_curve_hides_the_transfer_and_shuts_out_other_keys(servers, tiny, 
     async with wire_to(ticket["remote_port"], lambda: overhear) as relay:
         ticket["remote_port"] = relay.port
         assert [await friend.choices(prompt, kv_transfer_params=ticket)] * 2 == refused
-    assert await friend.metric("baton:kv_received_tokens_total") == 2999
-    assert (len(heard) > 4e6, b"Chunk" in heard) == (True, False)
+    assert await friend.metric("baton:kv_received_tokens_total") == 5999
+    assert (len(heard) > 9e6, b"Chunk" in heard) == (True, False)
 
 
 async def test_a_chat_template_cannot_reach_python(servers, tiny):

@@ -5,11 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from baton.shared.ops.interface import Cache, CacheSpec
+from baton.shared.ops.interface import PAGE_SLOTS, Cache, CacheSpec
 from baton.shared.ops.memory import lazy_zeros
 from baton.shared.ops.native.library import Library
-
-PAGE_SLOTS = 16
 
 
 class NativeCache(Cache):

@@ -46,6 +46,16 @@ def test_attention_agrees_with_torch(native, dtype, shape):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dim", [16, 48, 64])
+def test_whole_pages_are_copied_as_single_slots_are(native, dtype, dim):
+    cache, rows = native.new_cache(CacheSpec(3, 2 * dim), 64, dtype), torch.randn(55, 3, 2 * dim)
+    slots, rows = torch.arange(5, 60, dtype=torch.int32), rows.to(dtype)
+    cache.write(slots, rows)
+    cache.read(slots.flip(0), backwards := torch.empty_like(rows))
+    assert torch.equal(backwards.flip(0), rows)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_chunks_and_blocks_change_no_bit(native, dtype):
     heads = random_heads(6, 2, 48)
     whole = attend(native, *heads, dtype, 16, [])
