@@ -22,7 +22,7 @@ from baton.shared.parallel.layout import Layout, Seat
 from baton.shared.parallel.network import Wiring, connect, open_store
 from baton.shared.parallel.pipes import offer_memory
 
-TOKENS = 1, 16, 64, 256, 1024  # of all ranks together
+TOKENS = 1, 16, 128, 512, 2048  # of all ranks together
 HIDDEN, EXPERTS, CHOSEN = 2048, 128, 8  # Qwen3-30B-A3B's
 
 

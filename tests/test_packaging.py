@@ -23,7 +23,8 @@ def run(*words, **options):
 
 
 @pytest.fixture
-def checkout(tmp_path):
+def checkout(tmp_path, monkeypatch):
+    monkeypatch.setenv("BATON_CXXFLAGS", "-O0")  # The optimiser would take most of the time.
     folder = tmp_path / "checkout"
     leftovers = shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__")
     folder.mkdir()

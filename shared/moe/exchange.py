@@ -13,6 +13,8 @@ from baton.shared.moe.directory import Directory
 from baton.shared.ops.movement import Products
 from baton.shared.parallel.group import Group
 
+MOST_FIXED_ROWS = 4096  # in all ranks' buffers together
+
 # (group, rows, which ranks need each row, every rank's number of rows)
 #   -> the rows that came, and how many from each rank. A row that is all -1 is padding.
 Exchange = Callable[[Group, Tensor, Tensor, Sequence[int]], tuple[Tensor, Sequence[int]]]
@@ -50,10 +52,8 @@ EXCHANGES: dict[str, Exchange] = {
 
 def choose_exchange(ranks: int, tokens: int) -> str:
     """From what all ranks know alike: how many share the experts, and all their tokens in this
-    step. docs/parallel.md has the measurements."""
-    if tokens <= 64:
-        return "low_latency"
-    return "all_gather" if ranks <= 2 else "high_throughput"
+    step. Saving a round pays until the fixed buffers grow large (docs/performance.md)."""
+    return "low_latency" if ranks * tokens <= MOST_FIXED_ROWS else "high_throughput"
 
 
 class Trip:

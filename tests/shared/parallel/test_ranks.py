@@ -79,11 +79,11 @@ async def test_blocks_stay_held_until_the_ranks_have_finished_with_them(tiny):
 def test_the_exchange_is_chosen_from_all_ranks_and_all_their_tokens(tiny, monkeypatch):
     asked, choose = [], lockstep.choose_exchange
     monkeypatch.setattr(lockstep, "choose_exchange", lambda *a: asked.append(a) or choose(*a))
-    with InProcess(tiny, "-tp", "2", "-dp", "2", "-ep") as baton:
+    with InProcess(tiny, "-tp", "2", "-dp", "2", "-ep", "--max-num-batched-tokens=2000") as baton:
         # Were each replica to choose from its own tokens, they would differ, and hang.
-        baton.run([random_tokens(3), random_tokens(500)], 1)
-    assert asked == [(4, 503), (4, 2)]
-    assert choose(4, 3) != choose(4, 500)
+        baton.run([random_tokens(3), random_tokens(1500)], 1)
+    assert asked == [(4, 1503), (4, 2)]
+    assert choose(4, 3) == choose(2, 1503) != choose(4, 1500)
 
 
 @pytest.mark.parametrize(
