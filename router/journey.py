@@ -47,6 +47,8 @@ class Journey:
         return await self._relay.finish() if self._relay.begun else response
 
     async def _attempt(self, decoder: Worker) -> web.StreamResponse:
+        if self._relay.begun and self._pinned is None:
+            raise ApiError("The worker failed, and it was none that can be replaced.", status=502)
         had = self._relay.tokens
         try:
             uncached = await self._prepare(decoder)

@@ -11,5 +11,5 @@ class RouterOptions:
     split_threshold: int = 64
     max_concurrent_requests: int = 4096
     max_retries: int = 2
-    health_timeout: float = 5.0
+    health_timeout: float = 10.0
     worker_wait: float = 0.0

@@ -7,6 +7,8 @@ import random
 
 import psutil
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from benchmarks import chaos
 from tests.support.models import random_tokens
@@ -112,6 +114,22 @@ async def test_a_stream_never_moves_to_other_weights(servers, tiny, tiny_of):
         *_, last, done, _ = (await reply.text()).split("\n\n")
     assert "other weights" in json.loads(last.removeprefix("data: "))["error"]["message"]
     assert done == "data: [DONE]"
+
+
+async def test_a_plain_openai_server_is_relayed_but_its_stream_is_not_repeated(servers):
+    async def answer(request):
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await stream.prepare(request)
+        if request.method == "POST":
+            await stream.write(b'data: {"text": "once"}\n\n')
+            await asyncio.sleep(0.1)
+            request.transport.abort()
+        return stream
+
+    async with RawTestServer(answer) as one, RawTestServer(answer) as other:
+        router = await asyncio.to_thread(servers.router, one, one, other)
+        first, last = await router.stream(COMPLETIONS, {"prompt": "Hi"})
+    assert (first, last["error"]["code"]) == ({"text": "once"}, 502)
 
 
 async def test_up_restarts_a_dead_worker_with_back_off_while_requests_wait(servers, tiny, worker):

@@ -21,7 +21,8 @@ KV_ROLES: dict[Role, str] = {"prefill": "kv_producer", "decode": "kv_consumer"}
 def _define_own(parser: argparse.ArgumentParser) -> None:
     """The flags that are not passed on to the workers."""
     server_flags.define(parser)
-    define_routing(parser, RouterOptions(worker_wait=120))  # Dead workers come back.
+    # Workers come back, so giving up on one too soon does no harm.
+    define_routing(parser, RouterOptions(health_timeout=5, worker_wait=120))
     add = parser.add_argument_group("workers").add_argument
     for role in KV_ROLES:
         add(f"--{role}", type=parsing.count, default=1, metavar="N", help=f"{role} workers")
