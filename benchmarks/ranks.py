@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+from pydoc_data.topics import topics
 
 from baton.cli.up import DEFAULT_MODEL
 from benchmarks.inprocess import InProcess
@@ -10,11 +11,12 @@ LAYOUTS = "-tp 2 -ep", "-tp 2", "-dp 2 -ep", "-tp 2 -ep --disable-custom-all-red
 
 
 def rates(baton: InProcess, threads: int) -> tuple[float, float]:
-    """Of prefill, and of decoding 16 streams."""
+    """Of prefill, and of decoding 16 streams. Real text, because routing depends on it."""
+    tokens = baton.tokenizer.encode(topics["specialnames"])
     baton.engine.model.backend.set_threads(threads)  # This process's engines share one pool.
     return (
-        baton.run(baton.random_prompts(2, 512), 0)[0],
-        baton.run(baton.random_prompts(16, 16), 32)[1],
+        baton.run([tokens[:512], tokens[512:1024]], 0)[0],
+        baton.run([tokens[i * 100 :][:16] for i in range(16)], 32)[1],
     )
 
 
