@@ -1,7 +1,5 @@
 """ZeroMQ sockets for hand-offs, with none of ZeroMQ's unbounded defaults."""
 
-import contextlib
-import ctypes
 import functools
 import hashlib
 
@@ -19,17 +17,8 @@ LOOPBACK_BUFFER = 256 << 10  # It stays in cache. A real network needs the large
 CURVE_OVERHEAD = 64  # bytes in a frame, at most
 
 
-def _keep_freed_chunks() -> None:
-    """glibc would return each chunk's memory to the system, and fault it in again for the next."""
-    trim_threshold, mmap_threshold = -1, -3
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2 * wire.CHUNK_BYTES)
-        ctypes.CDLL(None).mallopt(trim_threshold, 8 * wire.CHUNK_BYTES)
-
-
 @functools.cache
 def _context() -> zmq.asyncio.Context:
-    _keep_freed_chunks()
     context = zmq.asyncio.Context()
     context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))  # Each transfer has its own.
     return context

@@ -29,6 +29,12 @@ def spawn(
         )
 
 
+def stop(process: "subprocess.Popen[bytes]") -> None:
+    """As if the launcher had gone. SIGTERM would drain, and SIGINT could break into an import."""
+    assert process.stdin is not None
+    process.stdin.close()
+
+
 def is_child() -> bool:
     return _NAME in os.environ
 

@@ -46,6 +46,7 @@ class _Child:
     def keep_alive(self) -> None:
         """It comes back on its old port, so the router needs no news."""
         if not self._due and self.ending:
+            child.stop(self.process)
             if time.monotonic() - self._started >= LAST_BACK_OFF:
                 self._back_off = 0
             self._postpone(f"{self.ending}.")
@@ -81,7 +82,7 @@ class Launcher:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         for running in self._children:
-            running.process.send_signal(signal.SIGINT)
+            child.stop(running.process)
         deadline = time.monotonic() + STOP_SECONDS
         for running in self._children:
             with contextlib.suppress(subprocess.TimeoutExpired):

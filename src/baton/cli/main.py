@@ -39,8 +39,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     # A shell starts background jobs with SIGINT ignored, so it is set as well.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    child.exit_with_launcher()
     try:
+        child.exit_with_launcher()
         words = normalize(sys.argv[1:] if argv is None else argv)
         arguments = build_parser().parse_args(words)
         arguments.words = words[1:]
