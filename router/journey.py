@@ -48,7 +48,9 @@ class Journey:
 
     async def _attempt(self, decoder: Worker) -> web.StreamResponse:
         if self._relay.begun and self._pinned is None:
-            raise ApiError("The worker failed, and it was none that can be replaced.", status=502)
+            raise ApiError(
+                "The worker failed. Only a Baton worker's stream can be resumed.", status=502
+            )
         had = self._relay.tokens
         try:
             uncached = await self._prepare(decoder)

@@ -1,5 +1,7 @@
 """ZeroMQ sockets for hand-offs, with none of ZeroMQ's unbounded defaults."""
 
+import contextlib
+import ctypes
 import functools
 import hashlib
 
@@ -22,6 +24,16 @@ def _context() -> zmq.asyncio.Context:
     context = zmq.asyncio.Context()
     context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))  # Each transfer has its own.
     return context
+
+
+@functools.cache
+def _keep_freed_chunks() -> None:
+    """glibc would give each received chunk's memory back, and fault it in again for the next. That
+    halves the rate. Only a receiver asks for this, because it also raises peak memory."""
+    trim_threshold, mmap_threshold = -1, -3
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2 * wire.CHUNK_BYTES)
+        ctypes.CDLL(None).mallopt(trim_threshold, (CHUNKS_IN_FLIGHT + 1) * wire.CHUNK_BYTES)
 
 
 def _server_secret(key: bytes) -> bytes:
@@ -61,6 +73,7 @@ def listen(host: str, port: int, key: bytes | None = None) -> tuple[zmq.asyncio.
 
 
 def connect(host: str, port: int, token_bytes: int, key: bytes | None = None) -> zmq.asyncio.Socket:
+    _keep_freed_chunks()
     socket = _socket(zmq.DEALER, host, max(wire.CHUNK_BYTES, token_bytes) + CURVE_OVERHEAD)
     if key:
         socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()

@@ -53,9 +53,9 @@ async def test_the_openai_client_works(fleet):
             await client.chat.completions.create(model="gpt-4", messages=QUESTION)
 
 
-@pytest.mark.parametrize("unit", ["🦜", "漢"])
+@pytest.mark.parametrize("unit", ["🚀", "漢"])
 async def test_characters_that_span_tokens_are_streamed_whole(fleet, unit):
-    choice, pieces = await whole_and_pieces(fleet, unit * 60, max_tokens=30)
+    choice, pieces = await whole_and_pieces(fleet, unit * 20, max_tokens=30)
     assert choice["text"].startswith(unit * 3)
     assert "" in pieces
     assert "�" not in "".join(pieces[:-1])
@@ -121,7 +121,7 @@ async def test_requests_without_a_seed_differ(fleet):
 
 def test_a_logprob_of_minus_infinity_is_valid_json():
     output = Output(0, Sampled(1, [(1, -math.inf), (2, math.nan)]), "a")
-    chunk = CompletionReply("m", lambda token: bytes([96 + token]), None).chunk(output)
+    chunk = CompletionReply("1", 0, "m", lambda token: bytes([96 + token]), None).chunk(output)
     logprobs = strict_json(event(chunk).removeprefix(b"data: "))["choices"][0]["logprobs"]
     assert logprobs["top_logprobs"] == [{"a": -9999, "b": -9999}]
 
