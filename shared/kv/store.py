@@ -1,12 +1,19 @@
 """One rank's KV storage for every layer, and its contents as bytes."""
 
+import mmap
+import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from baton.shared.kv.wire import CHUNK_BYTES
 from baton.shared.ops.interface import PAGE_SLOTS, Backend, Cache, CacheSpec
+from baton.shared.ops.memory import lazy_memory
+
+_spare: deque[mmap.mmap] = deque(maxlen=8)
 
 
 def token_bytes(specs: Sequence[CacheSpec], dtype: torch.dtype) -> int:
@@ -67,4 +74,10 @@ class KVStore:
 
 
 def unwritten(size: int) -> memoryview:
-    return np.empty(size, np.uint8).data
+    """Its memory is used again once nothing refers to it. New pages cost more than filling them."""
+    memory = _spare.pop() if _spare else None
+    if memory is None or len(memory) < size:
+        memory = lazy_memory(max(size, CHUNK_BYTES))
+    loan = np.frombuffer(memory, np.uint8, size)
+    weakref.finalize(loan, _spare.append, memory)
+    return loan.data
