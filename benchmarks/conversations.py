@@ -35,8 +35,15 @@ async def turn(fleet: Client, messages: list[dict[str, str]], text: str) -> floa
     return times[0] - start
 
 
-async def converse(fleets: list[Client], users: int, turns: int) -> list[list[float]]:
-    """Users speak one at a time, in random order, and to each fleet in turn."""
+async def megabytes_moved(fleet: Client) -> float:
+    return float(await fleet.metric("baton:kv_sent_bytes_total")) / 1e6
+
+
+async def converse(
+    fleets: list[Client], users: int, turns: int
+) -> tuple[list[list[float]], list[float]]:
+    """Users speak one at a time, in random order, and to each fleet in turn. Returns each fleet's
+    seconds for later turns, and its megabytes for first ones."""
     rng, texts = random.Random(0), [text for text in topics.values() if len(text) > 5000]
     histories: list[list[list[dict[str, str]]]] = [[[] for _ in range(users)] for _ in fleets]
     later: list[list[float]] = [[] for _ in fleets]
@@ -47,21 +54,23 @@ async def converse(fleets: list[Client], users: int, turns: int) -> list[list[fl
             for fleet, history, seconds in zip(fleets, histories, later, strict=True):
                 taken = await turn(fleet, history[user], text)
                 seconds += [taken] if number else []
+        if number == 0:
+            opening = [await megabytes_moved(fleet) for fleet in fleets]
     assert all(history == histories[0] for history in histories)
-    return later
+    return later, opening
 
 
 async def report(servers: Servers, arguments: argparse.Namespace) -> None:
     common = "up", DEFAULT_MODEL, "-q", "w8a8", "--prefill", 2, "--decode", 2
     common += "--split-threshold", 64  # the default
     fleets = [servers.start(*common, *flags) for flags in SETUPS.values()]
-    later = await converse(fleets, arguments.users, arguments.turns)
-    print("| Setup | Later turns' first token, ms: median | Mean | KV moved, MB |")
-    print("| --- " * 4 + "|")
-    for name, fleet, seconds in zip(SETUPS, fleets, later, strict=True):
-        moved = await fleet.metric("baton:kv_sent_bytes_total") / 1e6
+    later, opening = await converse(fleets, arguments.users, arguments.turns)
+    print("| Setup | Later turns' first token, ms: median | Mean | KV, MB: later turns | All |")
+    print("| --- " * 5 + "|")
+    for name, fleet, seconds, first in zip(SETUPS, fleets, later, opening, strict=True):
+        moved = await megabytes_moved(fleet)
         median, mean = 1000 * statistics.median(seconds), 1000 * statistics.mean(seconds)
-        print(f"| {name} | {median:.0f} | {mean:.0f} | {moved:.0f} |")
+        print(f"| {name} | {median:.0f} | {mean:.0f} | {moved - first:.0f} | {moved:.0f} |")
 
 
 def main() -> None:
