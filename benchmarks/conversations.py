@@ -11,6 +11,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from baton.cli.up import DEFAULT_MODEL
+from baton.router.options import RouterOptions
 from tests.support.servers import CHAT, Client, Servers
 
 SETUPS = {
@@ -62,7 +63,7 @@ async def converse(
 
 async def report(servers: Servers, arguments: argparse.Namespace) -> None:
     common = "up", DEFAULT_MODEL, "-q", "w8a8", "--prefill", 2, "--decode", 2
-    common += "--split-threshold", 64  # the default
+    common += "--split-threshold", RouterOptions.split_threshold
     fleets = [servers.start(*common, *flags) for flags in SETUPS.values()]
     later, opening = await converse(fleets, arguments.users, arguments.turns)
     print("| Setup | Later turns' first token, ms: median | Mean | KV, MB: later turns | All |")
