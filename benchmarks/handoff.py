@@ -12,6 +12,7 @@ import zmq
 
 from baton.cli.up import DEFAULT_MODEL
 from baton.shared.kv.wire import CHUNK_BYTES
+from benchmarks.figures import spread
 from tests.support.models import random_tokens
 from tests.support.processes import free_port
 from tests.support.proxy import ticket_for
@@ -57,10 +58,6 @@ def bare_rate(socket: "zmq.Socket[bytes]", size: int) -> float:
     return size / (time.perf_counter() - start)
 
 
-def spread(ratios: list[float]) -> str:
-    return f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
-
-
 async def report(servers: Servers, flags: list[str], rounds: int, transfers: int) -> None:
     flags = [*flags, "--no-enable-prefix-caching"]
     split, colocated = (
@@ -73,7 +70,7 @@ async def report(servers: Servers, flags: list[str], rounds: int, transfers: int
     ][1:]  # after a warm-up
     if pairs:
         print(f"First token: {statistics.median(b for _, b in pairs):.2f} s colocated.", end=" ")
-        print(f"Split over that: {spread([a / b for a, b in pairs])}")
+        print(f"Split over that: {spread([a / b for a, b in pairs], 3)}")
 
     port, rates = free_port(), []
     multiprocessing.get_context("spawn").Process(
@@ -87,7 +84,7 @@ async def report(servers: Servers, flags: list[str], rounds: int, transfers: int
             )
             rates.append((rate, bare_rate(socket, size)))
     print(f"Bare ZeroMQ: {statistics.median(b for _, b in rates[1:]) / 1e9:.2f} GB/s.", end=" ")
-    print(f"KV transfer over that: {spread([a / b for a, b in rates[1:]])}")
+    print(f"KV transfer over that: {spread([a / b for a, b in rates[1:]], 3)}")
 
 
 def main() -> None:

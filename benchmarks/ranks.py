@@ -1,10 +1,10 @@
 """Two ranks of one thread over one process of two threads, on the default model."""
 
 import argparse
-import statistics
 from pydoc_data.topics import topics
 
 from baton.cli.up import DEFAULT_MODEL
+from benchmarks.figures import spread
 from benchmarks.inprocess import InProcess
 
 LAYOUTS = "-tp 2 -ep", "-tp 2", "-dp 2 -ep", "-tp 2 -ep --disable-custom-all-reduce"
@@ -32,10 +32,8 @@ def main() -> None:
         for layout in arguments.layout or LAYOUTS:
             with InProcess(*model, "--threads=1", *layout.split()) as pair:
                 rounds = [(rates(pair, 1), rates(single, 2)) for _ in range(1 + arguments.rounds)]
-            cells = []
-            for work in range(2):
-                ratios = sorted(two[work] / one[work] for two, one in rounds[1:])  # after a warm-up
-                cells += [f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"]
+            warm = rounds[1:]
+            cells = [spread([two[work] / one[work] for two, one in warm], 2) for work in range(2)]
             print(f"| `{layout}` | {' | '.join(cells)} |", flush=True)
 
 

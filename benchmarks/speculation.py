@@ -9,6 +9,7 @@ from torch import Tensor
 from baton.cli.up import DEFAULT_MODEL
 from baton.shared.protocol.requests import Message
 from baton.shared.text.chat import ChatTemplate
+from benchmarks.figures import spread
 from benchmarks.inprocess import InProcess
 
 CODE = """def merge(left, right):
@@ -64,8 +65,7 @@ def main() -> None:
             for _ in range(arguments.rounds)
         ]
         before, after = map(statistics.median, zip(*rounds, strict=True))
-        ratios = sorted(fast / slow for slow, fast in rounds)
-        ratio = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        ratio = spread([fast / slow for slow, fast in rounds], 2)
         accepted, drafted = (draft_counts(drafting) - earlier) // arguments.rounds
         print(f"| {name} | {before:.1f} | {after:.1f} | {ratio} | {accepted:g} of {drafted:g} |")
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from baton.cli.up import DEFAULT_MODEL
 from benchmarks import peer
+from benchmarks.figures import spread
 from benchmarks.inprocess import InProcess
 
 PROMPT, GENERATED, STREAMS, STREAM_PROMPT = 512, 64, 16, 16
@@ -32,10 +33,6 @@ def works(
     }
 
 
-def spread(rates: list[float]) -> str:
-    return f"{statistics.median(rates):.1f} ({min(rates):.1f} to {max(rates):.1f})"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     peer.add_arguments(parser)
@@ -52,9 +49,8 @@ def main() -> None:
             rounds = [(ours(), theirs(flash)) for _ in range(arguments.rounds)]
             baton, other = [rate for rate, _ in rounds], [rate for _, rate in rounds]
             ratio = statistics.median(baton) / statistics.median(other)
-            print(
-                f"| {work} | {name} | {spread(baton)} | {spread(other)} | {ratio:.2f} |", flush=True
-            )
+            rates = f"{spread(baton, 1)} | {spread(other, 1)}"
+            print(f"| {work} | {name} | {rates} | {ratio:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

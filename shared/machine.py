@@ -11,10 +11,14 @@ import psutil
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
+def allowed_cores() -> frozenset[int]:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return frozenset(os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = [math.ceil(int(quota) / int(period)) for quota, period in _cgroup_limits("cpu.max")]
-    return min([cores or 1, *quotas])
+    return min([len(allowed_cores()), *quotas])
 
 
 def total_memory() -> int:

@@ -13,8 +13,9 @@ from typing import Literal, get_args
 import msgspec
 
 from baton.shared.errors import SetupError
+from baton.shared.machine import allowed_cores
 from baton.shared.parallel.channel import Channel
-from baton.shared.parallel.hosts import Site, allowed_cores, host_identity
+from baton.shared.parallel.hosts import Site, host_identity
 from baton.shared.parallel.launchers import Invitation, RankLauncher
 from baton.shared.parallel.lifeline import GRACE_SECONDS, Lifeline
 from baton.shared.parallel.pipes import offer_memory

@@ -30,10 +30,6 @@ def host_identity() -> str:
         return socket.gethostname()
 
 
-def allowed_cores() -> frozenset[int]:
-    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else [0])
-
-
 def address_towards(host: str) -> str:
     """This machine's address on the way to `host`. Nothing is sent."""
     if given := os.environ.get(HOST_IP_VARIABLE):

@@ -1,0 +1,10 @@
+"""How repeated measurements are shown."""
+
+import statistics
+from collections.abc import Sequence
+
+
+def spread(values: Sequence[float], digits: int) -> str:
+    """The median, then the range."""
+    middle, low, high = statistics.median(values), min(values), max(values)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
