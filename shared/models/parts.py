@@ -96,7 +96,7 @@ class Parts:
     ) -> Experts:
         weights, seat = self.weights, self.weights.seat
         directory = Directory(seat, len(gates), weights.device)
-        kept = directory.experts_of(seat.group_number)
+        kept = directory.own_experts
         inner, outer = (seat.expert_group.share(each[0].shape[0]) for each in (gates, downs))
         gate_up = [
             concatenated([rows_of(half, inner) for half in halves])

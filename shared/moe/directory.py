@@ -28,6 +28,7 @@ class Directory:
         self.copies.copy_(torch.tensor(rows))
         self.placement = placement
 
-    def experts_of(self, group: int, placement: Placement | None = None) -> Placement:
-        first = group * self.slots_a_group
-        return (placement or self.placement)[first : first + self.slots_a_group]
+    @property
+    def own_experts(self) -> Placement:
+        first = self.seat.group_number * self.slots_a_group
+        return self.placement[first : first + self.slots_a_group]
