@@ -6,9 +6,10 @@
 #include <numeric>
 
 #include "kernel.h"
+#include "lone_row.h"
+#include "many_rows.h"
 #include "quantize.h"
 #include "thread_pool.h"
-#include "tile.h"
 
 namespace baton {
 namespace {
@@ -45,23 +46,22 @@ class Matmul : Operands {
     int64_t matrix, first, count;
   };
 
+  // The unit of work: a slab times one tile, or if it is a lone row, times every `stride`th tile.
+  struct Piece {
+    const Slab* slab;
+    int64_t tile, stride;
+  };
+
  public:
   explicit Matmul(const Operands& operands) : Operands(operands) {}
 
   void run() {
     convert_inputs();
     sort_by_matrix();
-    int64_t items = slabs_.size() * weights.parts;
-    parallel_for(items, [&](int64_t item) {
-      const Slab& slab = slabs_[item / weights.parts];
-      Tile tile = tile_of(item), next = tile_of(std::min(item + 1, items - 1));
-      for (int64_t i = 0; i < scales.width; i += kCacheLine / 4)
-        __builtin_prefetch(next.scales + i);
-      std::span<const InputRow> inputs(sorted_inputs_ + slab.first, slab.count);
-      TileProduct<Dot>(tile, x.width, group)
-          .run(inputs, next, [&](int64_t i, const TileSums& sums) {
-            finish(places_[slab.first + i], sums, item % weights.parts);
-          });
+    cut_pieces();
+    parallel_for(pieces_.size(), [&](size_t i) {
+      if (pieces_[i].slab->count == 1) return lone_row(pieces_[i]);
+      many_rows(pieces_[i], pieces_[std::min(i + 1, pieces_.size() - 1)]);
     });
   }
 
@@ -119,12 +119,44 @@ class Matmul : Operands {
     });
   }
 
-  Tile tile_of(int64_t item) const {
-    int64_t matrix = slabs_[item / weights.parts].matrix, number = item % weights.parts;
+  // A lone row takes fewer streams where threads would otherwise go without work.
+  void cut_pieces() {
+    int64_t tiles = weights.parts;
+    int64_t streams = std::clamp<int64_t>(slabs_.size() * tiles / thread_count(), 1, kStreams);
+    pieces_.reserve(slabs_.size() * tiles);
+    for (const Slab& slab : slabs_) {
+      int64_t count = slab.count == 1 ? ceil_div(tiles, streams) : tiles;
+      for (int64_t tile = 0; tile < count; ++tile) pieces_.push_back({&slab, tile, count});
+    }
+  }
+
+  void lone_row(const Piece& piece) const {
+    const Slab& slab = *piece.slab;
+    Tile tiles[kStreams];
+    size_t count = 0;
+    for (int64_t tile = piece.tile; tile < weights.parts; tile += piece.stride)
+      tiles[count++] = tile_of(slab, tile);
+    multiply_lone_row<Dot>(sorted_inputs_[slab.first], {tiles, count},
+                           [&](int64_t i, const TileSums& sums) {
+                             finish(places_[slab.first], sums, piece.tile + i * piece.stride);
+                           });
+  }
+
+  void many_rows(const Piece& piece, const Piece& next) const {
+    const Slab& slab = *piece.slab;
+    std::span<const InputRow> inputs(sorted_inputs_ + slab.first, slab.count);
+    ManyRows<Dot>(tile_of(slab, piece.tile))
+        .run(inputs, tile_of(*next.slab, next.tile), [&](int64_t i, const TileSums& sums) {
+          finish(places_[slab.first + i], sums, piece.tile);
+        });
+  }
+
+  Tile tile_of(const Slab& slab, int64_t number) const {
     int64_t outputs =
         gated || kQuantized ? kTile : std::min<int64_t>(kTile, out.width - number * kTile);
-    return {reinterpret_cast<const char*>(weights.at<typename Dot::Weight>(matrix, number)),
-            scales.at(matrix, number), bias.at(matrix, number), ceil_div(outputs, kLanes)};
+    return {reinterpret_cast<const char*>(weights.at<typename Dot::Weight>(slab.matrix, number)),
+            scales.at(slab.matrix, number), bias.at(slab.matrix, number), ceil_div(outputs, kLanes),
+            x.width / group, group / Dot::kGroup};
   }
 
   void finish(Place place, const TileSums& sums, int64_t tile) const {
@@ -149,6 +181,7 @@ class Matmul : Operands {
   InputRow *inputs_ = nullptr, *sorted_inputs_ = nullptr;
   Place* places_ = nullptr;
   std::vector<Slab> slabs_;
+  std::vector<Piece> pieces_;
 };
 
 // out[row, part] = residual + scale * (weights[m] @ x[row, part]), where m is choices[row, part],

@@ -31,6 +31,8 @@ class ThreadPool {
     for (std::thread& helper : helpers_) helper.join();
   }
 
+  int allowed() const { return share_.of(seats_.size()); }
+
   void run(int64_t count, Task task, const void* context) {
     task_ = task;
     context_ = context;
@@ -55,7 +57,6 @@ class ThreadPool {
     alignas(kCacheLine) std::atomic<uint32_t> invitations = 0;
   };
 
-  int allowed() const { return share_.of(seats_.size()); }
   int threads() const { return std::min<int64_t>(allowed(), count_); }
 
   void invite(int threads) {
@@ -116,6 +117,11 @@ void set_threads(int threads, CoreShare share) {
   std::lock_guard lock(pool_mutex);
   delete std::exchange(pool, nullptr);
   if (threads > 1) pool = new ThreadPool(threads, share);
+}
+
+int thread_count() {
+  std::lock_guard lock(pool_mutex);
+  return pool ? pool->allowed() : 1;
 }
 
 void run_tasks(int64_t count, Task task, const void* context) {

@@ -11,6 +11,7 @@
 namespace baton {
 
 void set_threads(int threads, CoreShare share);
+int thread_count();  // that this process may use just now
 
 using Task = void (*)(const void* context, int64_t item);
 void run_tasks(int64_t count, Task task, const void* context);

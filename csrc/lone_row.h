@@ -1,0 +1,46 @@
+// One row of input times a few tiles (tile.h), which is bound by memory alone.
+//
+// A core reads faster from several places in turn than from one, because the hardware prefetches
+// for each. Prefetch instructions only get in its way.
+#pragma once
+
+#include "tile.h"
+
+namespace baton {
+
+constexpr int kStreams = 4;
+
+// Calls finish(i, results) for tiles[i].
+template <class Dot, class Finish>
+void multiply_lone_row(const InputRow& row, std::span<const Tile> tiles, Finish finish) {
+  using Weight = typename Dot::Weight;
+  constexpr int kTurnWords = 2;
+  const int64_t groups = tiles[0].groups, words = tiles[0].group_words;
+  const auto* input = static_cast<const typename Dot::Input*>(row.values);
+  thread_local Scratch<GroupSums<Dot>> scratch;
+  GroupSums<Dot>* sums = scratch.reserve(tiles.size() * groups);
+  for (const Tile& tile : tiles) tile.prefetch_scales();
+
+  for (int64_t g = 0; g < groups; ++g) {
+    for (size_t i = 0; i < tiles.size(); ++i)
+      std::fill_n(sums[i * groups + g], kTileVectors, first_sum<Dot>(row, g));
+    for (int64_t begin = g * words; begin < (g + 1) * words; begin += kTurnWords) {
+      for (size_t i = 0; i < tiles.size(); ++i) {
+        for_blocks<1>(1, 0, tiles[i].vectors, [&]<int, int Vectors>(int64_t v0) BATON_INLINE {
+          auto* kept = sums[i * groups + g] + v0;
+          const Weight* weights = tiles[i].at<Weight>(v0, begin);
+          Block<Dot, 1, Vectors> block;
+          block.each([&](int, int v, auto& sum) { sum = kept[v]; });
+          block.accumulate(
+              0, kTurnWords, [&](int, int64_t word) { return input + (begin + word) * Dot::kGroup; },
+              [&](int v, int64_t word) { return weights + (word * kTile + v * kLanes) * Dot::kGroup; });
+          block.each([&](int, int v, auto sum) { kept[v] = sum; });
+        });
+      }
+    }
+  }
+  for (size_t i = 0; i < tiles.size(); ++i)
+    add_groups(tiles[i], row, sums + i * groups, [&](const TileSums& results) { finish(i, results); });
+}
+
+}  // namespace baton

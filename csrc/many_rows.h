@@ -1,0 +1,83 @@
+// Several rows of input times one tile (tile.h), in register blocks.
+#pragma once
+
+#include "tile.h"
+
+namespace baton {
+
+template <class Dot>
+class ManyRows {
+  using Input = typename Dot::Input;
+  using Weight = typename Dot::Weight;
+  static constexpr int kWordsAhead = 16, kStretchWords = 64;
+
+ public:
+  explicit ManyRows(const Tile& tile) : tile_(tile) {}
+
+  // Calls finish(row, results) for each row.
+  template <class Finish>
+  void run(std::span<const InputRow> rows, const Tile& next, Finish finish) {
+    thread_local Scratch<GroupSums<Dot>> scratch;
+    sums_ = scratch.reserve(kBlockRows * tile_.groups);
+    next.prefetch_scales();
+
+    // One block of rows is bound by memory. It takes the tile in stretches that stay in L1 for all
+    // its passes, and prefetches just ahead of itself. Several blocks fetch an equal share each of
+    // the next tile, so that memory and arithmetic overlap.
+    int64_t row_blocks = ceil_div(rows.size(), kBlockRows), words = tile_.words();
+    bool one_pass = block_vectors(rows.size()) >= tile_.vectors;
+    int64_t stretch = row_blocks > 1 || one_pass ? words : kStretchWords;
+    ahead_ =
+        row_blocks > 1 ? next.data : tile_.data + (one_pass ? kWordsAhead : stretch) * kWordBytes;
+    pace_ = ceil_div(kCacheLine, row_blocks);
+
+    for (int64_t b = 0; b < row_blocks; ++b) {
+      int64_t first = rows.size() * b / row_blocks;
+      int64_t count = rows.size() * (b + 1) / row_blocks - first;
+      for (int64_t begin = 0; begin < words; begin += stretch) {
+        for_blocks(count, 0, tile_.vectors, [&]<int Rows, int Vectors>(int64_t v0) {
+          pass<Rows, Vectors>(&rows[first], v0, begin, std::min(words, begin + stretch));
+        });
+      }
+      for (int64_t r = 0; r < count; ++r)
+        add_groups(tile_, rows[first + r], sums_ + r * tile_.groups,
+                   [&](const TileSums& results) { finish(first + r, results); });
+    }
+  }
+
+ private:
+  // One register block, for the outputs from vector `v0` on and the words from `begin` up to `end`.
+  // Inlined, it would lack registers.
+  template <int Rows, int Vectors>
+  BATON_NOINLINE void pass(const InputRow* rows, int64_t v0, int64_t begin, int64_t end) {
+    constexpr int kLines = ceil_div(Vectors, kLineVectors);
+    const int64_t groups = tile_.groups, words = tile_.group_words, pace = pace_;
+    const char* ahead = ahead_ - begin * kLines * pace;
+    ahead_ = ahead + end * kLines * pace;
+    const Weight* weights = tile_.at<Weight>(v0, 0);
+    GroupSums<Dot>* sums = sums_;
+    const Input* inputs[Rows];
+    unrolled<Rows>([&](int r) { inputs[r] = static_cast<const Input*>(rows[r].values); });
+    for (int64_t g = begin / words; g * words < end; ++g) {
+      Block<Dot, Rows, Vectors> block;
+      if (begin > g * words) {
+        block.each([&](int r, int v, auto& sum) { sum = sums[r * groups + g][v0 + v]; });
+      } else {
+        block.each([&](int r, int, auto& sum) { sum = first_sum<Dot>(rows[r], g); });
+      }
+      block.accumulate(
+          std::max(begin, g * words), std::min(end, (g + 1) * words),
+          [&](int r, int64_t word) { return inputs[r] + word * Dot::kGroup; },
+          [&](int v, int64_t word) { return weights + (word * kTile + v * kLanes) * Dot::kGroup; },
+          [&](int v, int64_t word) { return ahead + (word * kLines + v / kLineVectors) * pace; });
+      block.each([&](int r, int v, auto sum) { sums[r * groups + g][v0 + v] = sum; });
+    }
+  }
+
+  const Tile tile_;
+  GroupSums<Dot>* sums_ = nullptr;  // [rows of a block, groups]
+  const char* ahead_ = nullptr;     // what to prefetch next
+  int64_t pace_ = 0;                // bytes to go on by for each line of weights that is read
+};
+
+}  // namespace baton
