@@ -132,7 +132,7 @@ class Matmul : Operands {
 
   void lone_row(const Piece& piece) const {
     const Slab& slab = *piece.slab;
-    Tile tiles[kStreams];
+    Tile tiles[kStreams] = {};
     size_t count = 0;
     for (int64_t tile = piece.tile; tile < weights.parts; tile += piece.stride)
       tiles[count++] = tile_of(slab, tile);
@@ -160,21 +160,19 @@ class Matmul : Operands {
   }
 
   void finish(Place place, const TileSums& sums, int64_t tile) const {
-    float* to = out.at(place.row, place.part);
+    int64_t outputs = gated ? kTile / 2 : kTile, first = tile * outputs;
+    int64_t vectors = ceil_div(std::min(outputs, out.width - first), kLanes);
+    float* to = out.at(place.row, place.part) + first;
     if (gated) {
-      for (int64_t v = 0; v < kTileVectors / 2; ++v) {
-        int64_t column = tile * kTile / 2 + v * kLanes;
-        if (column >= out.width) break;
-        store(to + column, sums[v] * sigmoid(sums[v]) * sums[v + kTileVectors / 2]);
-      }
+      for (int64_t v = 0; v < vectors; ++v)
+        store(to + v * kLanes, sums[v] * sigmoid(sums[v]) * sums[v + kTileVectors / 2]);
       return;
     }
-    for (int64_t v = 0; v < kTileVectors; ++v) {
-      int64_t column = tile * kTile + v * kLanes;
-      if (column >= out.width) break;
-      Floats result = sums[v] * scale;
-      if (residual) result += load(residual.at(place.row, place.part) + column);
-      store(to + column, result);
+    const float* base = residual ? residual.at(place.row, place.part) + first : nullptr;
+    Floats factor = splat(scale);
+    for (int64_t v = 0; v < vectors; ++v) {
+      Floats result = sums[v] * factor;
+      store(to + v * kLanes, base ? result + load(base + v * kLanes) : result);
     }
   }
 

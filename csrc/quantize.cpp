@@ -13,8 +13,8 @@ Floats butterflies_within(Floats v) {
   if constexpr (Distance == kLanes) {
     return v;
   } else {
-    Floats signed_v = (lane_numbers() & Distance) != 0 ? -v : v;
-    return butterflies_within<2 * Distance>(swap_lanes<Distance>(v) + signed_v);
+    Floats signs = (lane_numbers() & Distance) != 0 ? splat(-1) : splat(1);
+    return butterflies_within<2 * Distance>(mul_add(v, signs, swap_lanes<Distance>(v)));
   }
 }
 
@@ -22,12 +22,11 @@ Floats butterflies_within(Floats v) {
 void hadamard(const float* row, int64_t width, int64_t rotation, float* out) {
   for (int64_t i = 0; i < width; i += kLanes) store(out + i, butterflies_within(load(row + i)));
   for (int64_t distance = kLanes; distance < rotation; distance *= 2) {
-    for (int64_t start = 0; start < width; start += 2 * distance) {
-      for (int64_t i = start; i < start + distance; i += kLanes) {
-        Floats a = load(out + i), b = load(out + i + distance);
-        store(out + i, a + b);
-        store(out + i + distance, a - b);
-      }
+    for (int64_t pair = 0; pair < width / 2; pair += kLanes) {
+      float* first = out + pair + (pair & -distance);
+      Floats a = load(first), b = load(first + distance);
+      store(first, a + b);
+      store(first + distance, a - b);
     }
   }
 }
@@ -40,7 +39,7 @@ GroupScale round_group(const float* values, int64_t count, float gain, int8_t* o
   for (int64_t i = 0; i < count; i += kLanes) {
     Ints rounded = __builtin_convertvector(round(load(values + i) * factor), Ints);
     sums += rounded;
-    store(out + i, __builtin_convertvector(rounded, Bytes));
+    store(out + i, to_bytes(rounded));
   }
   return {largest / (127.f * gain), sum_lanes(sums)};
 }

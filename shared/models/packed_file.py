@@ -15,7 +15,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from baton.shared.ops.memory import read_in
+from baton.shared.ops.memory import forget_pages, read_in
 
 VERSION = 1
 _MAGIC = b"BATONPAK"
@@ -101,6 +101,7 @@ def write_packed(path: Path, stamp: str, digest: str) -> Iterator[PackedWriter]:
             file.write(_HEADER.pack(_MAGIC, VERSION, index_offset))
             file.flush()
             os.fsync(file.fileno())
+            forget_pages(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import os
 import sys
 
 import torch
@@ -30,6 +31,12 @@ def read_in(memory: mmap.mmap) -> None:
     _prefer_huge_pages(memory)
     with contextlib.suppress(OSError):
         memory.madvise(_POPULATE_READ)
+
+
+def forget_pages(file: int) -> None:
+    """Writing leaves a file cached in small pages. Read afresh, it can get huge ones."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def lazy_zeros(*shape: int, dtype: torch.dtype) -> Tensor:
