@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from baton.shared.machine import usable_cores
@@ -33,6 +33,10 @@ class Limits:
         return cls(
             *(1e9 * float(each) for each in re.findall(r"(?:read|bf16|int8) ([\d.]+)", line))
         )
+
+    def best(self, other: "Limits") -> "Limits":
+        """A busy machine lowers a measurement, which would flatter whatever is held against it."""
+        return Limits(*map(max, astuple(self), astuple(other)))
 
     def __str__(self) -> str:
         arithmetic = f"{self.bf16 / 1e9:.0f} Gop/s in bf16, {self.int8 / 1e9:.0f} in int8"

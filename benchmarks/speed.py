@@ -38,7 +38,7 @@ class Work:
 WORKS = [
     Work(1, 512, 1, {PREFILL: "Prefill of 512"}),
     Work(1, 4096, 16, {PREFILL: "Prefill of 4,096", DECODE: "Decode at 4,096 of context"}),
-    Work(1, 16, 32, {DECODE: "Decode, one stream"}),
+    Work(1, 16, 64, {DECODE: "Decode, one stream"}),
     Work(16, 4, 16, {DECODE: "Decode, 16 streams"}),
     Work(64, 2, 6, {DECODE: "Decode, 64 streams"}),
 ]
@@ -119,17 +119,15 @@ def compare(
         for other in peers
         for flags in settings(other.name, weights == "int8", work)
     }
-    print(
-        limits,
-        {f"{o.name} {flags}": rates for (o, flags), rates in trials.items()},
-        file=sys.stderr,
-    )
+    print({f"{o.name} {flags}": rates for (o, flags), rates in trials.items()}, file=sys.stderr)
     best = {row: max(trials, key=lambda each: trials[each][row]) for row in work.rows}
     ours, others = [], defaultdict(list)
     for _ in range(rounds):
         ours.append(our_rates(baton, work))
         for rival in set(best.values()):
             others[rival].append(theirs(*rival))
+    limits = limits.best(Limits.measure())
+    print(limits, file=sys.stderr)
     for row, name in work.rows.items():
         own, other = ([rates[row] for rates in runs] for runs in (ours, others[best[row]]))
         llama = max(rates[row] for (each, _), rates in trials.items() if each.name == peer.LLAMA)

@@ -32,15 +32,19 @@ void multiply_lone_row(const InputRow& row, std::span<const Tile> tiles, Finish 
           Block<Dot, 1, Vectors> block;
           block.each([&](int, int v, auto& sum) { sum = kept[v]; });
           block.accumulate(
-              0, kTurnWords, [&](int, int64_t word) { return input + (begin + word) * Dot::kGroup; },
-              [&](int v, int64_t word) { return weights + (word * kTile + v * kLanes) * Dot::kGroup; });
+              0, kTurnWords,
+              [&](int, int64_t word) { return input + (begin + word) * Dot::kGroup; },
+              [&](int v, int64_t word) {
+                return weights + (word * kTile + v * kLanes) * Dot::kGroup;
+              });
           block.each([&](int, int v, auto sum) { kept[v] = sum; });
         });
       }
     }
   }
   for (size_t i = 0; i < tiles.size(); ++i)
-    add_groups(tiles[i], row, sums + i * groups, [&](const TileSums& results) { finish(i, results); });
+    add_groups(tiles[i], row, sums + i * groups,
+               [&](const TileSums& results) { finish(i, results); });
 }
 
 }  // namespace baton

@@ -155,8 +155,11 @@ class Matmul : Operands {
     int64_t outputs =
         gated || kQuantized ? kTile : std::min<int64_t>(kTile, out.width - number * kTile);
     return {reinterpret_cast<const char*>(weights.at<typename Dot::Weight>(slab.matrix, number)),
-            scales.at(slab.matrix, number), bias.at(slab.matrix, number), ceil_div(outputs, kLanes),
-            x.width / group, group / Dot::kGroup};
+            scales.at(slab.matrix, number),
+            bias.at(slab.matrix, number),
+            ceil_div(outputs, kLanes),
+            x.width / group,
+            group / Dot::kGroup};
   }
 
   void finish(Place place, const TileSums& sums, int64_t tile) const {

@@ -187,7 +187,8 @@ BATON_INLINE inline Floats from_bf16(Halves v) {
 // For values that fit. With AVX2, GCC would move them one by one.
 BATON_INLINE inline Bytes to_bytes(Ints v) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+  __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
   return (Bytes)_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts));
 #else
   return __builtin_convertvector(v, Bytes);

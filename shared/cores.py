@@ -15,7 +15,10 @@ _POLL_SECONDS = 0.004
 # Without a given share, streams take at most this one, and make at most so many steps in the time
 # that prefill takes for one. A colocated server would make one.
 _USUAL_SHARE = 0.25
-_STEPS_A_CHUNK = 4
+_STEPS_A_CHUNK = 3.5
+_NEWEST_CHUNK = (
+    0.25  # its weight in the usual time of a chunk: one slow chunk must not stall streams
+)
 
 
 class Board:
@@ -24,7 +27,7 @@ class Board:
     def __init__(self, file: int) -> None:
         numbers = memoryview(mmap.mmap(file, 0)).cast("i")
         self.claims = numbers[: len(numbers) // 2]
-        self.chunk_ms = numbers[len(numbers) // 2 :]  # each one's last step, if it had no streams
+        self.chunk_ms = numbers[len(numbers) // 2 :]  # each one's usual step, if it has no streams
 
 
 class CoreShare:
@@ -42,12 +45,15 @@ class CoreShare:
         self.board.claims[self.place] = round(_WHOLE * (share if streaming else 1 - share))
 
     def release(self) -> None:
-        self.board.claims[self.place] = 0
+        """For a worker that has run out of work. Its next prompts may be of another length."""
+        self.board.claims[self.place] = self.board.chunk_ms[self.place] = 0
 
     async def after_step(self, seconds: float) -> None:
         """Streams rest while anybody else has work. More of them gather meanwhile, and a step reads
         the weights once for them all."""
-        self.board.chunk_ms[self.place] = 0 if self._streaming else round(1000 * seconds)
+        usual = self.board.chunk_ms[self.place] or 1000 * seconds
+        usual += _NEWEST_CHUNK * (1000 * seconds - usual)
+        self.board.chunk_ms[self.place] = 0 if self._streaming else round(usual)
         if self._streaming and (rest := self.period(seconds) - seconds) > 0:
             self.release()
             end = time.monotonic() + rest

@@ -26,14 +26,26 @@ def pair(tmp_path):
     ("cores", "share", "period"),
     [(2, 0.5, 1), (2, 0.25, 2), (1, 0.5, 2), (16, 0.25, 1), (2, None, 5)],
 )
-async def test_streams_rest_for_their_share_or_for_a_quarter_of_a_chunk(pair, cores, share, period):
+async def test_streams_rest_for_their_share_or_for_part_of_a_chunk(pair, cores, share, period):
     prefill, decode = pair(cores, share)
     prefill.claim(streaming=False)
-    await prefill.after_step(20)
+    await prefill.after_step(17.5)
     decode.claim(streaming=True)
     assert decode.period(1) == period
     prefill.release()
     assert decode.period(1) == 1
+
+
+async def test_one_slow_chunk_barely_slows_the_streams_and_is_forgotten_when_prefill_idles(pair):
+    prefill, decode = pair(2, None)
+    prefill.claim(streaming=False)
+    decode.claim(streaming=True)
+    for seconds in (3.5, 3.5, 7):
+        await prefill.after_step(seconds)
+    assert decode.period(0.01) == 1.25
+    prefill.release()
+    prefill.claim(streaming=False)
+    assert decode.period(0.01) == 0.02
 
 
 async def test_a_rest_lends_the_cores_and_ends_when_nobody_wants_them(pair):
