@@ -1,6 +1,7 @@
 """One MoE layer of real shapes and random weights, as a share of the roofline that binds it."""
 
 import argparse
+import sys
 import time
 
 import torch
@@ -59,12 +60,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     rounds, backend = parser.parse_args().rounds, select_backend("cpu", "auto")
     backend.set_threads(usable_cores())
-    print(f"{(limits := Limits.measure())}\n")
     print("| Layer | Weights | " + " | ".join(f"{count}, %" for count in TOKENS) + " |")
     print("| --- " * (2 + len(TOKENS)) + "|")
     for name, shape in SHAPES.items():
         for precision, dtype in (("int8", torch.int8), ("bf16", torch.bfloat16)):
             layer = random_layer(backend, dtype, *shape)
+            print(limits := Limits.measure(), file=sys.stderr)
             cells = (spread(shares(backend, layer, count, limits, rounds), 0) for count in TOKENS)
             print(f"| {name} | {precision} | {' | '.join(cells)} |", flush=True)
 

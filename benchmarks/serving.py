@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import contextlib
 import random
-import statistics
 import subprocess
 import sys
 from collections import defaultdict
@@ -25,7 +24,7 @@ from baton.shared.models.hub import locate
 from baton.shared.server.http import listen
 from baton.shared.text.tokenizer import Tokenizer
 from benchmarks import peer
-from benchmarks.figures import spread
+from benchmarks.figures import ratios, spread
 
 
 @dataclass(frozen=True)
@@ -112,8 +111,8 @@ async def compare(arguments: argparse.Namespace, name: str) -> None:
         cells = []
         for column in COLUMNS:
             values, split = ([run[column] for run in each] for each in (runs, results["split"]))
-            ratio = statistics.median(split) / statistics.median(values)
-            cells.append(spread(values, 1) + ("" if key == "split" else f": {ratio:.2f}"))
+            ratio = "" if key == "split" else f": {spread(ratios(split, values), 2)}"
+            cells.append(spread(values, 1) + ratio)
         print(f"| {name} | {key} | {' | '.join(cells)} |", flush=True)
 
 
@@ -125,7 +124,7 @@ def main() -> None:
     parser.add_argument("--loads", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    print("After a colon is the split's median over that row's.\n")
+    print("After a colon is the split's figure over that row's.\n")
     print(f"| Load | Server | {' | '.join(COLUMNS.values())} |\n" + "| --- " * 6 + "|")
     for name in arguments.loads:
         asyncio.run(compare(arguments, name))

@@ -19,7 +19,7 @@ from baton.cli.up import DEFAULT_MODEL
 from baton.shared.layers.attention import GroupedAttention
 from baton.shared.moe.layer import MoE
 from benchmarks import peer
-from benchmarks.figures import spread
+from benchmarks.figures import ratios, spread
 from benchmarks.inprocess import InProcess
 from benchmarks.limits import Limits, binding
 
@@ -101,7 +101,7 @@ class Row:
         middle = statistics.median(self.ours)
         cells = [self.work, self.weights, spread(self.ours, 1), spread(self.theirs, 1), self.rival]
         cells += [
-            f"{middle / statistics.median(self.theirs):.2f}",
+            spread(ratios(self.ours, self.theirs), 2),
             f"{middle / self.llama_cpp:.1f}",
         ]
         return f"| {' | '.join(cells)} | {middle / self.roofline:.0%} |"
@@ -138,13 +138,11 @@ def compare(
 def plot(rows: list[Row], path: Path) -> None:
     figure = Figure((8, 1 + len(rows) / 2.8), layout="constrained")
     axes = figure.add_subplot(xlabel="Speed over the faster peer's")
-    peers = np.array([statistics.median(row.theirs) for row in rows])
     ours = np.array([statistics.median(row.ours) for row in rows])
+    leads = np.array([statistics.median(ratios(row.ours, row.theirs)) for row in rows])
     names = [f"{row.work}, {row.weights}" for row in rows]
-    axes.barh(
-        names, np.array([row.roofline for row in rows]) / peers, color="#ddd", label="Roofline"
-    )
-    axes.bar_label(axes.barh(names, ours / peers, color="#2f7ed8", label="Baton"), fmt=" %.2f")
+    axes.barh(names, leads * [row.roofline for row in rows] / ours, color="#ddd", label="Roofline")
+    axes.bar_label(axes.barh(names, leads, color="#2f7ed8", label="Baton"), fmt=" %.2f")
     axes.axvline(1, color="black", linestyle=":", label="The faster peer")
     axes.invert_yaxis()
     figure.legend(loc="outside upper right", ncols=3)

@@ -1,7 +1,7 @@
 // Causal grouped-query attention over the paged cache (kv_pages.h), for prefill and decode alike.
 //
-// One task takes one KV head and a run of a sequence's tokens, with all the query heads of that
-// group, so the head's keys are read once for the whole group.
+// A KV head's queries are numbered by row, then by query head. One task takes a run of them within
+// a sequence, so the head's keys are read once for them all.
 //
 // Order of summation: a score over the head's dimensions and an output over key positions, both
 // ascending (dot.h), with a correction at each multiple of kSpan (softmax.h).
@@ -17,7 +17,7 @@ constexpr int kSpanPages = kSpan / kPageSlots;
 constexpr int kPagesAhead = 4;
 
 struct Work {
-  int32_t sequence, head, first_row, rows;
+  int64_t sequence, head, first_query, queries;
 };
 
 template <class Dot>
@@ -35,7 +35,7 @@ class HeadAttention {
         work_(work),
         dim_(q.width),
         heads_(q.parts / cache.parts),
-        queries_(work.rows * heads_),
+        queries_(work.queries),
         length_(limit(queries_ - 1)) {}
 
   void run(const Tensor& out) {
@@ -62,12 +62,13 @@ class HeadAttention {
 
  private:
   float* place(const Tensor& tensor, int64_t query) const {
-    return tensor.at(work_.first_row + query / heads_, work_.head * heads_ + query % heads_);
+    query += work_.first_query;
+    return tensor.at(query / heads_, work_.head * heads_ + query % heads_);
   }
 
   // How many keys a query sees.
   int64_t limit(int64_t query) const {
-    return step_.positions[work_.first_row + query / heads_] + 1;
+    return step_.positions[(work_.first_query + query) / heads_] + 1;
   }
 
   Page<Dot> page_at(int64_t position) const {
@@ -181,13 +182,13 @@ class HeadAttention {
 
 // q and out are [rows, heads, head_dim]. The step's own keys are in the cache already.
 void attention(Step& step, Tensor q, Tensor cache, float scale, Tensor out) {
-  int32_t run = std::max<int32_t>(1, kTaskQueries / (q.parts / cache.parts));
+  int64_t heads = q.parts / cache.parts, run = task_size(step.rows * q.parts, kTaskQueries);
   std::vector<Work> tasks;
-  for (int32_t head = 0; head < cache.parts; ++head) {
-    for (int32_t sequence = 0; sequence < step.sequences; ++sequence) {
-      int32_t end = step.row_starts[sequence + 1];
-      for (int32_t row = step.row_starts[sequence]; row < end; row += run)
-        tasks.push_back({sequence, head, row, std::min(run, end - row)});
+  for (int64_t head = 0; head < cache.parts; ++head) {
+    for (int64_t sequence = 0; sequence < step.sequences; ++sequence) {
+      int64_t end = step.row_starts[sequence + 1] * heads;
+      for (int64_t query = step.row_starts[sequence] * heads; query < end; query += run)
+        tasks.push_back({sequence, head, query, std::min(run, end - query)});
     }
   }
   with_cache_dot(cache, [&]<class Dot>(Dot) {

@@ -120,11 +120,12 @@ class LatentHeads {
 // positions in ascending order, then -1. Without it, a row sees every position up to its own.
 void latent_attention(Step& step, Tensor q, Tensor cache, Tensor selection, float scale,
                       Tensor out) {
-  int64_t tasks_a_row = ceil_div(q.parts, kTaskHeads);
+  int64_t run = round_up(task_size(step.rows * q.parts, kTaskHeads), kLanes);
+  int64_t tasks_a_row = ceil_div(q.parts, run);
   with_cache_dot(cache, [&]<class Dot>(Dot) {
     parallel_for(step.rows * tasks_a_row, [&](int64_t task) {
-      int64_t row = task / tasks_a_row, first_head = task % tasks_a_row * kTaskHeads;
-      int64_t heads = std::min<int64_t>(kTaskHeads, q.parts - first_head);
+      int64_t row = task / tasks_a_row, first_head = task % tasks_a_row * run;
+      int64_t heads = std::min(run, q.parts - first_head);
       const int32_t* starts = step.row_starts;
       int64_t sequence = std::upper_bound(starts, starts + step.sequences, row) - starts - 1;
       const int32_t* picks = selection.at<int32_t>(row);

@@ -8,7 +8,6 @@
 #include "kernel.h"
 #include "lone_row.h"
 #include "many_rows.h"
-#include "quantize.h"
 #include "thread_pool.h"
 
 namespace baton {
@@ -34,7 +33,6 @@ struct Operands {
 
 template <class Dot>
 class Matmul : Operands {
-  using Input = typename Dot::Input;
   static constexpr bool kQuantized = std::is_same_v<Dot, DotInt8>;
 
   struct Place {
@@ -56,7 +54,9 @@ class Matmul : Operands {
   explicit Matmul(const Operands& operands) : Operands(operands) {}
 
   void run() {
-    convert_inputs();
+    std::vector<bool> used(rows ? source_of(rows - 1) + 1 : 0);
+    for (int64_t row = 0; row < rows; ++row) used[source_of(row)] = true;
+    inputs_ = input_rows<Dot>(x, used, group, rotated);
     sort_by_matrix();
     cut_pieces();
     parallel_for(pieces_.size(), [&](size_t i) {
@@ -67,35 +67,6 @@ class Matmul : Operands {
 
  private:
   int64_t source_of(int64_t row) const { return sources ? *sources.at<int32_t>(row) : row; }
-
-  void convert_inputs() {
-    thread_local Scratch<InputRow> input_rows;
-    thread_local Scratch<Input> value_room;
-    thread_local Scratch<GroupScale> group_room;
-    thread_local Scratch<Spill> spill_room;
-    std::vector<bool> used(rows ? source_of(rows - 1) + 1 : 0);
-    for (int64_t row = 0; row < rows; ++row) used[source_of(row)] = true;
-    int64_t count = used.size() * x.parts, groups = x.width / group;
-    int64_t stride = x.width + kCacheLine / sizeof(Input);  // Rows must not share a cache set.
-    int64_t words = kQuantized && DotInt8::kSaturates ? x.width / Dot::kGroup : 0;
-    inputs_ = input_rows.reserve(count);
-    Input* values = value_room.reserve(count * stride);
-    GroupScale* scales = group_room.reserve(count * groups);
-    Spill* spills = spill_room.reserve(count * words);
-    parallel_rows(count, x.width, [&](int64_t i) {
-      if (!used[i / x.parts]) return;
-      const float* from = x.at(i / x.parts, i % x.parts);
-      Input* to = values + i * stride;
-      inputs_[i] = {to, scales + i * groups};
-      if constexpr (kQuantized) {
-        quantize_row(from, x.width, group, rotated, to, scales + i * groups);
-        Spill* first = spills + i * words;
-        inputs_[i].spills = {first, take_spills(to, words, first)};
-      } else {
-        for (int64_t k = 0; k < x.width; k += kLanes) Dot::store_input(to + k, load(from + k));
-      }
-    });
-  }
 
   void sort_by_matrix() {
     std::vector<int64_t> starts(weights.rows + 1);
@@ -119,10 +90,9 @@ class Matmul : Operands {
     });
   }
 
-  // A lone row takes fewer streams where threads would otherwise go without work.
   void cut_pieces() {
     int64_t tiles = weights.parts;
-    int64_t streams = std::clamp<int64_t>(slabs_.size() * tiles / thread_count(), 1, kStreams);
+    int64_t streams = task_size(slabs_.size() * tiles, kStreams);
     pieces_.reserve(slabs_.size() * tiles);
     for (const Slab& slab : slabs_) {
       int64_t count = slab.count == 1 ? ceil_div(tiles, streams) : tiles;
@@ -179,7 +149,8 @@ class Matmul : Operands {
     }
   }
 
-  InputRow *inputs_ = nullptr, *sorted_inputs_ = nullptr;
+  const InputRow* inputs_ = nullptr;
+  InputRow* sorted_inputs_ = nullptr;
   Place* places_ = nullptr;
   std::vector<Slab> slabs_;
   std::vector<Piece> pieces_;

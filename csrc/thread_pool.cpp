@@ -119,9 +119,9 @@ void set_threads(int threads, CoreShare share) {
   if (threads > 1) pool = new ThreadPool(threads, share);
 }
 
-int thread_count() {
+int64_t task_size(int64_t items, int64_t most) {
   std::lock_guard lock(pool_mutex);
-  return pool ? pool->allowed() : 1;
+  return std::clamp<int64_t>(items / (pool ? pool->allowed() : 1), 1, most);
 }
 
 void run_tasks(int64_t count, Task task, const void* context) {

@@ -11,7 +11,9 @@
 namespace baton {
 
 void set_threads(int threads, CoreShare share);
-int thread_count();  // that this process may use just now
+
+// How many of `items` to put in one task: `most`, unless threads would then go without.
+int64_t task_size(int64_t items, int64_t most);
 
 using Task = void (*)(const void* context, int64_t item);
 void run_tasks(int64_t count, Task task, const void* context);

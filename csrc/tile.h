@@ -7,23 +7,13 @@
 // ascending order.
 #pragma once
 
-#include <span>
-
-#include "dot_int8.h"
-#include "quantize.h"
+#include "input_rows.h"
 
 namespace baton {
 
 constexpr int kTile = 64;
 constexpr int kTileVectors = kTile / kLanes;
 constexpr int kWordBytes = kTile * 4;  // one word of every output of a tile
-
-// A row of input in the form that a Dot takes.
-struct InputRow {
-  const void* values;
-  const GroupScale* groups;  // in int8
-  std::span<const Spill> spills;
-};
 
 struct Tile {
   const char* data;

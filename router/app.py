@@ -66,10 +66,8 @@ class RouterApi:
         return web.Response()
 
     async def _healthcheck(self, request: web.Request) -> web.Response:
-        prefill, decode = (
-            len(self._fleet.available("prefill")),
-            len(self._fleet.available("decode")),
-        )
+        prefill = len(self._fleet.available("prefill"))
+        decode = len(self._fleet.available("decode"))
         counts = {"prefill_instances": prefill, "decode_instances": decode}
         status, code = ("ok", 200) if decode and not self._gate.draining else ("unavailable", 503)
         return json_response({"status": status, **counts}, code)

@@ -63,7 +63,7 @@ class CoreShare:
     def period(self, step_seconds: float) -> float:
         """From one step of streams to the next. Threads come whole, so a share that was rounded up
         is made up for in time."""
-        claims = self.board.claims.tolist()
+        claims = self.board.claims.tolist()  # The rounding mirrors csrc/core_share.h.
         own, before, total = claims[self.place], sum(claims[: self.place]), sum(claims)
         threads = max(1, self.cores * (before + own) // total - self.cores * before // total)
         fair = step_seconds * (threads * total / (self.cores * own))

@@ -111,9 +111,8 @@ class Parts:
     def router(
         self, at: str, experts: int, rule: RoutingRule, bias: Tensor | None = None
     ) -> Router:
-        if experts % rule.groups or rule.chosen > experts // rule.groups * min(
-            rule.kept_groups, rule.groups
-        ):
+        eligible = experts // rule.groups * min(rule.kept_groups, rule.groups)
+        if experts % rule.groups or rule.chosen > eligible:
             raise SetupError(
                 f"config.json: {rule.chosen} of {experts} experts cannot be chosen from "
                 f"{rule.kept_groups} of {rule.groups} groups."

@@ -28,9 +28,8 @@ class _Allowance:
 
     def mask(self, matcher: LLMatcher) -> bytes:
         start, mask = time.thread_time(), matcher.compute_bitmask()
-        self.seconds = min(self.seconds + _MASK_SECONDS, _FIRST_SECONDS) - (
-            time.thread_time() - start
-        )
+        spent = time.thread_time() - start
+        self.seconds = min(self.seconds + _MASK_SECONDS, _FIRST_SECONDS) - spent
         return mask
 
 

@@ -38,9 +38,8 @@ class Replay:
         self._tape = tape
         result = forward(Recorder(tape, caches, network))
         self._max_rows = len(result)
-        self._first_rows = functools.cache(
-            lambda rows: result[:rows]
-        )  # A new view is slow to make.
+        # A new view is slow to make.
+        self._first_rows = functools.cache(lambda rows: result[:rows])
 
     def __call__(self, batch: Batch) -> Tensor:
         if len(batch.tokens) > self._max_rows:

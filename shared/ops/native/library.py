@@ -17,7 +17,7 @@ from baton.shared.ops.batch import Batch
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # best first
 _TYPES = (torch.float32, torch.bfloat16, torch.int8, torch.uint8, torch.int32, torch.float64)
-_ARRAYS: tuple[str, ...] = (
+_ARRAYS = (
     "tokens",
     "positions",
     "slots",
@@ -25,8 +25,9 @@ _ARRAYS: tuple[str, ...] = (
     "block_starts",
     "blocks",
     "output_rows",
+    "shares",
+    "output_shares",
 )
-_ARRAYS += ("shares", "output_shares")
 _EXCHANGES = list(EXCHANGES)
 _BOARDS: list[object] = []  # The pool's threads read one until the process is gone.
 
@@ -141,12 +142,11 @@ class Library:
         self._library = library
 
     def set_threads(self, threads: int, share: CoreShare | None = None) -> None:
-        if share:
-            _BOARDS.append(
-                claims := (c_int32 * len(share.board.claims)).from_buffer(share.board.claims)
-            )
-        board = (claims, len(claims), share.place) if share else (None, 0, 0)
-        _check(self._library.baton_set_threads(threads, *board))
+        if share is None:
+            return _check(self._library.baton_set_threads(threads, None, 0, 0))
+        claims = (c_int32 * len(share.board.claims)).from_buffer(share.board.claims)
+        _BOARDS.append(claims)
+        return _check(self._library.baton_set_threads(threads, claims, len(claims), share.place))
 
     def new_calls(self) -> Calls:
         return Calls(self._library)

@@ -1,4 +1,4 @@
-"""Matrices into the layout that csrc/matmul.cpp describes."""
+"""Matrices into the layout that csrc/matmul.cpp and csrc/tile.h describe."""
 
 import torch
 from torch import Tensor

@@ -32,7 +32,7 @@ def _define_own(parser: argparse.ArgumentParser) -> None:
         "--decode-share",
         type=share,
         metavar="SHARE",
-        help="of the cores, while prefill has work too (default: four tokens for each chunk)",
+        help="of the cores, while prefill has work too (default: seven tokens for two chunks)",
     )
 
 

@@ -66,3 +66,11 @@ def test_chunks_and_blocks_change_no_bit(native, dtype):
         (128, range(500, LENGTH)),
     ]:
         assert torch.equal(attend(native, *heads, dtype, block_size, cuts), whole)
+
+
+def test_threads_that_divide_a_lone_tokens_heads_change_no_bit(native):
+    heads = [each[:40] for each in random_heads(14, 2, 32)]
+    whole = attend(native, *heads, torch.bfloat16, 16, [])
+    for threads in (1, 4, 32):
+        native.set_threads(threads)
+        assert torch.equal(attend(native, *heads, torch.bfloat16, 16, [37, 39]), whole)

@@ -33,3 +33,11 @@ def test_dense_and_sparse_agree_with_torch(native, dtype, heads, width):
         got, expected = attend(native, *case, selection), attend(REFERENCE, *case, selection)
         torch.testing.assert_close(got, expected, atol=limit, rtol=limit)
     assert torch.equal(attend(native, *case, everything), attend(native, *case, None))
+
+
+def test_threads_that_divide_a_tokens_heads_change_no_bit(native):
+    case = torch.randn(QUERIES, 70, 48), torch.randn(LENGTH, 48), torch.bfloat16, None
+    whole = attend(native, *case)
+    for threads in (16, 64):
+        native.set_threads(threads)
+        assert torch.equal(attend(native, *case), whole)

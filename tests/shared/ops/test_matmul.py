@@ -45,6 +45,17 @@ def test_a_row_has_the_same_bits_alone_and_in_any_batch(native, dtype):
         assert torch.equal(experts(native, x[rows], stack, form, choices[rows]), together[rows])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("outputs", [1, 64, 300, 650])
+def test_a_lone_row_has_the_same_bits_over_any_number_of_streams(native, dtype, outputs):
+    form = MatrixFormat(outputs, 80, dtype)
+    x, weight = torch.randn(2, 80), packed(native, random_stack(form), form)
+    together = run(native, lambda ops: ops.linear(x, weight), 2)
+    for threads in (1, 2, 3, 16):
+        native.set_threads(threads)
+        assert torch.equal(run(native, lambda ops: ops.linear(x, weight), 1), together[:1])
+
+
 def test_linear_scales_and_adds_the_residual(native):
     form = MatrixFormat(48, 32, torch.float32)
     x, stack, residual = torch.randn(9, 32), random_stack(form), torch.randn(9, 48)

@@ -1,0 +1,52 @@
+// Rows of activations in the form that a Dot takes.
+#pragma once
+
+#include <span>
+
+#include "dot_int8.h"
+#include "quantize.h"
+#include "thread_pool.h"
+
+namespace baton {
+
+struct InputRow {
+  const void* values;
+  const GroupScale* groups;  // in int8
+  std::span<const Spill> spills;
+};
+
+// One for each part of each row of x, but filled only for the `used` rows. They are valid until
+// this thread's next call.
+template <class Dot>
+const InputRow* input_rows(const Tensor& x, const std::vector<bool>& used, int64_t group,
+                           bool rotated) {
+  using Input = typename Dot::Input;
+  constexpr bool kQuantized = std::is_same_v<Dot, DotInt8>;
+  thread_local Scratch<InputRow> row_room;
+  thread_local Scratch<Input> value_room;
+  thread_local Scratch<GroupScale> scale_room;
+  thread_local Scratch<Spill> spill_room;
+  int64_t count = used.size() * x.parts, groups = x.width / group;
+  int64_t stride = x.width + kCacheLine / sizeof(Input);  // Rows must not share a cache set.
+  int64_t words = kQuantized && DotInt8::kSaturates ? x.width / Dot::kGroup : 0;
+  InputRow* rows = row_room.reserve(count);
+  Input* values = value_room.reserve(count * stride);
+  GroupScale* scales = scale_room.reserve(count * groups);
+  Spill* spills = spill_room.reserve(count * words);
+  parallel_rows(count, x.width, [&](int64_t i) {
+    if (!used[i / x.parts]) return;
+    const float* from = x.at(i / x.parts, i % x.parts);
+    Input* to = values + i * stride;
+    rows[i] = {to, scales + i * groups};
+    if constexpr (kQuantized) {
+      quantize_row(from, x.width, group, rotated, to, scales + i * groups);
+      Spill* first = spills + i * words;
+      rows[i].spills = {first, take_spills(to, words, first)};
+    } else {
+      for (int64_t k = 0; k < x.width; k += kLanes) Dot::store_input(to + k, load(from + k));
+    }
+  });
+  return rows;
+}
+
+}  // namespace baton
