@@ -8,7 +8,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from baton.shared.cores import CoreShare
 from baton.shared.engine.crew import Crew
@@ -16,6 +15,7 @@ from baton.shared.engine.kv_access import KVAccess
 from baton.shared.engine.metrics import Metrics
 from baton.shared.engine.scheduler import Scheduler
 from baton.shared.engine.sequence import Sequence
+from baton.shared.engine.step_thread import StepThread
 from baton.shared.kv.pool import BlockHashes, BlockPool, BlockTable
 from baton.shared.kv.wire import Fingerprint
 from baton.shared.options import CacheOptions, StepLimits
@@ -51,7 +51,7 @@ class Engine:
         spare_slots = drafter.depth if drafter and mtp else 0
         self.schedulers = [Scheduler(pool, limits, metrics, spare_slots) for pool in pools]
         self._changed = asyncio.Event()
-        self._thread = ThreadPoolExecutor(1, "step")
+        self._thread = StepThread()
         self._describe(cache)
 
     def _describe(self, cache: CacheOptions) -> None:
@@ -110,11 +110,11 @@ class Engine:
             return False
         if self.cores:
             self.cores.claim(streaming=any(plan.batch.streams for plan in plans))
-        loop = asyncio.get_running_loop()
-        results, switches = await loop.run_in_executor(self._thread, self.crew.run, plans)
+        results, switches = await self._thread.run(lambda: self.crew.run(plans))
         for scheduler, plan, result in zip(self.schedulers, plans, results, strict=True):
             scheduler.commit(plan, result)
-        self.metrics.expert_rebalances.inc(switches)
+        if switches:
+            self.metrics.expert_rebalances.inc(switches)
         return True
 
     def submit(self, sequence: Sequence) -> None:
@@ -138,7 +138,7 @@ class Engine:
 
     def close(self) -> None:
         """Waits for work that has begun, which needs the other ranks."""
-        self._thread.shutdown()
+        self._thread.close()
         self.kv.close()
 
     def _fail(self, lost: "asyncio.Future[str]") -> None:
