@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -36,11 +37,9 @@ class StepThread:
 
 
 def _carry_out(work: Callable[[], T], done: "asyncio.Future[T]") -> None:
-    settle: Callable[[Any], None]
-    outcome: object
     try:
-        settle, outcome = done.set_result, work()
+        settle = partial(done.set_result, work())
     except BaseException as error:
-        settle, outcome = done.set_exception, error
+        settle = partial(done.set_exception, error)
     with contextlib.suppress(RuntimeError):  # The loop has closed.
-        done.get_loop().call_soon_threadsafe(lambda: None if done.cancelled() else settle(outcome))
+        done.get_loop().call_soon_threadsafe(lambda: None if done.cancelled() else settle())
