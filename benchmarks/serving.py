@@ -40,7 +40,10 @@ WORKS = {
     "long": Work(4096, 200, 8, 8),
     "lone": Work(512, 128, 1, 1),
 }
-PEER_FLAGS = {peer.LLAMA: "--cache-ram 0 -fa off", peer.IK: "--cache-ram 0 -fa on -rtr"}
+PEER_FLAGS = {
+    peer.LLAMA: "--cache-ram 0 -b 512 -fa off",
+    peer.IK: "--cache-ram 0 -b 512 -fa on -rtr",
+}
 COLUMNS = {
     "output_throughput": "Output tokens a second",
     "p99_itl_ms": "p99 gap, ms",
