@@ -137,13 +137,13 @@ class Matmul : Operands {
     int64_t vectors = ceil_div(std::min(outputs, out.width - first), kLanes);
     float* to = out.at(place.row, place.part) + first;
     if (gated) {
-      for (int64_t v = 0; v < vectors; ++v)
+      for (int64_t v = 0; v < kTileVectors / 2 && v < vectors; ++v)
         store(to + v * kLanes, sums[v] * sigmoid(sums[v]) * sums[v + kTileVectors / 2]);
       return;
     }
     const float* base = residual ? residual.at(place.row, place.part) + first : nullptr;
     Floats factor = splat(scale);
-    for (int64_t v = 0; v < vectors; ++v) {
+    for (int64_t v = 0; v < kTileVectors && v < vectors; ++v) {
       Floats result = sums[v] * factor;
       store(to + v * kLanes, base ? result + load(base + v * kLanes) : result);
     }
