@@ -35,28 +35,27 @@ class HeadAttention {
         work_(work),
         dim_(q.width),
         heads_(q.parts / cache.parts),
-        queries_(work.queries),
-        length_(limit(queries_ - 1)) {}
+        length_(limit(work.queries - 1)) {}
 
   void run(const Tensor& out) {
     thread_local Scratch<Input> inputs;
     thread_local Scratch<float> weighted;
     thread_local std::vector<RunningSoftmax> softmaxes;
-    inputs_ = inputs.reserve(queries_ * dim_);
-    weighted_ = weighted.reserve(queries_ * dim_);
-    softmaxes.assign(queries_, {});
+    inputs_ = inputs.reserve(work_.queries * dim_);
+    weighted_ = weighted.reserve(work_.queries * dim_);
+    softmaxes.assign(work_.queries, {});
     softmaxes_ = softmaxes.data();
-    std::fill_n(weighted_, queries_ * dim_, 0.f);
-    for (int64_t i = 0; i < queries_; ++i)
+    std::fill_n(weighted_, work_.queries * dim_, 0.f);
+    for (int64_t i = 0; i < work_.queries; ++i)
       for (int64_t d = 0; d < dim_; d += kLanes)
         Dot::store_input(inputs_ + i * dim_ + d, load(place(q_, i) + d));
 
     for (int64_t start = 0; start < length_; start += kSpan) {
       find_pages(start);
-      for (int64_t first = 0; first < queries_; first += kBlockRows)
-        attend(start, first, std::min<int64_t>(kBlockRows, queries_ - first));
+      for (int64_t first = 0; first < work_.queries; first += kBlockRows)
+        attend(start, first, std::min<int64_t>(kBlockRows, work_.queries - first));
     }
-    for (int64_t i = 0; i < queries_; ++i)
+    for (int64_t i = 0; i < work_.queries; ++i)
       softmaxes_[i].normalize(weighted_ + i * dim_, dim_, place(out, i));
   }
 
@@ -173,7 +172,7 @@ class HeadAttention {
   const Tensor &q_, &cache_;
   float scale_;
   Work work_;
-  int64_t dim_, heads_, queries_, length_, pages_ = 0;
+  int64_t dim_, heads_, length_, pages_ = 0;
   Input* inputs_ = nullptr;
   float* weighted_ = nullptr;
   RunningSoftmax* softmaxes_ = nullptr;

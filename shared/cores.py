@@ -16,9 +16,8 @@ _POLL_SECONDS = 0.004
 # that prefill takes for one. A colocated server would make one.
 _USUAL_SHARE = 0.25
 _STEPS_A_CHUNK = 3.5
-_NEWEST_CHUNK = (
-    0.25  # its weight in the usual time of a chunk: one slow chunk must not stall streams
-)
+# Its weight in the usual time of a chunk. One slow chunk must not stall the streams.
+_NEWEST_CHUNK = 0.25
 
 
 class Board:
@@ -28,6 +27,10 @@ class Board:
         numbers = memoryview(mmap.mmap(file, 0)).cast("i")
         self.claims = numbers[: len(numbers) // 2]
         self.chunk_ms = numbers[len(numbers) // 2 :]  # each one's usual step, if it has no streams
+
+    def clear(self, place: int) -> None:
+        """For a worker without work, or a dead one. Its next prompts may be of another length."""
+        self.claims[place] = self.chunk_ms[place] = 0
 
 
 class CoreShare:
@@ -45,8 +48,7 @@ class CoreShare:
         self.board.claims[self.place] = round(_WHOLE * (share if streaming else 1 - share))
 
     def release(self) -> None:
-        """For a worker that has run out of work. Its next prompts may be of another length."""
-        self.board.claims[self.place] = self.board.chunk_ms[self.place] = 0
+        self.board.clear(self.place)
 
     async def after_step(self, seconds: float) -> None:
         """Streams rest while anybody else has work. More of them gather meanwhile, and a step reads

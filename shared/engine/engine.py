@@ -113,8 +113,7 @@ class Engine:
         results, switches = await self._thread.run(lambda: self.crew.run(plans))
         for scheduler, plan, result in zip(self.schedulers, plans, results, strict=True):
             scheduler.commit(plan, result)
-        if switches:
-            self.metrics.expert_rebalances.inc(switches)
+        self.metrics.expert_rebalances.inc(switches)
         return True
 
     def submit(self, sequence: Sequence) -> None:

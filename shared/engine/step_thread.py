@@ -10,13 +10,12 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_Item = tuple[Callable[[], Any], asyncio.Future[Any]]
 
 
 class StepThread:
     def __init__(self) -> None:
-        self._queue: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = (
-            SimpleQueue()
-        )
+        self._queue: SimpleQueue[_Item | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="step", daemon=True)
         self._thread.start()
 

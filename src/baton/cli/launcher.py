@@ -60,7 +60,7 @@ class _Child:
             complaint = self.process.complaint()
             self.process.stop()
             if self._cores:
-                Board(self._cores.file).claims[self._cores.place] = 0
+                Board(self._cores.file).clear(self._cores.place)
             if time.monotonic() - self._started >= LAST_BACK_OFF:
                 self._back_off = 0
             self._postpone(f"{self.ending}. {complaint}".strip())
