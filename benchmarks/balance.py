@@ -28,8 +28,8 @@ def imbalance_after(texts: list[str], steps: int, redundant: int | None) -> floa
             if len(tokens) < steps * LENGTH:
                 raise SystemExit(f"A text has {len(tokens)} tokens. Lower --steps.")
             baton.run([tokens[i * LENGTH :][:LENGTH] for i in range(steps)], 0)
-        assert baton.engine.crew.balancer is not None
-        return baton.engine.crew.balancer.imbalance
+        assert baton.engine.executor.balancer is not None
+        return baton.engine.executor.balancer.imbalance
 
 
 def before_and_after(held_out: str, steps: int) -> tuple[float, float]:

@@ -18,7 +18,7 @@ from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import Ops, Program
 from baton.shared.ops.selection import select_backend
 from baton.shared.parallel.hosts import Site
-from baton.shared.parallel.layout import Layout, Seat
+from baton.shared.parallel.layout import Layout, RankInfo
 from baton.shared.parallel.network import Wiring, connect, open_store
 from baton.shared.parallel.pipes import offer_memory
 
@@ -26,14 +26,16 @@ TOKENS = 1, 16, 128, 512, 2048  # of all ranks together
 HIDDEN, EXPERTS, CHOSEN = 2048, 128, 8  # Qwen3-30B-A3B's
 
 
-def exchange_program(seat: Seat, wiring: Wiring, store: tuple[str, int] | None) -> Program:
-    backend, rows = select_backend("cpu", "auto"), max(TOKENS) // seat.layout.ranks
+def exchange_program(rank_info: RankInfo, wiring: Wiring, store: tuple[str, int] | None) -> Program:
+    backend, rows = select_backend("cpu", "auto"), max(TOKENS) // rank_info.layout.ranks
     backend.set_threads(1)
-    network = connect(seat, wiring, store, backend.device, seat.layout.ranks <= usable_cores())
-    torch.manual_seed(seat.rank)
+    network = connect(
+        rank_info, wiring, store, backend.device, rank_info.layout.ranks <= usable_cores()
+    )
+    torch.manual_seed(rank_info.rank)
     x, choices = torch.randn(rows, HIDDEN), torch.rand(rows, EXPERTS).topk(CHOSEN)[1].int()
     results = torch.randn(max(TOKENS) * CHOSEN, 1, HIDDEN)
-    directory = Directory(seat, EXPERTS, backend.device)
+    directory = Directory(rank_info, EXPERTS, backend.device)
 
     def forward(ops: Ops) -> Tensor:
         return ops.move.round_trip(x, choices, directory, lambda work: results)
@@ -41,10 +43,10 @@ def exchange_program(seat: Seat, wiring: Wiring, store: tuple[str, int] | None) 
     return backend.prepare(forward, {}, rows, network)
 
 
-def measure(program: Program, seat: Seat, tokens: int, rounds: int) -> Iterator[float]:
+def measure(program: Program, rank_info: RankInfo, tokens: int, rounds: int) -> Iterator[float]:
     """The median seconds of each exchange. They take turns."""
-    shares = array("i", map(len, seat.everyone.shares(tokens)))
-    batch = Batch(1, tokens=array("i", [0] * shares[seat.rank]), shares=shares)
+    shares = array("i", map(len, rank_info.everyone.shares(tokens)))
+    batch = Batch(1, tokens=array("i", [0] * shares[rank_info.rank]), shares=shares)
     repeats, seconds = max(2, 20 // tokens), {name: list[float]() for name in EXCHANGES}
     for _ in range(rounds):
         for name, times in seconds.items():
@@ -55,11 +57,15 @@ def measure(program: Program, seat: Seat, tokens: int, rounds: int) -> Iterator[
     return map(statistics.median, seconds.values())
 
 
-def run_rank(seat: Seat, wiring: Wiring, store: tuple[str, int] | None, rounds: int) -> None:
-    program, ranks = exchange_program(seat, wiring, store), seat.layout.ranks
+def run_rank(
+    rank_info: RankInfo, wiring: Wiring, store: tuple[str, int] | None, rounds: int
+) -> None:
+    program, ranks = exchange_program(rank_info, wiring, store), rank_info.layout.ranks
     for tokens in TOKENS:
-        cells = " | ".join(f"{1000 * each:.3f}" for each in measure(program, seat, tokens, rounds))
-        if seat.rank == ranks - 1:  # It has a row even when there is only one.
+        cells = " | ".join(
+            f"{1000 * each:.3f}" for each in measure(program, rank_info, tokens, rounds)
+        )
+        if rank_info.rank == ranks - 1:  # It has a row even when there is only one.
             link, default = "gloo" if store else "memory", choose_exchange(ranks, tokens)
             print(f"| {link} | {ranks} | {tokens} | {cells} | {default} |", flush=True)
 
@@ -79,7 +85,7 @@ def main() -> None:
             processes = [
                 multiprocessing.get_context("spawn").Process(
                     target=run_rank,
-                    args=(Seat(Layout(dp=ranks), rank), wiring, address, arguments.rounds),
+                    args=(RankInfo(Layout(dp=ranks), rank), wiring, address, arguments.rounds),
                     daemon=True,
                 )
                 for rank in range(ranks)

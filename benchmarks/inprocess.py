@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from baton.cli.engine_flags import worker_options
 from baton.cli.main import build_parser
-from baton.cli.parsing import normalize
-from baton.cli.ranks import running_engine
+from baton.flags.engine_flags import worker_options
+from baton.flags.parsing import normalize
+from baton.runtime.engine import running_engine
 from baton.shared.engine.job import Job
 from baton.shared.models.config import end_tokens
 from baton.shared.models.loader import ModelPlan
-from baton.shared.parallel.layout import Seat
-from baton.shared.protocol.sampling import SamplingParams
+from baton.shared.parallel.layout import RankInfo
+from baton.shared.protocol.sampling import Sampling
 from baton.shared.text.tokenizer import Tokenizer
 
 
@@ -25,7 +25,7 @@ class InProcess(contextlib.ExitStack):
         super().__init__()
         words = normalize(["serve", "--no-enable-prefix-caching", *flags])
         options = worker_options(build_parser().parse_args(words))
-        plan = ModelPlan(options.model, Seat(options.parallel.layout))
+        plan = ModelPlan(options.model, RankInfo(options.parallel.layout))
         self.folder = plan.checkpoint.folder
         self.tokenizer = Tokenizer(self.folder)
         self.engine = self.enter_context(running_engine(plan, options))
@@ -46,13 +46,11 @@ class InProcess(contextlib.ExitStack):
         """Prompt tokens a second until every prompt has a token, then generated ones a second.
         Greedy streams from random prompts soon repeat each other, and so share their experts."""
         ends = end_tokens(self.folder) if may_end else frozenset()
-        params = SamplingParams(
-            generated + 1, temperature=float(sampled), top_p=0.95, end_tokens=ends
-        )
+        params = Sampling(generated + 1, temperature=float(sampled), top_p=0.95, end_tokens=ends)
         return asyncio.run(self._run(prompts, params, before_step))
 
     async def _run(
-        self, prompts: Sequence[list[int]], params: SamplingParams, before_step: Callable[[], None]
+        self, prompts: Sequence[list[int]], params: Sampling, before_step: Callable[[], None]
     ) -> tuple[float, float]:
         with contextlib.ExitStack() as stack:
             jobs = [

@@ -15,7 +15,7 @@ from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import Backend, Matrices, MatrixFormat, RoutingRule
 from baton.shared.ops.memory import lazy_zeros
 from baton.shared.ops.selection import select_backend
-from baton.shared.parallel.layout import Layout, Seat
+from baton.shared.parallel.layout import Layout, RankInfo
 from benchmarks.figures import spread
 from benchmarks.limits import Limits, binding
 
@@ -34,7 +34,7 @@ def random_layer(backend: Backend, dtype: torch.dtype, hidden: int, inner: int, 
     gate = random_matrices(backend, MatrixFormat(count, hidden, torch.float32), 1)
     gate_up = random_matrices(backend, MatrixFormat(inner, hidden, dtype, gated=True), count)
     down = random_matrices(backend, MatrixFormat(hidden, inner, dtype), count)
-    directory = Directory(Seat(Layout()), count, backend.device)
+    directory = Directory(RankInfo(Layout()), count, backend.device)
     return MoE(Router(gate, RoutingRule(CHOSEN)), Experts(gate_up, down, directory))
 
 

@@ -10,7 +10,7 @@ from unittest import mock
 from baton.cli.up import DEFAULT_MODEL
 from baton.shared.engine.job import Job
 from baton.shared.ops.native.tape import Tape
-from baton.shared.protocol.sampling import SamplingParams
+from baton.shared.protocol.sampling import Sampling
 from benchmarks.figures import spread
 from benchmarks.inprocess import InProcess
 
@@ -39,9 +39,7 @@ async def scheduling_time(baton: InProcess, waiting: int) -> float:
     """Microseconds to plan a step of full streams."""
     with contextlib.ExitStack() as stack:
         for prompt in baton.random_prompts(STREAMS + waiting, 1):
-            job = stack.enter_context(
-                Job(baton.engine, baton.tokenizer, prompt, SamplingParams(99))
-            )
+            job = stack.enter_context(Job(baton.engine, baton.tokenizer, prompt, Sampling(99)))
             await job.compute_here()
         await baton.engine.step()
         seconds = []

@@ -18,11 +18,11 @@ from baton.bench import report
 from baton.bench.client import Endpoint
 from baton.bench.dataset import RandomDataset
 from baton.bench.load import Load
-from baton.cli import trial
 from baton.cli.up import DEFAULT_MODEL
+from baton.shared.http.server import listen
 from baton.shared.models.hub import locate
-from baton.shared.server.http import listen
 from baton.shared.text.tokenizer import Tokenizer
+from baton.supervisor import trial
 from benchmarks import peer
 from benchmarks.figures import ratios, spread
 

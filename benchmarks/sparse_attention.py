@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from baton.assembly import INDEXERS
+from baton.runtime.policy import INDEXERS
 from baton.shared.layers.latent import LatentAttention
 from baton.shared.models.loader import Model, ModelPlan
 from baton.shared.ops.batch import Batch

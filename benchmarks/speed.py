@@ -58,11 +58,16 @@ def our_rates(baton: InProcess, work: Work) -> tuple[float, float]:
 def experts_in_a_step(baton: InProcess, work: Work) -> float:
     """How many a layer reads, on average. The run is also Baton's warm-up."""
     loads, prompts = [], baton.random_prompts(work.streams, work.prompt)
-    crew = baton.engine.crew
+    executor = baton.engine.executor
     baton.run(
-        prompts, work.generated, sampled=True, before_step=lambda: loads.append(crew.expert_loads())
+        prompts,
+        work.generated,
+        sampled=True,
+        before_step=lambda: loads.append(executor.expert_loads()),
     )
-    return float(np.count_nonzero(np.diff([*loads, crew.expert_loads()], axis=0), axis=2).mean())
+    return float(
+        np.count_nonzero(np.diff([*loads, executor.expert_loads()], axis=0), axis=2).mean()
+    )
 
 
 def roofline(baton: InProcess, limits: Limits, work: Work, row: int, experts: float) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from baton.shared.engine.plan import Span, StepPlan
+from baton.shared.engine.plan import ScheduledSequence, StepPlan
 from baton.shared.engine.sampler import draw
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import Backend, Program
@@ -51,7 +51,7 @@ class MtpDrafter:
                 batch.add(drafts[i][-1:], known[i] + count - 1, plan.spans[i].blocks, outputs=1)
         return drafts
 
-    def _room(self, span: Span, known: int) -> int:
+    def _room(self, span: ScheduledSequence, known: int) -> int:
         """Drafts after the first write rows of their own, which need slots."""
         slots = len(span.blocks) * span.block_size
         return min(self.depth, span.max_length - known - 1, slots - known + 2)

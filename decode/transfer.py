@@ -14,7 +14,7 @@ from baton.shared.kv import transport, wire
 from baton.shared.kv.pool import BlockTable
 from baton.shared.options import TransferOptions
 from baton.shared.protocol.handoff import Ticket
-from baton.shared.protocol.sampling import Scored
+from baton.shared.protocol.sampling import PromptLogprob
 
 RELEASE_LINGER_MS = 1000
 
@@ -85,14 +85,14 @@ class Transfer:
         while asked:
             await self._store_chunk(table, asked.popleft())
 
-    async def scores(self, start: int, end: int, alternatives: int) -> list[Scored]:
-        scores: list[Scored] = []
+    async def scores(self, start: int, end: int, alternatives: int) -> list[PromptLogprob]:
+        scores: list[PromptLogprob] = []
         for first in range(start, end, wire.MAX_SCORES):
             last = min(first + wire.MAX_SCORES, end)
             await self._send(wire.PullScores(self._hello.lease, first, last, alternatives))
             payload = (await self._receive(wire.Scores))[1]
             with _failures_as_transfer_errors():
-                scores += msgspec.msgpack.decode(payload, type=list[Scored])
+                scores += msgspec.msgpack.decode(payload, type=list[PromptLogprob])
         if len(scores) != end - start:
             raise TransferError("the prompt logprobs are not those that were asked for")
         return scores

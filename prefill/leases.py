@@ -10,7 +10,7 @@ from collections.abc import Callable
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.job import Job
 from baton.shared.kv.pool import BlockTable
-from baton.shared.protocol.sampling import Scored
+from baton.shared.protocol.sampling import PromptLogprob
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Lease:
         """Nothing runs, so only the end of some lease can bring it blocks."""
         return self._started and not self.table and not self._engine.running
 
-    def scores(self, start: int, end: int, alternatives: int) -> list[Scored] | None:
+    def scores(self, start: int, end: int, alternatives: int) -> list[PromptLogprob] | None:
         asked_for = self._sequence.params.prompt_logprobs == alternatives
         return self._job.scores[start:end] if asked_for and end <= len(self._job.scores) else None
 

@@ -8,26 +8,26 @@ import aiohttp
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from baton.router.admin import FleetAdmin
 from baton.router.affinity import Prefixes
-from baton.router.attempts import Attempts
 from baton.router.calls import call
+from baton.router.dispatch import Dispatch
 from baton.router.fleet import Fleet
-from baton.router.journey import Journey
 from baton.router.live import FILES, LivePage
 from baton.router.metrics import RouterMetrics
-from baton.router.operation import Operation
 from baton.router.options import RouterOptions
 from baton.router.relay import Relay, copy_of
+from baton.router.retries import Retries
 from baton.router.worker import Worker
+from baton.shared.http.admission import Admission
+from baton.shared.http.server import HttpOptions, json_response, read_body, serve
 from baton.shared.protocol.errors import ApiError
-from baton.shared.server.gate import Gate
-from baton.shared.server.http import HttpOptions, json_response, read_body, serve
 
 
 class RouterApi:
-    def __init__(self, fleet: Fleet, gate: Gate, send_timeout: float) -> None:
+    def __init__(self, fleet: Fleet, admission: Admission, send_timeout: float) -> None:
         self._fleet = fleet
-        self._gate = gate
+        self._admission = admission
         self._send_timeout = send_timeout
         self._metrics = RouterMetrics(fleet)
 
@@ -44,23 +44,23 @@ class RouterApi:
         ]
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        with self._gate.admit():
+        with self._admission.admit():
             body = await read_body(request)
-            attempts = Attempts(self._fleet, self._metrics.failovers, Prefixes(body))
+            retries = Retries(self._fleet, self._metrics.failovers, Prefixes(body))
             relay = Relay(request, self._send_timeout)
-            return await Journey(self._fleet, attempts, relay, request.path, body).run()
+            return await Dispatch(self._fleet, retries, relay, request.path, body).run()
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
         async def ask(worker: Worker) -> web.Response:
             async with call(self._fleet.session, worker, request.path, body) as reply:
                 return await copy_of(reply)
 
-        with self._gate.admit():
+        with self._admission.admit():
             body = await read_body(request) if request.method == "POST" else None
-            return await Attempts(self._fleet, self._metrics.failovers).run(ask)
+            return await Retries(self._fleet, self._metrics.failovers).run(ask)
 
     async def _health(self, request: web.Request) -> web.Response:
-        self._gate.check_open()
+        self._admission.check_open()
         if not self._fleet.available("decode"):
             raise ApiError("No decode worker is healthy.", status=503)
         return web.Response()
@@ -69,7 +69,9 @@ class RouterApi:
         prefill = len(self._fleet.available("prefill"))
         decode = len(self._fleet.available("decode"))
         counts = {"prefill_instances": prefill, "decode_instances": decode}
-        status, code = ("ok", 200) if decode and not self._gate.draining else ("unavailable", 503)
+        status, code = (
+            ("ok", 200) if decode and not self._admission.draining else ("unavailable", 503)
+        )
         return json_response({"status": status, **counts}, code)
 
     async def _scrape(self, request: web.Request) -> web.Response:
@@ -86,15 +88,15 @@ async def run_router(
         headers={"Authorization": f"Bearer {http.api_key}"} if http.api_key else None,
         cookie_jar=aiohttp.DummyCookieJar(),
     ) as session:
-        fleet, gate = Fleet(session, options), Gate(options.max_concurrent_requests)
-        routes = RouterApi(fleet, gate, http.send_timeout).routes()
-        routes += Operation(fleet, bool(http.api_key)).routes()
+        fleet, admission = Fleet(session, options), Admission(options.max_concurrent_requests)
+        routes = RouterApi(fleet, admission, http.send_timeout).routes()
+        routes += FleetAdmin(fleet, bool(http.api_key)).routes()
         routes += LivePage(fleet).routes()
         http = replace(http, keyless_paths=(*http.keyless_paths, *FILES))
         for worker in workers:
             fleet.add(worker)
         try:
-            await serve(routes, gate, http, listener)
+            await serve(routes, admission, http, listener)
         finally:
             for worker in list(fleet.workers):
                 fleet.remove(worker)

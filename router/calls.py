@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 
 from baton.router.worker import Worker, WorkerBusyError, WorkerDownError, WorkerError
-from baton.shared.server import request_log
+from baton.shared.http import request_log
 
 
 @contextlib.asynccontextmanager

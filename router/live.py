@@ -8,9 +8,9 @@ from aiohttp import web
 
 from baton.router.fleet import Fleet
 from baton.router.worker import Worker
+from baton.shared.http.server import json_response
 from baton.shared.protocol import activity
 from baton.shared.protocol.replies import Json
-from baton.shared.server.http import json_response
 
 FILES = {
     "/": ("index.html", "text/html"),

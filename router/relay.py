@@ -3,10 +3,10 @@
 import aiohttp
 from aiohttp import web
 
+from baton.shared.http.server import EventStream
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.replies import DONE, event
 from baton.shared.protocol.routed import END_MARK, TOKEN_MARK
-from baton.shared.server.http import EventStream
 
 
 class Relay:

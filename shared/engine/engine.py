@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from baton.shared.cores import CoreShare
-from baton.shared.engine.crew import Crew
+from baton.shared.engine.executor import Executor
 from baton.shared.engine.kv_access import KVAccess
 from baton.shared.engine.metrics import Metrics
 from baton.shared.engine.scheduler import Scheduler
@@ -31,14 +31,14 @@ class Engine:
     """It has a scheduler and a pool for each replica."""
 
     def __init__(
-        self, crew: Crew, cache: CacheOptions, limits: StepLimits, metrics: Metrics
+        self, executor: Executor, cache: CacheOptions, limits: StepLimits, metrics: Metrics
     ) -> None:
-        size, drafter = crew.size, crew.own.runner.drafter
-        self.crew = crew
-        self.model = model = crew.own.model
+        size, drafter = executor.size, executor.own.runner.drafter
+        self.executor = executor
+        self.model = model = executor.own.model
         self.metrics = metrics
         self.max_model_len = size.max_model_len
-        self.kv = KVAccess(crew, self.release)
+        self.kv = KVAccess(executor, self.release)
         self.fingerprint = Fingerprint(model.digest, str(model.precision), self.kv.format)
         self.failure: ApiError | None = None
         self.cores: CoreShare | None = None  # if it shares them with other workers
@@ -46,7 +46,7 @@ class Engine:
         mtp = bool(model.decoder.mtp)
         pools = (
             BlockPool(size.num_blocks, size.block_size, size.idle_limit, int(mtp), replica)
-            for replica in range(crew.layout.dp)
+            for replica in range(executor.layout.dp)
         )
         spare_slots = drafter.depth if drafter and mtp else 0
         self.schedulers = [Scheduler(pool, limits, metrics, spare_slots) for pool in pools]
@@ -55,11 +55,11 @@ class Engine:
         self._describe(cache)
 
     def _describe(self, cache: CacheOptions) -> None:
-        metrics, size = self.metrics, self.crew.size
+        metrics, size = self.metrics, self.executor.size
         metrics.running.set_function(lambda: self.running)
         metrics.waiting.set_function(lambda: self.waiting)
         metrics.kv_usage.set_function(lambda: self.kv_usage)
-        if balancer := self.crew.balancer:
+        if balancer := self.executor.balancer:
             metrics.expert_imbalance.set_function(lambda: balancer.imbalance)
         metrics.describe_cache(
             {
@@ -71,7 +71,11 @@ class Engine:
         )
         log.info(
             "KV pool: %d blocks of %d tokens, up to %.2f GB a rank",
-            *(size.num_blocks, size.block_size, size.slots * self.crew.own.store.token_bytes / 1e9),
+            *(
+                size.num_blocks,
+                size.block_size,
+                size.slots * self.executor.own.store.token_bytes / 1e9,
+            ),
         )
 
     @property
@@ -91,7 +95,7 @@ class Engine:
         return max(each.pool.cached_tokens(hashes, len(prompt)) for each in self.schedulers)
 
     async def run(self) -> None:
-        if followers := self.crew.followers:
+        if followers := self.executor.followers:
             asyncio.wrap_future(followers.lost).add_done_callback(self._fail)
         while True:
             self._changed.clear()
@@ -110,7 +114,7 @@ class Engine:
             return False
         if self.cores:
             self.cores.claim(streaming=any(plan.batch.streams for plan in plans))
-        results, switches = await self._thread.run(lambda: self.crew.run(plans))
+        results, switches = await self._thread.run(lambda: self.executor.run(plans))
         for scheduler, plan, result in zip(self.schedulers, plans, results, strict=True):
             scheduler.commit(plan, result)
         self.metrics.expert_rebalances.inc(switches)

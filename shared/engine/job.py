@@ -11,7 +11,7 @@ from baton.shared.engine.timeline import Timeline
 from baton.shared.kv.pool import chain_hash
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.handoff import FIELD, Ticket
-from baton.shared.protocol.sampling import Output, Sampled, SamplingParams, Scored
+from baton.shared.protocol.sampling import Output, PromptLogprob, Sampled, Sampling
 from baton.shared.text.guide import Guide
 from baton.shared.text.tokenizer import Tokenizer
 
@@ -24,7 +24,7 @@ class Job:
         engine: Engine,
         tokenizer: Tokenizer,
         prompt: list[int],
-        params: SamplingParams,
+        params: Sampling,
         samples: int = 1,
         salt: str = "",
         guide: Guide | None = None,
@@ -33,7 +33,7 @@ class Job:
         self.samples = samples
         self.ticket: Ticket | None = None  # set by the prefill role, for the reply
         self.cached_elsewhere = 0  # set by the decode role: prefill's prefix-cache hits
-        self.scores: list[Scored] = []  # whole by the first token, if `params` asks for them
+        self.scores: list[PromptLogprob] = []  # whole by the first token, if `params` asks for them
         self.timeline = Timeline(len(prompt))
         self._engine = engine
         self._salt = salt

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from baton.shared.engine.crew import Crew
+from baton.shared.engine.executor import Executor
 from baton.shared.kv.pool import BlockTable
 from baton.shared.kv.spread import SpreadStore
 from baton.shared.kv.store import cache_format, token_bytes
@@ -16,15 +16,17 @@ T = TypeVar("T")
 
 
 class KVAccess:
-    def __init__(self, crew: Crew, release: Callable[[BlockTable], None]) -> None:
-        self._store = store = crew.own.store
-        self.token_bytes = token_bytes(crew.caches, store.dtype)
-        self.format = cache_format(crew.caches, store.dtype)
-        self._crew = crew
+    def __init__(self, executor: Executor, release: Callable[[BlockTable], None]) -> None:
+        self._store = store = executor.own.store
+        self.token_bytes = token_bytes(executor.caches, store.dtype)
+        self.format = cache_format(executor.caches, store.dtype)
+        self._executor = executor
         self._release = release
         self._thread = ThreadPoolExecutor(1, "kv")
-        followers = crew.followers
-        self._spread = followers and SpreadStore(store, crew.caches, crew.layout, followers.kv)
+        followers = executor.followers
+        self._spread = followers and SpreadStore(
+            store, executor.caches, executor.layout, followers.kv
+        )
 
     async def read(self, table: BlockTable, start: int, end: int) -> memoryview:
         slots = slots_of(table.blocks, table.block_size, start, end)
@@ -44,7 +46,7 @@ class KVAccess:
         """Ranks finish what they were asked even if the request ends, so the hold outlasts it."""
 
         def guarded() -> T:
-            with self._crew.guard():
+            with self._executor.guard():
                 return work()
 
         done = asyncio.get_running_loop().run_in_executor(self._thread, guarded)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from baton.shared.ops.batch import Batch
-from baton.shared.protocol.sampling import Sampled, SamplingParams, Scored
+from baton.shared.protocol.sampling import PromptLogprob, Sampled, Sampling
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class ScheduledSequence:
     """One sequence's share of a step: `count` of its tokens from `start`, then its drafts."""
 
     tokens: list[int]  # all that it has; only a commit adds to them
@@ -17,7 +17,7 @@ class Span:
     drafts: list[int]
     blocks: Sequence[int]
     block_size: int
-    params: SamplingParams
+    params: Sampling
     index: int  # which of its request's samples it is
     prompt_length: int
     scored: range = range(0)  # the positions whose logits score the prompt's next token
@@ -36,16 +36,16 @@ class Span:
 @dataclass(frozen=True)
 class StepPlan:
     batch: Batch
-    spans: list[Span] = field(default_factory=list)  # in the batch's order
+    spans: list[ScheduledSequence] = field(default_factory=list)  # in the batch's order
 
-    def add(self, span: Span) -> None:
+    def add(self, span: ScheduledSequence) -> None:
         tokens = span.tokens[span.start : span.start + span.count] + span.drafts
         self.batch.add(tokens, span.start, span.blocks, span.outputs, span.scored)
         self.spans.append(span)
 
 
 @dataclass(frozen=True, slots=True)
-class SpanResult:
+class SequenceResult:
     sampled: list[Sampled]  # the drafts that were right, and one token more
     drafts: list[int]  # for the next step
-    scores: list[Scored]
+    scores: list[PromptLogprob]

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from baton.shared.engine.orders import Report
 from baton.shared.engine.plan import StepPlan
-from baton.shared.engine.runner import Policy, Runner
+from baton.shared.engine.runner import RolePolicy, Runner
+from baton.shared.engine.step_messages import Report
 from baton.shared.kv.store import KVStore
 from baton.shared.models.loader import Model
 from baton.shared.moe.balancer import Move
@@ -18,7 +18,7 @@ class Rank:
     """A replica's ranks all get the same logits, so each samples and drafts for itself."""
 
     def __init__(
-        self, model: Model, slots: int, max_rows: int, policy: Policy, network: Network
+        self, model: Model, slots: int, max_rows: int, policy: RolePolicy, network: Network
     ) -> None:
         experts = model.decoder.experts
         self.model = model
@@ -37,7 +37,7 @@ class Rank:
             self._mover.make(move)
         results = self.runner.run(plan)
         return Report(
-            results=results if self.model.seat.replica.place == 0 else [],
-            loads=self.loads() if self.model.seat.layout.ranks > 1 else b"",
+            results=results if self.model.rank_info.replica.place == 0 else [],
+            loads=self.loads() if self.model.rank_info.layout.ranks > 1 else b"",
             fetched=self._mover is None or self._mover.fetched,
         )

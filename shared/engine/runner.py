@@ -7,14 +7,14 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from baton.shared.engine.plan import SpanResult, StepPlan
-from baton.shared.engine.sampler import Pick, sample
+from baton.shared.engine.lockstep import Lockstep
+from baton.shared.engine.plan import SequenceResult, StepPlan
+from baton.shared.engine.sampler import SamplingSlot, sample
 from baton.shared.engine.scoring import score_prompts
 from baton.shared.kv.store import KVStore
 from baton.shared.models.loader import Model
 from baton.shared.ops.indexing import Indexers
 from baton.shared.ops.interface import Backend, Forward, Program
-from baton.shared.parallel.lockstep import Lockstep
 from baton.shared.parallel.network import Network
 from baton.shared.protocol.sampling import Sampled
 
@@ -40,7 +40,7 @@ class DraftPrograms(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Policy:
+class RolePolicy:
     """What the roles plug into the engine."""
 
     indexers: Indexers
@@ -49,10 +49,10 @@ class Policy:
 
 class Runner:
     def __init__(
-        self, model: Model, store: KVStore, max_rows: int, policy: Policy, network: Network
+        self, model: Model, store: KVStore, max_rows: int, policy: RolePolicy, network: Network
     ) -> None:
         backend, decoder = model.backend, model.decoder
-        lockstep = Lockstep(model.seat, backend, network)
+        lockstep = Lockstep(model.rank_info, backend, network)
 
         def prepare(forward: Forward) -> Program:
             return backend.prepare(forward, store.caches, max_rows, network)
@@ -71,12 +71,12 @@ class Runner:
             self._logits = with_experts(decoder.logits)
         self.drafter = policy.make_drafter(drafting) if policy.make_drafter else None
 
-    def run(self, plan: StepPlan) -> list[SpanResult]:
+    def run(self, plan: StepPlan) -> list[SequenceResult]:
         batch = plan.batch
         batch.indexers = self._indexers
         batch.hidden = self._hidden(batch) if self._hidden else None
         logits, scores = score_prompts(self._backend, self._logits(batch), plan.spans)
-        picks = [Pick(span, ahead) for span in plan.spans for ahead in range(span.outputs)]
+        picks = [SamplingSlot(span, ahead) for span in plan.spans for ahead in range(span.outputs)]
         sampled = iter(sample(self._backend, logits, picks))
         kept = [
             _verify([next(sampled) for _ in range(span.outputs)], span.drafts)
@@ -86,7 +86,7 @@ class Runner:
         if self.drafter:
             accepted = [[each.token for each in tokens] for tokens in kept]
             drafts = self.drafter.draft(plan, accepted, batch.hidden)
-        return list(map(SpanResult, kept, drafts, scores))
+        return list(map(SequenceResult, kept, drafts, scores))
 
 
 def _verify(sampled: list[Sampled], drafts: Sequence[int]) -> list[Sampled]:

@@ -9,22 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.shared.engine.plan import Span
+from baton.shared.engine.plan import ScheduledSequence
 from baton.shared.ops.interface import Backend, Draw
-from baton.shared.protocol.sampling import Sampled, SamplingParams
+from baton.shared.protocol.sampling import Sampled, Sampling
 
 GREEDY_BELOW = 1e-5
 
 
 @dataclass(frozen=True, slots=True)
-class Pick:
+class SamplingSlot:
     """A token to sample: the one after a span's tokens and the first `ahead` of its drafts."""
 
-    span: Span
+    span: ScheduledSequence
     ahead: int = 0
 
     @property
-    def params(self) -> SamplingParams:
+    def params(self) -> Sampling:
         return self.span.params
 
     @property
@@ -37,7 +37,7 @@ def uniform(seed: int, index: int, position: int) -> float:
     return (int.from_bytes(digest.digest(), "little") >> 11) / 2**53
 
 
-def sample(backend: Backend, logits: Tensor, picks: Sequence[Pick]) -> list[Sampled]:
+def sample(backend: Backend, logits: Tensor, picks: Sequence[SamplingSlot]) -> list[Sampled]:
     """Logprobs are the model's own: before any adjustment and temperature. Overwrites `logits`."""
     if not picks:
         return []
@@ -60,18 +60,18 @@ def sample(backend: Backend, logits: Tensor, picks: Sequence[Pick]) -> list[Samp
     ]
 
 
-def draw(params: SamplingParams, index: int, position: int) -> Draw:
+def draw(params: Sampling, index: int, position: int) -> Draw:
     if params.temperature < GREEDY_BELOW:
         return Draw(0, 0, 1, 0, 0)
     share = uniform(params.seed, index, position)
     return Draw(params.temperature, params.top_k, params.top_p, params.min_p, share)
 
 
-def _too_short(pick: Pick) -> bool:
+def _too_short(pick: SamplingSlot) -> bool:
     return pick.position - pick.span.prompt_length < pick.params.min_tokens
 
 
-def _adjust(logits: Tensor, pick: Pick) -> None:
+def _adjust(logits: Tensor, pick: SamplingSlot) -> None:
     params = pick.params
     if params.logit_bias:
         logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))

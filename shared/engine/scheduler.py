@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from baton.shared.engine.metrics import Metrics
-from baton.shared.engine.plan import Span, SpanResult, StepPlan
+from baton.shared.engine.plan import ScheduledSequence, SequenceResult, StepPlan
 from baton.shared.engine.sequence import Sequence
 from baton.shared.kv.pool import BlockPool
 from baton.shared.ops.batch import Batch
@@ -70,7 +70,7 @@ class Scheduler:
             self._scheduled.append(sequence)
         return plan
 
-    def commit(self, plan: StepPlan, results: list[SpanResult]) -> None:
+    def commit(self, plan: StepPlan, results: list[SequenceResult]) -> None:
         for sequence, span, result in zip(self._scheduled, plan.spans, results, strict=True):
             if sequence not in self._running:
                 continue
@@ -86,7 +86,7 @@ class Scheduler:
             if finished:
                 self.remove(sequence)
 
-    def _count(self, span: Span, result: SpanResult) -> None:
+    def _count(self, span: ScheduledSequence, result: SequenceResult) -> None:
         metrics = self._metrics
         if (in_prompt := min(span.count, span.prompt_length - span.start)) > 0:
             metrics.prefill_computed_tokens.inc(in_prompt)
@@ -149,7 +149,7 @@ class Scheduler:
                 self._metrics.prefix_cache_hits.inc(sequence.computed)
         return True
 
-    def _span(self, sequence: Sequence, count: int, for_drafts: int) -> Span:
+    def _span(self, sequence: Sequence, count: int, for_drafts: int) -> ScheduledSequence:
         """Drafts take only what is free: they never cause a preemption."""
         table, length = sequence.table, len(sequence.tokens)
         assert table is not None
@@ -161,7 +161,7 @@ class Scheduler:
             masks = sequence.guide.masks(drafts)
             drafts = drafts[: max(0, len(masks) - 1)]
         unscored = sequence.unscored
-        return Span(
+        return ScheduledSequence(
             tokens=sequence.tokens,
             start=sequence.computed,
             count=count,

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from baton.shared.engine.plan import Span
+from baton.shared.engine.plan import ScheduledSequence
 from baton.shared.ops.interface import Backend
-from baton.shared.protocol.sampling import Scored
+from baton.shared.protocol.sampling import PromptLogprob
 
 
 def score_prompts(
-    backend: Backend, logits: Tensor, spans: Sequence[Span]
-) -> tuple[Tensor, list[list[Scored]]]:
+    backend: Backend, logits: Tensor, spans: Sequence[ScheduledSequence]
+) -> tuple[Tensor, list[list[PromptLogprob]]]:
     """The rows of `logits` that are left to sample from, and each span's scores."""
     if not any(span.scored for span in spans):
         return logits, [[] for _ in spans]
@@ -24,6 +24,6 @@ def score_prompts(
     return logits[left], scores
 
 
-def _score(backend: Backend, logits: Tensor, token: int, top: int) -> Scored:
+def _score(backend: Backend, logits: Tensor, token: int, top: int) -> PromptLogprob:
     likelier = int((logits > logits[token]).count_nonzero())
-    return Scored(backend.logprobs(logits, token, top), rank=likelier + 1)
+    return PromptLogprob(backend.logprobs(logits, token, top), rank=likelier + 1)

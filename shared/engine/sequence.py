@@ -5,7 +5,7 @@ from collections.abc import Sequence as Items
 
 from baton.shared.kv.pool import BlockHashes, BlockTable
 from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.sampling import Output, Sampled, SamplingParams, Scored
+from baton.shared.protocol.sampling import Output, PromptLogprob, Sampled, Sampling
 from baton.shared.text.detokenizer import Detokenizer
 from baton.shared.text.guide import Guide
 from baton.shared.text.stops import StopMatcher
@@ -19,7 +19,7 @@ class Sequence:
     def __init__(
         self,
         prompt: Items[int],
-        params: SamplingParams,
+        params: Sampling,
         tokenizer: Tokenizer,
         deliver: Callable[[Output | ApiError], None],
         index: int = 0,
@@ -38,7 +38,7 @@ class Sequence:
         self.drafts: list[int] = []  # guesses at what follows `tokens`
         self.cached_tokens: int | None = None  # prefix-cache hits, when first admitted
         # Of the prompt's tokens from the second on, if this sample gathers them.
-        self.scores: list[Scored] | None = None
+        self.scores: list[PromptLogprob] | None = None
         # A role's hooks. With `on_reserved`, the sequence pauses once it has its blocks, so
         # that the role can fill them. `on_prefilled` sees the blocks just before the first token.
         self.on_reserved: Callable[[BlockTable], None] | None = None

@@ -7,10 +7,10 @@ from typing import NoReturn
 
 import torch
 
-from baton.shared.engine.crew import Crew
-from baton.shared.engine.orders import Order, OrderReader
+from baton.shared.engine.executor import Executor
 from baton.shared.engine.rank import Rank
-from baton.shared.engine.runner import Policy
+from baton.shared.engine.runner import RolePolicy
+from baton.shared.engine.step_messages import Order, OrderReader
 from baton.shared.errors import SetupError
 from baton.shared.kv.sizing import Footprint, PoolSize, size_pool
 from baton.shared.kv.spread import serve_share
@@ -20,7 +20,7 @@ from baton.shared.machine import total_memory, usable_cores
 from baton.shared.models.loader import Model, ModelPlan
 from baton.shared.options import CacheOptions, ModelOptions, ParallelOptions, Speculation
 from baton.shared.parallel.followers import Followers, Leader
-from baton.shared.parallel.layout import Seat
+from baton.shared.parallel.layout import RankInfo
 from baton.shared.parallel.network import ALONE, Wiring, connect, open_store
 
 log = logging.getLogger(__name__)
@@ -43,14 +43,20 @@ class Brief:
     store: tuple[str, int] | None  # torch.distributed's, if it is needed
 
 
-def start_alone(plan: ModelPlan, cache: CacheOptions, max_rows: int, policy: Policy) -> Crew:
+def start_alone(
+    plan: ModelPlan, cache: CacheOptions, max_rows: int, policy: RolePolicy
+) -> Executor:
     size = size_pool(cache, footprint(plan))
-    return Crew(Rank(plan.load(), size.slots, max_rows, policy, ALONE), size, plan.whole.caches)
+    return Executor(Rank(plan.load(), size.slots, max_rows, policy, ALONE), size, plan.whole.caches)
 
 
 def lead(
-    plan: ModelPlan, options: RankOptions, cache: CacheOptions, policy: Policy, followers: Followers
-) -> Crew:
+    plan: ModelPlan,
+    options: RankOptions,
+    cache: CacheOptions,
+    policy: RolePolicy,
+    followers: Followers,
+) -> Executor:
     """Mirrors `follow`. `plan` is the leader's own, made before it knew the ranks' places."""
     parallel, channels = options.parallel, followers.steps.values()
     shared_memory = parallel.shared_memory and plan.backend.shares_memory
@@ -75,10 +81,10 @@ def lead(
         for channel in channels:  # After this, nobody needs the store.
             channel.receive(type(None))
     log.info("%d ranks are ready, with %s", parallel.layout.ranks, _links(wiring))
-    return Crew(own, size, plan.whole.caches, followers, parallel.balancing)
+    return Executor(own, size, plan.whole.caches, followers, parallel.balancing)
 
 
-def follow(leader: Leader, brief: Brief, rank: int, gpu: int, policy: Policy) -> NoReturn:
+def follow(leader: Leader, brief: Brief, rank: int, gpu: int, policy: RolePolicy) -> NoReturn:
     channel, share = leader.steps, _Share(brief, rank, gpu)
     channel.send(share.footprint)
     size = channel.receive(PoolSize)
@@ -106,17 +112,17 @@ class _Share:
         threads = options.model.threads or max(1, usable_cores() // rivals)
         self._brief = brief
         self._may_spin = threads * rivals <= usable_cores()
-        seat = Seat(options.parallel.layout, rank)
-        self._plan = ModelPlan(replace(options.model, threads=threads), seat)
+        rank_info = RankInfo(options.parallel.layout, rank)
+        self._plan = ModelPlan(replace(options.model, threads=threads), rank_info)
         self.footprint = footprint(self._plan, len(neighbours))
 
     def load(self) -> Model:
         return self._plan.load(movable_experts=self._brief.wiring.background)
 
-    def join(self, model: Model, size: PoolSize, policy: Policy) -> Rank:
+    def join(self, model: Model, size: PoolSize, policy: RolePolicy) -> Rank:
         brief = self._brief
         network = connect(
-            model.seat, brief.wiring, brief.store, model.backend.device, self._may_spin
+            model.rank_info, brief.wiring, brief.store, model.backend.device, self._may_spin
         )
         return Rank(model, size.slots, brief.options.max_rows, policy, network)
 

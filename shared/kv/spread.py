@@ -11,7 +11,7 @@ from baton.shared.kv.store import KVStore, by_shape, token_bytes, unwritten
 from baton.shared.ops.interface import CacheSpec
 from baton.shared.parallel.channel import Channel
 from baton.shared.parallel.followers import Leader
-from baton.shared.parallel.layout import Layout, Seat
+from baton.shared.parallel.layout import Layout, RankInfo
 
 Heads = tuple[range, ...]  # of each shape of cache
 
@@ -50,7 +50,7 @@ class SpreadStore:
         self._token_bytes = token_bytes(whole, own.dtype)
         self._channels = channels
         self._tp = layout.tp
-        teams = (Seat(layout, place).replica for place in range(layout.tp))
+        teams = (RankInfo(layout, place).replica for place in range(layout.tp))
         self._heads: list[Heads] = [tuple(t.heads(g[0].heads) for g in self._groups) for t in teams]
 
     def read(self, replica: int, slots: list[int]) -> memoryview:

@@ -26,7 +26,7 @@ from baton.shared.models.weights import Precision, Recipe, Weights
 from baton.shared.ops.interface import Backend
 from baton.shared.ops.selection import select_backend
 from baton.shared.options import ModelOptions
-from baton.shared.parallel.layout import Dimensions, Seat, check_layout
+from baton.shared.parallel.layout import Dimensions, RankInfo, check_layout
 
 log = logging.getLogger(__name__)
 
@@ -49,15 +49,15 @@ class Model:
     backend: Backend
     precision: Precision
     digest: str
-    seat: Seat
+    rank_info: RankInfo
 
 
 class ModelPlan:
     """One rank's share of a checkpoint that has passed every check. Nothing slow happens before
     `load`."""
 
-    def __init__(self, options: ModelOptions, seat: Seat | None = None) -> None:
-        self.seat = seat or Seat()
+    def __init__(self, options: ModelOptions, rank_info: RankInfo | None = None) -> None:
+        self.rank_info = rank_info or RankInfo()
         self.backend = select_backend(options.device, options.kernels)
         self.backend.set_threads(options.threads or usable_cores())
         description = locate(options.model, weights=False)
@@ -66,16 +66,18 @@ class ModelPlan:
         self._scheme = scheme_of(self.config, description)
         self.precision = _precision(options, self.config)
         self.checkpoint = Checkpoint(locate(options.model))
-        self.whole, self._recipes = self._build(Seat())
+        self.whole, self._recipes = self._build(RankInfo())
         self.outline = self.whole
-        if self.seat != Seat():
-            check_layout(self.seat.layout, _dimensions(self.whole))
-            self.outline, self._recipes = self._build(self.seat)
+        if self.rank_info != RankInfo():
+            check_layout(self.rank_info.layout, _dimensions(self.whole))
+            self.outline, self._recipes = self._build(self.rank_info)
 
     def _build(
-        self, seat: Seat, packed: Mapping[str, Tensor] | None = None
+        self, rank_info: RankInfo, packed: Mapping[str, Tensor] | None = None
     ) -> tuple[Decoder, dict[str, Recipe]]:
-        weights = Weights(self.checkpoint, self._scheme, self.precision, self.backend, seat, packed)
+        weights = Weights(
+            self.checkpoint, self._scheme, self.precision, self.backend, rank_info, packed
+        )
         return self._family(self.config, weights), weights.recipes
 
     @property
@@ -96,8 +98,8 @@ class ModelPlan:
             "Mapped %.2f GB of %s weights for the %s kernels from %s",
             *(packed.size / 1e9, self.precision, self.backend.name, path),
         )
-        decoder, _ = self._build(self.seat, packed.tensors)
-        return Model(decoder, self.backend, self.precision, packed.digest, self.seat)
+        decoder, _ = self._build(self.rank_info, packed.tensors)
+        return Model(decoder, self.backend, self.precision, packed.digest, self.rank_info)
 
     def _packed_path(self) -> Path:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -105,8 +107,10 @@ class ModelPlan:
         contents = repr((str(self.checkpoint.folder), list(self._recipes)))
         origin = xxhash.xxh3_64_hexdigest(contents.encode())
         name = f"{origin}-{self.precision}-{self.backend.layout}"
-        if (layout := self.seat.layout).ranks > 1:
-            name += f"-{layout.tp}x{layout.dp}x{layout.etp}+{layout.redundant}-{self.seat.rank}"
+        if (layout := self.rank_info.layout).ranks > 1:
+            name += (
+                f"-{layout.tp}x{layout.dp}x{layout.etp}+{layout.redundant}-{self.rank_info.rank}"
+            )
         return folder / f"{name}.packed"
 
     def _packed(self, path: Path, stamp: str, writable: bool) -> PackedFile:

@@ -37,7 +37,7 @@ class Parts:
         self.weights = weights
         self.hidden = config.integer("hidden_size")
         self.heads = config.integer("num_attention_heads")
-        self.replica = weights.seat.replica
+        self.replica = weights.rank_info.replica
         self.own_heads = self.replica.share(self.heads)
 
     @property
@@ -94,10 +94,10 @@ class Parts:
     def experts_of(
         self, gates: Sequence[Source], ups: Sequence[Source], downs: Sequence[Source]
     ) -> Experts:
-        weights, seat = self.weights, self.weights.seat
-        directory = Directory(seat, len(gates), weights.device)
+        weights, rank_info = self.weights, self.weights.rank_info
+        directory = Directory(rank_info, len(gates), weights.device)
         kept = directory.own_experts
-        inner, outer = (seat.expert_group.share(each[0].shape[0]) for each in (gates, downs))
+        inner, outer = (rank_info.expert_group.share(each[0].shape[0]) for each in (gates, downs))
         gate_up = [
             concatenated([rows_of(half, inner) for half in halves])
             for halves in zip(gates, ups, strict=True)

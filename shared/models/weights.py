@@ -14,7 +14,7 @@ from baton.shared.models.packed_file import PackedWriter
 from baton.shared.models.quantized import Scheme
 from baton.shared.models.sources import Source, rows_of
 from baton.shared.ops.interface import Backend, Matrices, MatrixFormat
-from baton.shared.parallel.layout import Seat
+from baton.shared.parallel.layout import RankInfo
 
 ALIGNMENT = 16  # Kernels work on whole vectors.
 # Inputs that share an int8 scale. Experts are most of the arithmetic, and attention's matrices
@@ -40,7 +40,7 @@ class Recipe:
 class Weights:
     """A model is built twice. The first time `packed` is None: every tensor's name and shape is
     checked, `recipes` says how to pack it, and the model gets placeholders. Either time it
-    asks only for the share of the rank in `seat`."""
+    asks only for the share of the rank in `rank_info`."""
 
     def __init__(
         self,
@@ -48,11 +48,11 @@ class Weights:
         scheme: Scheme,
         precision: Precision,
         backend: Backend,
-        seat: Seat,
+        rank_info: RankInfo,
         packed: Mapping[str, Tensor] | None = None,
     ) -> None:
         self.checkpoint = checkpoint
-        self.seat = seat
+        self.rank_info = rank_info
         self.device = torch.device("cpu") if packed is None else backend.device
         self.recipes: dict[str, Recipe] = {}
         self._scheme = scheme
@@ -65,14 +65,17 @@ class Weights:
 
     def table(self, name: str, rows: int, width: int) -> Tensor:
         """This rank's share of the columns."""
-        whole, share = self.checkpoint.tensor(name, rows, width), self.seat.replica.share(width)
+        whole, share = (
+            self.checkpoint.tensor(name, rows, width),
+            self.rank_info.replica.share(width),
+        )
         source = replace(
             whole, shape=(rows, len(share)), read=lambda: whole.read()[:, share.start : share.stop]
         )
         return self._plain(source, self._precision.dtype)
 
     def split_linear(self, name: str, outputs: int, inputs: int) -> SplitLinear:
-        team = self.seat.replica
+        team = self.rank_info.replica
         share = rows_of(self.projection(name, outputs, inputs), team.share(outputs))
         return SplitLinear(self.matrices([share]), team, outputs)
 

@@ -3,15 +3,15 @@
 import torch
 
 from baton.shared.moe.placement import Placement, first_placement
-from baton.shared.parallel.layout import Seat
+from baton.shared.parallel.layout import RankInfo
 
 
 class Directory:
     """Recorded programs point at its tensors, so they change in place, and between steps only."""
 
-    def __init__(self, seat: Seat, experts: int, device: torch.device) -> None:
-        layout = seat.layout
-        self.seat = seat
+    def __init__(self, rank_info: RankInfo, experts: int, device: torch.device) -> None:
+        layout = rank_info.layout
+        self.rank_info = rank_info
         self.slots_a_group = (experts + layout.redundant) // layout.ep
         most_copies = min(layout.ep, 1 + layout.redundant)
         # For each expert, the number of its slots and then those slots.
@@ -30,5 +30,5 @@ class Directory:
 
     @property
     def own_experts(self) -> Placement:
-        first = self.seat.group_number * self.slots_a_group
+        first = self.rank_info.group_number * self.slots_a_group
         return self.placement[first : first + self.slots_a_group]

@@ -68,16 +68,16 @@ class Trip:
         choices: Tensor,
         directory: Directory,
     ) -> None:
-        seat, size, self._hidden = directory.seat, directory.slots_a_group, x.shape[1]
-        self._group, self._seat = group, seat
+        rank_info, size, self._hidden = directory.rank_info, directory.slots_a_group, x.shape[1]
+        self._group, self._rank_info = group, rank_info
         slots = _assign_slots(choices, directory)
         self._groups = slots // size  # [rows, chosen]
         ranks = torch.arange(len(shares), device=x.device)
-        needed = (self._groups == ranks[:, None, None] // seat.layout.etp).any(2)
+        needed = (self._groups == ranks[:, None, None] // rank_info.layout.etp).any(2)
         rows = torch.cat((x.view(torch.int32), slots), dim=1)  # One message, bit for bit.
         rows, counts = EXCHANGES[exchange](group, rows, needed, shares)
         arrived, slots = rows[:, : self._hidden].view(x.dtype), rows[:, self._hidden :]
-        here = slots // size == seat.group_number
+        here = slots // size == rank_info.group_number
         sources = here.nonzero()[:, :1]
         self.products = Products(arrived, slots[here][:, None] % size, sources.int())
         owners = ranks.repeat_interleave(ranks.new_tensor(counts))[sources[:, 0]]
@@ -85,9 +85,9 @@ class Trip:
 
     def back(self, results: Tensor) -> Tensor:
         """[rows, chosen, hidden] for this rank's own rows."""
-        groups, columns = self._groups.flatten(), self._seat.expert_group.shares(self._hidden)
+        groups, columns = self._groups.flatten(), self._rank_info.expert_group.shares(self._hidden)
         places = groups.argsort(stable=True).split(
-            groups.bincount(minlength=self._seat.layout.ep).tolist()
+            groups.bincount(minlength=self._rank_info.layout.ep).tolist()
         )
         blocks = [(rows, part) for rows in places for part in columns]  # one from each rank
         sizes = [len(rows) * len(part) for rows, part in blocks]
@@ -102,5 +102,5 @@ class Trip:
 def _assign_slots(choices: Tensor, directory: Directory) -> Tensor:
     """Rows take an expert's copies in turn."""
     copies = directory.copies[choices]
-    turns = torch.arange(len(choices), device=choices.device) + directory.seat.rank
+    turns = torch.arange(len(choices), device=choices.device) + directory.rank_info.rank
     return copies.gather(2, 1 + turns[:, None, None] % copies[..., :1])[..., 0]

@@ -27,5 +27,5 @@ class Experts:
     ) -> Tensor:
         """[rows, chosen, slice of hidden], unweighted."""
         inner = ops.grouped_linear(x, self.gate_up, choices, sources)
-        team, width = self.directory.seat.expert_group, self.down.format.inputs
+        team, width = self.directory.rank_info.expert_group, self.down.format.inputs
         return ops.grouped_linear(ops.move.gather_columns(inner, team, width), self.down, choices)

@@ -20,7 +20,7 @@ class MoE:
         """A replica's ranks all have the same rows, so each takes only a share to the experts."""
         if self.shared:
             residual = self.shared(ops, x, scale, residual)
-        replica = self.experts.directory.seat.replica
+        replica = self.experts.directory.rank_info.replica
         x, residual = ops.move.own_rows(x, replica), ops.move.own_rows(residual, replica)
         routing = self.router(ops, x)
         ops.count(routing.choices, self.experts.directory.loads)
@@ -30,6 +30,6 @@ class MoE:
     def _outputs(self, ops: Ops, x: Tensor, choices: Tensor) -> Tensor:
         """They come back unsummed, so their order of summation is the same wherever they ran."""
         directory = self.experts.directory
-        if directory.seat.everyone.size == 1:
+        if directory.rank_info.everyone.size == 1:
             return self.experts(ops, x, choices)
         return ops.move.round_trip(x, choices, directory, lambda work: self.experts(ops, *work))

@@ -36,17 +36,17 @@ class Mover:
 def _fetch(experts: Experts, placement: Placement, group: Group) -> Callable[[], None]:
     """Returns what switches weights and map together. Until then, both are only read."""
     directory = experts.directory
-    seat, size = directory.seat, directory.slots_a_group
-    sent, received = [0] * seat.layout.ranks, [0] * seat.layout.ranks
+    rank_info, size = directory.rank_info, directory.slots_a_group
+    sent, received = [0] * rank_info.layout.ranks, [0] * rank_info.layout.ranks
     outgoing, incoming = [], []
     for source, target in _copies(directory.placement, placement, size):
         # A slice goes to the rank with the same place in the other group.
-        giver, taker = (slot // size * seat.layout.etp for slot in (source, target))
-        if source // size == seat.group_number:
-            sent[taker + seat.expert_group.place] += 1
+        giver, taker = (slot // size * rank_info.layout.etp for slot in (source, target))
+        if source // size == rank_info.group_number:
+            sent[taker + rank_info.expert_group.place] += 1
             outgoing.append(source % size)
-        if target // size == seat.group_number:
-            received[giver + seat.expert_group.place] += 1
+        if target // size == rank_info.group_number:
+            received[giver + rank_info.expert_group.place] += 1
             incoming.append((giver, target % size))
     tensors: list[Tensor] = [each.flatten(1).view(torch.uint8) for each in experts.tensors]
     rows = torch.cat([tensor[outgoing].cpu() for tensor in tensors], dim=1)

@@ -66,7 +66,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """One rank's place in a layout."""
 
     layout: Layout = Layout()

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from baton.shared.parallel.group import Group
 from baton.shared.parallel.hosts import Site, address_towards, interface_of
-from baton.shared.parallel.layout import Seat, Team
+from baton.shared.parallel.layout import RankInfo, Team
 from baton.shared.parallel.pipes import Pipes, map_pipes
 
 # A step may be slow for good reasons. It is the lifeline that notices a rank that has gone.
@@ -61,20 +61,24 @@ def open_store(host: str) -> dist.TCPStore:
 
 
 def connect(
-    seat: Seat, wiring: Wiring, store: tuple[str, int] | None, device: torch.device, may_spin: bool
+    rank_info: RankInfo,
+    wiring: Wiring,
+    store: tuple[str, int] | None,
+    device: torch.device,
+    may_spin: bool,
 ) -> Network:
     """All ranks call this together."""
     if store:
-        _join_torch(seat, store, device)
-    neighbours = wiring.neighbours(seat.rank)
+        _join_torch(rank_info, store, device)
+    neighbours = wiring.neighbours(rank_info.rank)
     path = wiring.sites[neighbours[0]].memory_path
     memory = map_pipes(path, len(neighbours)) if wiring.shared_memory and path else None
     links: dict[Team, Group | Pipes] = {}
-    for ranks in _all_teams(seat):  # Every rank must see every group made, and in one order.
+    for ranks in _all_teams(rank_info):  # Every rank must see every group made, and in one order.
         handle = None if wiring.is_piped(ranks) else dist.new_group(list(ranks), _PATIENCE)
-        if seat.rank not in ranks:
+        if rank_info.rank not in ranks:
             continue
-        team = Team(ranks, ranks.index(seat.rank))
+        team = Team(ranks, ranks.index(rank_info.rank))
         if handle:
             links[team] = Group(handle)
         elif memory is not None:
@@ -86,13 +90,13 @@ def connect(
     return Network(links, background, wiring.exchange)
 
 
-def _all_teams(seat: Seat) -> list[range]:
-    seats = [Seat(seat.layout, rank) for rank in seat.everyone.ranks]
+def _all_teams(rank_info: RankInfo) -> list[range]:
+    seats = [RankInfo(rank_info.layout, rank) for rank in rank_info.everyone.ranks]
     teams = (t for s in seats for t in (s.everyone, s.replica, s.counterparts, s.expert_group))
     return list(dict.fromkeys(team.ranks for team in teams if team.size > 1))
 
 
-def _join_torch(seat: Seat, store: tuple[str, int], device: torch.device) -> None:
+def _join_torch(rank_info: RankInfo, store: tuple[str, int], device: torch.device) -> None:
     # Both libraries would take the address of the machine's name, which may be the wrong network.
     if interface := interface_of(address_towards(store[0])):
         for library in ("GLOO", "NCCL"):
@@ -100,7 +104,7 @@ def _join_torch(seat: Seat, store: tuple[str, int], device: torch.device) -> Non
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
         store=dist.TCPStore(*store, wait_for_workers=False),
-        rank=seat.rank,
-        world_size=seat.layout.ranks,
+        rank=rank_info.rank,
+        world_size=rank_info.layout.ranks,
         timeout=_PATIENCE,
     )

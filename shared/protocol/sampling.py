@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 
 @dataclass(frozen=True)
-class SamplingParams:
+class Sampling:
     max_tokens: int
     seed: int = 0
     temperature: float = 0.0
@@ -40,7 +40,7 @@ class Sampled:
     logprobs: list[tuple[int, float]] | None = None  # the token's own, then the most likely
 
 
-class Scored(Struct, frozen=True, array_like=True):
+class PromptLogprob(Struct, frozen=True, array_like=True):
     """A prompt token. Its logprobs are its own, then those of the most likely."""
 
     logprobs: Annotated[

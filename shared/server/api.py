@@ -7,11 +7,11 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from baton.shared.http.server import json_response, read_body
 from baton.shared.protocol import activity, routed
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.requests import ChatRequest, CompletionRequest, DetokenizeRequest
 from baton.shared.server.generation import Generation
-from baton.shared.server.http import json_response, read_body
 from baton.shared.server.prompts import Request
 
 
@@ -44,7 +44,7 @@ class WorkerApi:
 
     async def _tokenize(self, http: web.Request) -> web.Response:
         body = await read_body(http)
-        with self._generation.gate.admit():
+        with self._generation.admission.admit():
             kind: type[Request] = ChatRequest if "messages" in body else CompletionRequest
             tokens, *others = await self._prompts.tokens(self._served.parse(body, kind))
         if others:
@@ -54,7 +54,7 @@ class WorkerApi:
 
     async def _detokenize(self, http: web.Request) -> web.Response:
         request = self._served.parse(await read_body(http), DetokenizeRequest)
-        with self._generation.gate.admit():
+        with self._generation.admission.admit():
             return json_response({"prompt": await self._prompts.text(request.tokens)})
 
     async def _models(self, http: web.Request) -> web.Response:
@@ -64,14 +64,14 @@ class WorkerApi:
         card |= {"root": self._served.root, "max_model_len": self._engine.max_model_len}
         data = [{"id": name} | card for name in self._served.names]
         response = json_response({"object": "list", "data": data})
-        status = msgspec.structs.replace(self._status, draining=self._generation.gate.draining)
+        status = msgspec.structs.replace(self._status, draining=self._generation.admission.draining)
         response.headers[routed.STATUS_HEADER] = msgspec.json.encode(status).decode()
         return response
 
     async def _health(self, http: web.Request) -> web.Response:
         if self._engine.failure:
             raise self._engine.failure
-        self._generation.gate.check_open()
+        self._generation.admission.check_open()
         return web.Response()
 
     async def _metrics(self, http: web.Request) -> web.Response:
@@ -81,7 +81,7 @@ class WorkerApi:
     async def _activity(self, http: web.Request) -> web.Response:
         engine = self._engine
         requests = [timeline.phases(name) for name, timeline in self._generation.recent]
-        loads = engine.crew.expert_loads().tolist()
+        loads = engine.executor.expert_loads().tolist()
         return json_response(
             activity.Activity(engine.running, engine.waiting, engine.kv_usage, requests, loads)
         )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from baton.shared.protocol.replies import Json
 from baton.shared.protocol.requests import ChatRequest, CompletionRequest
-from baton.shared.protocol.sampling import Output, Scored
+from baton.shared.protocol.sampling import Output, PromptLogprob
 from baton.shared.server.logprobs import Logprobs, Row
 from baton.shared.server.planning import Prompt
 from baton.shared.text.reader import AnswerReader, Part
@@ -17,7 +17,7 @@ class Choice(ABC):
         self,
         request: CompletionRequest | ChatRequest,
         prompt: Prompt,
-        scores: list[Scored],
+        scores: list[PromptLogprob],
         logprobs: Logprobs,
     ) -> None:
         """`scores` may still be empty: they are whole by the first token."""
@@ -69,7 +69,7 @@ class ChatChoice(Choice):
         self,
         request: ChatRequest,
         prompt: Prompt,
-        scores: list[Scored],
+        scores: list[PromptLogprob],
         logprobs: Logprobs,
         name: str,
     ) -> None:

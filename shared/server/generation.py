@@ -14,14 +14,14 @@ from aiohttp import web
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.job import Job
 from baton.shared.engine.timeline import Timeline
+from baton.shared.http import request_log
+from baton.shared.http.admission import Admission
+from baton.shared.http.server import EventStream, json_response, read_body
 from baton.shared.protocol import activity, handoff, routed
 from baton.shared.protocol.body import convert
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.replies import event
 from baton.shared.protocol.requests import MAX_CHOICES, ChatRequest, CompletionRequest
-from baton.shared.server import request_log
-from baton.shared.server.gate import Gate
-from baton.shared.server.http import EventStream, json_response, read_body
 from baton.shared.server.planning import Planner, Prompt
 from baton.shared.server.prompts import Prompts, Request
 from baton.shared.server.reply import Reply
@@ -41,7 +41,7 @@ class Generation:
     planner: Planner
     roles: Roles
     served: ServedModel
-    gate: Gate
+    admission: Admission
     send_timeout: float
     # The latest prompts that were to be answered here, each with its request's id.
     recent: deque[tuple[str, Timeline]] = field(default_factory=partial(deque, (), activity.RECENT))
@@ -75,7 +75,7 @@ class Generation:
     async def _prepare(self, path: str, http: web.Request) -> web.Response:
         """Checks a request without running it, and says how much of it is not cached."""
         request, route = await self._read(path, http)
-        with self.gate.admit(under_way=bool(route and route.sent)):
+        with self.admission.admit(under_way=bool(route and route.sent)):
             pinned, _ = await self._plan(request, route)
         scored, cached = request.prompt_alternatives, self.engine.cached_tokens
         uncached = [
@@ -89,7 +89,7 @@ class Generation:
         transfer = handoff.parse_handoff(request.kv_transfer_params)
         if prompt_only := isinstance(transfer, handoff.PrefillOrder):
             request = _prompt_only(request)
-        with self.gate.admit(bool(route and route.sent)), contextlib.ExitStack() as stack:
+        with self.admission.admit(bool(route and route.sent)), contextlib.ExitStack() as stack:
             pinned, prompts = await self._plan(request, route)
             request_log.log.info("%d prompt tokens", sum(map(len, pinned.prompts)))
             handoffs = _for_each_prompt(transfer, route, len(prompts))
@@ -123,7 +123,7 @@ class Generation:
         request_log.log.info("%d prompt tokens", len(order.prompt))
         stream, host = EventStream(http, self.send_timeout), http.get_extra_info("sockname")[0]
         with (
-            self.gate.admit(),
+            self.admission.admit(),
             self._job(request, prompt) as job,
             producer.promise(job, host) as ended,
         ):

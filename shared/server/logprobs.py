@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from baton.shared.protocol.replies import Json
-from baton.shared.protocol.sampling import Scored
+from baton.shared.protocol.sampling import PromptLogprob
 
 Row = Sequence[tuple[int, float]]  # a token with its logprob, then the most likely ones
 
@@ -45,10 +45,10 @@ class Logprobs:
         entries = ([entry(*pair) for pair in row] for row in rows)
         return {"content": [chosen | {"top_logprobs": top} for chosen, *top in entries]}
 
-    def for_prompt(self, scores: Sequence[Scored], alternatives: int) -> list[Json | None]:
+    def for_prompt(self, scores: Sequence[PromptLogprob], alternatives: int) -> list[Json | None]:
         """vLLM's `prompt_logprobs`. Nothing predicts the first token."""
 
-        def entries(scored: Scored) -> Json:
+        def entries(scored: PromptLogprob) -> Json:
             ranked = enumerate(scored.logprobs[: alternatives + 1])
             return {
                 str(token): {

@@ -14,7 +14,7 @@ from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.handoff import FIELD
 from baton.shared.protocol.requests import MAX_PROMPT_LOGPROBS, CompletionRequest
 from baton.shared.protocol.routed import Pinned
-from baton.shared.protocol.sampling import SamplingParams
+from baton.shared.protocol.sampling import Sampling
 from baton.shared.protocol.structure import FunctionCall
 from baton.shared.server.defaults import Defaults
 from baton.shared.server.forms import calling_of, constraint_of
@@ -31,7 +31,7 @@ class Prompt:
     """One of a request's, with all that decides its answer."""
 
     tokens: list[int]
-    params: SamplingParams
+    params: Sampling
     form: AnswerForm
     guide: Guide | None
     echo: str | None
@@ -96,12 +96,12 @@ class Planner:
             raise ApiError(f"{FIELD} is for another number of prompts.", FIELD)
         return [each if isinstance(each, str) else await self._prompts.text(each) for each in given]
 
-    def _params(self, request: Request, form: AnswerForm, seed: int) -> SamplingParams:
+    def _params(self, request: Request, form: AnswerForm, seed: int) -> Sampling:
         logit_bias = {int(token): bias for token, bias in request.logit_bias.items()}
         self._prompts.check_ids(list(logit_bias), "logit_bias")
         self._prompts.check_ids(request.stop_token_ids, "stop_token_ids")
         stops = (request.stop,) if isinstance(request.stop, str) else request.stop
-        return SamplingParams(
+        return Sampling(
             max_tokens=0,  # Each prompt has its own.
             seed=seed,
             temperature=request.temperature,

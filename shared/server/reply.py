@@ -5,13 +5,13 @@ import contextlib
 from collections.abc import AsyncGenerator, Sequence
 
 from baton.shared.engine.job import Job
+from baton.shared.http.server import EventStream
 from baton.shared.protocol import handoff, routed
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.replies import DONE, Json, event, usage
 from baton.shared.protocol.requests import ChatRequest, CompletionRequest
 from baton.shared.protocol.sampling import Output
 from baton.shared.server.choices import ChatChoice, Choice, CompletionChoice
-from baton.shared.server.http import EventStream
 from baton.shared.server.logprobs import Logprobs
 from baton.shared.server.planning import Prompt
 

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from baton.cli.engine_flags import worker_options
 from baton.cli.main import build_parser
-from baton.cli.parsing import normalize
+from baton.flags.engine_flags import worker_options
+from baton.flags.parsing import normalize
 from baton.shared.options import TransferOptions
 from tests.support.servers import CHAT, run_baton
 

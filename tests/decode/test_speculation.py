@@ -11,12 +11,12 @@ from baton.decode.mtp import MtpDrafter
 from baton.decode.ngram import NgramDrafter
 from baton.shared.errors import SetupError
 from baton.shared.options import Speculation
-from baton.shared.protocol.sampling import SamplingParams
+from baton.shared.protocol.sampling import Sampling
 from tests.support.engines import LocalEngine
 from tests.support.models import SMOL, random_tokens
 from tests.support.oracle import load_oracle
 
-GREEDY = SamplingParams(max_tokens=25, logprobs=2)
+GREEDY = Sampling(max_tokens=25, logprobs=2)
 SAMPLED = replace(GREEDY, temperature=1, seed=5, frequency_penalty=0.5)
 COUNTERS = [
     f"vllm:spec_decode_num_{name}_total" for name in ("drafts", "draft_tokens", "accepted_tokens")

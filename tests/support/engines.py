@@ -3,11 +3,11 @@
 import contextlib
 from dataclasses import fields
 
-from baton.assembly import INDEXERS, policy
+from baton.runtime.policy import INDEXERS, policy
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.job import Job
 from baton.shared.engine.metrics import Metrics
-from baton.shared.engine.runner import Policy
+from baton.shared.engine.runner import RolePolicy
 from baton.shared.engine.startup import start_alone
 from baton.shared.models.loader import ModelPlan
 from baton.shared.options import CacheOptions, ModelOptions, StepLimits
@@ -23,12 +23,12 @@ class LocalEngine:
             return kind(*first, **{name: settings.pop(name) for name in names})
 
         settings.setdefault("mtp", bool(speculation and speculation.method == "mtp"))
-        roles = Policy(INDEXERS, make_drafter) if make_drafter else policy(speculation)
+        roles = RolePolicy(INDEXERS, make_drafter) if make_drafter else policy(speculation)
         plan = ModelPlan(take(ModelOptions, str(model)))
         self.tokenizer = Tokenizer(plan.checkpoint.folder)
         cache, limits = take(CacheOptions), take(StepLimits)
-        crew = start_alone(plan, cache, limits.tokens, roles)
-        self.engine = Engine(crew, cache, limits, Metrics("test"))
+        executor = start_alone(plan, cache, limits.tokens, roles)
+        self.engine = Engine(executor, cache, limits, Metrics("test"))
         assert not settings
 
     def metric(self, name):

@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoModelForCausalLM, logging
 
-from baton.assembly import INDEXERS
+from baton.runtime.policy import INDEXERS
 from baton.shared.models.hub import locate
 from baton.shared.ops.batch import Batch
 
@@ -38,11 +38,11 @@ def assert_sampled_greedily(oracle, prompt, answer, tolerance=1e-3):
 
 def divergences(local, oracle, tokens):
     """KL from the oracle at each position of `tokens`."""
-    model, size = local.engine.model, local.engine.crew.size.block_size
+    model, size = local.engine.model, local.engine.executor.size.block_size
     batch = Batch(size, indexers=INDEXERS)
     batch.add(tokens, 0, range(len(tokens) // size + 1), outputs=len(tokens))
     program = model.backend.prepare(
-        model.decoder.logits, local.engine.crew.own.store.caches, len(tokens)
+        model.decoder.logits, local.engine.executor.own.store.caches, len(tokens)
     )
     got = program(batch).log_softmax(-1).cpu()
     expected = expected_logprobs(oracle, tokens[:1], [*tokens[1:], 0])

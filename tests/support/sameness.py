@@ -3,10 +3,10 @@
 import asyncio
 from dataclasses import replace
 
-from baton.shared.protocol.sampling import SamplingParams
+from baton.shared.protocol.sampling import Sampling
 from tests.support.models import random_tokens
 
-GREEDY = SamplingParams(max_tokens=20, logprobs=3)
+GREEDY = Sampling(max_tokens=20, logprobs=3)
 STYLES = [
     {"temperature": 0},
     {"temperature": 1.0, "seed": 7},

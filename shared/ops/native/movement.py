@@ -68,17 +68,17 @@ class RecordedMovement(Movement):
     def round_trip(
         self, x: Tensor, choices: Tensor, directory: Directory, run: Callable[[Products], Tensor]
     ) -> Tensor:
-        seat, hidden, chosen = directory.seat, x.shape[1], choices.shape[1]
-        most = len(x) * seat.layout.dp
+        rank_info, hidden, chosen = directory.rank_info, x.shape[1], choices.shape[1]
+        most = len(x) * rank_info.layout.dp
         numbers = (self._new(1, dtype=torch.int32, rows=most * chosen) for _ in range(2))
         work = Products(self._new(hidden, rows=most), *numbers)
         out = self._new(chosen, hidden)
-        if pipes := self._pipes(seat.everyone):
-            layout = *pipes, directory.slots_a_group, seat.layout.etp
+        if pipes := self._pipes(rank_info.everyone):
+            layout = *pipes, directory.slots_a_group, rank_info.layout.etp
             slots = self._new(chosen, dtype=torch.int32)
-            counts = self._new(seat.layout.ranks, dtype=torch.int32, rows=1)
+            counts = self._new(rank_info.layout.ranks, dtype=torch.int32, rows=1)
             add = self._tape.add
-            add("assign_slots", seat.rank, choices, directory.copies, slots)
+            add("assign_slots", rank_info.rank, choices, directory.copies, slots)
             add("dispatch", *layout, x, slots, work.x, work.sources, work.experts, counts)
             add("collect", *layout, run(work), counts, slots, out)
             return out

@@ -45,5 +45,5 @@ class TorchMovement(Movement):
         return trip.back(run(trip.products))
 
     def start_trip(self, x: Tensor, choices: Tensor, directory: Directory) -> Trip:
-        group = self._group(directory.seat.everyone)
+        group = self._group(directory.rank_info.everyone)
         return Trip(group, self.exchange, self.shares, x, choices, directory)

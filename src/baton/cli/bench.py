@@ -16,10 +16,11 @@ from baton.bench import report
 from baton.bench.client import Endpoint, Timing
 from baton.bench.dataset import RandomDataset
 from baton.bench.load import Load
-from baton.cli import dataset_flags, parsing, report_flags
+from baton.cli import dataset_flags, report_flags
+from baton.flags import parsing
 from baton.shared.errors import SetupError
+from baton.shared.http.server import http_url
 from baton.shared.models.hub import locate
-from baton.shared.server.http import http_url
 from baton.shared.text.tokenizer import Tokenizer
 
 _SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float}

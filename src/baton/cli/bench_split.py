@@ -19,12 +19,14 @@ from baton.bench import report, sweep
 from baton.bench.client import Endpoint
 from baton.bench.dataset import RandomDataset
 from baton.bench.load import Load
-from baton.cli import engine_flags, parsing, report_flags, trial, up
+from baton.cli import report_flags, up
+from baton.flags import engine_flags, parsing
 from baton.shared.errors import SetupError
 from baton.shared.machine import usable_cores
 from baton.shared.models.hub import locate
 from baton.shared.options import StepLimits
 from baton.shared.text.tokenizer import Tokenizer
+from baton.supervisor import temporary
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +95,7 @@ class _Sweep:
             "%d setups at %d rates take about %d min", len(setups), len(rates), math.ceil(least)
         )
         for setup in setups:
-            async with trial.running(self.session, self.command(setup)) as url:
+            async with temporary.running(self.session, self.command(setup)) as url:
                 await self._warm_up(url)
                 for rate in rates:
                     yield sweep.Trial(
@@ -106,7 +108,7 @@ class _Sweep:
     async def _rates(self) -> list[float]:
         log.info("Measuring what a colocated server can take")
         command = self.command(sweep.colocated(StepLimits.tokens))
-        async with trial.running(self.session, command) as url:
+        async with temporary.running(self.session, command) as url:
             await self._warm_up(url)
             result = await self._measure(url, math.inf, self.given.num_prompts)
         return [

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from baton import client
-from baton.cli import parsing
-from baton.cli.server_flags import API_KEY_VARIABLE
+from baton.flags import parsing
 from baton.shared.errors import SetupError
+from baton.shared.http.server import API_KEY_VARIABLE
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # An answer must not steer the terminal.
 _DIM, _PLAIN = "\x1b[2m", "\x1b[0m"

@@ -6,7 +6,7 @@ from typing import Any
 
 from baton.bench.dataset import Dataset, RandomDataset
 from baton.bench.files import CustomDataset, ShareGptDataset
-from baton.cli import parsing
+from baton.flags import parsing
 from baton.shared.errors import SetupError
 
 # Each dataset's own flags, with their defaults.

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from baton.cli import bench, bench_split, chat, child, router, serve, up
-from baton.cli.parsing import Parser, normalize
+from baton.cli import bench, bench_split, chat, router, serve, up
+from baton.flags.parsing import Parser, normalize
 from baton.shared.errors import SetupError
+from baton.shared.http import request_log
 from baton.shared.machine import allow_many_sockets
-from baton.shared.server import request_log
+from baton.supervisor import child
 
 
 def build_parser() -> Parser:

@@ -6,12 +6,13 @@ import logging
 from dataclasses import fields
 from typing import Any
 
-from baton.cli import parsing, server_flags
+from baton.cli import server_flags
+from baton.flags import parsing
 from baton.router.app import run_router
 from baton.router.options import RouterOptions
 from baton.router.worker import Role, Worker
 from baton.shared.errors import SetupError
-from baton.shared.server.http import http_url
+from baton.shared.http.server import http_url
 
 log = logging.getLogger(__name__)
 

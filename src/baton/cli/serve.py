@@ -4,7 +4,8 @@ import argparse
 import logging
 import os
 
-from baton.cli import engine_flags, server_flags
+from baton.cli import server_flags
+from baton.flags import engine_flags
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
     """The late imports load torch, which the other commands do without."""
     options = engine_flags.worker_options(arguments)
     if options.parallel.launcher == "external_launcher" and os.environ.get("RANK", "0") != "0":
-        from baton.cli.ranks import follow_external_leader
+        from baton.runtime.engine import follow_external_leader
 
         return follow_external_leader(options)
     listener = server_flags.listener(arguments)  # before the slow part, to fail early

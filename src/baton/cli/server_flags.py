@@ -4,10 +4,9 @@ import argparse
 import os
 import socket
 
-from baton.cli import child, parsing
-from baton.shared.server.http import HttpOptions, listen
-
-API_KEY_VARIABLE = "VLLM_API_KEY"
+from baton.flags import parsing
+from baton.shared.http.server import API_KEY_VARIABLE, HttpOptions, listen
+from baton.supervisor import child
 
 
 def define(parser: argparse.ArgumentParser) -> None:

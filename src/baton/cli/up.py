@@ -3,16 +3,17 @@
 import argparse
 import shlex
 
-from baton.cli import engine_flags, parsing, server_flags
+from baton.cli import server_flags
 from baton.cli.banner import announce
-from baton.cli.launcher import Launcher
 from baton.cli.router import FLAG_PREFIXES, define_routing, routing_words
+from baton.flags import engine_flags, parsing
 from baton.router.options import RouterOptions
 from baton.router.worker import Role
 from baton.shared.errors import SetupError
+from baton.shared.http.server import http_url
 from baton.shared.models.hub import locate
 from baton.shared.options import CacheOptions
-from baton.shared.server.http import http_url
+from baton.supervisor.supervisor import Supervisor
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 KV_ROLES: dict[Role, str] = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -92,16 +93,16 @@ def run(arguments: argparse.Namespace) -> None:
     for model in {worker.model.model for worker in options.values()}:
         locate(model, weights=False)  # A wrong name is then one error, not one for each worker.
     shared = server_flags.shared_words(arguments)
-    with Launcher(arguments.api_key) as launcher:
+    with Supervisor(arguments.api_key) as supervisor:
         if not obstacle:
             workers = arguments.prefill + arguments.decode
-            launcher.share_cores(workers, arguments.decode_share)
+            supervisor.share_cores(workers, arguments.decode_share)
         router_words = ["router", *shared, *routing_words(arguments)]
         for role, kind in FLAG_PREFIXES.items():
             count = getattr(arguments, role)
-            ports = launcher.start_workers(role, count, ["serve", *words[role], *shared])
+            ports = supervisor.start_workers(role, count, ["serve", *words[role], *shared])
             router_words += [f"--{kind}-ports", *map(str, ports)]
-        launcher.start_router(router_words, front)
-        launcher.wait_until_ready(url)
+        supervisor.start_router(router_words, front)
+        supervisor.wait_until_ready(url)
         announce(url, options["decode"].names[0], bool(arguments.api_key), has_page=True)
-        launcher.supervise()
+        supervisor.supervise()

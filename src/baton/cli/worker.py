@@ -7,30 +7,30 @@ import socket
 
 import torch
 
-from baton.assembly import GPU_MEMORY_ADVICE
-from baton.cli import child
 from baton.cli.banner import announce
-from baton.cli.engine_flags import WorkerOptions
-from baton.cli.ranks import running_engine
 from baton.decode.role import DecodeRole
+from baton.flags.engine_flags import WorkerOptions
 from baton.prefill.role import PrefillRole
+from baton.runtime.engine import running_engine
+from baton.runtime.policy import GPU_MEMORY_ADVICE
 from baton.shared.engine.engine import Engine
 from baton.shared.errors import SetupError
+from baton.shared.http.admission import Admission
+from baton.shared.http.server import HttpOptions, http_url, serve
 from baton.shared.models.loader import ModelPlan
 from baton.shared.ops.native.backend import NativeBackend
-from baton.shared.parallel.layout import Seat
+from baton.shared.parallel.layout import RankInfo
 from baton.shared.server.api import WorkerApi
-from baton.shared.server.gate import Gate
 from baton.shared.server.generation import Generation
-from baton.shared.server.http import HttpOptions, http_url, serve
 from baton.shared.server.planning import Planner
 from baton.shared.server.prompts import Prompts
 from baton.shared.server.roles import Roles
 from baton.shared.server.served import ServedModel
+from baton.supervisor import child
 
 
 def run_worker(options: WorkerOptions, listener: socket.socket, http: HttpOptions) -> None:
-    plan = ModelPlan(options.model, Seat(options.parallel.layout))
+    plan = ModelPlan(options.model, RankInfo(options.parallel.layout))
     prompts = Prompts(plan.checkpoint.folder, plan.whole.vocabulary, options.prompts)
     planner = Planner(plan.checkpoint.folder, prompts, options.prompts)
     try:
@@ -61,13 +61,13 @@ async def _serve(
     consumer = DecodeRole(engine, transfer) if transfer and transfer.consumes else None
     served = ServedModel(options.names, options.model.model, planner.defaults.sampling)
     limit = options.limits.sequences * options.parallel.layout.dp + options.max_queued
-    gate = Gate(limit, lambda: bool(producer and producer.has_leases()))
+    admission = Admission(limit, lambda: bool(producer and producer.has_leases()))
     generation = Generation(
-        engine, prompts, planner, Roles(producer, consumer), served, gate, http.send_timeout
+        engine, prompts, planner, Roles(producer, consumer), served, admission, http.send_timeout
     )
     api = WorkerApi(generation, os.getpid() if child.is_child() else None)
     gc.freeze()  # A full collection over torch's objects would stall every stream.
     if not child.is_child():
         announce(http_url(host, port), served.names[0], bool(http.api_key))
     exporters = [producer.exporter.run()] if producer else []
-    await serve(api.routes(), gate, http, listener, engine.run(), *exporters)
+    await serve(api.routes(), admission, http, listener, engine.run(), *exporters)

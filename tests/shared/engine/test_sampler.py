@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from baton.shared.engine.plan import Span
-from baton.shared.engine.sampler import Pick, sample, uniform
-from baton.shared.protocol.sampling import SamplingParams
+from baton.shared.engine.plan import ScheduledSequence
+from baton.shared.engine.sampler import SamplingSlot, sample, uniform
+from baton.shared.protocol.sampling import Sampling
 
 
 @pytest.mark.parametrize(
@@ -21,8 +21,11 @@ from baton.shared.protocol.sampling import SamplingParams
 def test_adjustments_change_the_token_but_not_the_logprobs(native, settings, token):
     logits = torch.tensor([[2.0, 1.9, 1.8, 1.7]])
     expected = logits.log_softmax(-1)[0, token].item()
-    params = SamplingParams(9, logprobs=0, **settings)
-    pick = Pick(Span([0, 1, 1], 2, 1, [2, 3], [0], 16, params, index=0, prompt_length=1), ahead=1)
+    params = Sampling(9, logprobs=0, **settings)
+    pick = SamplingSlot(
+        ScheduledSequence([0, 1, 1], 2, 1, [2, 3], [0], 16, params, index=0, prompt_length=1),
+        ahead=1,
+    )
     (sampled,) = sample(native, logits, [pick])
     assert sampled.logprobs == [(token, pytest.approx(expected))]
 

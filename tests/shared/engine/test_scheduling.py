@@ -1,13 +1,13 @@
 import pytest
 
 from baton.shared.engine.job import Job
-from baton.shared.protocol.sampling import SamplingParams
+from baton.shared.protocol.sampling import Sampling
 from tests.support.engines import LocalEngine
 from tests.support.models import random_tokens
 
 
 def submit(local, length, seed=0):
-    job = Job(local.engine, local.tokenizer, random_tokens(length, seed), SamplingParams(100))
+    job = Job(local.engine, local.tokenizer, random_tokens(length, seed), Sampling(100))
     sequence = next(job.unstarted)
     local.engine.submit(sequence)
     return sequence

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from baton.shared.protocol.sampling import SamplingParams
+from baton.shared.protocol.sampling import Sampling
 from tests.support.engines import LocalEngine
 from tests.support.models import REAL_LAYERS, random_tokens
 from tests.support.oracle import assert_greedy, assert_sampled_greedily, load_oracle
@@ -35,7 +35,7 @@ async def test_one_layer_of_the_real_shapes(tmp_path, monkeypatch, arch):
     monkeypatch.setenv("BATON_CACHE_DIR", str(tmp_path))
     model = make_tiny(arch, tmp_path, **REAL_LAYERS[arch])
     prompt = [token % 512 for token in random_tokens(2100 if arch == "deepseek_v32" else 40)]
-    (answer,) = await LocalEngine(model).generate([(prompt, SamplingParams(4, logprobs=0))])
+    (answer,) = await LocalEngine(model).generate([(prompt, Sampling(4, logprobs=0))])
     assert_sampled_greedily(load_oracle(model), prompt, answer)
     shutil.rmtree(tmp_path)
 
@@ -51,7 +51,7 @@ async def test_one_layer_of_the_real_shapes(tmp_path, monkeypatch, arch):
 )
 async def test_variants_that_publishers_ship(tmp_path, arch, changes):
     model, prompt = make_tiny(arch, tmp_path, **changes), random_tokens(50)
-    (answer,) = await LocalEngine(model).generate([(prompt, SamplingParams(8, logprobs=0))])
+    (answer,) = await LocalEngine(model).generate([(prompt, Sampling(8, logprobs=0))])
     assert_sampled_greedily(load_oracle(model), prompt, answer)
 
 
@@ -59,7 +59,7 @@ async def test_variants_that_publishers_ship(tmp_path, arch, changes):
 async def test_a_configuration_saved_again_by_transformers_means_the_same(tiny_of, tmp_path, arch):
     copy = shutil.copytree(tiny_of(arch), tmp_path / "copy")
     load_oracle(copy).config.save_pretrained(copy)
-    requests = [(random_tokens(50), SamplingParams(8, logprobs=0))]
+    requests = [(random_tokens(50), Sampling(8, logprobs=0))]
     assert await LocalEngine(copy).generate(requests) == await LocalEngine(tiny_of(arch)).generate(
         requests
     )

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.shared.protocol.sampling import SamplingParams
+from baton.shared.protocol.sampling import Sampling
 from tests.support.engines import LocalEngine
 from tests.support.kernels import KERNELS
 from tests.support.models import GRANITE, LONG_TEXT, PRECISIONS, SMOL, random_tokens
@@ -35,7 +35,7 @@ async def test_greedy_tokens_of_real_models_equal_transformers(real):
     local = LocalEngine(model, dtype="float32")
     prompts = [local.tokenizer.encode(text) for text in PROMPTS]
     assert len(prompts[-1]) > 2000
-    params = SamplingParams(max_tokens=64, logprobs=0)
+    params = Sampling(max_tokens=64, logprobs=0)
     answers = await local.generate([(prompt, params) for prompt in prompts])
     for prompt, answer in zip(prompts, answers, strict=True):
         assert len(answer) == 64
@@ -59,7 +59,7 @@ async def test_every_family_on_every_back_end(tiny_of, arch, kernels):
     model = tiny_of(arch)
     oracle, prompts = load_oracle(model), [random_tokens(length) for length in (1, 20, 32, 320)]
     settings = back_end(kernels) | {"tokens": 100, "num_blocks": 100}
-    params = SamplingParams(max_tokens=12, logprobs=0)
+    params = Sampling(max_tokens=12, logprobs=0)
     answers = await LocalEngine(model, **settings).generate(
         [(prompt, params) for prompt in prompts]
     )
@@ -90,5 +90,5 @@ async def test_every_family_on_every_back_end(tiny_of, arch, kernels):
 )
 async def test_variants_of_the_configuration(tmp_path, changes):
     model, prompt = make_tiny("llama", tmp_path, **changes), random_tokens(200)
-    (answer,) = await LocalEngine(model).generate([(prompt, SamplingParams(8, logprobs=0))])
+    (answer,) = await LocalEngine(model).generate([(prompt, Sampling(8, logprobs=0))])
     assert_sampled_greedily(load_oracle(model), prompt, answer)

@@ -9,8 +9,8 @@ import aiohttp
 import psutil
 import pytest
 
+from baton.shared.engine import lockstep
 from baton.shared.kv.pool import BlockHashes, BlockTable
-from baton.shared.parallel import lockstep
 from benchmarks.inprocess import InProcess
 from tests.support.models import random_tokens
 from tests.support.oracle import assert_greedy, load_oracle
@@ -60,7 +60,9 @@ async def test_blocks_stay_held_until_the_ranks_have_finished_with_them(tiny):
         kv, pool = baton.engine.kv, baton.engine.schedulers[0].pool
         table = pool.reserve(BlockHashes([], ""), 40)
         data = bytearray(random.Random(0).randbytes(20 * kv.token_bytes))
-        (follower,) = (p for p in psutil.Process().children() if "baton.rank" in p.cmdline())
+        (follower,) = (
+            p for p in psutil.Process().children() if "baton.runtime.rank" in p.cmdline()
+        )
         follower.suspend()
         writing = asyncio.create_task(kv.write(table, 0, 20, memoryview(data)))
         await asyncio.sleep(0.1)

@@ -8,7 +8,7 @@ import pytest
 from baton.shared.errors import SetupError
 from baton.shared.models.loader import ModelPlan
 from baton.shared.options import ModelOptions
-from baton.shared.parallel.layout import Dimensions, Layout, Seat, check_layout, nearest
+from baton.shared.parallel.layout import Dimensions, Layout, RankInfo, check_layout, nearest
 from tests.support.processes import peak_bytes, ranks_of
 from tests.support.servers import run_baton
 from tests.support.tiny import make_tiny
@@ -28,12 +28,12 @@ def wide(tmp_path_factory):
     "layout", [Layout(16, 1, 1), Layout(16, 1, 16), Layout(2, 2, 2), Layout(2, 4, 1, redundant=8)]
 )
 def test_a_rank_holds_its_share_of_the_experts(wide, layout):
-    def expert_bytes(seat):
-        (experts,) = ModelPlan(ModelOptions(wide, "bfloat16"), seat).load().decoder.experts
+    def expert_bytes(rank_info):
+        (experts,) = ModelPlan(ModelOptions(wide, "bfloat16"), rank_info).load().decoder.experts
         return sum(tensor.nbytes for tensor in experts.tensors)
 
     share = (32 + layout.redundant) * 3 * 1024 * 512 * 2 / layout.ranks
-    assert [expert_bytes(Seat(layout, rank)) for rank in (0, layout.ranks - 1)] == [share] * 2
+    assert [expert_bytes(RankInfo(layout, rank)) for rank in (0, layout.ranks - 1)] == [share] * 2
 
 
 def test_no_rank_loads_the_whole_even_while_packing(servers, wide, tiny):

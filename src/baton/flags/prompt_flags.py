@@ -2,7 +2,7 @@
 
 import argparse
 
-from baton.cli import parsing
+from baton.flags import parsing
 from baton.shared.errors import SetupError
 from baton.shared.options import PromptOptions
 from baton.shared.text.call_formats import FORMATS

@@ -8,18 +8,20 @@ from torch import Tensor
 from baton.shared.moe.exchange import choose_exchange
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import Backend, Ops, Program
-from baton.shared.parallel.layout import Seat
+from baton.shared.parallel.layout import RankInfo
 from baton.shared.parallel.network import Network
 
 
 class Lockstep:
     """The counts cannot come with the step's plan: a drafter's depend on what was accepted."""
 
-    def __init__(self, seat: Seat, backend: Backend, network: Network) -> None:
+    def __init__(self, rank_info: RankInfo, backend: Backend, network: Network) -> None:
         def gather(ops: Ops) -> Tensor:
-            return ops.move.gather_columns(ops.hidden(2), seat.counterparts, 2 * seat.layout.dp)
+            return ops.move.gather_columns(
+                ops.hidden(2), rank_info.counterparts, 2 * rank_info.layout.dp
+            )
 
-        self._seat = seat
+        self._rank_info = rank_info
         self._exchange = network.exchange
         self._device = backend.device
         self._gather = backend.prepare(gather, {}, 1, network)
@@ -30,17 +32,17 @@ class Lockstep:
         if not (tokens := sum(counts[::2])):
             return torch.empty(0)
         batch.shares, batch.output_shares = self._shares(counts[::2]), self._shares(counts[1::2])
-        batch.exchange = self._exchange or choose_exchange(self._seat.layout.ranks, tokens)
+        batch.exchange = self._exchange or choose_exchange(self._rank_info.layout.ranks, tokens)
         return program(batch)
 
     def _counts(self, batch: Batch) -> list[int]:
         """Each replica's rows and output rows."""
         own = [len(batch.tokens), len(batch.output_rows)]
-        if self._seat.layout.dp == 1:
+        if self._rank_info.layout.dp == 1:
             return own
         row = torch.tensor([own], dtype=torch.float32, device=self._device)
         return [int(count) for count in self._gather(Batch.of_states(row))[0].tolist()]
 
     def _shares(self, replica_rows: list[int]) -> "array[int]":
-        divide = self._seat.replica.shares
+        divide = self._rank_info.replica.shares
         return array("i", [len(share) for rows in replica_rows for share in divide(rows)])

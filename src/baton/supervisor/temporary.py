@@ -7,11 +7,10 @@ from collections.abc import AsyncIterator, Sequence
 
 import aiohttp
 
-from baton.cli import child
-from baton.cli.launcher import POLL_SECONDS
-from baton.cli.server_flags import API_KEY_VARIABLE
 from baton.shared.errors import SetupError
-from baton.shared.server.http import http_url, listen
+from baton.shared.http.server import API_KEY_VARIABLE, http_url, listen
+from baton.supervisor import child
+from baton.supervisor.supervisor import POLL_SECONDS
 
 _STOP_SECONDS = 10
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from baton.cli import parsing
+from baton.flags import parsing
 from baton.shared.errors import SetupError
 from baton.shared.options import Balancing, ParallelOptions
 from baton.shared.parallel.layout import Layout

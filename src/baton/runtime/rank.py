@@ -1,4 +1,4 @@
-"""The program of a worker's other ranks. Usage: python -m baton.rank RANK <invitation"""
+"""The program of a worker's other ranks. Usage: python -m baton.runtime.rank RANK <invitation"""
 
 import gc
 import logging
@@ -9,7 +9,7 @@ from typing import NoReturn
 import msgspec
 import torch
 
-from baton.assembly import GPU_MEMORY_ADVICE, policy
+from baton.runtime.policy import GPU_MEMORY_ADVICE, policy
 from baton.shared.engine import startup
 from baton.shared.errors import SetupError
 from baton.shared.parallel.followers import Leader

@@ -15,13 +15,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from baton.shared.errors import SetupError
+from baton.shared.http import request_log
+from baton.shared.http.admission import Admission
 from baton.shared.protocol.body import MAX_BODY_BYTES, Body, parse_body
 from baton.shared.protocol.errors import ApiError
-from baton.shared.server import request_log
-from baton.shared.server.gate import Gate
 
 log = logging.getLogger(__name__)
 
+API_KEY_VARIABLE = "VLLM_API_KEY"
 BODY_SECONDS = 60
 
 
@@ -146,7 +147,7 @@ async def _echo_request_id(request: web.Request, response: web.StreamResponse) -
 
 async def serve(
     routes: Iterable[web.RouteDef],
-    gate: Gate,
+    admission: Admission,
     options: HttpOptions,
     listener: socket.socket,
     *services: Coroutine[Any, Any, None],
@@ -154,7 +155,7 @@ async def serve(
     """Serves until a signal says to stop, or until one of `services` fails."""
     app = _new_app(options)
     app.add_routes(routes)
-    tasks = [asyncio.create_task(work) for work in (*services, _until_stopped(gate, options))]
+    tasks = [asyncio.create_task(work) for work in (*services, _until_stopped(admission, options))]
     # Without handler_cancellation, aiohttp keeps working for a client that has left.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.2)
     await runner.setup()
@@ -170,13 +171,13 @@ async def serve(
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _until_stopped(gate: Gate, options: HttpOptions) -> None:
+async def _until_stopped(admission: Admission, options: HttpOptions) -> None:
     """SIGTERM drains. SIGINT, or any second signal, stops at once."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     if await signals.get() == signal.SIGTERM:
         log.info("Draining for at most %g s", options.drain_timeout)
-        draining = asyncio.create_task(gate.drain(options.drain_timeout))
+        draining = asyncio.create_task(admission.drain(options.drain_timeout))
         draining.add_done_callback(lambda _: signals.put_nowait(signal.SIGINT))
         await signals.get()

@@ -11,8 +11,8 @@ from prometheus_client import Counter
 from baton.router.affinity import Prefixes
 from baton.router.fleet import Fleet
 from baton.router.worker import Worker, WorkerBusyError, WorkerDownError, WorkerError
+from baton.shared.http.admission import RETRY_SECONDS
 from baton.shared.protocol.errors import ApiError
-from baton.shared.server.gate import RETRY_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 POLL_SECONDS = 0.1
 
 
-class Attempts:
+class Retries:
     """Those of one request."""
 
     def __init__(self, fleet: Fleet, failovers: Counter, prompt: Prefixes | None = None) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from baton.cli import parallel_flags, parsing, prompt_flags
+from baton.flags import parallel_flags, parsing, prompt_flags
 from baton.shared.errors import SetupError
 from baton.shared.options import (
     CacheOptions,

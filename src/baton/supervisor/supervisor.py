@@ -10,11 +10,10 @@ import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 
-from baton.cli import child
-from baton.cli.server_flags import API_KEY_VARIABLE
 from baton.shared.cores import PLACE_BYTES, Board
 from baton.shared.errors import SetupError
-from baton.shared.server.http import listen
+from baton.shared.http.server import API_KEY_VARIABLE, listen
+from baton.supervisor import child
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +75,7 @@ class _Child:
         log.warning("%s It restarts in %d s.", why, self._back_off)
 
 
-class Launcher:
+class Supervisor:
     """A context manager: on any exit, no child is left. SIGTERM lets requests finish first."""
 
     def __init__(self, api_key: str | None) -> None:
@@ -90,7 +89,7 @@ class Launcher:
     def _children(self) -> list[_Child]:
         return [self._router, *self._workers] if self._router else self._workers
 
-    def __enter__(self) -> "Launcher":
+    def __enter__(self) -> "Supervisor":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> bool:

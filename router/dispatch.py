@@ -12,25 +12,23 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from baton.router.attempts import Attempts
 from baton.router.calls import call
 from baton.router.fleet import Fleet
 from baton.router.relay import Relay
+from baton.router.retries import Retries
 from baton.router.worker import Worker, WorkerBusyError
+from baton.shared.http.request_log import log
 from baton.shared.protocol import routed
 from baton.shared.protocol.body import Body
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.handoff import FIELD, Ticket
-from baton.shared.server.request_log import log
 
 
-class Journey:
-    def __init__(
-        self, fleet: Fleet, attempts: Attempts, relay: Relay, path: str, body: Body
-    ) -> None:
+class Dispatch:
+    def __init__(self, fleet: Fleet, retries: Retries, relay: Relay, path: str, body: Body) -> None:
         self._session = fleet.session
         self._threshold = fleet.options.split_threshold
-        self._attempts = attempts
+        self._retries = retries
         self._relay = relay
         self._path = path
         # A client's own would let it make a worker connect anywhere.
@@ -39,7 +37,7 @@ class Journey:
 
     async def run(self) -> web.StreamResponse:
         try:
-            response = await self._attempts.run(self._attempt)
+            response = await self._retries.run(self._attempt)
         except ApiError as error:
             if not self._relay.begun:
                 raise
@@ -54,7 +52,7 @@ class Journey:
         had = self._relay.tokens
         try:
             orders = await self._prepare(decoder)
-            prefiller = self._attempts.prefiller() if any(orders) else None
+            prefiller = self._retries.prefiller() if any(orders) else None
             log.info(
                 "Decode at %s, prefill %s",
                 decoder.url,
@@ -68,7 +66,7 @@ class Journey:
                 return await self._relay.forward(reply)
         finally:
             if self._relay.tokens > had:
-                self._attempts.note_progress(decoder)
+                self._retries.note_progress(decoder)
 
     def _request(self, tickets: list[Ticket | None]) -> Body:
         if self._pinned is None:

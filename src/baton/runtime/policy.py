@@ -7,7 +7,7 @@ from baton.decode.indexer import padded_indexer
 from baton.decode.mtp import MtpDrafter
 from baton.decode.ngram import NgramDrafter
 from baton.prefill.indexer import FlatIndexer
-from baton.shared.engine.runner import Drafter, DraftPrograms, Policy
+from baton.shared.engine.runner import Drafter, DraftPrograms, RolePolicy
 from baton.shared.ops.indexing import Indexers
 from baton.shared.options import Speculation
 
@@ -15,8 +15,8 @@ INDEXERS = Indexers(streams=padded_indexer, prompts=FlatIndexer())
 GPU_MEMORY_ADVICE = "The GPU has too little free memory. Lower --gpu-memory-utilization."
 
 
-def policy(speculation: Speculation | None = None) -> Policy:
-    return Policy(INDEXERS, partial(_drafter, speculation) if speculation else None)
+def policy(speculation: Speculation | None = None) -> RolePolicy:
+    return RolePolicy(INDEXERS, partial(_drafter, speculation) if speculation else None)
 
 
 def _drafter(options: Speculation, programs: DraftPrograms | None) -> Drafter:

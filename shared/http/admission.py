@@ -9,7 +9,7 @@ from baton.shared.protocol.errors import ApiError
 RETRY_SECONDS = 1
 
 
-class Gate:
+class Admission:
     def __init__(self, limit: int, has_other_work: Callable[[], bool] = lambda: False) -> None:
         self.draining = False
         self._limit = limit

@@ -9,9 +9,9 @@ from msgspec import Meta, Struct
 
 from baton.router.fleet import Fleet
 from baton.router.worker import Role, Worker
+from baton.shared.http.server import json_response, read_body
 from baton.shared.protocol.body import convert
 from baton.shared.protocol.errors import ApiError
-from baton.shared.server.http import json_response, read_body
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class _Change(Struct, forbid_unknown_fields=True):
     draining: bool | None = None
 
 
-class Operation:
+class FleetAdmin:
     def __init__(self, fleet: Fleet, has_key: bool) -> None:
         self._fleet = fleet
         self._has_key = has_key

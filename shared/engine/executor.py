@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.shared.engine.orders import OrderWriter, Report
-from baton.shared.engine.plan import SpanResult, StepPlan
+from baton.shared.engine.plan import SequenceResult, StepPlan
 from baton.shared.engine.rank import Rank
+from baton.shared.engine.step_messages import OrderWriter, Report
 from baton.shared.kv.sizing import PoolSize
 from baton.shared.moe.balancer import Balancer, Move, Switch
 from baton.shared.ops.interface import CacheSpec
@@ -16,7 +16,7 @@ from baton.shared.options import Balancing
 from baton.shared.parallel.followers import Followers
 
 
-class Crew:
+class Executor:
     def __init__(
         self,
         own: Rank,
@@ -30,7 +30,7 @@ class Crew:
         self.size = size
         self.caches = caches
         self.followers = followers
-        self.layout = layout = own.model.seat.layout
+        self.layout = layout = own.model.rank_info.layout
         experts = own.model.decoder.experts
         self._loads_shape = len(experts), len(experts[0].directory.loads) if experts else 0
         self.balancer = Balancer(layout, *self._loads_shape, balancing) if layout.ep > 1 else None
@@ -48,7 +48,7 @@ class Crew:
     def guard(self) -> contextlib.AbstractContextManager[None]:
         return self.followers.lifeline.guard() if self.followers else contextlib.nullcontext()
 
-    def run(self, plans: Sequence[StepPlan]) -> tuple[list[list[SpanResult]], int]:
+    def run(self, plans: Sequence[StepPlan]) -> tuple[list[list[SequenceResult]], int]:
         """One step, with a plan for each replica. It returns when every rank has finished: each
         replica's results, and how many layers' experts changed places."""
         moves = self.balancer.moves(self._fetched) if self.balancer else []

@@ -4,14 +4,14 @@ from array import array
 
 from msgspec import Struct
 
-from baton.shared.engine.plan import Span, SpanResult, StepPlan
+from baton.shared.engine.plan import ScheduledSequence, SequenceResult, StepPlan
 from baton.shared.moe.balancer import Move
 from baton.shared.ops.batch import Batch
-from baton.shared.protocol.sampling import SamplingParams
+from baton.shared.protocol.sampling import Sampling
 
 
 class _Span(Struct, array_like=True):
-    origin: int | SamplingParams  # its place in the previous plan, or else its parameters
+    origin: int | Sampling  # its place in the previous plan, or else its parameters
     new_tokens: list[int]
     start: int
     count: int
@@ -33,14 +33,16 @@ class Order(Struct, array_like=True):
 
 
 class Report(Struct, array_like=True):
-    results: list[SpanResult]  # from a replica's first rank only
+    results: list[SequenceResult]  # from a replica's first rank only
     loads: bytes
     fetched: bool
 
 
 class OrderWriter:
     def __init__(self) -> None:
-        self._previous: list[Span] = []  # It keeps alive the lists whose ids are compared.
+        self._previous: list[
+            ScheduledSequence
+        ] = []  # It keeps alive the lists whose ids are compared.
         self._sent: dict[int, tuple[int, int]] = {}
 
     def write(self, plan: StepPlan, moves: list[Move]) -> Order:
@@ -49,7 +51,7 @@ class OrderWriter:
         self._sent = {id(s.tokens): (place, len(s.tokens)) for place, s in enumerate(plan.spans)}
         return Order(moves, plan.batch.block_size, plan.batch.streams, spans)
 
-    def _span(self, span: Span) -> _Span:
+    def _span(self, span: ScheduledSequence) -> _Span:
         origin, known = self._sent.get(id(span.tokens)) or (span.params, 0)
         return _Span(
             origin,
@@ -67,7 +69,7 @@ class OrderWriter:
 
 class OrderReader:
     def __init__(self) -> None:
-        self._previous: list[Span] = []
+        self._previous: list[ScheduledSequence] = []
 
     def read(self, order: Order) -> StepPlan:
         plan = StepPlan(Batch(order.block_size, streams=order.streams))
@@ -76,14 +78,14 @@ class OrderReader:
         self._previous = plan.spans
         return plan
 
-    def _span(self, span: _Span, block_size: int) -> Span:
+    def _span(self, span: _Span, block_size: int) -> ScheduledSequence:
         if isinstance(span.origin, int):
             earlier = self._previous[span.origin]
             tokens, params = earlier.tokens, earlier.params
             tokens += span.new_tokens
         else:
             tokens, params = span.new_tokens, span.origin
-        return Span(
+        return ScheduledSequence(
             tokens=tokens,
             start=span.start,
             count=span.count,

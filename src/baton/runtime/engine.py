@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from baton import rank
-from baton.assembly import policy
-from baton.cli.engine_flags import WorkerOptions
+from baton.flags.engine_flags import WorkerOptions
+from baton.runtime import rank
+from baton.runtime.policy import policy
 from baton.shared.engine import startup
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.metrics import Metrics
@@ -27,14 +27,14 @@ def running_engine(plan: ModelPlan, options: WorkerOptions) -> Iterator[Engine]:
     ranks, roles = options.parallel.layout.ranks, policy(options.speculation)
     with contextlib.ExitStack() as stack:
         if ranks == 1:
-            crew = startup.start_alone(plan, options.cache, options.limits.tokens, roles)
+            executor = startup.start_alone(plan, options.cache, options.limits.tokens, roles)
         else:
             log.info("Starting %d ranks", ranks)
             launcher = stack.enter_context(contextlib.closing(_launcher(options)))
             followers = Followers(launcher, ranks)
             stack.callback(followers.lifeline.release)
-            crew = startup.lead(plan, _rank_options(options), options.cache, roles, followers)
-        engine = Engine(crew, options.cache, options.limits, Metrics(options.names[0]))
+            executor = startup.lead(plan, _rank_options(options), options.cache, roles, followers)
+        engine = Engine(executor, options.cache, options.limits, Metrics(options.names[0]))
         yield stack.enter_context(contextlib.closing(engine))
 
 
