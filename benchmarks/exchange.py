@@ -12,41 +12,44 @@ import torch
 from torch import Tensor
 
 from baton.shared.machine import usable_cores
-from baton.shared.moe.directory import Directory
 from baton.shared.moe.exchange import EXCHANGES, choose_exchange
+from baton.shared.moe.expert_map import ExpertMap
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import Ops, Program
 from baton.shared.ops.selection import select_backend
-from baton.shared.parallel.hosts import Site
-from baton.shared.parallel.layout import Layout, RankInfo
-from baton.shared.parallel.network import Wiring, connect, open_store
-from baton.shared.parallel.pipes import offer_memory
+from baton.shared.parallel.communicators import StoreServer, Topology, connect
+from baton.shared.parallel.hosts import RankHost
+from baton.shared.parallel.layout import ParallelLayout, RankInfo
+from baton.shared.parallel.ring_buffers import MemoryFile
 
 TOKENS = 1, 16, 128, 512, 2048  # of all ranks together
 HIDDEN, EXPERTS, CHOSEN = 2048, 128, 8  # Qwen3-30B-A3B's
 
 
-def exchange_program(rank_info: RankInfo, wiring: Wiring, store: tuple[str, int] | None) -> Program:
+def exchange_program(
+    rank_info: RankInfo, topology: Topology, store: tuple[str, int] | None
+) -> Program:
     backend, rows = select_backend("cpu", "auto"), max(TOKENS) // rank_info.layout.ranks
     backend.set_threads(1)
-    network = connect(
-        rank_info, wiring, store, backend.device, rank_info.layout.ranks <= usable_cores()
+    torch.set_num_threads(backend.torch_threads)
+    communicators = connect(
+        rank_info, topology, store, backend.device, rank_info.layout.ranks <= usable_cores()
     )
     torch.manual_seed(rank_info.rank)
     x, choices = torch.randn(rows, HIDDEN), torch.rand(rows, EXPERTS).topk(CHOSEN)[1].int()
     results = torch.randn(max(TOKENS) * CHOSEN, 1, HIDDEN)
-    directory = Directory(rank_info, EXPERTS, backend.device)
+    expert_map = ExpertMap(rank_info, EXPERTS, backend.device)
 
     def forward(ops: Ops) -> Tensor:
-        return ops.move.round_trip(x, choices, directory, lambda work: results)
+        return ops.comm.run_experts(x, choices, expert_map, lambda work: results)
 
-    return backend.prepare(forward, {}, rows, network)
+    return backend.prepare(forward, {}, rows, communicators)
 
 
 def measure(program: Program, rank_info: RankInfo, tokens: int, rounds: int) -> Iterator[float]:
     """The median seconds of each exchange. They take turns."""
-    shares = array("i", map(len, rank_info.everyone.shares(tokens)))
-    batch = Batch(1, tokens=array("i", [0] * shares[rank_info.rank]), shares=shares)
+    rank_rows = array("i", map(len, rank_info.world.shards(tokens)))
+    batch = Batch(1, tokens=array("i", [0] * rank_rows[rank_info.rank]), rank_rows=rank_rows)
     repeats, seconds = max(2, 20 // tokens), {name: list[float]() for name in EXCHANGES}
     for _ in range(rounds):
         for name, times in seconds.items():
@@ -58,9 +61,9 @@ def measure(program: Program, rank_info: RankInfo, tokens: int, rounds: int) -> 
 
 
 def run_rank(
-    rank_info: RankInfo, wiring: Wiring, store: tuple[str, int] | None, rounds: int
+    rank_info: RankInfo, topology: Topology, store: tuple[str, int] | None, rounds: int
 ) -> None:
-    program, ranks = exchange_program(rank_info, wiring, store), rank_info.layout.ranks
+    program, ranks = exchange_program(rank_info, topology, store), rank_info.layout.ranks
     for tokens in TOKENS:
         cells = " | ".join(
             f"{1000 * each:.3f}" for each in measure(program, rank_info, tokens, rounds)
@@ -79,13 +82,19 @@ def main() -> None:
     print("| --- " * 7 + "|", flush=True)
     for shared_memory in (True, False):
         for ranks in arguments.ranks:
-            sites = [Site("here", frozenset(), offer_memory())] * ranks
-            wiring, store = Wiring(sites, shared_memory, False, None), open_store("127.0.0.1")
-            address = (store.host, store.port) if wiring.needs_torch else None
+            memory = MemoryFile()
+            hosts = [RankHost("here", frozenset(), memory.path)] * ranks
+            topology, store = Topology(hosts, shared_memory, False, None), StoreServer("127.0.0.1")
+            address = store.address if topology.needs_torch else None
             processes = [
                 multiprocessing.get_context("spawn").Process(
                     target=run_rank,
-                    args=(RankInfo(Layout(dp=ranks), rank), wiring, address, arguments.rounds),
+                    args=(
+                        RankInfo(ParallelLayout(dp=ranks), rank),
+                        topology,
+                        address,
+                        arguments.rounds,
+                    ),
                     daemon=True,
                 )
                 for rank in range(ranks)
@@ -94,6 +103,7 @@ def main() -> None:
                 process.start()
             for process in processes:
                 process.join()
+            memory.close()
 
 
 if __name__ == "__main__":

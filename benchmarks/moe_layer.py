@@ -6,16 +6,14 @@ import time
 
 import torch
 
+from baton.shared.layers.moe import Experts, MoE, Router
 from baton.shared.machine import usable_cores
-from baton.shared.moe.directory import Directory
-from baton.shared.moe.experts import Experts
-from baton.shared.moe.layer import MoE
-from baton.shared.moe.routing import Router
+from baton.shared.moe.expert_map import ExpertMap
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import Backend, Matrices, MatrixFormat, RoutingRule
 from baton.shared.ops.memory import lazy_zeros
 from baton.shared.ops.selection import select_backend
-from baton.shared.parallel.layout import Layout, RankInfo
+from baton.shared.parallel.layout import ParallelLayout, RankInfo
 from benchmarks.figures import spread
 from benchmarks.limits import Limits, binding
 
@@ -34,13 +32,13 @@ def random_layer(backend: Backend, dtype: torch.dtype, hidden: int, inner: int, 
     gate = random_matrices(backend, MatrixFormat(count, hidden, torch.float32), 1)
     gate_up = random_matrices(backend, MatrixFormat(inner, hidden, dtype, gated=True), count)
     down = random_matrices(backend, MatrixFormat(hidden, inner, dtype), count)
-    directory = Directory(RankInfo(Layout()), count, backend.device)
-    return MoE(Router(gate, RoutingRule(CHOSEN)), Experts(gate_up, down, directory))
+    expert_map = ExpertMap(RankInfo(ParallelLayout()), count, backend.device)
+    return MoE(Router(gate, RoutingRule(CHOSEN)), Experts(gate_up, down, expert_map))
 
 
 def shares(backend: Backend, layer: MoE, tokens: int, limits: Limits, rounds: int) -> list[float]:
     """Each round has new inputs, and so other experts than the caches hold."""
-    x, loads = torch.empty(tokens, layer.router.gate.format.inputs), layer.experts.directory.loads
+    x, loads = torch.empty(tokens, layer.router.gate.format.inputs), layer.experts.expert_map.loads
     program = backend.prepare(lambda ops: layer(ops, x, 1, x), {}, tokens)
     batch, results = Batch.of_states(x), []
     for _ in range(1 + rounds):
@@ -60,6 +58,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     rounds, backend = parser.parse_args().rounds, select_backend("cpu", "auto")
     backend.set_threads(usable_cores())
+    torch.set_num_threads(backend.torch_threads)
     print("| Layer | Weights | " + " | ".join(f"{count}, %" for count in TOKENS) + " |")
     print("| --- " * (2 + len(TOKENS)) + "|")
     for name, shape in SHAPES.items():

@@ -9,7 +9,7 @@ from unittest import mock
 
 from baton.cli.up import DEFAULT_MODEL
 from baton.shared.engine.job import Job
-from baton.shared.ops.native.tape import Tape
+from baton.shared.ops.native.recording import Recording
 from baton.shared.protocol.sampling import Sampling
 from benchmarks.figures import spread
 from benchmarks.inprocess import InProcess
@@ -20,14 +20,14 @@ STREAMS, ROUNDS = 64, 5
 def share_outside_kernels(baton: InProcess, streams: int, generated: int) -> float:
     starts: list[float] = []
     inside: list[float] = []
-    play = Tape.play
+    play = Recording.play
 
     def timed(*arguments: object) -> int:
         start, rows = time.perf_counter(), play(*arguments)
         inside.append(time.perf_counter() - start)
         return rows
 
-    with mock.patch.object(Tape, "play", timed):
+    with mock.patch.object(Recording, "play", timed):
         prompts = baton.random_prompts(streams, 8)
         baton.run(
             prompts, generated, sampled=True, before_step=lambda: starts.append(time.perf_counter())

@@ -13,7 +13,7 @@ LAYOUTS = "-tp 2 -ep", "-tp 2", "-dp 2 -ep", "-tp 2 -ep --disable-custom-all-red
 def rates(baton: InProcess, threads: int) -> tuple[float, float]:
     """Of prefill, and of decoding 16 streams. Real text, because routing depends on it."""
     tokens = baton.tokenizer.encode(topics["specialnames"])
-    baton.engine.model.backend.set_threads(threads)  # This process's engines share one pool.
+    baton.engine.model.backend.set_threads(threads)
     return (
         baton.run([tokens[:512], tokens[512:1024]], 0)[0],
         baton.run([tokens[i * 100 :][:16] for i in range(16)], 32)[1],

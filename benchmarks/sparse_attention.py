@@ -83,6 +83,7 @@ def main() -> None:
             **REAL_LAYERS["deepseek_v32"] | {"first_k_dense_replace": 1},
         )
         model = ModelPlan(ModelOptions(folder, "bfloat16")).load()
+        torch.set_num_threads(model.backend.torch_threads)
         print(f"{(limits := Limits.measure())}\n")
         print("| Context | Indexer | Sparse | Dense | Ratio | Layer, sparse / dense ", end="")
         print("| MB: latent / index keys / scores |\n" + "| --- " * 7 + "|")

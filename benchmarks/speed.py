@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 
 from baton.cli.up import DEFAULT_MODEL
 from baton.shared.layers.attention import GroupedAttention
-from baton.shared.moe.layer import MoE
+from baton.shared.layers.moe import MoE
 from benchmarks import peer
 from benchmarks.figures import ratios, spread
 from benchmarks.inprocess import InProcess
@@ -80,7 +80,7 @@ def roofline(baton: InProcess, limits: Limits, work: Work, row: int, experts: fl
     cache, chosen = attention.cache, moe.router.rule.chosen
     key_bytes = 0 if row == PREFILL else 2 * keys * cache.heads * cache.width
     layer = [
-        *(limits.product(each, tokens) for each in (attention.qkv, attention.output.share)),
+        *(limits.product(each, tokens) for each in (attention.qkv, attention.output.shard)),
         *(
             limits.product(each, tokens * chosen, experts)
             for each in (moe.experts.gate_up, moe.experts.down)
@@ -88,7 +88,7 @@ def roofline(baton: InProcess, limits: Limits, work: Work, row: int, experts: fl
         (2 * keys * attention.heads * cache.width / limits.bf16, key_bytes / limits.read),
     ]
     return tokens / binding(
-        *layer * len(decoder.layers), limits.product(decoder.head.share, work.streams)
+        *layer * len(decoder.layers), limits.product(decoder.head.shard, work.streams)
     )
 
 

@@ -16,10 +16,12 @@ constexpr int kTaskQueries = 16 * kBlockRows;
 constexpr int kSpanPages = kSpan / kPageSlots;
 constexpr int kPagesAhead = 4;
 
+// One task: a run of one KV head's queries within one sequence.
 struct Work {
   int64_t sequence, head, first_query, queries;
 };
 
+// Computes one task, a span of keys at a time.
 template <class Dot>
 class HeadAttention {
   using Input = typename Dot::Input;
@@ -48,7 +50,7 @@ class HeadAttention {
     std::fill_n(weighted_, work_.queries * dim_, 0.f);
     for (int64_t i = 0; i < work_.queries; ++i)
       for (int64_t d = 0; d < dim_; d += kLanes)
-        Dot::store_input(inputs_ + i * dim_ + d, load(place(q_, i) + d));
+        Dot::store_input(inputs_ + i * dim_ + d, load(address(q_, i) + d));
 
     for (int64_t start = 0; start < length_; start += kSpan) {
       find_pages(start);
@@ -56,11 +58,11 @@ class HeadAttention {
         attend(start, first, std::min<int64_t>(kBlockRows, work_.queries - first));
     }
     for (int64_t i = 0; i < work_.queries; ++i)
-      softmaxes_[i].normalize(weighted_ + i * dim_, dim_, place(out, i));
+      softmaxes_[i].normalize(weighted_ + i * dim_, dim_, address(out, i));
   }
 
  private:
-  float* place(const Tensor& tensor, int64_t query) const {
+  float* address(const Tensor& tensor, int64_t query) const {
     query += work_.first_query;
     return tensor.at(query / heads_, work_.head * heads_ + query % heads_);
   }
@@ -74,7 +76,8 @@ class HeadAttention {
     return Page<Dot>::holding(cache_, step_.slot(work_.sequence, position), work_.head);
   }
 
-  // Blocks that are not whole pages scatter 16 positions over the cache. Copy them together.
+  // Copies 16 positions into one scratch page. They are scattered over the cache when the block
+  // size is not a multiple of a page.
   Page<Dot> gather_page(int64_t position, int64_t index) const {
     thread_local Scratch<Value> scratch;
     Value* pages = scratch.reserve((kSpanPages + 1) * cache_.width);
@@ -88,7 +91,8 @@ class HeadAttention {
     return page;
   }
 
-  // Lists what a span reads, in order: its keys, its values, then the next span's first keys.
+  // Lists the pages that a span reads, in order: its keys, its values, and then the next span's
+  // first keys, which are only prefetched.
   void find_pages(int64_t start) {
     pages_ = ceil_div(std::min<int64_t>(kSpan, length_ - start), kPageSlots);
     for (int64_t p = 0; p < pages_; ++p) {
@@ -123,7 +127,7 @@ class HeadAttention {
     });
   }
 
-  // Inlined, this and the next would lack registers.
+  // This and add_values_block are not inlined, because they would then run out of registers.
   template <int Rows, int Vectors>
   BATON_NOINLINE void score_block(const Input* inputs, int64_t v0, float (*scores)[kSpan]) const {
     constexpr int kPageVectors = kPageSlots / kLanes;

@@ -1,8 +1,9 @@
 // The one inner loop behind every matrix product and attention score.
 //
 // Layout: a vector of weights holds one 32-bit word for each of kLanes outputs. A word is kGroup
-// consecutive values along the summed dimension: one fp32, two bf16 or four int8. A Dot says how to
-// multiply one word, in kSteps steps if no instruction takes it whole. dot_int8.h has int8's.
+// consecutive values along the summed dimension: one fp32, two bf16 or four int8. A Dot is a struct
+// that says how to multiply one word of a type, in kSteps steps if no instruction takes it whole.
+// The Dot for int8 is in dot_int8.h.
 //
 // Order of summation: each output has one accumulator, which takes the words in ascending order.
 // The shape of the register block therefore cannot change a bit of the result.
@@ -26,7 +27,8 @@ constexpr int kBlockRows = 6, kBlockVectors = 2;
 constexpr int kBlockRows = 4, kBlockVectors = 2;
 #endif
 
-// A block of few rows is wider, up to 64 outputs, so that its accumulators still hide the latency.
+// The width of a register block of `rows` rows. A block of few rows is wider, up to 64 outputs, so
+// that it has enough accumulators to hide the latency of a multiply-add.
 constexpr int block_vectors(int64_t rows) {
   return std::clamp<int>(std::bit_floor<unsigned>(8 / rows), kBlockVectors, 64 / kLanes);
 }
@@ -66,7 +68,8 @@ struct DotBf16 {
   BATON_INLINE static Floats weights(const Weight* from, int step) {
     if (step == 0) return (Floats)(load<Words>(from) << 16);
 #if defined(__AVX2__)
-    // The block needs every register, and GCC would keep the words and the mask in some.
+    // This is assembly because the block needs every register, and GCC would spend some on the
+    // words and the mask.
     static constexpr Words kMask = Words{} + 0xffff0000;
     Floats odd;
     asm("vmovdqu %1, %0; vpand %2, %0, %0" : "=&x"(odd) : "m"(*(const Words*)from), "m"(kMask));
@@ -89,10 +92,11 @@ void with_cache_dot(const Tensor& cache, F f) {
 // Calls f(0) ... f(N - 1) without a loop, so that arrays indexed by it can live in registers.
 template <int N, class F>
 BATON_INLINE inline void unrolled(F f) {
-  [&]<int... I>(std::integer_sequence<int, I...>)
-      BATON_INLINE { (f(I), ...); }(std::make_integer_sequence<int, N>{});
+  [&]<int... I>(std::integer_sequence<int, I...>) BATON_INLINE { (f(I), ...); }
+  (std::make_integer_sequence<int, N>{});
 }
 
+// A register block: the accumulators for Rows rows of input by Vectors vectors of outputs.
 template <class Dot, int Rows, int Vectors>
 struct Block {
   typename Dot::Sum sums[Rows][Vectors] = {};
@@ -148,8 +152,8 @@ struct Block {
   }
 };
 
-// Covers `rows` rows, cut to kBlockRows, by the vectors from `first` up to `end`. Calls
-// f<Rows, Vectors>(its first vector) for each block.
+// Covers up to kBlockRows of `rows` rows, and the vectors from `first` up to `end`, with register
+// blocks. Calls f<Rows, Vectors>(the block's first vector) for each block.
 template <int Rows = kBlockRows, int Vectors = block_vectors(Rows), class F>
 inline void for_blocks(int64_t rows, int64_t first, int64_t end, F f) {
   if constexpr (Rows > 1 && Vectors == block_vectors(Rows)) {

@@ -1,6 +1,8 @@
-// The Dot (dot.h) of int8. Its sums are exact, so every instruction set gives the same bits.
+// The Dot (dot.h) for int8. Its sums are exact, so every instruction set gives the same bits.
 //
-// Weights are stored as w + 128. A sum comes out too large by 128 times the sum of the inputs.
+// Weights are stored as w + 128, because the instructions multiply unsigned by signed bytes. A sum
+// therefore comes out too large by 128 times the sum of the inputs, which first_sum (tile.h)
+// cancels.
 #pragma once
 
 #include "dot.h"
@@ -16,7 +18,8 @@ struct DotInt8 {
   BATON_INLINE static Ints weights(const Weight* from, int) { return load<Ints>(from); }
   BATON_INLINE static Ints input(const Input* from, int) { return load<int32_t>(from) + Ints{}; }
 
-  // With intrinsics, GCC copies every accumulator to another register and back.
+  // These use assembly because, with intrinsics, GCC copies every accumulator to another register
+  // and back.
 #if defined(__AVX512VNNI__)
   static constexpr bool kSaturates = false;
 
@@ -47,15 +50,19 @@ struct DotInt8 {
 #endif
 };
 
+// A spill is an input that is taken out of its row and multiplied on its own.
+//
 // AVX2 adds two neighbouring products in 16 bits, which saturates if their inputs add up to more
-// than 128. Few pairs do, about one in thirty. The second of such a pair is taken out of the row
-// and multiplied on its own, which costs far less than guarding every product.
+// than 128. About one pair in thirty does, and the second of such a pair is spilled. That costs far
+// less than guarding every product: moving each weight's sign to the input is about 10% slower, and
+// Winograd's inner product in 16 bits about 6%. Adding up several words in 16 bits would need a
+// quantisation that rules out overflow.
 struct Spill {
   int32_t word;
   int8_t values[DotInt8::kGroup];
 };
 
-// Returns the end of the spills, which need room for one of each word.
+// Moves a row's spills to `spills`, which needs room for one for each word. Returns their end.
 inline Spill* take_spills(int8_t* row, int32_t words, Spill* spills) {
   using Pairs = int16_t __attribute__((vector_size(16)));
   using FourWords = int32_t __attribute__((vector_size(16)));

@@ -1,42 +1,42 @@
-// Tensor parallelism within a host. shared/ops/movement.py says what each kernel does.
+// Tensor parallelism within a host. shared/ops/collectives.py says what each kernel does.
 #include <numeric>
 
-#include "mail.h"
+#include "mailbox.h"
 
 namespace baton {
 namespace {
 
-void gather_columns(Step& step, Team team, Tensor x, Tensor out) {
-  Mail mail(team);
-  for (int64_t member = 0; member < team.size(); ++member) {
-    Share columns(out.width, member, team.size());
+void gather_columns(Step& step, RankGroup group, Tensor x, Tensor out) {
+  Mailbox mailbox(group);
+  for (int64_t member = 0; member < group.size(); ++member) {
+    Shard columns(out.width, member, group.size());
     for (int64_t row = 0; row < step.rows; ++row) {
-      mail.send(member, x.at(row), x.width);
-      mail.receive(member, out.at(row) + columns.first, columns.count);
+      mailbox.send(member, x.at(row), x.width);
+      mailbox.receive(member, out.at(row) + columns.first, columns.count);
     }
   }
-  mail.deliver();
+  mailbox.deliver();
 }
 BATON_KERNEL(gather_columns);
 
 // A replica's ranks are consecutive, from `first_rank`.
-void own_rows(Step& step, int64_t first_rank, int64_t rank, Tensor x, Tensor out) {
-  int64_t first = std::reduce(step.shares + first_rank, step.shares + rank);
-  step.rows = step.shares[rank];
+void shard_rows(Step& step, int64_t first_rank, int64_t rank, Tensor x, Tensor out) {
+  int64_t first = std::reduce(step.rank_rows + first_rank, step.rank_rows + rank);
+  step.rows = step.rank_rows[rank];
   for (int64_t row = 0; row < step.rows; ++row)
     std::copy_n(x.at(first + row), x.width, out.at(row));
 }
-BATON_KERNEL(own_rows);
+BATON_KERNEL(shard_rows);
 
-void gather_rows(Step& step, Team team, int64_t first_rank, Tensor x, Tensor out) {
-  Mail mail(team);
+void gather_rows(Step& step, RankGroup group, int64_t first_rank, Tensor x, Tensor out) {
+  Mailbox mailbox(group);
   int32_t rows = 0;
-  for (int64_t member = 0; member < team.size(); ++member) {
-    for (int64_t row = 0; row < step.rows; ++row) mail.send(member, x.at(row), x.width);
-    for (int64_t i = 0; i < step.shares[first_rank + member]; ++i)
-      mail.receive(member, out.at(rows++), x.width);
+  for (int64_t member = 0; member < group.size(); ++member) {
+    for (int64_t row = 0; row < step.rows; ++row) mailbox.send(member, x.at(row), x.width);
+    for (int64_t i = 0; i < step.rank_rows[first_rank + member]; ++i)
+      mailbox.receive(member, out.at(rows++), x.width);
   }
-  mail.deliver();
+  mailbox.deliver();
   step.rows = rows;
 }
 BATON_KERNEL(gather_rows);

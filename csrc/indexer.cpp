@@ -15,7 +15,8 @@ namespace {
 
 constexpr int kTaskKeys = 32 * kRowSpan;
 
-// Writes scores[row] up to the row's limit, unless the row will pick all of those anyway.
+// Writes scores[row] up to the row's limit. A row whose limit is at most `picks` is skipped,
+// because it will pick all its positions anyway.
 void index_scores(Step& step, Tensor q, Tensor weights, Tensor limits, int64_t first_sequence,
                   int64_t n, int64_t picks, Tensor cache, Tensor scores) {
   std::vector<std::pair<int64_t, int64_t>> tasks;  // a row, and a first key

@@ -1,4 +1,4 @@
-// Rows of activations in the form that a Dot takes.
+// Converts rows of activations to the input type of a Dot (dot.h).
 #pragma once
 
 #include <span>
@@ -11,12 +11,12 @@ namespace baton {
 
 struct InputRow {
   const void* values;
-  const GroupScale* groups;  // in int8
+  const GroupScale* groups;  // only in int8
   std::span<const Spill> spills;
 };
 
-// One for each part of each row of x, but filled only for the `used` rows. They are valid until
-// this thread's next call.
+// Returns an InputRow for each part of each row of x, filled only for the `used` rows. They are
+// valid until this thread's next call.
 template <class Dot>
 const InputRow* input_rows(const Tensor& x, const std::vector<bool>& used, int64_t group,
                            bool rotated) {

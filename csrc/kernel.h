@@ -1,4 +1,5 @@
-// What a kernel is given, and how it gets a name. shared/ops/native/library.py mirrors the structs.
+// The arguments of a kernel, and the registry in which Python finds kernels by name.
+// shared/ops/native/library.py mirrors the structs.
 #pragma once
 
 #include <cstdint>
@@ -16,8 +17,8 @@ namespace baton {
 
 enum class Type : int32_t { kFloat32, kBf16, kInt8, kUint8, kInt32, kFloat64 };
 
-// [rows, parts, width], contiguous in its last dimension. A row's parts are its heads, or its
-// chosen experts. An absent tensor has no data.
+// A view of [rows, parts, width], contiguous in its last dimension. A row's parts are its heads, or
+// its chosen experts. An optional tensor that is absent has null data.
 struct Tensor {
   void* data;
   int64_t rows, parts, width;
@@ -32,6 +33,7 @@ struct Tensor {
   }
 };
 
+// One argument from Python: a tensor or a number.
 struct Argument {
   Tensor tensor;
   double number;
@@ -41,15 +43,15 @@ struct Argument {
 // batch, and kernels work on the first `rows` rows.
 struct Step {
   int32_t rows, sequences, outputs, block_size, exchange;
-  const int32_t* tokens;         // [rows]
-  const int32_t* positions;      // [rows]
-  const int32_t* slots;          // [rows], where each row's keys go in the cache
-  const int32_t* row_starts;     // [sequences + 1]
-  const int32_t* block_starts;   // [sequences], into `blocks`
-  const int32_t* blocks;         // the block tables, end to end
-  const int32_t* output_rows;    // [outputs]
-  const int32_t* shares;         // [ranks]: the rows that each rank takes to the experts
-  const int32_t* output_shares;  // the same, among the output rows
+  const int32_t* tokens;            // [rows]
+  const int32_t* positions;         // [rows]
+  const int32_t* slots;             // [rows], where each row's keys go in the cache
+  const int32_t* row_starts;        // [sequences + 1]
+  const int32_t* block_starts;      // [sequences], into `blocks`
+  const int32_t* blocks;            // the block tables, end to end
+  const int32_t* output_rows;       // [outputs]
+  const int32_t* rank_rows;         // [ranks]: the rows that each rank takes to the experts
+  const int32_t* rank_output_rows;  // the same, counting only output rows
 
   int64_t slot(int64_t sequence, int64_t position) const {
     int64_t block = blocks[block_starts[sequence] + position / block_size];
@@ -63,7 +65,7 @@ using Binder = std::function<Call(Arguments)>;
 
 void register_binder(const char* name, Binder binder);
 
-// Takes a kernel's next parameter off the front.
+// Removes the first of `arguments` and converts it to a kernel's parameter type.
 template <class T>
 T unpack(Arguments& arguments) {
   if (arguments.empty()) throw std::invalid_argument("too few arguments");
@@ -89,7 +91,8 @@ bool register_kernel(const char* name, void (*kernel)(Step&, Parameters...)) {
 
 #define BATON_KERNEL(name) const bool name##_registered = register_kernel(#name, name)
 
-// Memory aligned to a cache line that only grows, so that a steady state allocates nothing.
+// A scratch buffer, aligned to a cache line. It only grows, so that a steady state allocates
+// nothing.
 template <class T>
 class Scratch {
  public:

@@ -1,7 +1,8 @@
 // Caches of plain rows, [slots, width]: MLA's latent and the indexer's keys.
 //
 // All heads share such a key. So here the keys are dot.h's inputs, and one token's queries are laid
-// out as its weights, a head to a lane. Any slot can then be read at the same cost.
+// out as its weights, with one head in each lane. Any slot can then be read at the same cost, which
+// sparse attention needs.
 #pragma once
 
 #include <algorithm>
@@ -13,8 +14,8 @@ namespace baton {
 
 constexpr int kRowSpan = 128;  // keys handled at a time
 
-// Some heads of one token's queries, as [width / kGroup, heads, kGroup], with zero heads to fill
-// the last vector. Valid until this thread makes another.
+// Some heads of one token's queries, laid out as [width / kGroup, heads, kGroup], with zero heads
+// to fill the last vector. Valid until this thread makes another HeadLanes.
 template <class Dot>
 class HeadLanes {
   using Weight = typename Dot::Weight;

@@ -32,7 +32,7 @@ bool starts_with_page(const int32_t* slots, int64_t count) {
 }
 
 // Copies between slots and plain [slots, heads, 2 * head_dim] rows. It runs on the caller's thread
-// alone, because a hand-off must not wait for the step that has the pool.
+// alone, because a KV transfer must not wait for a step that is using the thread pool.
 void kv_copy(Step&, Tensor cache, Tensor slots, Tensor rows, bool into_cache) {
   with_cache_dot(cache, [&]<class Dot>(Dot) {
     for (int64_t i = 0; i < slots.width;) {

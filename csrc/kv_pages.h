@@ -13,7 +13,7 @@ namespace baton {
 
 constexpr int kPageSlots = 16;
 
-// One head's share of one page.
+// One head's keys and values in one page.
 template <class Dot>
 struct Page {
   using Value = typename Dot::Weight;
@@ -50,7 +50,8 @@ struct Page {
     return dim_of(cache) % (kLanes * kGroup) == 0;
   }
 
-  // All the page's slots at once, whose rows are `stride` apart. It needs whole vectors.
+  // Writes all the page's slots at once, from rows that are `stride` apart. This and read_all need
+  // is_whole_vectors().
   void write_all(const Value* rows, int64_t stride) const {
     for (int64_t slot = 0; slot < kPageSlots; slot += kLanes)
       for (int64_t d = 0; d < dim; d += kLanes * kGroup)
@@ -91,7 +92,8 @@ struct Page {
     for (int i = 0; i < kLanes; ++i) store(to + i * to_stride, square[i]);
   }
 
-  // Calls f(part of a slot's row, that of the last slot in its group, their words in the page).
+  // For each vector of values, calls f(its address in the row of a word's first slot, its address
+  // in the row of the word's last slot, the address of their words in the page).
   template <class Row, class F>
   void each_value_vector(Row* rows, int64_t stride, F f) const {
     for (int64_t slot = 0, end = dim; slot < kPageSlots; slot += kGroup) {

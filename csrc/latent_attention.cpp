@@ -1,5 +1,5 @@
-// Multi-head latent attention in its absorbed form, dense or over selected keys (key_rows.h). A
-// key's first values are also its value.
+// Multi-head latent attention in its absorbed form, dense or over selected keys (key_rows.h). The
+// leading dimensions of a key also serve as its value.
 //
 // Order of summation: a score over the key's width, and an output over the token's keys in order of
 // position, with a correction every kRowSpan keys. No token shares a sum with another.
@@ -11,7 +11,8 @@ namespace {
 
 constexpr int kTaskHeads = 64;
 
-// Up to kTaskHeads heads of one token. Everything is [.., heads], so the softmax runs lane by lane.
+// Attention for up to kTaskHeads heads of one token. Heads are the last dimension of every array,
+// so the softmax runs lane by lane.
 template <class Dot>
 class LatentHeads {
   using Input = typename Dot::Input;
@@ -43,7 +44,7 @@ class LatentHeads {
   }
 
  private:
-  // Scores to unnormalised weights, laid out as [keys / kGroup, heads, kGroup].
+  // Turns scores into unnormalised weights, laid out as [keys / kGroup, heads, kGroup].
   void weigh(int64_t count, int64_t head) {
     Floats previous = load(largest_ + head), largest = previous;
     for (int64_t key = 0; key < count; ++key) largest = max(largest, load(scores_[key] + head));
@@ -68,7 +69,8 @@ class LatentHeads {
     store(correction_ + head, correction);
   }
 
-  // [keys / kGroup, width, kGroup]. A last odd key is repeated, with a weight of zero.
+  // Copies the values into [keys / kGroup, width, kGroup]. A last odd key is repeated, with a
+  // weight of zero.
   void group_values(const KeySpan<Dot>& keys) {
     for (int64_t key = 0, width = width_; key < keys.count; key += kGroup) {
       const Input *even = keys.rows[key], *odd = keys.rows[std::min(key + 1, keys.count - 1)];
@@ -121,10 +123,10 @@ class LatentHeads {
 void latent_attention(Step& step, Tensor q, Tensor cache, Tensor selection, float scale,
                       Tensor out) {
   int64_t run = round_up(task_size(step.rows * q.parts, kTaskHeads), kLanes);
-  int64_t tasks_a_row = ceil_div(q.parts, run);
+  int64_t tasks_per_row = ceil_div(q.parts, run);
   with_cache_dot(cache, [&]<class Dot>(Dot) {
-    parallel_for(step.rows * tasks_a_row, [&](int64_t task) {
-      int64_t row = task / tasks_a_row, first_head = task % tasks_a_row * run;
+    parallel_for(step.rows * tasks_per_row, [&](int64_t task) {
+      int64_t row = task / tasks_per_row, first_head = task % tasks_per_row * run;
       int64_t heads = std::min(run, q.parts - first_head);
       const int32_t* starts = step.row_starts;
       int64_t sequence = std::upper_bound(starts, starts + step.sequences, row) - starts - 1;

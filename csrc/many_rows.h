@@ -1,4 +1,4 @@
-// Several rows of input times one tile (tile.h), in register blocks.
+// Multiplies several rows of input by one tile (tile.h), in register blocks.
 #pragma once
 
 #include "tile.h"
@@ -21,9 +21,10 @@ class ManyRows {
     sums_ = scratch.reserve(kBlockRows * tile_.groups);
     next.prefetch_scales();
 
-    // One block of rows is bound by memory. It takes the tile in stretches that stay in L1 for all
-    // its passes, and prefetches just ahead of itself. Several blocks fetch an equal share each of
-    // the next tile, so that memory and arithmetic overlap.
+    // A single block of rows is bound by memory. It takes the tile in stretches that stay in L1 for
+    // all its passes, and prefetches just ahead of itself. With several blocks, each prefetches an
+    // equal share of the next tile, so that memory and arithmetic overlap. They take the tile
+    // whole, because keeping a stretch in L1 for all of them is no faster.
     int64_t row_blocks = ceil_div(rows.size(), kBlockRows), words = tile_.words();
     bool one_pass = block_vectors(rows.size()) >= tile_.vectors;
     int64_t stretch = row_blocks > 1 || one_pass ? words : kStretchWords;
@@ -46,8 +47,8 @@ class ManyRows {
   }
 
  private:
-  // One register block, for the outputs from vector `v0` on and the words from `begin` up to `end`.
-  // Inlined, it would lack registers.
+  // Computes one register block, for the outputs from vector `v0` on and the words from `begin` up
+  // to `end`. It is not inlined, because it would then run out of registers.
   template <int Rows, int Vectors>
   BATON_NOINLINE void pass(const InputRow* rows, int64_t v0, int64_t begin, int64_t end) {
     constexpr int kLines = ceil_div(Vectors, kLineVectors);
@@ -77,7 +78,7 @@ class ManyRows {
   const Tile tile_;
   GroupSums<Dot>* sums_ = nullptr;  // [rows of a block, groups]
   const char* ahead_ = nullptr;     // what to prefetch next
-  int64_t pace_ = 0;                // bytes to go on by for each line of weights that is read
+  int64_t pace_ = 0;                // bytes that `ahead_` advances per line of weights read
 };
 
 }  // namespace baton

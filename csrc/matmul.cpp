@@ -1,4 +1,4 @@
-// Rows times a stack of packed matrices: a linear layer, or one GEMM for each expert.
+// Multiplies rows by a stack of packed matrices: a linear layer, or one GEMM for each expert.
 //
 // Layout: weights are [matrices, tiles, a tile], and so are their scales and bias. tile.h has a
 // tile's layout and its order of summation. A gated tile holds 32 gate outputs, then their 32 up
@@ -39,12 +39,13 @@ class Matmul : Operands {
     int32_t row, part;
   };
 
-  // Consecutive products that use the same matrix.
+  // A slab is a run of products that use the same matrix.
   struct Slab {
     int64_t matrix, first, count;
   };
 
-  // The unit of work: a slab times one tile, or if it is a lone row, times every `stride`th tile.
+  // One task: a slab times one tile. A slab of a single row takes every `stride`th tile instead, to
+  // read several streams at once (lone_row.h).
   struct Piece {
     const Slab* slab;
     int64_t tile, stride;
@@ -68,6 +69,7 @@ class Matmul : Operands {
  private:
   int64_t source_of(int64_t row) const { return sources ? *sources.at<int32_t>(row) : row; }
 
+  // Groups the products by their matrix with a counting sort, and cuts the groups into slabs.
   void sort_by_matrix() {
     std::vector<int64_t> starts(weights.rows + 1);
     each_product([&](int32_t, int32_t, int32_t matrix) { ++starts[matrix + 1]; });
@@ -132,6 +134,7 @@ class Matmul : Operands {
             group / Dot::kGroup};
   }
 
+  // Stores one tile's results, after the gate, or else after the scale and the residual.
   void finish(Place place, const TileSums& sums, int64_t tile) const {
     int64_t outputs = gated ? kTile / 2 : kTile, first = tile * outputs;
     int64_t vectors = ceil_div(std::min(outputs, out.width - first), kLanes);

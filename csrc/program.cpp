@@ -1,4 +1,5 @@
-// The C interface. A program is a list of kernel calls, recorded once and run for every step.
+// The C interface, which shared/ops/native/library.py calls. A program is a list of kernel calls,
+// recorded once and run for every step. A function that can fail returns null or an error message.
 #include <map>
 #include <string>
 
@@ -17,7 +18,7 @@ std::map<std::string, Binder>& binders() {
   return by_name;
 }
 
-// Null on success, or the message of what `work` threw.
+// Runs `work`. Returns null on success, or else the message of the exception that it threw.
 template <class Work>
 const char* error_of(Work work) {
   thread_local std::string message;
@@ -43,23 +44,32 @@ BATON_EXPORT const char* baton_program_add(Program* program, const char* kernel,
   return error_of([&] { program->push_back(binders().at(kernel)({arguments, count})); });
 }
 
-BATON_EXPORT const char* baton_program_run(const Program* program, Step* step) {
+BATON_EXPORT const char* baton_program_run(ThreadPool* pool, const Program* program, Step* step) {
+  PoolScope scope(*pool);
   return error_of([&] {
     for (const Call& call : *program) call(*step);
   });
 }
 
-BATON_EXPORT const char* baton_call(const char* kernel, const Argument* arguments, size_t count,
-                                    Step* step) {
+// Runs one kernel without recording it.
+BATON_EXPORT const char* baton_call(ThreadPool* pool, const char* kernel, const Argument* arguments,
+                                    size_t count, Step* step) {
+  PoolScope scope(*pool);
   return error_of([&] { binders().at(kernel)({arguments, count})(*step); });
 }
 
-BATON_EXPORT const char* baton_set_threads(int threads, const std::atomic<int32_t>* claims,
-                                           size_t count, size_t place) {
-  return error_of([&] { set_threads(threads, {{claims, count}, place}); });
+BATON_EXPORT ThreadPool* baton_pool_new() { return new ThreadPool; }
+
+BATON_EXPORT void baton_pool_free(ThreadPool* pool) { delete pool; }
+
+BATON_EXPORT const char* baton_pool_resize(ThreadPool* pool, int threads,
+                                           const std::atomic<int32_t>* claims, size_t count,
+                                           size_t index) {
+  return error_of([&] { pool->resize(threads, {{claims, count}, index}); });
 }
 
-// Ask the portable build: the others may not even load on this processor.
+// Whether this processor runs an instruction set. Call it in the portable build, because the others
+// may not even load.
 BATON_EXPORT bool baton_cpu_runs([[maybe_unused]] const char* instruction_set) {
 #if defined(__x86_64__)
   bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");

@@ -18,7 +18,8 @@ Floats butterflies_within(Floats v) {
   }
 }
 
-// Unnormalised: the result is sqrt(rotation) times too large.
+// A Hadamard transform of each `rotation` values. It is unnormalised: the result is sqrt(rotation)
+// times too large.
 void hadamard(const float* row, int64_t width, int64_t rotation, float* out) {
   for (int64_t i = 0; i < width; i += kLanes) store(out + i, butterflies_within(load(row + i)));
   for (int64_t distance = kLanes; distance < rotation; distance *= 2) {

@@ -1,5 +1,5 @@
-// Rows to int8. Weights and activations take the same path, which uses only additions and single
-// roundings, so every instruction set gives the same bytes.
+// Quantises rows to int8. Weights and activations take the same path, which uses only additions and
+// single roundings, so every instruction set gives the same bytes.
 #pragma once
 
 #include <cstdint>

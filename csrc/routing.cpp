@@ -8,7 +8,8 @@
 namespace baton {
 namespace {
 
-// Sets the merit of every expert outside the `kept` best groups to -inf.
+// Sets the merit of every expert outside the `kept` best groups to -inf. A merit is what experts
+// are ranked by: the score plus the bias, or the logit if there is no bias.
 void keep_best_groups(float* merits, int64_t experts, int64_t groups, int64_t kept,
                       int64_t ranked_by) {
   thread_local std::vector<Ranked> best;

@@ -90,7 +90,7 @@ BATON_KERNEL(rotate);
 // Keeps the step's output rows. Every later kernel of the program sees only those.
 void keep_outputs(Step& step, Tensor x, Tensor out) {
   step.rows = step.outputs;
-  step.shares = step.output_shares;
+  step.rank_rows = step.rank_output_rows;
   parallel_rows(step.rows, x.width, [&](int64_t row) {
     std::copy_n(x.at(step.output_rows[row]), x.width, out.at(row));
   });

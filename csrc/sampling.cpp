@@ -1,7 +1,7 @@
-// From logits to a token and to log-probabilities. The caller supplies the random number.
+// Samples tokens and computes log-probabilities. The caller supplies the random number.
 //
-// A draw walks the candidates until their weights add up to its share of the total: in order of
-// rank when top-k, top-p or min-p cuts the vocabulary, and in order of token id otherwise.
+// A draw walks the candidates until their weights add up to `uniform` times the total. It walks in
+// order of rank when top-k, top-p or min-p cuts the vocabulary, and in order of token id otherwise.
 #include <cmath>
 
 #include "kernel.h"
@@ -65,12 +65,12 @@ int32_t draw_from_all(const Weights& weights, int64_t count, double uniform) {
 // a walk ends.
 class Ranking {
  public:
-  // Of the tokens that weigh at least `lightest`.
+  // Ranks the tokens that weigh at least `lightest`.
   Ranking(const float* logits, const Weights& weights, int64_t count, float lightest)
       : logits_(logits), weights_(weights), count_(count) {
     thread_local Scratch<int32_t> scratch;
     int32_t* bands = bands_ = scratch.reserve(round_up(count, kLanes));
-    const float *of = weights.of, largest = weights.largest, factor = weights.factor * kBandsANat;
+    const float *of = weights.of, largest = weights.largest, factor = weights.factor * kBandsPerNat;
     for (int64_t i = 0; i < count; i += kLanes) {
       Ints counts = load(of + i) >= lightest;
       Floats height = (load_first(logits + i, count - i, -kInfinity) - largest) * factor;
@@ -81,7 +81,8 @@ class Ranking {
     }
   }
 
-  // The token at which the weights first exceed `mass`, or reach it, and their sum with its own.
+  // Returns the first token at which the running sum of weights exceeds `mass`, or reaches it if
+  // `reaching_suffices`, and that sum with the token included.
   std::pair<int32_t, double> walk(double mass, bool reaching_suffices) const {
     auto is_enough = [&](double sum) { return reaching_suffices ? sum >= mass : sum > mass; };
     int32_t band = 0;
@@ -105,7 +106,7 @@ class Ranking {
   }
 
  private:
-  static constexpr int kBandsANat = 32, kBands = 32 * kBandsANat;
+  static constexpr int kBandsPerNat = 32, kBands = 32 * kBandsPerNat;
 
   const float* logits_;
   const Weights& weights_;

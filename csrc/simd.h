@@ -78,7 +78,7 @@ BATON_INLINE inline Floats mul_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// Against a constant, GCC would compare and blend.
+// This uses intrinsics because, against a constant, GCC would compare and blend.
 BATON_INLINE inline Floats max(Floats a, Floats b) {
 #if defined(__AVX512F__)
   return _mm512_max_ps(a, b);
@@ -100,10 +100,11 @@ BATON_INLINE inline V swap_lanes(V v) {
 #else
     return __builtin_shuffle(v, Ints{(Lane ^ Distance)...});
 #endif
-  }(std::make_integer_sequence<int, kLanes>{});
+  }
+  (std::make_integer_sequence<int, kLanes>{});
 }
 
-// Of a square of kLanes vectors.
+// Transposes a square of kLanes vectors.
 template <int Distance = 1>
 BATON_INLINE inline void transpose(Ints* rows) {
   if constexpr (Distance < kLanes) {
@@ -118,7 +119,7 @@ BATON_INLINE inline void transpose(Ints* rows) {
   }
 }
 
-// Two rows of bf16 as one of words: (even[i], odd[i]).
+// Interleaves two vectors of bf16 into one vector of words: (even[i], odd[i]).
 inline Words paired(Halves even, Halves odd) {
   return __builtin_convertvector(even, Words) | __builtin_convertvector(odd, Words) << 16;
 }
@@ -146,12 +147,14 @@ inline float max_lanes(Floats v) {
   return fold_lanes(v, [](Floats a, Floats b) { return max(a, b); });
 }
 
-// Adding it leaves the nearest integer, ties to even, in the low bits. For magnitudes below 2^22.
+// Adding this to a float of magnitude below 2^22 leaves the nearest integer, ties to even, in the
+// low bits.
 constexpr float kRounder = 0x1.8p23f;
 
 BATON_INLINE inline Floats round(Floats v) { return (v + kRounder) - kRounder; }
 
-// For x up to 87, within a few units in the last place. Exactly 1 at 0, and exactly 0 below -87.
+// e^x for x up to 87, within a few units in the last place. Exactly 1 at 0, and exactly 0 below
+// -87.
 BATON_INLINE inline Floats exp(Floats x) {
   Floats clamped = max(x, splat(-87.f));
   Floats shifted = clamped * 1.44269504f + kRounder, n = shifted - kRounder;
@@ -166,7 +169,7 @@ BATON_INLINE inline Floats exp(Floats x) {
 
 BATON_INLINE inline Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-max(x, splat(-87.f)))); }
 
-// To the nearest bf16, ties to even, but still as fp32.
+// Rounds to the nearest bf16, ties to even, but keeps the type fp32.
 BATON_INLINE inline Floats round_to_bf16(Floats v) {
   Words bits = (Words)v;
   return (Floats)((bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000);
@@ -184,7 +187,8 @@ BATON_INLINE inline Floats from_bf16(Halves v) {
   return (Floats)(__builtin_convertvector(v, Words) << 16);
 }
 
-// For values that fit. With AVX2, GCC would move them one by one.
+// Narrows values that fit in int8. AVX2 has a path of its own, because GCC would move them one by
+// one.
 BATON_INLINE inline Bytes to_bytes(Ints v) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   __m128i shorts =

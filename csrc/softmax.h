@@ -15,7 +15,7 @@ constexpr int kSpan = 256;
 class RunningSoftmax {
  public:
   // Turns `padded` scores, of which the first `visible` count, into unnormalised weights. Returns
-  // the factor that brings earlier spans' weights to the same footing.
+  // the factor that rescales earlier spans' weights to the new maximum.
   template <class Dot>
   float add_span(float* scores, int64_t visible, int64_t padded, float scale,
                  typename Dot::Input* weights) {

@@ -1,11 +1,11 @@
-// A short wait that keeps the core.
+// A short busy wait.
 #pragma once
 
 #include <chrono>
 
 namespace baton {
 
-// False if `limit` passes first.
+// Spins until done() is true. Returns false if `limit` passes first.
 template <class Done>
 bool spin_until(std::chrono::microseconds limit, Done done) {
   auto deadline = std::chrono::steady_clock::now() + limit;

@@ -12,26 +12,33 @@
 namespace baton {
 namespace {
 
-// Long enough to bridge the gap between two kernels, short enough to leave an idle core alone.
+// How long a thread spins before it sleeps: long enough to bridge the gap between two kernels, and
+// short enough to leave an idle core alone.
 constexpr auto kSpin = std::chrono::microseconds(100);
 
+thread_local ThreadPool* current_pool = nullptr;
+
+}  // namespace
+
+// A pool's running threads: the caller, which is thread 0, and its helpers.
+//
 // Each thread owns a range of the items and then helps with the others' ranges. The caller waits
 // only for helpers that have joined in, so one that has no core at the moment delays nobody, and
 // helpers may come and go with the process's share of the cores.
-class ThreadPool {
+class ThreadPool::Workers {
  public:
-  ThreadPool(int threads, CoreShare share) : seats_(threads), share_(share) {
-    for (int id = 1; id < threads; ++id) helpers_.emplace_back([this, id] { help(id); });
+  Workers(int threads, CoreShare share) : states_(threads), share_(share) {
+    try {
+      for (int id = 1; id < threads; ++id) helpers_.emplace_back([this, id] { help(id); });
+    } catch (...) {
+      stop();  // Destroying a thread that has not been joined would end the process.
+      throw;
+    }
   }
 
-  ~ThreadPool() {
-    stopping_ = true;
-    invited_ = 1;
-    invite(seats_.size());
-    for (std::thread& helper : helpers_) helper.join();
-  }
+  ~Workers() { stop(); }
 
-  int allowed() const { return share_.of(seats_.size()); }
+  int allowed() const { return share_.of(states_.size()); }
 
   void run(int64_t count, Task task, const void* context) {
     task_ = task;
@@ -39,11 +46,11 @@ class ThreadPool {
     count_ = count;
     owners_ = threads();
     for (int id = 0; id < owners_; ++id) {
-      seats_[id].next.store(count * id / owners_, std::memory_order_relaxed);
-      seats_[id].end = count * (id + 1) / owners_;
+      states_[id].next.store(count * id / owners_, std::memory_order_relaxed);
+      states_[id].end = count * (id + 1) / owners_;
     }
     open_ = true;
-    invited_ = 1;
+    awake_ = 1;
     work(0);
     open_ = false;
     while (!spin_until(kSpin, [&] { return joined_ == 0; })) std::this_thread::yield();
@@ -51,32 +58,42 @@ class ThreadPool {
   }
 
  private:
-  struct Seat {
+  // A thread's range of items, and the counter that it sleeps on.
+  struct ThreadState {
     alignas(kCacheLine) std::atomic<int64_t> next;
     int64_t end;
-    alignas(kCacheLine) std::atomic<uint32_t> invitations = 0;
+    alignas(kCacheLine) std::atomic<uint32_t> wakeups = 0;
   };
+
+  void stop() {
+    stopping_ = true;
+    awake_ = 1;
+    wake(states_.size());
+    for (std::thread& helper : helpers_) helper.join();
+  }
 
   int threads() const { return std::min<int64_t>(allowed(), count_); }
 
-  void invite(int threads) {
-    for (int id = invited_; id < threads; ++id) {
-      ++seats_[id].invitations;
-      seats_[id].invitations.notify_one();
+  void wake(int threads) {
+    for (int id = awake_; id < threads; ++id) {
+      ++states_[id].wakeups;
+      states_[id].wakeups.notify_one();
     }
-    invited_ = threads;
+    awake_ = threads;
   }
 
-  // Whether thread `id` takes another item. The caller's always does, and calls in the others.
-  bool goes_on(int id) {
-    if (id == 0) invite(threads());
+  // Whether thread `id` may take another item. Thread 0 always may, and it also wakes any helpers
+  // that the process's share of the cores now allows.
+  bool may_continue(int id) {
+    if (id == 0) wake(threads());
     return id == 0 || id < allowed();
   }
 
   void work(int id) try {
     for (int i = 0; i < owners_; ++i) {
-      Seat& seat = seats_[(id + i) % owners_];
-      for (int64_t item; goes_on(id) && (item = seat.next++) < seat.end;) task_(context_, item);
+      ThreadState& state = states_[(id + i) % owners_];
+      for (int64_t item; may_continue(id) && (item = state.next++) < state.end;)
+        task_(context_, item);
     }
   } catch (...) {
     std::lock_guard lock(failure_mutex_);
@@ -84,52 +101,63 @@ class ThreadPool {
   }
 
   void help(int id) {
-    std::atomic<uint32_t>& invitations = seats_[id].invitations;
+    std::atomic<uint32_t>& wakeups = states_[id].wakeups;
     for (uint32_t seen = 0; !stopping_;) {
-      spin_until(kSpin, [&] { return invitations != seen || id >= allowed(); });
-      invitations.wait(seen);
-      seen = invitations;
+      spin_until(kSpin, [&] { return wakeups != seen || id >= allowed(); });
+      wakeups.wait(seen);
+      seen = wakeups;
       ++joined_;
       if (open_) work(id);
       --joined_;
     }
   }
 
-  std::vector<Seat> seats_;
+  std::vector<ThreadState> states_;
   CoreShare share_;
   std::vector<std::thread> helpers_;
   Task task_ = nullptr;
   const void* context_ = nullptr;
   int64_t count_ = 0;
-  int owners_ = 0, invited_ = 0;
+  int owners_ = 0, awake_ = 0;
   std::atomic<bool> open_ = false, stopping_ = false;
   alignas(kCacheLine) std::atomic<int> joined_ = 0;
   std::mutex failure_mutex_;
   std::exception_ptr failure_;
 };
 
-std::mutex pool_mutex;
-ThreadPool* pool = nullptr;  // Left alive at exit, when a step may still be running.
+ThreadPool::ThreadPool() = default;
+ThreadPool::~ThreadPool() = default;
 
-}  // namespace
-
-void set_threads(int threads, CoreShare share) {
-  std::lock_guard lock(pool_mutex);
-  delete std::exchange(pool, nullptr);
-  if (threads > 1) pool = new ThreadPool(threads, share);
+void ThreadPool::resize(int threads, CoreShare share) {
+  std::lock_guard lock(mutex_);
+  workers_.reset();
+  threads_ = std::max(1, threads);
+  share_ = share;
 }
 
+int ThreadPool::allowed() {
+  std::lock_guard lock(mutex_);
+  return share_.of(threads_);
+}
+
+void ThreadPool::run(int64_t count, Task task, const void* context) {
+  if (count > 1) {
+    std::lock_guard lock(mutex_);
+    if (!workers_ && threads_ > 1) workers_ = std::make_unique<Workers>(threads_, share_);
+    if (workers_) return workers_->run(count, task, context);
+  }
+  for (int64_t item = 0; item < count; ++item) task(context, item);
+}
+
+PoolScope::PoolScope(ThreadPool& pool) : previous_(std::exchange(current_pool, &pool)) {}
+PoolScope::~PoolScope() { current_pool = previous_; }
+
 int64_t task_size(int64_t items, int64_t most) {
-  std::lock_guard lock(pool_mutex);
-  return std::clamp<int64_t>(items / (pool ? pool->allowed() : 1), 1, most);
+  return std::clamp<int64_t>(items / current_pool->allowed(), 1, most);
 }
 
 void run_tasks(int64_t count, Task task, const void* context) {
-  if (count > 1) {
-    std::lock_guard lock(pool_mutex);
-    if (pool) return pool->run(count, task, context);
-  }
-  for (int64_t item = 0; item < count; ++item) task(context, item);
+  current_pool->run(count, task, context);
 }
 
 }  // namespace baton

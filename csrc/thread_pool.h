@@ -1,21 +1,57 @@
-// One persistent pool. Threads split a kernel's outputs, never a sum, so their number and their
+// The kernels' threads. They split a kernel's outputs, never a sum, so their number and their
 // timing cannot change a result.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
+#include <mutex>
 
 #include "core_share.h"
 #include "simd.h"
 
 namespace baton {
 
-void set_threads(int threads, CoreShare share);
+using Task = void (*)(const void* context, int64_t item);
 
-// How many of `items` to put in one task: `most`, unless threads would then go without.
+// The threads of one back end. They start with the first parallel work, so an unused pool has none.
+class ThreadPool {
+ public:
+  ThreadPool();
+  ~ThreadPool();
+
+  // Sets the number of threads, the caller's included, and stops those that are running.
+  void resize(int threads, CoreShare share);
+
+  // How many threads may compute just now.
+  int allowed();
+
+  // Calls task(context, item) for each item below `count`, and returns when all are done.
+  void run(int64_t count, Task task, const void* context);
+
+ private:
+  class Workers;
+
+  std::mutex mutex_;
+  int threads_ = 1;
+  CoreShare share_;
+  std::unique_ptr<Workers> workers_;
+};
+
+// While a PoolScope lives, the functions below use its pool when this thread calls them.
+class PoolScope {
+ public:
+  explicit PoolScope(ThreadPool& pool);
+  ~PoolScope();
+
+ private:
+  ThreadPool* previous_;
+};
+
+// Returns how many of `items` to put in one task: `most`, or fewer if some threads would otherwise
+// have no task.
 int64_t task_size(int64_t items, int64_t most);
 
-using Task = void (*)(const void* context, int64_t item);
 void run_tasks(int64_t count, Task task, const void* context);
 
 // Calls work(0) ... work(count - 1). A thread takes consecutive items while it has any of its own,
@@ -26,7 +62,8 @@ void parallel_for(int64_t count, const Work& work) {
   run_tasks(count, task, &work);
 }
 
-// For light work on rows of `width` values: hands them out in runs worth waking a thread for.
+// Calls work(row) for light work on rows of `width` values. A task is a run of rows long enough to
+// be worth waking a thread for.
 template <class Work>
 void parallel_rows(int64_t rows, int64_t width, const Work& work) {
   int64_t run = ceil_div(8192, width);

@@ -1,4 +1,5 @@
-// A tile of a packed matrix, and the step from a row's sums over it to the row's results.
+// A tile is 64 outputs of a packed matrix. This file also turns a row's sums over a tile into the
+// row's results.
 //
 // Layout: a tile is [words, 64 outputs, kGroup], one contiguous stream (dot.h says what a word is).
 // In int8 it has a scale for each group (quantize.h) and output, [groups, 64], and may have a bias.
@@ -39,14 +40,17 @@ using TileSums = Floats[kTileVectors];
 template <class Dot>
 using GroupSums = typename Dot::Sum[kTileVectors];
 
-// What a sum starts from: in int8, less the excess that the weights' offset will add.
+// Returns a sum's initial value: zero, or in int8 minus the excess that the weights' offset of 128
+// will add.
 template <class Dot>
 BATON_INLINE inline typename Dot::Sum first_sum(const InputRow& row, int64_t group) {
   if constexpr (std::is_same_v<Dot, DotInt8>) return Ints{} - 128 * row.groups[group].sum;
   return typename Dot::Sum{};
 }
 
-// Calls take(the row's results), given its sums for each group.
+// Adds up a row's sums for each group and calls take(the row's results). In int8 each group takes
+// its own spills (dot_int8.h) as it goes, which is faster than a separate pass over the whole
+// row's.
 template <class Take>
 BATON_INLINE inline void add_groups(const Tile&, const InputRow&, const TileSums* sums, Take take) {
   take(*sums);

@@ -1,4 +1,5 @@
-// Selection of the largest scores. A tie goes to the lowest index, here and so everywhere.
+// Selects the largest scores. A tie goes to the lowest index, here and in every kernel that uses
+// this.
 #pragma once
 
 #include <algorithm>

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from baton.shared.parallel.layout import Layout
+from baton.shared.parallel.layout import ParallelLayout
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Balancing:
 
 @dataclass(frozen=True)
 class ParallelOptions:
-    layout: Layout
+    layout: ParallelLayout
     exchange: str | None = None  # None lets each step choose
     balancing: Balancing | None = None
     launcher: str = "mp"

@@ -19,6 +19,7 @@ from baton.shared.engine.step_thread import StepThread
 from baton.shared.kv.pool import BlockHashes, BlockPool, BlockTable
 from baton.shared.kv.wire import Fingerprint
 from baton.shared.options import CacheOptions, StepLimits
+from baton.shared.parallel.heartbeat import RankLostError
 from baton.shared.protocol.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -33,9 +34,9 @@ class Engine:
     def __init__(
         self, executor: Executor, cache: CacheOptions, limits: StepLimits, metrics: Metrics
     ) -> None:
-        size, drafter = executor.size, executor.own.runner.drafter
+        size, drafter = executor.size, executor.driver.runner.drafter
         self.executor = executor
-        self.model = model = executor.own.model
+        self.model = model = executor.driver.model
         self.metrics = metrics
         self.max_model_len = size.max_model_len
         self.kv = KVAccess(executor, self.release)
@@ -51,7 +52,7 @@ class Engine:
         spare_slots = drafter.depth if drafter and mtp else 0
         self.schedulers = [Scheduler(pool, limits, metrics, spare_slots) for pool in pools]
         self._changed = asyncio.Event()
-        self._thread = StepThread()
+        self._thread = StepThread(model.backend.torch_threads)
         self._describe(cache)
 
     def _describe(self, cache: CacheOptions) -> None:
@@ -74,7 +75,7 @@ class Engine:
             *(
                 size.num_blocks,
                 size.block_size,
-                size.slots * self.executor.own.store.token_bytes / 1e9,
+                size.slots * self.executor.driver.store.token_bytes / 1e9,
             ),
         )
 
@@ -95,10 +96,21 @@ class Engine:
         return max(each.pool.cached_tokens(hashes, len(prompt)) for each in self.schedulers)
 
     async def run(self) -> None:
+        """Runs steps until it is cancelled, or until a step fails or a rank is lost. Then it sets
+        `failure`, tells `on_failure` and raises the cause."""
+        try:
+            await self._run_steps()
+        except Exception as error:
+            self._fail(error)
+            raise
+
+    async def _run_steps(self) -> None:
         if followers := self.executor.followers:
-            asyncio.wrap_future(followers.lost).add_done_callback(self._fail)
+            asyncio.wrap_future(followers.lost).add_done_callback(lambda _: self._changed.set())
         while True:
             self._changed.clear()
+            if followers:
+                followers.heartbeat.check()
             began = time.monotonic()
             if not await self.step():
                 if self.cores:
@@ -140,13 +152,15 @@ class Engine:
         self._changed.set()
 
     def close(self) -> None:
-        """Waits for work that has begun, which needs the other ranks."""
+        """Waits for work that has begun, then ends the other ranks and frees every thread."""
         self._thread.close()
         self.kv.close()
+        self.executor.close()
 
-    def _fail(self, lost: "asyncio.Future[str]") -> None:
-        self.failure = ApiError(f"The worker has failed. {lost.result()}", status=503)
-        for tell in self.on_failure:
+    def _fail(self, error: Exception) -> None:
+        reason = str(error) if isinstance(error, RankLostError) else f"A step raised {error!r}."
+        self.failure = ApiError(f"The worker has failed. {reason}", status=503)
+        for tell in list(self.on_failure):
             tell(self.failure)
 
 

@@ -8,65 +8,85 @@ from numpy.typing import NDArray
 
 from baton.shared.engine.plan import SequenceResult, StepPlan
 from baton.shared.engine.rank import Rank
-from baton.shared.engine.step_messages import OrderWriter, Report
+from baton.shared.engine.step_messages import StepEncoder, StepReply
 from baton.shared.kv.sizing import PoolSize
-from baton.shared.moe.balancer import Balancer, Move, Switch
+from baton.shared.moe.balancer import Balancer, RebalanceAction, SwitchExperts
 from baton.shared.ops.interface import CacheSpec
 from baton.shared.options import Balancing
+from baton.shared.parallel.communicators import StoreServer
 from baton.shared.parallel.followers import Followers
 
 
 class Executor:
     def __init__(
         self,
-        own: Rank,
+        driver: Rank,
         size: PoolSize,
         caches: Sequence[CacheSpec],
         followers: Followers | None = None,
         balancing: Balancing | None = None,
+        store: StoreServer | None = None,
     ) -> None:
         """`caches` are those of the whole model."""
-        self.own = own
+        self.driver = driver
         self.size = size
         self.caches = caches
         self.followers = followers
-        self.layout = layout = own.model.rank_info.layout
-        experts = own.model.decoder.experts
-        self._loads_shape = len(experts), len(experts[0].directory.loads) if experts else 0
+        self.layout = layout = driver.model.rank_info.layout
+        experts = driver.model.decoder.experts
+        self._loads_shape = len(experts), len(experts[0].expert_map.loads) if experts else 0
         self.balancer = Balancer(layout, *self._loads_shape, balancing) if layout.ep > 1 else None
         self._reported_loads: list[bytes] = []
-        self._writers = [OrderWriter() for _ in range(layout.dp)]
+        self._encoders = [StepEncoder() for _ in range(layout.dp)]
         self._fetched = True
+        self._store = store
+        self._closed = False
+        if followers:
+            followers.lost.add_done_callback(lambda _: driver.abort())
 
     def expert_loads(self) -> NDArray[np.uint32]:
         """[layers, experts]: all choices so far, modulo 2^32."""
-        each = self._reported_loads or [self.own.loads()]
+        each = self._reported_loads or [self.driver.loads()]
         loads = np.frombuffer(b"".join(each), np.uint32).reshape(len(each), *self._loads_shape)
         total: NDArray[np.uint32] = loads.sum(0, dtype=np.uint32)
         return total
 
     def guard(self) -> contextlib.AbstractContextManager[None]:
-        return self.followers.lifeline.guard() if self.followers else contextlib.nullcontext()
+        return self.followers.heartbeat.guard() if self.followers else contextlib.nullcontext()
 
     def run(self, plans: Sequence[StepPlan]) -> tuple[list[list[SequenceResult]], int]:
         """One step, with a plan for each replica. It returns when every rank has finished: each
         replica's results, and how many layers' experts changed places."""
-        moves = self.balancer.moves(self._fetched) if self.balancer else []
+        if self._closed:
+            raise RuntimeError("the executor is closed")
+        actions = self.balancer.actions(self._fetched) if self.balancer else []
         with self.guard():
-            reports = self._step(plans, moves)
-        self._fetched = all(report.fetched for report in reports)
+            replies = self._step(plans, actions)
+        self._fetched = all(reply.fetched for reply in replies)
         if self.followers:
-            self._reported_loads = [report.loads for report in reports]
+            self._reported_loads = [reply.loads for reply in replies]
         if self.balancer:
             self.balancer.record(self.expert_loads())
-        results = [report.results for report in reports[:: self.layout.tp]]
-        return results, moves.count(Switch())
+        results = [reply.results for reply in replies[:: self.layout.tp]]
+        return results, actions.count(SwitchExperts())
 
-    def _step(self, plans: Sequence[StepPlan], moves: list[Move]) -> list[Report]:
+    def close(self) -> None:
+        """Ends the other ranks and frees this one's resources. No step may be running."""
+        self._closed = True
+        if self.followers:
+            self.followers.close()
+        self.driver.close()
+        if self._store:
+            self._store.close()
+
+    def _step(self, plans: Sequence[StepPlan], actions: list[RebalanceAction]) -> list[StepReply]:
         if not self.followers:
-            return [self.own.step(plans[0], moves)]
-        orders = [w.write(plan, moves) for w, plan in zip(self._writers, plans, strict=True)]
+            return [self.driver.step(plans[0], actions)]
+        requests = [
+            encoder.encode(plan, actions)
+            for encoder, plan in zip(self._encoders, plans, strict=True)
+        ]
         for rank, channel in self.followers.steps.items():
-            channel.send(orders[rank // self.layout.tp])
-        own = self.own.step(plans[0], moves)
-        return [own, *(channel.receive(Report) for channel in self.followers.steps.values())]
+            channel.send(requests[rank // self.layout.tp])
+        own = self.driver.step(plans[0], actions)
+        return [own, *(channel.receive(StepReply) for channel in self.followers.steps.values())]

@@ -8,38 +8,40 @@ from typing import TypeVar
 
 from baton.shared.engine.executor import Executor
 from baton.shared.kv.pool import BlockTable
-from baton.shared.kv.spread import SpreadStore
+from baton.shared.kv.sharded_store import ShardedStore
 from baton.shared.kv.store import cache_format, token_bytes
 from baton.shared.ops.batch import slots_of
+from baton.shared.torch_threads import limit_torch_threads
 
 T = TypeVar("T")
 
 
 class KVAccess:
     def __init__(self, executor: Executor, release: Callable[[BlockTable], None]) -> None:
-        self._store = store = executor.own.store
+        self._store = store = executor.driver.store
         self.token_bytes = token_bytes(executor.caches, store.dtype)
         self.format = cache_format(executor.caches, store.dtype)
         self._executor = executor
         self._release = release
-        self._thread = ThreadPoolExecutor(1, "kv")
+        threads = executor.driver.model.backend.torch_threads
+        self._thread = ThreadPoolExecutor(1, "kv", limit_torch_threads, (threads,))
         followers = executor.followers
-        self._spread = followers and SpreadStore(
+        self._sharded = followers and ShardedStore(
             store, executor.caches, executor.layout, followers.kv
         )
 
     async def read(self, table: BlockTable, start: int, end: int) -> memoryview:
         slots = slots_of(table.blocks, table.block_size, start, end)
-        if not self._spread:
+        if not self._sharded:
             return self._store.read(slots)
-        work = partial(self._spread.read, table.replica, slots)
+        work = partial(self._sharded.read, table.replica, slots)
         return await self._holding(table.share(start, end), work)
 
     async def write(self, table: BlockTable, start: int, end: int, data: memoryview) -> None:
         slots = slots_of(table.blocks, table.block_size, start, end)
-        if not self._spread:
+        if not self._sharded:
             return self._store.write(slots, data)
-        work = partial(self._spread.write, table.replica, slots, data)
+        work = partial(self._sharded.write, table.replica, slots, data)
         return await self._holding(table.share(start, end), work)
 
     async def _holding(self, blocks: BlockTable, work: Callable[[], T]) -> T:

@@ -6,38 +6,58 @@ import torch
 
 from baton.shared.engine.plan import StepPlan
 from baton.shared.engine.runner import RolePolicy, Runner
-from baton.shared.engine.step_messages import Report
+from baton.shared.engine.step_messages import StepReply
 from baton.shared.kv.store import KVStore
 from baton.shared.models.loader import Model
-from baton.shared.moe.balancer import Move
-from baton.shared.moe.mover import Mover
-from baton.shared.parallel.network import Network
+from baton.shared.moe.balancer import RebalanceAction
+from baton.shared.moe.mover import ExpertMover
+from baton.shared.parallel.communicators import Communicators
 
 
 class Rank:
     """A replica's ranks all get the same logits, so each samples and drafts for itself."""
 
     def __init__(
-        self, model: Model, slots: int, max_rows: int, policy: RolePolicy, network: Network
+        self,
+        model: Model,
+        slots: int,
+        max_rows: int,
+        policy: RolePolicy,
+        communicators: Communicators,
     ) -> None:
         experts = model.decoder.experts
         self.model = model
+        self._communicators = communicators
         self.store = KVStore(model.backend, model.decoder.caches, slots, model.precision.dtype)
-        self.runner = Runner(model, self.store, max_rows, policy, network)
-        self._mover = Mover(experts, network.background) if network.background else None
-        self._loads = [each.directory.loads for each in experts]
+        self.runner = Runner(model, self.store, max_rows, policy, communicators)
+        self._mover = None
+        if background := communicators.background:
+            self._mover = ExpertMover(experts, background, model.backend.torch_threads)
+        self._loads = [each.expert_map.loads for each in experts]
 
     def loads(self) -> bytes:
         """[layers, experts] in uint32: what this rank's rows have chosen."""
         return torch.stack(self._loads).cpu().numpy().tobytes() if self._loads else b""
 
-    def step(self, plan: StepPlan, moves: Sequence[Move]) -> Report:
-        for move in moves:
+    def step(self, plan: StepPlan, actions: Sequence[RebalanceAction]) -> StepReply:
+        for action in actions:
             assert self._mover is not None
-            self._mover.make(move)
+            self._mover.apply(action)
         results = self.runner.run(plan)
-        return Report(
-            results=results if self.model.rank_info.replica.place == 0 else [],
+        return StepReply(
+            results=results if self.model.rank_info.tp_group.index == 0 else [],
             loads=self.loads() if self.model.rank_info.layout.ranks > 1 else b"",
             fetched=self._mover is None or self._mover.fetched,
         )
+
+    def abort(self) -> None:
+        """Makes a step that waits for another rank raise. Any thread may call it."""
+        self.model.backend.abort_collectives(self._communicators)
+
+    def close(self) -> None:
+        """Frees the rank's threads and its links to the others. No step may run afterwards."""
+        self._communicators.abort_torch()
+        if self._mover:
+            self._mover.close()
+        self._communicators.close()
+        self.model.backend.close()

@@ -15,7 +15,7 @@ from baton.shared.kv.store import KVStore
 from baton.shared.models.loader import Model
 from baton.shared.ops.indexing import Indexers
 from baton.shared.ops.interface import Backend, Forward, Program
-from baton.shared.parallel.network import Network
+from baton.shared.parallel.communicators import Communicators
 from baton.shared.protocol.sampling import Sampled
 
 
@@ -49,13 +49,18 @@ class RolePolicy:
 
 class Runner:
     def __init__(
-        self, model: Model, store: KVStore, max_rows: int, policy: RolePolicy, network: Network
+        self,
+        model: Model,
+        store: KVStore,
+        max_rows: int,
+        policy: RolePolicy,
+        communicators: Communicators,
     ) -> None:
         backend, decoder = model.backend, model.decoder
-        lockstep = Lockstep(model.rank_info, backend, network)
+        lockstep = Lockstep(model.rank_info, backend, communicators)
 
         def prepare(forward: Forward) -> Program:
-            return backend.prepare(forward, store.caches, max_rows, network)
+            return backend.prepare(forward, store.caches, max_rows, communicators)
 
         def with_experts(forward: Forward) -> Program:
             return partial(lockstep.run, prepare(forward))

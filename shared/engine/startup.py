@@ -1,7 +1,9 @@
 """How a worker's ranks get ready: alone, as the leader, or as a follower."""
 
+import contextlib
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
@@ -10,18 +12,24 @@ import torch
 from baton.shared.engine.executor import Executor
 from baton.shared.engine.rank import Rank
 from baton.shared.engine.runner import RolePolicy
-from baton.shared.engine.step_messages import Order, OrderReader
+from baton.shared.engine.step_messages import StepDecoder, StepRequest
 from baton.shared.errors import SetupError
+from baton.shared.kv.sharded_store import serve_shard
 from baton.shared.kv.sizing import Footprint, PoolSize, size_pool
-from baton.shared.kv.spread import serve_share
 from baton.shared.kv.store import token_bytes
-from baton.shared.layers.rope import context_length
 from baton.shared.machine import total_memory, usable_cores
 from baton.shared.models.loader import Model, ModelPlan
+from baton.shared.models.rope import context_length
 from baton.shared.options import CacheOptions, ModelOptions, ParallelOptions, Speculation
+from baton.shared.parallel.communicators import (
+    SINGLE_RANK,
+    Communicators,
+    StoreServer,
+    Topology,
+    connect,
+)
 from baton.shared.parallel.followers import Followers, Leader
 from baton.shared.parallel.layout import RankInfo
-from baton.shared.parallel.network import ALONE, Wiring, connect, open_store
 
 log = logging.getLogger(__name__)
 
@@ -37,17 +45,22 @@ class RankOptions:
 
 
 @dataclass(frozen=True)
-class Brief:
+class RankConfig:
     options: RankOptions
-    wiring: Wiring
+    topology: Topology
     store: tuple[str, int] | None  # torch.distributed's, if it is needed
 
 
 def start_alone(
     plan: ModelPlan, cache: CacheOptions, max_rows: int, policy: RolePolicy
 ) -> Executor:
+    """Starts a worker of one rank."""
     size = size_pool(cache, footprint(plan))
-    return Executor(Rank(plan.load(), size.slots, max_rows, policy, ALONE), size, plan.whole.caches)
+    with contextlib.ExitStack() as on_error:
+        on_error.callback(plan.backend.close)
+        driver = Rank(plan.load(), size.slots, max_rows, policy, SINGLE_RANK)
+        on_error.pop_all()
+    return Executor(driver, size, plan.full_decoder.caches)
 
 
 def lead(
@@ -57,74 +70,87 @@ def lead(
     policy: RolePolicy,
     followers: Followers,
 ) -> Executor:
-    """Mirrors `follow`. `plan` is the leader's own, made before it knew the ranks' places."""
+    """Starts rank 0 of a worker of several ranks, message for message in step with `follow`.
+
+    `plan` was made before the ranks' hosts were known, so it is only consulted and never loaded.
+    The executor takes over `followers`. On an error they are closed.
+    """
     parallel, channels = options.parallel, followers.steps.values()
     shared_memory = parallel.shared_memory and plan.backend.shares_memory
-    wiring = Wiring(followers.sites, shared_memory, bool(parallel.balancing), parallel.exchange)
-    store = open_store(followers.launcher.host) if wiring.needs_torch else None
-    brief = Brief(options, wiring, (store.host, store.port) if store else None)
-    with followers.lifeline.guard():
-        followers.tell(brief)
-        share = _Share(brief, 0, followers.launcher.gpu)
-        footprints = [share.footprint, *(each.receive(Footprint) for each in channels)]
+    topology = Topology(followers.hosts, shared_memory, bool(parallel.balancing), parallel.exchange)
+    with contextlib.ExitStack() as on_error, followers.starting():
+        store = StoreServer(followers.launcher.host) if topology.needs_torch else None
+        if store:
+            on_error.callback(store.close)
+        config = RankConfig(options, topology, store.address if store else None)
+        followers.broadcast(config)
+        setup = RankSetup(config, 0, followers.launcher.gpu)
+        on_error.callback(setup.plan.backend.close)
+        footprints = [setup.footprint, *(each.receive(Footprint) for each in channels)]
         size = min((size_pool(cache, each) for each in footprints), key=lambda s: s.num_blocks)
-        followers.tell(size)
-        model = share.load()
+        followers.broadcast(size)
+        model = setup.load(followers.heartbeat.check)
         for rank, channel in followers.steps.items():
             if (theirs := channel.receive(str)) != _identity(model):
                 raise SetupError(
                     f"Rank {rank} has {theirs}, but rank 0 has {_identity(model)}. All ranks "
                     "need the same checkpoint and the same --kernels."
                 )
-        followers.tell(None)
-        own = share.join(model, size, policy)
-        for channel in channels:  # After this, nobody needs the store.
+        followers.broadcast(None)
+        communicators = followers.run_unless_lost(setup.connect)
+        on_error.callback(communicators.close)
+        driver = Rank(model, size.slots, options.max_rows, policy, communicators)
+        for channel in channels:
             channel.receive(type(None))
-    log.info("%d ranks are ready, with %s", parallel.layout.ranks, _links(wiring))
-    return Executor(own, size, plan.whole.caches, followers, parallel.balancing)
+        on_error.pop_all()
+    if store and model.backend.device.type == "cpu":
+        store.close()  # gloo has finished with it. NCCL needs it for a group's first collective.
+    log.info("%d ranks are ready, with %s", parallel.layout.ranks, _links(topology))
+    return Executor(driver, size, plan.full_decoder.caches, followers, parallel.balancing, store)
 
 
-def follow(leader: Leader, brief: Brief, rank: int, gpu: int, policy: RolePolicy) -> NoReturn:
-    channel, share = leader.steps, _Share(brief, rank, gpu)
-    channel.send(share.footprint)
+def follow(leader: Leader, setup: "RankSetup", policy: RolePolicy) -> NoReturn:
+    """Starts any other rank, and then runs the steps that the leader sends."""
+    channel = leader.steps
+    channel.send(setup.footprint)
     size = channel.receive(PoolSize)
-    model = share.load()
+    model = setup.load(leader.heartbeat.check)
     channel.send(_identity(model))
     channel.receive(type(None))
-    own = share.join(model, size, policy)
-    threading.Thread(target=serve_share, args=(own.store, leader), daemon=True).start()
+    rank = Rank(model, size.slots, setup.config.options.max_rows, policy, setup.connect())
+    threading.Thread(target=serve_shard, args=(rank.store, leader), daemon=True).start()
     channel.send(None)
-    reader = OrderReader()
+    decoder = StepDecoder()
     while True:
-        order = channel.receive(Order)
-        channel.send(own.step(reader.read(order), order.moves))
+        request = channel.receive(StepRequest)
+        channel.send(rank.step(decoder.decode(request), request.actions))
 
 
-class _Share:
-    """The steps that every rank takes."""
+class RankSetup:
+    """The parts of start-up that are the same for the leader and for a follower."""
 
-    def __init__(self, brief: Brief, rank: int, gpu: int) -> None:
-        options, wiring = brief.options, brief.wiring
+    def __init__(self, config: RankConfig, rank: int, gpu: int) -> None:
+        options, topology = config.options, config.topology
         if options.model.device == "cuda":
             _take_gpu(gpu)
-        neighbours = [wiring.sites[number] for number in wiring.neighbours(rank)]
-        rivals = sum(bool(site.cores & wiring.sites[rank].cores) for site in neighbours)
+        neighbours = [topology.hosts[number] for number in topology.neighbours(rank)]
+        # The ranks that may run on this one's cores, itself included, divide them.
+        rivals = sum(bool(host.cores & topology.hosts[rank].cores) for host in neighbours)
         threads = options.model.threads or max(1, usable_cores() // rivals)
-        self._brief = brief
+        self.config = config
         self._may_spin = threads * rivals <= usable_cores()
         rank_info = RankInfo(options.parallel.layout, rank)
-        self._plan = ModelPlan(replace(options.model, threads=threads), rank_info)
-        self.footprint = footprint(self._plan, len(neighbours))
+        self.plan = ModelPlan(replace(options.model, threads=threads), rank_info)
+        self.footprint = footprint(self.plan, len(neighbours))
 
-    def load(self) -> Model:
-        return self._plan.load(movable_experts=self._brief.wiring.background)
+    def load(self, check: Callable[[], None]) -> Model:
+        return self.plan.load(movable_experts=self.config.topology.background, check=check)
 
-    def join(self, model: Model, size: PoolSize, policy: RolePolicy) -> Rank:
-        brief = self._brief
-        network = connect(
-            model.rank_info, brief.wiring, brief.store, model.backend.device, self._may_spin
+    def connect(self) -> Communicators:
+        config, plan = self.config, self.plan
+        return connect(
+            plan.rank_info, config.topology, config.store, plan.backend.device, self._may_spin
         )
-        return Rank(model, size.slots, brief.options.max_rows, policy, network)
 
 
 def footprint(plan: ModelPlan, ranks_on_host: int = 1) -> Footprint:
@@ -133,9 +159,9 @@ def footprint(plan: ModelPlan, ranks_on_host: int = 1) -> Footprint:
         memory=total_memory() if on_cpu else torch.cuda.mem_get_info()[1],
         on_cpu=on_cpu,
         weight_bytes=plan.weight_bytes,
-        token_bytes=token_bytes(plan.outline.caches, plan.precision.dtype),
+        token_bytes=token_bytes(plan.local_decoder.caches, plan.precision.dtype),
         context=context_length(plan.config),
-        block_size=plan.outline.block_size,
+        block_size=plan.local_decoder.block_size,
         sharers=ranks_on_host if on_cpu else 1,
     )
 
@@ -150,8 +176,8 @@ def _identity(model: Model) -> str:
     return f"weights {model.digest} on the {model.backend.name} kernels"
 
 
-def _links(wiring: Wiring) -> str:
-    hosts = len({site.host for site in wiring.sites})
-    if wiring.is_piped(range(len(wiring.sites))):
+def _links(topology: Topology) -> str:
+    hosts = len({host.identity for host in topology.hosts})
+    if topology.uses_shared_memory(range(len(topology.hosts))):
         return "shared memory between them"
     return f"torch.distributed between them on {hosts} host{'s' * (hosts > 1)}"

@@ -5,12 +5,12 @@ from array import array
 from msgspec import Struct
 
 from baton.shared.engine.plan import ScheduledSequence, SequenceResult, StepPlan
-from baton.shared.moe.balancer import Move
+from baton.shared.moe.balancer import RebalanceAction
 from baton.shared.ops.batch import Batch
 from baton.shared.protocol.sampling import Sampling
 
 
-class _Span(Struct, array_like=True):
+class _SequenceDelta(Struct, array_like=True):
     origin: int | Sampling  # its place in the previous plan, or else its parameters
     new_tokens: list[int]
     start: int
@@ -23,37 +23,37 @@ class _Span(Struct, array_like=True):
     masks: list[bytes]
 
 
-class Order(Struct, array_like=True):
+class StepRequest(Struct, array_like=True):
     """One replica's plan, as its difference from the previous one."""
 
-    moves: list[Move]
+    actions: list[RebalanceAction]
     block_size: int
     streams: int
-    spans: list[_Span]
+    spans: list[_SequenceDelta]
 
 
-class Report(Struct, array_like=True):
+class StepReply(Struct, array_like=True):
     results: list[SequenceResult]  # from a replica's first rank only
     loads: bytes
     fetched: bool
 
 
-class OrderWriter:
+class StepEncoder:
     def __init__(self) -> None:
         self._previous: list[
             ScheduledSequence
         ] = []  # It keeps alive the lists whose ids are compared.
         self._sent: dict[int, tuple[int, int]] = {}
 
-    def write(self, plan: StepPlan, moves: list[Move]) -> Order:
-        spans = [self._span(span) for span in plan.spans]
+    def encode(self, plan: StepPlan, actions: list[RebalanceAction]) -> StepRequest:
+        spans = [self._sequence(span) for span in plan.spans]
         self._previous = plan.spans
-        self._sent = {id(s.tokens): (place, len(s.tokens)) for place, s in enumerate(plan.spans)}
-        return Order(moves, plan.batch.block_size, plan.batch.streams, spans)
+        self._sent = {id(s.tokens): (index, len(s.tokens)) for index, s in enumerate(plan.spans)}
+        return StepRequest(actions, plan.batch.block_size, plan.batch.streams, spans)
 
-    def _span(self, span: ScheduledSequence) -> _Span:
+    def _sequence(self, span: ScheduledSequence) -> _SequenceDelta:
         origin, known = self._sent.get(id(span.tokens)) or (span.params, 0)
-        return _Span(
+        return _SequenceDelta(
             origin,
             span.tokens[known:],
             span.start,
@@ -67,18 +67,18 @@ class OrderWriter:
         )
 
 
-class OrderReader:
+class StepDecoder:
     def __init__(self) -> None:
         self._previous: list[ScheduledSequence] = []
 
-    def read(self, order: Order) -> StepPlan:
-        plan = StepPlan(Batch(order.block_size, streams=order.streams))
-        for span in order.spans:
-            plan.add(self._span(span, order.block_size))
+    def decode(self, request: StepRequest) -> StepPlan:
+        plan = StepPlan(Batch(request.block_size, streams=request.streams))
+        for span in request.spans:
+            plan.add(self._sequence(span, request.block_size))
         self._previous = plan.spans
         return plan
 
-    def _span(self, span: _Span, block_size: int) -> ScheduledSequence:
+    def _sequence(self, span: _SequenceDelta, block_size: int) -> ScheduledSequence:
         if isinstance(span.origin, int):
             earlier = self._previous[span.origin]
             tokens, params = earlier.tokens, earlier.params

@@ -9,12 +9,15 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from baton.shared.torch_threads import limit_torch_threads
+
 T = TypeVar("T")
 _Item = tuple[Callable[[], Any], asyncio.Future[Any]]
 
 
 class StepThread:
-    def __init__(self) -> None:
+    def __init__(self, torch_threads: int = 1) -> None:
+        self._torch_threads = torch_threads
         self._queue: SimpleQueue[_Item | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="step", daemon=True)
         self._thread.start()
@@ -30,6 +33,7 @@ class StepThread:
         self._thread.join()
 
     def _serve(self) -> None:
+        limit_torch_threads(self._torch_threads)
         while item := self._queue.get():
             _carry_out(*item)
             del item  # It would keep its engine alive.

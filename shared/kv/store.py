@@ -54,7 +54,7 @@ class KVStore:
             self._joined.append((group[0], cache, firsts[:, None]))
 
     def read(self, slots: Sequence[int]) -> memoryview:
-        data = unwritten(len(slots) * self.token_bytes)
+        data = empty_buffer(len(slots) * self.token_bytes)
         for cache, indices, rows in self._pieces(slots, data):
             cache.read(indices, rows)
         return data
@@ -73,9 +73,12 @@ class KVStore:
             yield cache, indices, piece.view(len(indices), spec.heads, spec.width)
 
 
-def unwritten(size: int) -> memoryview:
+def empty_buffer(size: int) -> memoryview:
     """Its memory is used again once nothing refers to it. New pages cost more than filling them."""
-    memory = _spare.pop() if _spare else None
+    try:
+        memory = _spare.pop()
+    except IndexError:  # Asking first would race with other threads.
+        memory = None
     if memory is None or len(memory) < size:
         memory = lazy_memory(max(size, CHUNK_BYTES))
     loan = np.frombuffer(memory, np.uint8, size)

@@ -9,10 +9,9 @@ from baton.shared.layers.attention import GroupedAttention
 from baton.shared.layers.latent import LatentAttention
 from baton.shared.layers.linear import SplitLinear
 from baton.shared.layers.mlp import MLP
+from baton.shared.layers.moe import Experts, MoE
 from baton.shared.layers.norm import Norm
 from baton.shared.layers.rope import Rope
-from baton.shared.moe.experts import Experts
-from baton.shared.moe.layer import MoE
 from baton.shared.ops.interface import CacheSpec, Ops
 
 Attention = GroupedAttention | LatentAttention
@@ -35,7 +34,7 @@ class Layer:
 
     def attend(self, ops: Ops, x: Tensor, angles: Tensor, scale: float) -> Tensor:
         heads = self.attention(ops, self.attention_norm(ops, x), angles)
-        return self.attention.output.of_shares(ops, heads, scale, x)
+        return self.attention.output.from_shards(ops, heads, scale, x)
 
     def transform(self, ops: Ops, x: Tensor, scale: float) -> Tensor:
         return self.feed_forward(ops, self.feed_forward_norm(ops, x), scale, x)
@@ -102,7 +101,7 @@ class Decoder:
 
     def _embed(self, ops: Ops) -> Tensor:
         x = ops.embed(self.embedding, self.multipliers.embedding)
-        return ops.move.gather_columns(x, self.head.team, self.head.inputs)
+        return ops.comm.gather_columns(x, self.head.group, self.head.inputs)
 
     def _through(self, ops: Ops, layers: Sequence[Layer], x: Tensor, outputs_only: bool) -> Tensor:
         angles = self.rope.angles(ops)

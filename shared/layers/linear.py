@@ -5,29 +5,29 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from baton.shared.ops.interface import Matrices, Ops
-from baton.shared.parallel.layout import Team
+from baton.shared.parallel.layout import RankGroup
 
 
 @dataclass(frozen=True)
 class SplitLinear:
     """Dividing the inputs would save a gather, but the partial sums would round differently."""
 
-    share: Matrices
-    team: Team
+    shard: Matrices
+    group: RankGroup
     outputs: int
 
     @property
     def inputs(self) -> int:
-        return self.share.format.inputs
+        return self.shard.format.inputs
 
     def __call__(
         self, ops: Ops, x: Tensor, scale: float = 1.0, residual: Tensor | None = None
     ) -> Tensor:
-        columns = self.team.share(self.outputs)
+        columns = self.group.shard(self.outputs)
         own = None if residual is None else residual[:, columns.start : columns.stop]
-        y = ops.linear(x, self.share, scale, own)
-        return ops.move.gather_columns(y, self.team, self.outputs)
+        y = ops.linear(x, self.shard, scale, own)
+        return ops.comm.gather_columns(y, self.group, self.outputs)
 
-    def of_shares(self, ops: Ops, x: Tensor, scale: float, residual: Tensor) -> Tensor:
+    def from_shards(self, ops: Ops, x: Tensor, scale: float, residual: Tensor) -> Tensor:
         """For an input of which each rank has computed its share."""
-        return self(ops, ops.move.gather_columns(x, self.team, self.inputs), scale, residual)
+        return self(ops, ops.comm.gather_columns(x, self.group, self.inputs), scale, residual)

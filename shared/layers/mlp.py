@@ -14,4 +14,4 @@ class MLP:
     down: SplitLinear
 
     def __call__(self, ops: Ops, x: Tensor, scale: float, residual: Tensor) -> Tensor:
-        return self.down.of_shares(ops, ops.linear(x, self.gate_up), scale, residual)
+        return self.down.from_shards(ops, ops.linear(x, self.gate_up), scale, residual)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from baton.shared.errors import SetupError
 from baton.shared.models.hub import weight_files
-from baton.shared.models.sources import Source
+from baton.shared.models.lazy_tensor import LazyTensor
 
 _FLOATS = ("F32", "BF16", "F16")
 
@@ -45,16 +45,16 @@ class Checkpoint:
     def dtype(self, name: str) -> str:
         return self._entry(name).dtype
 
-    def tensor(self, name: str, *shape: int, dtypes: Sequence[str] | None = _FLOATS) -> Source:
+    def tensor(self, name: str, *shape: int, dtypes: Sequence[str] | None = _FLOATS) -> LazyTensor:
         self._check(name, shape, dtypes)
-        return Source(name, shape, lambda: self._read(name))
+        return LazyTensor(name, shape, lambda: self._read(name))
 
-    def stack(self, name: str, count: int, *shape: int) -> list[Source]:
+    def stack(self, name: str, count: int, *shape: int) -> list[LazyTensor]:
         """The slices of a tensor that is stacked over experts."""
         self._check(name, (count, *shape), _FLOATS)
 
-        def part(index: int) -> Source:
-            return Source(name, shape, lambda: self._read(name, index))
+        def part(index: int) -> LazyTensor:
+            return LazyTensor(name, shape, lambda: self._read(name, index))
 
         return [part(index) for index in range(count)]
 

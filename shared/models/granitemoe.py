@@ -3,36 +3,36 @@
 from dataclasses import replace
 
 from baton.shared.layers.decoder import Decoder, Layer, Multipliers
+from baton.shared.layers.moe import MoE
+from baton.shared.models.builder import LayerBuilder
 from baton.shared.models.config import ModelConfig
-from baton.shared.models.parts import Parts
-from baton.shared.models.sources import rows_of
+from baton.shared.models.lazy_tensor import rows_of
 from baton.shared.models.weights import Weights
-from baton.shared.moe.layer import MoE
 from baton.shared.ops.interface import RoutingRule
 
 
 def build(config: ModelConfig, weights: Weights) -> Decoder:
-    parts = Parts(config, weights)
+    builder = LayerBuilder(config, weights)
     count, width = config.integer("num_local_experts"), config.integer("intermediate_size")
 
     def moe(at: str) -> MoE:
         stack = weights.checkpoint.stack
-        gate_up = stack(f"{at}.input_linear.weight", count, 2 * width, parts.hidden)
-        down = stack(f"{at}.output_linear.weight", count, parts.hidden, width)
-        router = parts.router(
+        gate_up = stack(f"{at}.input_linear.weight", count, 2 * width, builder.hidden)
+        down = stack(f"{at}.output_linear.weight", count, builder.hidden, width)
+        router = builder.router(
             f"{at}.router.layer", count, RoutingRule(config.integer("num_experts_per_tok"))
         )
         gates, ups = ([rows_of(both, range(i, i + 1), width) for both in gate_up] for i in (0, 1))
-        return MoE(router, parts.experts_of(gates, ups, down))
+        return MoE(router, builder.experts_of(gates, ups, down))
 
     def layer(at: str, number: int) -> Layer:
         scale = config.number("attention_multiplier", default=1)  # in place of 1 / sqrt(head_dim)
-        attention = parts.attention(f"{at}.self_attn", scale)
-        return parts.layer(at, attention, moe(f"{at}.block_sparse_moe"))
+        attention = builder.attention(f"{at}.self_attn", scale)
+        return builder.layer(at, attention, moe(f"{at}.block_sparse_moe"))
 
     multipliers = Multipliers(
         embedding=config.number("embedding_multiplier", default=1),
         residual=config.number("residual_multiplier", default=1),
         logits=1 / config.number("logits_scaling", default=1),
     )
-    return replace(parts.decoder(layer), multipliers=multipliers)
+    return replace(builder.decoder(layer), multipliers=multipliers)

@@ -22,11 +22,12 @@ from baton.shared.models.config import ModelConfig
 from baton.shared.models.hub import locate
 from baton.shared.models.packed_file import PackedFile, open_packed, write_packed
 from baton.shared.models.quantized import scheme_of
-from baton.shared.models.weights import Precision, Recipe, Weights
+from baton.shared.models.weights import PackTask, Precision, Weights
 from baton.shared.ops.interface import Backend
 from baton.shared.ops.selection import select_backend
 from baton.shared.options import ModelOptions
 from baton.shared.parallel.layout import Dimensions, RankInfo, check_layout
+from baton.shared.torch_threads import limited_torch_threads
 
 log = logging.getLogger(__name__)
 
@@ -66,29 +67,37 @@ class ModelPlan:
         self._scheme = scheme_of(self.config, description)
         self.precision = _precision(options, self.config)
         self.checkpoint = Checkpoint(locate(options.model))
-        self.whole, self._recipes = self._build(RankInfo())
-        self.outline = self.whole
+        self.full_decoder, self._pack_tasks = self._build(RankInfo())
+        self.local_decoder = self.full_decoder
         if self.rank_info != RankInfo():
-            check_layout(self.rank_info.layout, _dimensions(self.whole))
-            self.outline, self._recipes = self._build(self.rank_info)
+            check_layout(self.rank_info.layout, _dimensions(self.full_decoder))
+            self.local_decoder, self._pack_tasks = self._build(self.rank_info)
 
     def _build(
         self, rank_info: RankInfo, packed: Mapping[str, Tensor] | None = None
-    ) -> tuple[Decoder, dict[str, Recipe]]:
+    ) -> tuple[Decoder, dict[str, PackTask]]:
         weights = Weights(
             self.checkpoint, self._scheme, self.precision, self.backend, rank_info, packed
         )
-        return self._family(self.config, weights), weights.recipes
+        return self._family(self.config, weights), weights.pack_tasks
 
     @property
     def weight_bytes(self) -> int:
-        return sum(recipe.size for recipe in self._recipes.values())
+        return sum(task.size for task in self._pack_tasks.values())
 
-    def load(self, movable_experts: bool = False) -> Model:
+    def load(
+        self, movable_experts: bool = False, check: Callable[[], None] = lambda: None
+    ) -> Model:
+        """Maps the packed weights, and packs them first if no valid file exists.
+
+        With `movable_experts`, this process may overwrite its view of them. `check` is called
+        between tensors while packing, and may raise to give up.
+        """
         path = self._packed_path()
         stamp = self.checkpoint.stamp()
         try:
-            packed = self._packed(path, stamp, movable_experts)
+            with limited_torch_threads(self.backend.torch_threads):
+                packed = self._packed(path, stamp, movable_experts, check)
         except OSError as error:
             raise SetupError(
                 f"Cannot keep {self.weight_bytes / 1e9:.1f} GB of packed weights in {path.parent}: "
@@ -104,7 +113,7 @@ class ModelPlan:
     def _packed_path(self) -> Path:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         folder = Path(os.environ.get("BATON_CACHE_DIR") or home / "baton")
-        contents = repr((str(self.checkpoint.folder), list(self._recipes)))
+        contents = repr((str(self.checkpoint.folder), list(self._pack_tasks)))
         origin = xxhash.xxh3_64_hexdigest(contents.encode())
         name = f"{origin}-{self.precision}-{self.backend.layout}"
         if (layout := self.rank_info.layout).ranks > 1:
@@ -113,14 +122,17 @@ class ModelPlan:
             )
         return folder / f"{name}.packed"
 
-    def _packed(self, path: Path, stamp: str, writable: bool) -> PackedFile:
+    def _packed(
+        self, path: Path, stamp: str, writable: bool, check: Callable[[], None]
+    ) -> PackedFile:
         def pack() -> None:
             log.info("Packing %.2f GB of weights, once", self.weight_bytes / 1e9)
             with write_packed(path, stamp, self._digest(path.parent, stamp)) as writer:
                 progress = _Progress(self.weight_bytes)
-                for recipe in self._recipes.values():
-                    recipe.write(writer)
-                    progress.add(recipe)
+                for task in self._pack_tasks.values():
+                    check()
+                    task.write(writer)
+                    progress.add(task)
 
         return _open_or_write(path, stamp, pack, writable)
 
@@ -156,8 +168,8 @@ class _Progress:
     def __init__(self, total: int) -> None:
         self._total, self._done, self._shown = total, 0, time.monotonic()
 
-    def add(self, recipe: Recipe) -> None:
-        self._done += recipe.size
+    def add(self, task: PackTask) -> None:
+        self._done += task.size
         if time.monotonic() - self._shown > 2:
             self._shown = time.monotonic()
             log.info("Packing: %d%%", 100 * self._done // self._total)
@@ -177,15 +189,21 @@ def _family(config: ModelConfig, mtp: bool) -> Family:
     return _with_mtp
 
 
-def _dimensions(whole: Decoder) -> Dimensions:
-    attention, hidden, experts = whole.layers[0].attention, whole.head.inputs, whole.experts
-    blocks = (layer.feed_forward for layer in whole.all_layers)
+def _dimensions(full_decoder: Decoder) -> Dimensions:
+    attention, hidden, experts = (
+        full_decoder.layers[0].attention,
+        full_decoder.head.inputs,
+        full_decoder.experts,
+    )
+    blocks = (layer.feed_forward for layer in full_decoder.all_layers)
     dense = (block if isinstance(block, MLP) else block.shared for block in blocks)
     return Dimensions(
         heads=attention.heads,
         kv_heads=attention.cache.heads,
-        experts=len(experts[0].directory.loads) if experts else 0,
-        dense_width=min(hidden, whole.vocabulary, *(mlp.down.inputs for mlp in dense if mlp)),
+        experts=len(experts[0].expert_map.loads) if experts else 0,
+        dense_width=min(
+            hidden, full_decoder.vocabulary, *(mlp.down.inputs for mlp in dense if mlp)
+        ),
         expert_width=min([hidden, *(each.down.format.inputs for each in experts)]),
     )
 

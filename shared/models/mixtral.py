@@ -1,22 +1,24 @@
 """Mixtral: Llama with experts."""
 
 from baton.shared.layers.decoder import Decoder, Layer
+from baton.shared.layers.moe import MoE
+from baton.shared.models.builder import LayerBuilder
 from baton.shared.models.config import ModelConfig
-from baton.shared.models.parts import Parts
 from baton.shared.models.weights import Weights
-from baton.shared.moe.layer import MoE
 from baton.shared.ops.interface import RoutingRule
 
 
 def build(config: ModelConfig, weights: Weights) -> Decoder:
     config.require("sliding_window", None)
-    parts = Parts(config, weights)
+    builder = LayerBuilder(config, weights)
     count, width = config.integer("num_local_experts"), config.integer("intermediate_size")
     rule = RoutingRule(config.integer("num_experts_per_tok"))
 
     def layer(at: str, number: int) -> Layer:
-        attention, block = parts.attention(f"{at}.self_attn"), f"{at}.block_sparse_moe"
-        experts = parts.experts(f"{block}.experts", count, width, names=("w1", "w3", "w2"))
-        return parts.layer(at, attention, MoE(parts.router(f"{block}.gate", count, rule), experts))
+        attention, block = builder.attention(f"{at}.self_attn"), f"{at}.block_sparse_moe"
+        experts = builder.experts(f"{block}.experts", count, width, names=("w1", "w3", "w2"))
+        return builder.layer(
+            at, attention, MoE(builder.router(f"{block}.gate", count, rule), experts)
+        )
 
-    return parts.decoder(layer)
+    return builder.decoder(layer)

@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 import struct
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ VERSION = 1
 _MAGIC = b"BATONPAK"
 _HEADER = struct.Struct("<8sQQ")  # magic, version, offset of the index
 _ALIGNMENT = 64
+_WARNINGS_LOCK = threading.Lock()  # Overlapping `catch_warnings` would leave their filter in place.
 
 
 class _Entry(msgspec.Struct):
@@ -64,7 +66,7 @@ def open_packed(path: Path, stamp: str, writable: bool = False) -> PackedFile | 
 
 
 def _mapped(memory: mmap.mmap, entry: _Entry) -> Tensor:
-    with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
+    with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
         dtype, count = getattr(torch, entry.dtype), math.prod(entry.shape)
         flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=entry.offset)
     return flat.view(entry.shape)

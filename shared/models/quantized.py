@@ -13,12 +13,14 @@ from baton.shared.errors import SetupError
 from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.config import ModelConfig
 from baton.shared.models.hub import ascend_descriptions, read_json
-from baton.shared.models.sources import Source
+from baton.shared.models.lazy_tensor import LazyTensor
 from baton.shared.ops.interface import Int8Rows
 
 
 class Scheme(Protocol):
-    def __call__(self, checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> Source: ...
+    def __call__(
+        self, checkpoint: Checkpoint, layer: str, outputs: int, inputs: int
+    ) -> LazyTensor: ...
 
 
 def scheme_of(config: ModelConfig, folder: Path) -> Scheme:
@@ -47,7 +49,7 @@ def scheme_of(config: ModelConfig, folder: Path) -> Scheme:
             )
 
 
-def _unquantized(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> Source:
+def _unquantized(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> LazyTensor:
     if f"{layer}.bias" in checkpoint:
         raise SetupError(f"The tensor {layer}.bias is not supported.")
     return checkpoint.tensor(f"{layer}.weight", outputs, inputs)
@@ -60,7 +62,7 @@ class _Fp8Blocks:
     rows: int
     columns: int
 
-    def __call__(self, checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> Source:
+    def __call__(self, checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> LazyTensor:
         if checkpoint.dtype(f"{layer}.weight") != "F8_E4M3":
             return _unquantized(checkpoint, layer, outputs, inputs)
         values = checkpoint.tensor(f"{layer}.weight", outputs, inputs, dtypes=("F8_E4M3",))
@@ -71,10 +73,12 @@ class _Fp8Blocks:
             by_row = scales.read().float().repeat_interleave(self.rows, 0)[:outputs]
             return values.read().float() * by_row.repeat_interleave(self.columns, 1)[:, :inputs]
 
-        return Source(values.name, values.shape, read, quantized=True)
+        return LazyTensor(values.name, values.shape, read, quantized=True)
 
 
-def _int8(values: Source, scales_and_bias: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Source:
+def _int8(
+    values: LazyTensor, scales_and_bias: Callable[[Tensor], tuple[Tensor, Tensor]]
+) -> LazyTensor:
     def read_int8() -> Int8Rows:
         stored = values.read()
         parts = (part.float().expand(len(stored), 1) for part in scales_and_bias(stored))
@@ -86,7 +90,7 @@ def _int8(values: Source, scales_and_bias: Callable[[Tensor], tuple[Tensor, Tens
             raise SetupError(f"{values.name} has a bias, which is not supported in its place.")
         return rows.values * rows.scales
 
-    return Source(values.name, values.shape, read, quantized=True, read_int8=read_int8)
+    return LazyTensor(values.name, values.shape, read, quantized=True, read_int8=read_int8)
 
 
 def _column(
@@ -113,7 +117,7 @@ def _check_compressed_tensors(settings: ModelConfig) -> None:
             weights.require("strategy", "channel")
 
 
-def _dynamic_int8(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> Source:
+def _dynamic_int8(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> LazyTensor:
     """Activations get a scale for each token at run time, so a static `input_scale` goes unused."""
     if checkpoint.dtype(f"{layer}.weight") != "I8":
         return _unquantized(checkpoint, layer, outputs, inputs)
@@ -130,7 +134,7 @@ def _dynamic_int8(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int)
     return _int8(values, scales_and_bias)
 
 
-def _ascend(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> Source:
+def _ascend(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> LazyTensor:
     if f"{layer}.deq_scale" not in checkpoint:
         return _dynamic_int8(checkpoint, layer, outputs, inputs)
     values = checkpoint.tensor(f"{layer}.weight", outputs, inputs, dtypes=("I8",))

@@ -10,9 +10,9 @@ from torch import Tensor
 from baton.shared.errors import SetupError
 from baton.shared.layers.linear import SplitLinear
 from baton.shared.models.checkpoint import Checkpoint
+from baton.shared.models.lazy_tensor import LazyTensor, rows_of
 from baton.shared.models.packed_file import PackedWriter
 from baton.shared.models.quantized import Scheme
-from baton.shared.models.sources import Source, rows_of
 from baton.shared.ops.interface import Backend, Matrices, MatrixFormat
 from baton.shared.parallel.layout import RankInfo
 
@@ -32,14 +32,14 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PackTask:
     size: int  # in bytes, near enough
     write: Callable[[PackedWriter], None]
 
 
 class Weights:
     """A model is built twice. The first time `packed` is None: every tensor's name and shape is
-    checked, `recipes` says how to pack it, and the model gets placeholders. Either time it
+    checked, `pack_tasks` says how to pack it, and the model gets placeholders. Either time it
     asks only for the share of the rank in `rank_info`."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Weights:
         self.checkpoint = checkpoint
         self.rank_info = rank_info
         self.device = torch.device("cpu") if packed is None else backend.device
-        self.recipes: dict[str, Recipe] = {}
+        self.pack_tasks: dict[str, PackTask] = {}
         self._scheme = scheme
         self._precision = precision
         self._backend = backend
@@ -65,29 +65,29 @@ class Weights:
 
     def table(self, name: str, rows: int, width: int) -> Tensor:
         """This rank's share of the columns."""
-        whole, share = (
+        whole, shard = (
             self.checkpoint.tensor(name, rows, width),
-            self.rank_info.replica.share(width),
+            self.rank_info.tp_group.shard(width),
         )
         source = replace(
-            whole, shape=(rows, len(share)), read=lambda: whole.read()[:, share.start : share.stop]
+            whole, shape=(rows, len(shard)), read=lambda: whole.read()[:, shard.start : shard.stop]
         )
         return self._plain(source, self._precision.dtype)
 
     def split_linear(self, name: str, outputs: int, inputs: int) -> SplitLinear:
-        team = self.rank_info.replica
-        share = rows_of(self.projection(name, outputs, inputs), team.share(outputs))
-        return SplitLinear(self.matrices([share]), team, outputs)
+        group = self.rank_info.tp_group
+        shard = rows_of(self.projection(name, outputs, inputs), group.shard(outputs))
+        return SplitLinear(self.matrices([shard]), group, outputs)
 
     def linear(self, name: str, outputs: int, inputs: int, exact: bool = False) -> Matrices:
         return self.matrices([self.projection(name, outputs, inputs)], exact=exact)
 
-    def projection(self, name: str, outputs: int, inputs: int) -> Source:
+    def projection(self, name: str, outputs: int, inputs: int) -> LazyTensor:
         return self._scheme(self.checkpoint, name, outputs, inputs)
 
     def matrices(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[LazyTensor],
         gated: bool = False,
         exact: bool = False,
         kept: Sequence[int] | None = None,
@@ -114,10 +114,10 @@ class Weights:
                 writer.add(key, [torch.stack(tensors)])
 
         size = len(sources) * math.prod(sources[0].shape) * form.dtype.itemsize
-        self.recipes[keys[0]] = Recipe(size, write)
+        self.pack_tasks[keys[0]] = PackTask(size, write)
         return Matrices(form, *map(self._get, keys))
 
-    def _format(self, sources: Sequence[Source], gated: bool, exact: bool) -> MatrixFormat:
+    def _format(self, sources: Sequence[LazyTensor], gated: bool, exact: bool) -> MatrixFormat:
         rows, inputs = sources[0].shape
         if inputs % ALIGNMENT:
             raise SetupError(f"{sources[0].name} has width {inputs}, no multiple of {ALIGNMENT}.")
@@ -130,8 +130,8 @@ class Weights:
         as_stored = all(source.read_int8 for source in sources)
         return MatrixFormat(outputs, inputs, torch.int8, gated, group, rotated=not as_stored)
 
-    def _plain(self, source: Source, dtype: torch.dtype) -> Tensor:
-        self.recipes[source.name] = Recipe(
+    def _plain(self, source: LazyTensor, dtype: torch.dtype) -> Tensor:
+        self.pack_tasks[source.name] = PackTask(
             math.prod(source.shape) * dtype.itemsize,
             lambda writer: writer.add(source.name, [source.read().to(dtype)]),
         )

@@ -9,25 +9,25 @@ from numpy.typing import NDArray
 
 from baton.shared.moe.placement import Placement, first_placement, imbalance, place
 from baton.shared.options import Balancing
-from baton.shared.parallel.layout import Layout
+from baton.shared.parallel.layout import ParallelLayout
 
 log = logging.getLogger(__name__)
 
 WORTHWHILE = 0.98  # A new placement must bring the busiest group's load below this share.
 
 
-class Fetch(Struct, frozen=True, tag=True):
+class FetchExperts(Struct, frozen=True, tag=True):
     """Every rank starts to fetch what it will hold of one layer."""
 
     layer: int
     placement: Placement
 
 
-class Switch(Struct, frozen=True, tag=True):
+class SwitchExperts(Struct, frozen=True, tag=True):
     """Every rank puts what it fetched in place, before it runs the step."""
 
 
-Move = Fetch | Switch
+RebalanceAction = FetchExperts | SwitchExperts
 
 
 class Balancer:
@@ -35,7 +35,7 @@ class Balancer:
     `options` it only measures."""
 
     def __init__(
-        self, layout: Layout, layers: int, experts: int, options: Balancing | None
+        self, layout: ParallelLayout, layers: int, experts: int, options: Balancing | None
     ) -> None:
         self._options = options
         self._groups = layout.ep
@@ -46,7 +46,7 @@ class Balancer:
         self._loads = np.zeros((layers, experts))  # summed over the window
         self._steps = 0
         self._due: deque[int] = deque()
-        self._fetching: Fetch | None = None
+        self._fetching: FetchExperts | None = None
 
     @property
     def imbalance(self) -> float:
@@ -63,12 +63,12 @@ class Balancer:
             self._loads -= self._window.popleft()
         self._steps += 1
 
-    def moves(self, fetched: bool) -> list[Move]:
+    def actions(self, fetched: bool) -> list[RebalanceAction]:
         """What precedes the next step. `fetched` says that no rank is still fetching."""
         options = self._options
         if options is None or not fetched:
             return []
-        moves: list[Move] = [self._switch(self._fetching)] if self._fetching else []
+        actions: list[RebalanceAction] = [self._switch(self._fetching)] if self._fetching else []
         if not self._due and self._steps >= options.interval:
             self._due, self._steps = deque(range(len(self._placements))), 0
             if options.logged:
@@ -76,15 +76,15 @@ class Balancer:
         while self._due and not self._fetching:
             self._fetching = fetch = self._plan(self._due.popleft())
             if fetch:
-                moves += [fetch] if options.background else [fetch, self._switch(fetch)]
-        return moves
+                actions += [fetch] if options.background else [fetch, self._switch(fetch)]
+        return actions
 
-    def _plan(self, layer: int) -> Fetch | None:
+    def _plan(self, layer: int) -> FetchExperts | None:
         loads, old = self._loads[layer], self._placements[layer]
         new = place(loads, old, self._groups)
         before, after = (imbalance(loads, each, self._groups) for each in (old, new))
-        return Fetch(layer, new) if after < WORTHWHILE * before else None
+        return FetchExperts(layer, new) if after < WORTHWHILE * before else None
 
-    def _switch(self, fetch: Fetch) -> Switch:
+    def _switch(self, fetch: FetchExperts) -> SwitchExperts:
         self._placements[fetch.layer], self._fetching = fetch.placement, None
-        return Switch()
+        return SwitchExperts()

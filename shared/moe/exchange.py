@@ -5,43 +5,45 @@ then both ends know every size. csrc/exchange.cpp does the same within a host.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from baton.shared.moe.directory import Directory
-from baton.shared.ops.movement import Products
-from baton.shared.parallel.group import Group
+from baton.shared.moe.expert_map import ExpertMap
+from baton.shared.parallel.torch_communicator import TorchCommunicator
 
 MOST_FIXED_ROWS = 4096  # in all ranks' buffers together
 
 # (group, rows, which ranks need each row, every rank's number of rows)
 #   -> the rows that came, and how many from each rank. A row that is all -1 is padding.
-Exchange = Callable[[Group, Tensor, Tensor, Sequence[int]], tuple[Tensor, Sequence[int]]]
+Exchange = Callable[
+    [TorchCommunicator, Tensor, Tensor, Sequence[int]], tuple[Tensor, Sequence[int]]
+]
 
 
 def all_gather(
-    group: Group, rows: Tensor, needed: Tensor, shares: Sequence[int]
+    communicator: TorchCommunicator, rows: Tensor, needed: Tensor, rank_rows: Sequence[int]
 ) -> tuple[Tensor, Sequence[int]]:
     """Every row goes to every rank."""
-    return torch.cat(group.all_gather(rows, shares)), shares
+    return torch.cat(communicator.all_gather(rows, rank_rows)), rank_rows
 
 
 def high_throughput(
-    group: Group, rows: Tensor, needed: Tensor, shares: Sequence[int]
+    communicator: TorchCommunicator, rows: Tensor, needed: Tensor, rank_rows: Sequence[int]
 ) -> tuple[Tensor, Sequence[int]]:
     """Counts first, and then each row once to each rank that needs it."""
-    sent, ones = needed.sum(1), [1] * len(shares)
-    received = group.all_to_all(sent, ones, ones).tolist()
-    return group.all_to_all(rows[needed.nonzero()[:, 1]], sent.tolist(), received), received
+    sent, ones = needed.sum(1), [1] * len(rank_rows)
+    received = communicator.all_to_all(sent, ones, ones).tolist()
+    return communicator.all_to_all(rows[needed.nonzero()[:, 1]], sent.tolist(), received), received
 
 
 def low_latency(
-    group: Group, rows: Tensor, needed: Tensor, shares: Sequence[int]
+    communicator: TorchCommunicator, rows: Tensor, needed: Tensor, rank_rows: Sequence[int]
 ) -> tuple[Tensor, Sequence[int]]:
     """Each rank's buffer has a fixed place for every row, so no counts need to go first."""
     buffers = torch.where(needed[..., None], rows, -1).flatten(0, 1)
-    return group.all_to_all(buffers, [len(rows)] * len(shares), shares), shares
+    return communicator.all_to_all(buffers, [len(rows)] * len(rank_rows), rank_rows), rank_rows
 
 
 # In the order of `Exchange` in csrc/exchange.cpp.
@@ -56,51 +58,59 @@ def choose_exchange(ranks: int, tokens: int) -> str:
     return "low_latency" if ranks * tokens <= MOST_FIXED_ROWS else "high_throughput"
 
 
-class Trip:
+class ExpertInputs(NamedTuple):
+    """The (token, expert) pairs that this rank's experts must compute."""
+
+    x: Tensor  # [arrived rows, hidden]
+    experts: Tensor  # [pairs, 1] int32: each pair's expert, as an index among this rank's
+    sources: Tensor  # [pairs, 1] int32, ascending: each pair's row of x
+
+
+class TokenExchange:
     """One layer's exchange in one step. Making it sends the rows out."""
 
     def __init__(
         self,
-        group: Group,
+        communicator: TorchCommunicator,
         exchange: str,
-        shares: Sequence[int],
+        rank_rows: Sequence[int],
         x: Tensor,
         choices: Tensor,
-        directory: Directory,
+        expert_map: ExpertMap,
     ) -> None:
-        rank_info, size, self._hidden = directory.rank_info, directory.slots_a_group, x.shape[1]
-        self._group, self._rank_info = group, rank_info
-        slots = _assign_slots(choices, directory)
+        rank_info, size, self._hidden = expert_map.rank_info, expert_map.slots_per_group, x.shape[1]
+        self._communicator, self._rank_info = communicator, rank_info
+        slots = _assign_slots(choices, expert_map)
         self._groups = slots // size  # [rows, chosen]
-        ranks = torch.arange(len(shares), device=x.device)
+        ranks = torch.arange(len(rank_rows), device=x.device)
         needed = (self._groups == ranks[:, None, None] // rank_info.layout.etp).any(2)
         rows = torch.cat((x.view(torch.int32), slots), dim=1)  # One message, bit for bit.
-        rows, counts = EXCHANGES[exchange](group, rows, needed, shares)
+        rows, counts = EXCHANGES[exchange](communicator, rows, needed, rank_rows)
         arrived, slots = rows[:, : self._hidden].view(x.dtype), rows[:, self._hidden :]
-        here = slots // size == rank_info.group_number
+        here = slots // size == rank_info.ep_rank
         sources = here.nonzero()[:, :1]
-        self.products = Products(arrived, slots[here][:, None] % size, sources.int())
+        self.inputs = ExpertInputs(arrived, slots[here][:, None] % size, sources.int())
         owners = ranks.repeat_interleave(ranks.new_tensor(counts))[sources[:, 0]]
-        self._owed: list[int] = owners.bincount(minlength=len(shares)).tolist()
+        self._owed: list[int] = owners.bincount(minlength=len(rank_rows)).tolist()
 
-    def back(self, results: Tensor) -> Tensor:
+    def send_back(self, results: Tensor) -> Tensor:
         """[rows, chosen, hidden] for this rank's own rows."""
-        groups, columns = self._groups.flatten(), self._rank_info.expert_group.shares(self._hidden)
+        groups, columns = self._groups.flatten(), self._rank_info.etp_group.shards(self._hidden)
         places = groups.argsort(stable=True).split(
             groups.bincount(minlength=self._rank_info.layout.ep).tolist()
         )
         blocks = [(rows, part) for rows in places for part in columns]  # one from each rank
         sizes = [len(rows) * len(part) for rows, part in blocks]
         sent = [count * results.shape[-1] for count in self._owed]
-        values = self._group.all_to_all(results.flatten(), sent, sizes).split(sizes)
+        values = self._communicator.all_to_all(results.flatten(), sent, sizes).split(sizes)
         out = results.new_empty(len(groups), self._hidden)
         for (rows, part), block in zip(blocks, values, strict=True):
             out[rows, part.start : part.stop] = block.view(len(rows), len(part))
         return out.view(*self._groups.shape, self._hidden)
 
 
-def _assign_slots(choices: Tensor, directory: Directory) -> Tensor:
+def _assign_slots(choices: Tensor, expert_map: ExpertMap) -> Tensor:
     """Rows take an expert's copies in turn."""
-    copies = directory.copies[choices]
-    turns = torch.arange(len(choices), device=choices.device) + directory.rank_info.rank
+    copies = expert_map.copies[choices]
+    turns = torch.arange(len(choices), device=choices.device) + expert_map.rank_info.rank
     return copies.gather(2, 1 + turns[:, None, None] % copies[..., :1])[..., 0]

@@ -2,61 +2,84 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from baton.shared.moe.balancer import Fetch, Move
-from baton.shared.moe.experts import Experts
+from baton.shared.moe.balancer import FetchExperts, RebalanceAction
+from baton.shared.moe.expert_map import ExpertMap
 from baton.shared.moe.placement import Placement
-from baton.shared.parallel.group import Group
+from baton.shared.parallel.torch_communicator import TorchCommunicator
+from baton.shared.torch_threads import limit_torch_threads
 
 
-class Mover:
-    def __init__(self, layers: Sequence[Experts], group: Group) -> None:
+class ExpertWeights(Protocol):
+    """What the mover needs of one layer's experts on this rank."""
+
+    @property
+    def expert_map(self) -> ExpertMap: ...
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All the weights. The first dimension of each is the slot."""
+
+
+class ExpertMover:
+    def __init__(
+        self, layers: Sequence[ExpertWeights], communicator: TorchCommunicator, torch_threads: int
+    ) -> None:
         self._layers = layers
-        self._group = group
-        self._thread = ThreadPoolExecutor(1, "experts")
+        self._communicator = communicator
+        self._thread = ThreadPoolExecutor(1, "experts", limit_torch_threads, (torch_threads,))
         self._fetch: Future[Callable[[], None]] | None = None
 
     @property
     def fetched(self) -> bool:
         return self._fetch is None or self._fetch.done()
 
-    def make(self, move: Move) -> None:
-        if isinstance(move, Fetch):
-            layer = self._layers[move.layer]
-            self._fetch = self._thread.submit(_fetch, layer, move.placement, self._group)
+    def apply(self, action: RebalanceAction) -> None:
+        if isinstance(action, FetchExperts):
+            layer = self._layers[action.layer]
+            self._fetch = self._thread.submit(_fetch, layer, action.placement, self._communicator)
         else:
             assert self._fetch is not None
             switch, self._fetch = self._fetch.result(), None
             switch()
 
+    def close(self) -> None:
+        """Stops the thread. Abort the communicator first, since a fetch may be waiting on it."""
+        self._thread.shutdown()
 
-def _fetch(experts: Experts, placement: Placement, group: Group) -> Callable[[], None]:
+
+def _fetch(
+    experts: ExpertWeights, placement: Placement, communicator: TorchCommunicator
+) -> Callable[[], None]:
     """Returns what switches weights and map together. Until then, both are only read."""
-    directory = experts.directory
-    rank_info, size = directory.rank_info, directory.slots_a_group
+    expert_map = experts.expert_map
+    rank_info, size = expert_map.rank_info, expert_map.slots_per_group
     sent, received = [0] * rank_info.layout.ranks, [0] * rank_info.layout.ranks
     outgoing, incoming = [], []
-    for source, target in _copies(directory.placement, placement, size):
+    for source, target in _copies(expert_map.placement, placement, size):
         # A slice goes to the rank with the same place in the other group.
         giver, taker = (slot // size * rank_info.layout.etp for slot in (source, target))
-        if source // size == rank_info.group_number:
-            sent[taker + rank_info.expert_group.place] += 1
+        if source // size == rank_info.ep_rank:
+            sent[taker + rank_info.etp_group.index] += 1
             outgoing.append(source % size)
-        if target // size == rank_info.group_number:
-            received[giver + rank_info.expert_group.place] += 1
+        if target // size == rank_info.ep_rank:
+            received[giver + rank_info.etp_group.index] += 1
             incoming.append((giver, target % size))
     tensors: list[Tensor] = [each.flatten(1).view(torch.uint8) for each in experts.tensors]
     rows = torch.cat([tensor[outgoing].cpu() for tensor in tensors], dim=1)
-    parts = group.all_to_all(rows, sent, received).split([t.shape[1] for t in tensors], dim=1)
+    parts = communicator.all_to_all(rows, sent, received).split(
+        [t.shape[1] for t in tensors], dim=1
+    )
 
     def switch() -> None:
         slots = [slot for _, slot in sorted(incoming)]
         for tensor, part in zip(tensors, parts, strict=True):
             tensor[slots] = part.to(tensor.device)
-        directory.point_to(placement)
+        expert_map.set_placement(placement)
 
     return switch
 

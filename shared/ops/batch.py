@@ -36,8 +36,8 @@ class Batch:
     indexers: Indexers | None = None
     hidden: Tensor | None = None  # [rows, width], for programs that start from hidden states
     # What the ranks have agreed: how many rows and output rows each takes to the experts, and how.
-    shares: "array[int]" = field(default_factory=_ints)
-    output_shares: "array[int]" = field(default_factory=_ints)
+    rank_rows: "array[int]" = field(default_factory=_ints)
+    rank_output_rows: "array[int]" = field(default_factory=_ints)
     exchange: str = "all_gather"
 
     @classmethod

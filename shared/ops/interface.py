@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from baton.shared.ops.batch import Batch
-from baton.shared.ops.movement import Movement
-from baton.shared.parallel.network import ALONE, Network
+from baton.shared.ops.collectives import Collectives
+from baton.shared.parallel.communicators import SINGLE_RANK, Communicators
 
 PAGE_SLOTS = 16  # A back end may keep this many consecutive slots of a cache together.
 
@@ -121,7 +121,7 @@ class Ops(ABC):
     pass may take views of tensors, but must leave all arithmetic and all row counts to these.
     """
 
-    move: Movement
+    comm: Collectives
 
     @abstractmethod
     def embed(self, table: Tensor, scale: float) -> Tensor:
@@ -207,9 +207,20 @@ class Backend(ABC):
     layout: str  # Back ends with the same layout share packed weights.
     shares_memory: bool  # Whether ranks on one host can do without torch.distributed.
     device: torch.device
+    # How many threads torch's own operations should use. Whoever runs the back end applies it.
+    torch_threads: int
 
     @abstractmethod
-    def set_threads(self, threads: int) -> None: ...
+    def set_threads(self, threads: int) -> None:
+        """Sets how many threads this back end computes on. No other back end is affected."""
+
+    @abstractmethod
+    def abort_collectives(self, communicators: Communicators) -> None:
+        """Makes every present and future wait for another rank raise. Any thread may call it."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stops the back end's threads."""
 
     @abstractmethod
     def pack(self, matrix: Tensor | Int8Rows, form: MatrixFormat) -> list[Tensor]:
@@ -224,7 +235,7 @@ class Backend(ABC):
         forward: Forward,
         caches: Mapping[CacheSpec, Cache],
         max_rows: int,
-        network: Network = ALONE,
+        communicators: Communicators = SINGLE_RANK,
     ) -> Program:
         """Makes `forward` callable on batches. A result is valid until the next call."""
 

@@ -8,7 +8,7 @@ from baton.shared.errors import SetupError
 from baton.shared.ops.interface import Backend
 from baton.shared.ops.native.backend import NativeBackend
 from baton.shared.ops.native.library import usable_instruction_sets
-from baton.shared.ops.plain.backend import TorchBackend
+from baton.shared.ops.pytorch.backend import TorchBackend
 
 log = logging.getLogger(__name__)
 

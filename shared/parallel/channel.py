@@ -3,6 +3,7 @@
 Plain TCP, because ZeroMQ hides what matters most here: that the other end has gone.
 """
 
+import contextlib
 import socket
 import struct
 from typing import TypeVar
@@ -29,6 +30,15 @@ class Channel:
         if length > limit:
             raise ConnectionError(f"a message of {length} bytes is too long")
         return msgspec.msgpack.decode(self._read(length), type=kind)
+
+    def shutdown(self) -> None:
+        """Ends the connection, which wakes any thread that is sending or receiving."""
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.shutdown()
+        self.connection.close()
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)

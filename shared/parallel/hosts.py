@@ -13,12 +13,12 @@ HOST_IP_VARIABLE = "VLLM_HOST_IP"
 
 
 @dataclass(frozen=True)
-class Site:
+class RankHost:
     """What a rank says of its surroundings."""
 
-    host: str
-    cores: frozenset[int]
-    memory_path: str | None  # its offer of shared memory
+    identity: str  # equal for ranks that can share memory
+    cores: frozenset[int]  # those that the rank may run on
+    memory_path: str | None  # of the rank's `MemoryFile`
 
 
 def host_identity() -> str:

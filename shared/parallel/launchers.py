@@ -15,7 +15,7 @@ from baton.shared.parallel.hosts import address_towards
 
 
 @dataclass(frozen=True)
-class Invitation:
+class Rendezvous:
     host: str
     port: int
     secret: str
@@ -26,7 +26,7 @@ class RankLauncher(ABC):
     gpu = 0  # the leader's
 
     @abstractmethod
-    def start(self, invitation: Invitation) -> None: ...
+    def start(self, rendezvous: Rendezvous) -> None: ...
 
     @abstractmethod
     def check(self) -> None:
@@ -43,7 +43,7 @@ class LocalProcesses(RankLauncher):
         self._ranks = ranks
         self._processes: list[subprocess.Popen[bytes]] = []
 
-    def start(self, invitation: Invitation) -> None:
+    def start(self, rendezvous: Rendezvous) -> None:
         for rank in range(1, self._ranks):
             # A session of its own, so that Ctrl-C reaches the leader alone.
             process = subprocess.Popen(
@@ -52,7 +52,7 @@ class LocalProcesses(RankLauncher):
             self._processes.append(process)
             assert process.stdin is not None
             with process.stdin:
-                process.stdin.write(msgspec.json.encode(invitation))
+                process.stdin.write(msgspec.json.encode(rendezvous))
 
     def check(self) -> None:
         for rank, process in enumerate(self._processes, 1):
@@ -83,12 +83,12 @@ class ExternalLauncher(RankLauncher):
         except (RuntimeError, ValueError) as error:
             raise SetupError(f"The ranks did not meet at $MASTER_ADDR: {error}") from None
 
-    def start(self, invitation: Invitation) -> None:
-        self._store.set(self._key, msgspec.json.encode(invitation).decode())
+    def start(self, rendezvous: Rendezvous) -> None:
+        self._store.set(self._key, msgspec.json.encode(rendezvous).decode())
 
-    def invitation(self) -> Invitation:
+    def rendezvous(self) -> Rendezvous:
         try:
-            return msgspec.json.decode(self._store.get(self._key), type=Invitation)
+            return msgspec.json.decode(self._store.get(self._key), type=Rendezvous)
         except RuntimeError:
             raise SetupError("Rank 0 did not start. Its log has the cause.") from None
 

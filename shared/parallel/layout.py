@@ -7,11 +7,11 @@ from baton.shared.errors import SetupError
 
 
 @dataclass(frozen=True)
-class Team:
-    """Ranks that divide some work, as the member at `place` sees them."""
+class RankGroup:
+    """Ranks that divide some work, as the member at `index` sees them."""
 
     ranks: range = range(1)
-    place: int = 0
+    index: int = 0
 
     @property
     def size(self) -> int:
@@ -19,25 +19,25 @@ class Team:
 
     @property
     def rank(self) -> int:
-        return self.ranks[self.place]
+        return self.ranks[self.index]
 
-    def share(self, total: int) -> range:
-        return self.shares(total)[self.place]
+    def shard(self, total: int) -> range:
+        return self.shards(total)[self.index]
 
-    def shares(self, total: int) -> list[range]:
+    def shards(self, total: int) -> list[range]:
         """Mirrors `Share` in csrc/mail.h. Shares may be uneven or empty."""
         return [
             range(total * i // self.size, total * (i + 1) // self.size) for i in range(self.size)
         ]
 
-    def heads(self, total: int) -> range:
+    def kv_heads(self, total: int) -> range:
         """This member's KV heads. Where members outnumber them, neighbours hold the same one."""
-        first = self.share(total).start
+        first = self.shard(total).start
         return range(first, first + max(1, total // self.size))
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     """`dp` replicas of attention, each over `tp` consecutive ranks. The experts are spread over all
     ranks, in groups of `etp` consecutive ones that hold a slice each of the group's experts."""
 
@@ -69,33 +69,33 @@ class Layout:
 class RankInfo:
     """One rank's place in a layout."""
 
-    layout: Layout = Layout()
+    layout: ParallelLayout = ParallelLayout()
     rank: int = 0
 
-    def _team(self, size: int, stride: int = 1) -> Team:
-        place = self.rank // stride % size
-        first = self.rank - place * stride
-        return Team(range(first, first + size * stride, stride), place)
+    def _group(self, size: int, stride: int = 1) -> RankGroup:
+        index = self.rank // stride % size
+        first = self.rank - index * stride
+        return RankGroup(range(first, first + size * stride, stride), index)
 
     @property
-    def everyone(self) -> Team:
-        return self._team(self.layout.ranks)
+    def world(self) -> RankGroup:
+        return self._group(self.layout.ranks)
 
     @property
-    def replica(self) -> Team:
-        return self._team(self.layout.tp)
+    def tp_group(self) -> RankGroup:
+        return self._group(self.layout.tp)
 
     @property
-    def counterparts(self) -> Team:
+    def dp_group(self) -> RankGroup:
         """One rank of each replica."""
-        return self._team(self.layout.dp, stride=self.layout.tp)
+        return self._group(self.layout.dp, stride=self.layout.tp)
 
     @property
-    def expert_group(self) -> Team:
-        return self._team(self.layout.etp)
+    def etp_group(self) -> RankGroup:
+        return self._group(self.layout.etp)
 
     @property
-    def group_number(self) -> int:
+    def ep_rank(self) -> int:
         return self.rank // self.layout.etp
 
 
@@ -110,15 +110,15 @@ class Dimensions:
     expert_width: int  # the same for an expert
 
 
-def check_layout(layout: Layout, model: Dimensions) -> None:
+def check_layout(layout: ParallelLayout, model: Dimensions) -> None:
     if problem := _problem(layout, model):
         raise SetupError(f"{problem}. The nearest layout that works is {nearest(layout, model)}.")
 
 
-def nearest(wanted: Layout, model: Dimensions) -> Layout:
+def nearest(wanted: ParallelLayout, model: Dimensions) -> ParallelLayout:
     """Keeps the number of replicas if it can, then that of ranks, then that of slices."""
 
-    def distance(layout: Layout) -> tuple[float, ...]:
+    def distance(layout: ParallelLayout) -> tuple[float, ...]:
         # With a single group, what was asked for is no expert parallelism, whatever the ranks.
         slicing = layout.ep if wanted.ep == 1 else abs(math.log(layout.etp / wanted.etp))
         replicas = abs(layout.dp - wanted.dp)
@@ -126,7 +126,7 @@ def nearest(wanted: Layout, model: Dimensions) -> Layout:
         return replicas, abs(layout.ranks - wanted.ranks), slicing, spare, layout.ranks
 
     candidates = (
-        Layout(tp, dp, etp, redundant)
+        ParallelLayout(tp, dp, etp, redundant)
         for tp in _divisors(model.heads)
         for dp in {wanted.dp, 1}
         for etp in _divisors(tp * dp)
@@ -145,7 +145,7 @@ def _spare_slots(wanted: int, experts: int, groups: int) -> list[int]:
     return [0, max(0, below), below + groups] if wanted else [0]
 
 
-def _problem(layout: Layout, model: Dimensions) -> str | None:
+def _problem(layout: ParallelLayout, model: Dimensions) -> str | None:
     tp, etp, slots = layout.tp, layout.etp, model.experts + layout.redundant
     if model.heads % tp:
         return f"{tp} ranks cannot divide the model's {model.heads} attention heads"

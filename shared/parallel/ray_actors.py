@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import threading
 from typing import Any
 
 import ray
@@ -10,17 +11,54 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.shared.errors import SetupError
 from baton.shared.parallel.hosts import HOST_IP_VARIABLE
-from baton.shared.parallel.launchers import Invitation, RankLauncher
+from baton.shared.parallel.launchers import RankLauncher, Rendezvous
 
 PLACEMENT_SECONDS = 60
+
+
+class _Connection:
+    """The process's one connection to Ray, which all its engines share. It ends with the last of
+    them, unless the host program made it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users: set[object] = set()
+        self._ours = False
+
+    def acquire(self, user: object) -> None:
+        with self._lock:
+            if not ray.is_initialized():
+                _join_cluster()
+                self._ours = True
+            self._users.add(user)
+
+    def release(self, user: object) -> None:
+        with self._lock:
+            self._users.discard(user)
+            if self._ours and not self._users:
+                self._ours = False
+                ray.shutdown()
+
+
+_CONNECTION = _Connection()
+
+
+def _join_cluster() -> None:
+    try:
+        ray.init(os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.WARNING)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise SetupError(
+            f"Cannot join a Ray cluster. Run 'ray start' here, or set RAY_ADDRESS. ({cause})"
+        ) from None
 
 
 class _Actor:
     def gpu(self) -> int:
         return int((ray.get_gpu_ids() or [0])[0])
 
-    def follow(self, module: str, invitation: Invitation, rank: int) -> None:
-        importlib.import_module(module).follow(invitation, rank, self.gpu())
+    def follow(self, module: str, rendezvous: Rendezvous, rank: int) -> None:
+        importlib.import_module(module).follow(rendezvous, rank, self.gpu())
 
 
 class RayActors(RankLauncher):
@@ -31,30 +69,28 @@ class RayActors(RankLauncher):
         self._needs = {"CPU": float(threads)} | ({"GPU": 1.0} if cuda else {})
         self._actors: list[Any] = []
         self._running: list[Any] = []
+        self._group: Any = None
+        _CONNECTION.acquire(self)
         try:
-            ray.init(os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.WARNING)
-        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-            cause = str(error).partition("\n")[0] or type(error).__name__
-            raise SetupError(
-                f"Cannot join a Ray cluster. Run 'ray start' here, or set RAY_ADDRESS. ({cause})"
-            ) from None
-        node = ray.util.get_node_ip_address()
-        self.host = os.environ.get(HOST_IP_VARIABLE) or node
-        self._group = self._reserve(ranks, node)
-        if cuda:
-            self.gpu = ray.get(self._new_actor(0).gpu.remote())
+            node = ray.util.get_node_ip_address()
+            self.host = os.environ.get(HOST_IP_VARIABLE) or node
+            self._reserve(ranks, node)
+            if cuda:
+                self.gpu = ray.get(self._new_actor(0).gpu.remote())
+        except BaseException:
+            self.close()
+            raise
 
-    def _reserve(self, ranks: int, node: str) -> Any:
+    def _reserve(self, ranks: int, node: str) -> None:
         for kind, each in self._needs.items():
             if (have := ray.cluster_resources().get(kind, 0)) < each * ranks:
                 raise SetupError(
                     f"{ranks} ranks need {each * ranks:g} {kind}s, but Ray has {have:g}."
                 )
         bundles = [self._needs | {f"node:{node}": 0.001}, *[self._needs] * (ranks - 1)]
-        group = ray.util.placement_group(bundles)
-        if not group.wait(PLACEMENT_SECONDS):
+        self._group = ray.util.placement_group(bundles)
+        if not self._group.wait(PLACEMENT_SECONDS):
             raise SetupError(f"Ray found no room for {ranks} ranks within {PLACEMENT_SECONDS} s.")
-        return group
 
     def _new_actor(self, rank: int) -> Any:
         options: dict[str, Any] = {
@@ -67,10 +103,10 @@ class RayActors(RankLauncher):
         self._actors.append(ray.remote(_Actor).options(**options).remote())
         return self._actors[-1]
 
-    def start(self, invitation: Invitation) -> None:
+    def start(self, rendezvous: Rendezvous) -> None:
         for rank in range(1, self._group.bundle_count):
             actor = self._new_actor(rank)
-            self._running.append(actor.follow.remote(self._module, invitation, rank))
+            self._running.append(actor.follow.remote(self._module, rendezvous, rank))
 
     def check(self) -> None:
         try:
@@ -80,4 +116,7 @@ class RayActors(RankLauncher):
             raise SetupError(f"A rank ended during start-up: {cause}") from None
 
     def close(self) -> None:
-        ray.shutdown()  # The actors and their bundles go with their owner.
+        group, self._group = self._group, None
+        if group is not None and ray.is_initialized():
+            ray.util.remove_placement_group(group)  # Ray kills the actors that are in it.
+        _CONNECTION.release(self)

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from baton.shared.cores import PLACE_BYTES, Board, CoreShare
+from baton.shared.cores import ENTRY_BYTES, ClaimTable, CoreShare
 from baton.shared.ops.interface import MatrixFormat
 from tests.support.kernels import packed, run
 from tests.support.servers import run_baton
@@ -15,9 +15,11 @@ from tests.support.servers import run_baton
 @pytest.fixture
 def pair(tmp_path):
     def make(cores, decode_share):
-        (path := tmp_path / "board").write_bytes(bytes(2 * PLACE_BYTES))
+        (path := tmp_path / "board").write_bytes(bytes(2 * ENTRY_BYTES))
         with path.open("r+b") as file:
-            return [CoreShare(Board(file.fileno()), at, cores, decode_share) for at in range(2)]
+            return [
+                CoreShare(ClaimTable(file.fileno()), at, cores, decode_share) for at in range(2)
+            ]
 
     return make
 
@@ -54,7 +56,7 @@ async def test_a_rest_lends_the_cores_and_ends_when_nobody_wants_them(pair):
     decode.claim(streaming=True)
     rest = asyncio.create_task(decode.after_step(3600))
     assert not (await asyncio.wait([rest], timeout=0.05))[0]
-    assert prefill.board.claims[1] == 0
+    assert prefill.table.claims[1] == 0
     prefill.release()
     await asyncio.wait_for(rest, 60)
 
@@ -74,7 +76,7 @@ def test_helpers_come_and_go_with_the_claims_and_change_no_bit(native, pair):
 
     def flicker():
         while not done.wait(0.0005):
-            other.release() if other.board.claims[1] else other.claim(streaming=True)
+            other.release() if other.table.claims[1] else other.claim(streaming=True)
 
     others, done = {thread.id for thread in psutil.Process().threads()}, threading.Event()
     native.share_cores(own)

@@ -7,7 +7,7 @@ from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import Matrices
 from baton.shared.ops.native.backend import NativeBackend
 from baton.shared.ops.native.library import INSTRUCTION_SETS, usable_instruction_sets
-from baton.shared.ops.plain.backend import TorchBackend
+from baton.shared.ops.pytorch.backend import TorchBackend
 
 REFERENCE = TorchBackend(torch.device("cpu"))
 

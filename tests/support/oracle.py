@@ -42,7 +42,7 @@ def divergences(local, oracle, tokens):
     batch = Batch(size, indexers=INDEXERS)
     batch.add(tokens, 0, range(len(tokens) // size + 1), outputs=len(tokens))
     program = model.backend.prepare(
-        model.decoder.logits, local.engine.executor.own.store.caches, len(tokens)
+        model.decoder.logits, local.engine.executor.driver.store.caches, len(tokens)
     )
     got = program(batch).log_softmax(-1).cpu()
     expected = expected_logprobs(oracle, tokens[:1], [*tokens[1:], 0])

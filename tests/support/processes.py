@@ -35,3 +35,14 @@ def external_ranks(count, master="127.0.0.1"):
     """The environment that torchrun would give each rank."""
     shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": master, "MASTER_PORT": str(free_port())}
     return [os.environ | shared | {"RANK": str(rank)} for rank in range(count)]
+
+
+def thread_ids():
+    """This process's threads, native ones included."""
+    return {thread.id for thread in psutil.Process().threads()}
+
+
+def sockets_and_memory_files():
+    """Those that this process has open."""
+    targets = {os.path.realpath(file) for file in Path("/proc/self/fd").iterdir()}
+    return {target for target in targets if "socket:" in target or "memfd:" in target}

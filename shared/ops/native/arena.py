@@ -32,7 +32,7 @@ class Arena:
         self._by_address[flat.data_ptr()] = memory
         return flat[:-VECTOR].view(padded)[..., : shape[-1]]
 
-    def unclaimed(self, tensor: Tensor) -> Tensor:
+    def unowned(self, tensor: Tensor) -> Tensor:
         """The same view, but one that does not keep its buffer from being handed out again."""
         memory = self._by_address.get(tensor.untyped_storage().data_ptr())
         if memory is None:

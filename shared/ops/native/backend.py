@@ -23,20 +23,25 @@ from baton.shared.ops.interface import (
 from baton.shared.ops.native import packing
 from baton.shared.ops.native.arena import Arena
 from baton.shared.ops.native.cache import NativeCache
-from baton.shared.ops.native.library import Library, Table
+from baton.shared.ops.native.library import ArrayTable, Library
 from baton.shared.ops.native.recorder import Recorder
-from baton.shared.ops.native.tape import Tape
+from baton.shared.ops.native.recording import Recording
 from baton.shared.ops.row_cache import RowCache
-from baton.shared.parallel.network import ALONE, Network
+from baton.shared.parallel.communicators import SINGLE_RANK, Communicators
+from baton.shared.parallel.ring_buffers import RingBuffers
 
 
 class Replay:
     def __init__(
-        self, tape: Tape, forward: Forward, caches: Mapping[CacheSpec, Cache], network: Network
+        self,
+        recording: Recording,
+        forward: Forward,
+        caches: Mapping[CacheSpec, Cache],
+        communicators: Communicators,
     ) -> None:
-        self._owners = forward, caches, network  # of the memory that the calls point to
-        self._tape = tape
-        result = forward(Recorder(tape, caches, network))
+        self._owners = forward, caches, communicators  # of the memory that the calls point to
+        self._recording = recording
+        result = forward(Recorder(recording, caches, communicators))
         self._max_rows = len(result)
         # A new view is slow to make.
         self._first_rows = functools.cache(lambda rows: result[:rows])
@@ -44,24 +49,33 @@ class Replay:
     def __call__(self, batch: Batch) -> Tensor:
         if len(batch.tokens) > self._max_rows:
             raise ValueError(f"{len(batch.tokens)} rows in a program for {self._max_rows}")
-        return self._first_rows(self._tape.play(batch))
+        return self._first_rows(self._recording.play(batch))
 
 
 class NativeBackend(Backend):
     layout = "tiled"
     shares_memory = True
     device = torch.device("cpu")
+    torch_threads = 1  # The idle threads of a larger team would spin on the kernels' cores.
 
     def __init__(self, instruction_set: str) -> None:
         self.name = instruction_set
         self._library = Library(instruction_set)
 
     def set_threads(self, threads: int) -> None:
-        torch.set_num_threads(1)  # Its idle threads would spin on the kernels' cores.
         self._library.set_threads(threads)
 
     def share_cores(self, share: CoreShare) -> None:
         self._library.set_threads(share.cores, share)
+
+    def abort_collectives(self, communicators: Communicators) -> None:
+        communicators.abort_torch()
+        for link in communicators.links.values():
+            if isinstance(link, RingBuffers):
+                self._library.call("abort_transfers", 0, *link)
+
+    def close(self) -> None:
+        self._library.set_threads(1)
 
     def pack(self, matrix: Tensor | Int8Rows, form: MatrixFormat) -> list[Tensor]:
         return packing.pack(self._library, matrix, form)
@@ -76,14 +90,14 @@ class NativeBackend(Backend):
         forward: Forward,
         caches: Mapping[CacheSpec, Cache],
         max_rows: int,
-        network: Network = ALONE,
+        communicators: Communicators = SINGLE_RANK,
     ) -> Program:
-        return Replay(Tape(self._library, Arena(max_rows)), forward, caches, network)
+        return Replay(Recording(self._library, Arena(max_rows)), forward, caches, communicators)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         tokens = array("i", [0] * len(draws))
-        settings = Table(array("d", itertools.chain(*draws)), len(Draw._fields))
-        self._library.call("sample", len(draws), logits, settings, Table(tokens, 1))
+        settings = ArrayTable(array("d", itertools.chain(*draws)), len(Draw._fields))
+        self._library.call("sample", len(draws), logits, settings, ArrayTable(tokens, 1))
         return tokens.tolist()
 
     def logprobs(self, logits: Tensor, token: int, top: int) -> list[tuple[int, float]]:

@@ -25,21 +25,20 @@ _ARRAYS = (
     "block_starts",
     "blocks",
     "output_rows",
-    "shares",
-    "output_shares",
+    "rank_rows",
+    "rank_output_rows",
 )
 _EXCHANGES = list(EXCHANGES)
-_BOARDS: list[object] = []  # The pool's threads read one until the process is gone.
 
 
-class Table(NamedTuple):
+class ArrayTable(NamedTuple):
     """Rows in a plain array. It is far quicker to make than a tensor."""
 
     values: "array[int] | array[float]"
     width: int
 
 
-Value = Tensor | Table | float | None
+Value = Tensor | ArrayTable | float | None
 
 
 class _Argument(ctypes.Structure):
@@ -65,7 +64,7 @@ class Step(ctypes.Structure):
 
 
 def _argument(value: Value) -> _Argument:
-    if isinstance(value, Table):
+    if isinstance(value, ArrayTable):
         (address, length), width = value.values.buffer_info(), value.width
         kind = _TYPES.index(torch.int32 if value.values.typecode == "i" else torch.float64)
         return _Argument(address, length // width, 1, width, width, 0, kind)
@@ -95,9 +94,11 @@ def _open(instruction_set: str) -> ctypes.CDLL | None:
         ("baton_program_new", c_void_p),
         ("baton_program_free", None, c_void_p),
         ("baton_program_add", c_char_p, c_void_p, c_char_p, c_void_p, c_size_t),
-        ("baton_program_run", c_char_p, c_void_p, c_void_p),
-        ("baton_call", c_char_p, c_char_p, c_void_p, c_size_t, c_void_p),
-        ("baton_set_threads", c_char_p, c_int, c_void_p, c_size_t, c_size_t),
+        ("baton_program_run", c_char_p, c_void_p, c_void_p, c_void_p),
+        ("baton_call", c_char_p, c_void_p, c_char_p, c_void_p, c_size_t, c_void_p),
+        ("baton_pool_new", c_void_p),
+        ("baton_pool_free", None, c_void_p),
+        ("baton_pool_resize", c_char_p, c_void_p, c_int, c_void_p, c_size_t, c_size_t),
         ("baton_cpu_runs", c_bool, c_char_p),
     ):
         function = getattr(library, name)
@@ -117,11 +118,32 @@ def usable_instruction_sets() -> list[str]:
     ]
 
 
-class Calls:
-    """A list of kernel calls. It holds addresses: the caller keeps the tensors alive."""
+class _ThreadPool:
+    """Owns a `ThreadPool` of csrc/thread_pool.h."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
+        self._claims: list[object] = []  # memory that the pool's threads read while they live
+        self.handle = handle = library.baton_pool_new()
+        # The finalizer holds the claims. It is skipped at exit, when a step may still be running.
+        finalizer = weakref.finalize(self, lambda _: library.baton_pool_free(handle), self._claims)
+        finalizer.atexit = False
+
+    def resize(self, threads: int, share: CoreShare | None) -> None:
+        claims, count, index = None, 0, 0
+        if share:
+            count, index = len(share.table.claims), share.index
+            claims = (c_int32 * count).from_buffer(share.table.claims)
+        _check(self._library.baton_pool_resize(self.handle, threads, claims, count, index))
+        self._claims[:] = [claims]
+
+
+class Calls:
+    """A list of kernel calls. It holds addresses: the caller keeps the tensors alive."""
+
+    def __init__(self, library: ctypes.CDLL, pool: _ThreadPool) -> None:
+        self._library = library
+        self._pool = pool
         self._handle = library.baton_program_new()
         weakref.finalize(self, library.baton_program_free, self._handle).atexit = False
 
@@ -132,7 +154,7 @@ class Calls:
         )
 
     def run(self, step: Step) -> None:
-        _check(self._library.baton_program_run(self._handle, ctypes.byref(step)))
+        _check(self._library.baton_program_run(self._pool.handle, self._handle, ctypes.byref(step)))
 
 
 class Library:
@@ -140,19 +162,19 @@ class Library:
         library = _open(instruction_set)
         assert library is not None, f"{instruction_set} was not built"
         self._library = library
+        self._pool = _ThreadPool(library)
 
     def set_threads(self, threads: int, share: CoreShare | None = None) -> None:
-        if share is None:
-            return _check(self._library.baton_set_threads(threads, None, 0, 0))
-        claims = (c_int32 * len(share.board.claims)).from_buffer(share.board.claims)
-        _BOARDS.append(claims)
-        return _check(self._library.baton_set_threads(threads, claims, len(claims), share.place))
+        """Resizes the pool. Its threads stop now, and new ones start with the next kernel."""
+        self._pool.resize(threads, share)
 
     def new_calls(self) -> Calls:
-        return Calls(self._library)
+        return Calls(self._library, self._pool)
 
     def call(self, kernel: str, rows: int, *values: Value) -> None:
         arguments, step = (_Argument * len(values))(*map(_argument, values)), Step(rows)
         _check(
-            self._library.baton_call(kernel.encode(), arguments, len(values), ctypes.byref(step))
+            self._library.baton_call(
+                self._pool.handle, kernel.encode(), arguments, len(values), ctypes.byref(step)
+            )
         )

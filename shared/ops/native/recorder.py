@@ -9,10 +9,10 @@ from torch import Tensor
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.indexing import IndexQueries
 from baton.shared.ops.interface import Cache, CacheSpec, Matrices, Ops, Routing, RoutingRule
+from baton.shared.ops.native.collectives import RecordedCollectives
 from baton.shared.ops.native.library import Library, Step
-from baton.shared.ops.native.movement import RecordedMovement
-from baton.shared.ops.native.tape import Tape
-from baton.shared.parallel.network import Network
+from baton.shared.ops.native.recording import Recording
+from baton.shared.parallel.communicators import Communicators
 
 
 def top_keys(
@@ -35,13 +35,15 @@ def top_keys(
 
 
 class Recorder(Ops):
-    move: RecordedMovement
+    comm: RecordedCollectives
 
-    def __init__(self, tape: Tape, caches: Mapping[CacheSpec, Cache], network: Network) -> None:
-        self.move = RecordedMovement(tape, network)
-        self._tape = tape
-        self._add = tape.add
-        self._new = tape.arena.new
+    def __init__(
+        self, recording: Recording, caches: Mapping[CacheSpec, Cache], communicators: Communicators
+    ) -> None:
+        self.comm = RecordedCollectives(recording, communicators)
+        self._recording = recording
+        self._add = recording.add
+        self._new = recording.arena.new
         self._caches = caches
 
     def _storage(self, spec: CacheSpec) -> Tensor:
@@ -54,7 +56,7 @@ class Recorder(Ops):
 
     def hidden(self, width: int) -> Tensor:
         out = self._new(width)
-        self._tape.add_python(lambda batch: [batch.hidden], [out])
+        self._recording.add_python(lambda batch: [batch.hidden], [out])
         return out
 
     def norm(
@@ -125,14 +127,14 @@ class Recorder(Ops):
         self._add("append_rows", x, self._storage(cache))
 
     def select_keys(self, q: Tensor, weights: Tensor, cache: CacheSpec, picks: int) -> Tensor:
-        library, storage = self._tape.library, self._storage(cache)
+        library, storage = self._recording.library, self._storage(cache)
 
         def select(batch: Batch, q: Tensor, weights: Tensor) -> list[Tensor]:
             best = partial(top_keys, library, batch, storage, picks)
             return [batch.select_keys(best, q, weights, picks)]
 
         out = self._new(picks, dtype=torch.int32)
-        self._tape.add_python(select, [out], q, weights)
+        self._recording.add_python(select, [out], q, weights)
         return out
 
     def latent_attention(
@@ -158,5 +160,5 @@ class Recorder(Ops):
     def keep_outputs(self, x: Tensor) -> Tensor:
         out = self._new(x.shape[1])
         self._add("keep_outputs", x, out)
-        self.move.outputs_only = True
+        self.comm.outputs_only = True
         return out

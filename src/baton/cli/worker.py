@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import socket
+import threading
 
 import torch
 
@@ -19,6 +20,7 @@ from baton.shared.http.admission import Admission
 from baton.shared.http.server import HttpOptions, http_url, serve
 from baton.shared.models.loader import ModelPlan
 from baton.shared.ops.native.backend import NativeBackend
+from baton.shared.parallel.heartbeat import RankLostError
 from baton.shared.parallel.layout import RankInfo
 from baton.shared.server.api import WorkerApi
 from baton.shared.server.generation import Generation
@@ -28,13 +30,17 @@ from baton.shared.server.roles import Roles
 from baton.shared.server.served import ServedModel
 from baton.supervisor import child
 
+GRACE_SECONDS = 1  # How long a worker that has lost a rank keeps answering, with a 503.
+
 
 def run_worker(options: WorkerOptions, listener: socket.socket, http: HttpOptions) -> None:
     plan = ModelPlan(options.model, RankInfo(options.parallel.layout))
-    prompts = Prompts(plan.checkpoint.folder, plan.whole.vocabulary, options.prompts)
+    prompts = Prompts(plan.checkpoint.folder, plan.full_decoder.vocabulary, options.prompts)
     planner = Planner(plan.checkpoint.folder, prompts, options.prompts)
+    torch.set_num_threads(plan.backend.torch_threads)
     try:
         with running_engine(plan, options) as engine:
+            torch.set_num_threads(engine.model.backend.torch_threads)  # Ranks divide the cores.
             _share_cores(engine)
             asyncio.run(_serve(engine, prompts, planner, options, listener, http))
     except torch.OutOfMemoryError:
@@ -46,6 +52,15 @@ def _share_cores(engine: Engine) -> None:
     if isinstance(backend, NativeBackend) and (share := child.inherited_cores()):
         backend.share_cores(share)
         engine.cores = share
+
+
+async def _run_engine(engine: Engine) -> None:
+    """Runs the engine. If it loses a rank, the process exits once the clients have been told."""
+    try:
+        await engine.run()
+    except RankLostError:
+        threading.Timer(GRACE_SECONDS, os._exit, [1]).start()
+        await asyncio.Future()
 
 
 async def _serve(
@@ -70,4 +85,4 @@ async def _serve(
     if not child.is_child():
         announce(http_url(host, port), served.names[0], bool(http.api_key))
     exporters = [producer.exporter.run()] if producer else []
-    await serve(api.routes(), admission, http, listener, engine.run(), *exporters)
+    await serve(api.routes(), admission, http, listener, _run_engine(engine), *exporters)

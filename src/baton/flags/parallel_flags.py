@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, field
 from baton.flags import parsing
 from baton.shared.errors import SetupError
 from baton.shared.options import Balancing, ParallelOptions
-from baton.shared.parallel.layout import Layout
+from baton.shared.parallel.layout import ParallelLayout
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def parallel_options(given: argparse.Namespace) -> ParallelOptions:
         config.window_size, config.step_interval, background, config.log_balancedness
     )
     return ParallelOptions(
-        layout=Layout(tp, dp, etp, config.num_redundant_experts),
+        layout=ParallelLayout(tp, dp, etp, config.num_redundant_experts),
         exchange=COUNTERPARTS.get(given.all2all_backend, given.all2all_backend),
         balancing=balancing if given.enable_eplb else None,
         launcher=given.distributed_executor_backend,

@@ -32,7 +32,7 @@ def running_engine(plan: ModelPlan, options: WorkerOptions) -> Iterator[Engine]:
             log.info("Starting %d ranks", ranks)
             launcher = stack.enter_context(contextlib.closing(_launcher(options)))
             followers = Followers(launcher, ranks)
-            stack.callback(followers.lifeline.release)
+            stack.callback(followers.close)
             executor = startup.lead(plan, _rank_options(options), options.cache, roles, followers)
         engine = Engine(executor, options.cache, options.limits, Metrics(options.names[0]))
         yield stack.enter_context(contextlib.closing(engine))
@@ -40,7 +40,7 @@ def running_engine(plan: ModelPlan, options: WorkerOptions) -> Iterator[Engine]:
 
 def follow_external_leader(options: WorkerOptions) -> None:
     launcher = ExternalLauncher(options.parallel.layout.ranks)
-    invitation = launcher.invitation()
+    invitation = launcher.rendezvous()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # All ranks get it, and the leader is to drain.
     rank.follow(invitation, launcher.rank, launcher.gpu)
 

@@ -1,4 +1,4 @@
-"""The program of a worker's other ranks. Usage: python -m baton.runtime.rank RANK <invitation"""
+"""The program of a worker's other ranks. Usage: python -m baton.runtime.rank RANK <rendezvous"""
 
 import gc
 import logging
@@ -13,34 +13,40 @@ from baton.runtime.policy import GPU_MEMORY_ADVICE, policy
 from baton.shared.engine import startup
 from baton.shared.errors import SetupError
 from baton.shared.parallel.followers import Leader
-from baton.shared.parallel.launchers import Invitation
+from baton.shared.parallel.heartbeat import RankLostError
+from baton.shared.parallel.launchers import Rendezvous
 
 log = logging.getLogger(__name__)
 
 
-def follow(invitation: Invitation, rank: int, gpu: int) -> NoReturn:
+def follow(rendezvous: Rendezvous, rank: int, gpu: int) -> NoReturn:
     """The leader does the talking, so all that a follower has to say goes to it."""
     logging.basicConfig(format=f"%(asctime)s rank{rank:<4} %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("baton").setLevel(logging.WARNING)
     gc.freeze()
-    leader = Leader(invitation, rank)
+    leader = Leader(rendezvous, rank)
+    leader.heartbeat.lost.add_done_callback(lambda _: os._exit(0))  # A rank ends with its leader.
     try:
-        with leader.lifeline.guard():
-            brief = leader.steps.receive(startup.Brief)
-            startup.follow(leader, brief, rank, gpu, policy(brief.options.speculation))
+        with leader.heartbeat.guard():
+            config = leader.steps.receive(startup.RankConfig)
+            setup = startup.RankSetup(config, rank, gpu)
+            torch.set_num_threads(setup.plan.backend.torch_threads)
+            startup.follow(leader, setup, policy(config.options.speculation))
+    except RankLostError:
+        os._exit(0)
     except SetupError as error:
-        leader.lifeline.last_words(str(error))
+        leader.heartbeat.report_failure(str(error))
     except torch.OutOfMemoryError:
-        leader.lifeline.last_words(GPU_MEMORY_ADVICE)
+        leader.heartbeat.report_failure(GPU_MEMORY_ADVICE)
     except Exception as error:
         log.exception("The rank failed")
-        leader.lifeline.last_words(f"{error!r}.")
+        leader.heartbeat.report_failure(f"{error!r}.")
     os._exit(1)  # Another thread may be waiting in a collective.
 
 
 if __name__ == "__main__":
     number = int(sys.argv[1])
     try:
-        follow(msgspec.json.decode(sys.stdin.read(), type=Invitation), number, gpu=number)
+        follow(msgspec.json.decode(sys.stdin.read(), type=Rendezvous), number, gpu=number)
     except SetupError as problem:
         sys.exit(f"rank{number}: error: {problem}")

@@ -12,7 +12,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from baton.shared.cores import Board, CoreShare
+from baton.shared.cores import ClaimTable, CoreShare
 from baton.shared.machine import usable_cores
 
 _NAME = "BATON_CHILD_NAME"
@@ -100,7 +100,7 @@ def inherited_cores() -> CoreShare | None:
     if not (fields := json.loads(os.environ.get(_CORES, "null"))):
         return None
     given = BoardPlace(*fields)
-    return CoreShare(Board(given.file), given.place, usable_cores(), given.decode_share)
+    return CoreShare(ClaimTable(given.file), given.place, usable_cores(), given.decode_share)
 
 
 def exit_with_launcher() -> None:

@@ -10,7 +10,7 @@ import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 
-from baton.shared.cores import PLACE_BYTES, Board
+from baton.shared.cores import ENTRY_BYTES, ClaimTable
 from baton.shared.errors import SetupError
 from baton.shared.http.server import API_KEY_VARIABLE, listen
 from baton.supervisor import child
@@ -59,7 +59,7 @@ class _Child:
             complaint = self.process.complaint()
             self.process.stop()
             if self._cores:
-                Board(self._cores.file).clear(self._cores.place)
+                ClaimTable(self._cores.file).clear(self._cores.place)
             if time.monotonic() - self._started >= LAST_BACK_OFF:
                 self._back_off = 0
             self._postpone(f"{self.ending}. {complaint}".strip())
@@ -105,7 +105,7 @@ class Supervisor:
     def share_cores(self, workers: int, decode_share: float | None) -> None:
         """Among the workers that are started from now on."""
         with tempfile.TemporaryFile() as board:
-            board.truncate(workers * PLACE_BYTES)
+            board.truncate(workers * ENTRY_BYTES)
             file = os.dup(board.fileno())
         self._places = (child.BoardPlace(file, place, decode_share) for place in range(workers))
 

@@ -62,7 +62,7 @@ def test_packed_weights_are_reused_until_the_checkpoint_changes(model):
     make_tiny("granitemoe", model, seed=1)
     second = load(model)
     assert second.digest != first.digest
-    assert not torch.equal(second.decoder.head.share.data, first.decoder.head.share.data)
+    assert not torch.equal(second.decoder.head.shard.data, first.decoder.head.shard.data)
 
 
 def test_a_copy_of_a_checkpoint_has_the_same_digest(model, tiny):

@@ -24,7 +24,7 @@ def test_a_quantised_checkpoint_agrees_with_its_dequantised_weights(
     assert divergences(local, load_oracle(twin), random_tokens(128)).mean() < 0.01
 
     layer = local.engine.model.decoder.layers[-1]
-    for matrices in (layer.feed_forward.experts.gate_up, layer.attention.output.share):
+    for matrices in (layer.feed_forward.experts.gate_up, layer.attention.output.shard):
         weights = len(matrices.data) * matrices.format.outputs * matrices.format.inputs
         held = matrices.data.nbytes + matrices.scales.nbytes
         assert held <= 1.07 * weights * (1 + matrices.format.gated)
@@ -42,7 +42,11 @@ def test_an_older_ascend_export_without_its_mtp_layer_loads(tiny_of, tmp_path):
     edit(folder / "config.json", lambda config: config.update(model_type="deepseekv2"))
     (file,) = folder.glob("*.safetensors")
     save_file({k: v.clone() for k, v in load_file(file).items() if ".layers.3." not in k}, file)
-    assert ModelPlan(ModelOptions(str(folder))).outline.layers[-1].feed_forward.router.rule.sigmoid
+    assert (
+        ModelPlan(ModelOptions(str(folder)))
+        .local_decoder.layers[-1]
+        .feed_forward.router.rule.sigmoid
+    )
     with pytest.raises(SetupError, match=r"lacks the tensor model\.layers\.3\.enorm"):
         ModelPlan(ModelOptions(str(folder), mtp=True))
 

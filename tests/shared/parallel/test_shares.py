@@ -8,7 +8,7 @@ import pytest
 from baton.shared.errors import SetupError
 from baton.shared.models.loader import ModelPlan
 from baton.shared.options import ModelOptions
-from baton.shared.parallel.layout import Dimensions, Layout, RankInfo, check_layout, nearest
+from baton.shared.parallel.layout import Dimensions, ParallelLayout, RankInfo, check_layout, nearest
 from tests.support.processes import peak_bytes, ranks_of
 from tests.support.servers import run_baton
 from tests.support.tiny import make_tiny
@@ -25,7 +25,13 @@ def wide(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "layout", [Layout(16, 1, 1), Layout(16, 1, 16), Layout(2, 2, 2), Layout(2, 4, 1, redundant=8)]
+    "layout",
+    [
+        ParallelLayout(16, 1, 1),
+        ParallelLayout(16, 1, 16),
+        ParallelLayout(2, 2, 2),
+        ParallelLayout(2, 4, 1, redundant=8),
+    ],
 )
 def test_a_rank_holds_its_share_of_the_experts(wide, layout):
     def expert_bytes(rank_info):
@@ -48,12 +54,12 @@ def test_no_rank_loads_the_whole_even_while_packing(servers, wide, tiny):
 @pytest.mark.parametrize(
     ("layout", "cause", "advice"),
     [
-        (Layout(3, 1, 3), "16 attention heads", "-tp 2 -dp 1"),
-        (Layout(7, 2, 1), "16 attention heads", "-tp 8 -dp 2 --enable-expert-parallel"),
-        (Layout(4, 1, 3), "does not divide the 4 ranks", "-tp 4 -dp 1"),
-        (Layout(1, 3, 1), "32 experts do not divide", "-tp 1 -dp 3"),
-        (Layout(8, 1, 1, 7), "7 redundant ones", "num_redundant_experts=8"),
-        (Layout(2, 1, 1, 34), "hold one twice", "num_redundant_experts=32"),
+        (ParallelLayout(3, 1, 3), "16 attention heads", "-tp 2 -dp 1"),
+        (ParallelLayout(7, 2, 1), "16 attention heads", "-tp 8 -dp 2 --enable-expert-parallel"),
+        (ParallelLayout(4, 1, 3), "does not divide the 4 ranks", "-tp 4 -dp 1"),
+        (ParallelLayout(1, 3, 1), "32 experts do not divide", "-tp 1 -dp 3"),
+        (ParallelLayout(8, 1, 1, 7), "7 redundant ones", "num_redundant_experts=8"),
+        (ParallelLayout(2, 1, 1, 34), "hold one twice", "num_redundant_experts=32"),
     ],
 )
 def test_an_impossible_layout_names_its_cause_and_the_nearest(layout, cause, advice):
@@ -64,7 +70,7 @@ def test_an_impossible_layout_names_its_cause_and_the_nearest(layout, cause, adv
 @pytest.mark.parametrize("model", [GRANITE, Dimensions(9, 3, 0, 576, 576)])
 def test_the_nearest_layout_works_and_a_working_one_is_its_own_nearest(model):
     for sizes in itertools.product((1, 2, 3, 6, 32), (1, 2, 5), (1, 2, 3, 4), (0, 3, 8)):
-        layout = nearest(Layout(*sizes), model)
+        layout = nearest(ParallelLayout(*sizes), model)
         check_layout(layout, model)
         assert nearest(layout, model) == layout
 

@@ -10,9 +10,9 @@ from torch.nn import functional
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.indexing import IndexQueries
 from baton.shared.ops.interface import Cache, CacheSpec, Matrices, Ops, Routing, RoutingRule
-from baton.shared.ops.plain.movement import TorchMovement
-from baton.shared.ops.plain.quantize import dequantize, quantize
-from baton.shared.parallel.network import Network
+from baton.shared.ops.pytorch.collectives import TorchCollectives
+from baton.shared.ops.pytorch.quantize import dequantize, quantize
+from baton.shared.parallel.communicators import Communicators
 
 
 def ranked(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -37,16 +37,16 @@ def _multiply(x: Tensor, weights: Matrices, index: int) -> Tensor:
 
 
 class TorchOps(Ops):
-    move: TorchMovement
+    comm: TorchCollectives
 
     def __init__(
         self,
         batch: Batch,
         caches: Mapping[CacheSpec, Cache],
         device: torch.device,
-        network: Network,
+        communicators: Communicators,
     ) -> None:
-        self.move = TorchMovement(network, batch.exchange, batch.shares)
+        self.comm = TorchCollectives(communicators, batch.exchange, batch.rank_rows)
         self._batch = batch
         self._caches = caches
         self._device = device
@@ -184,5 +184,5 @@ class TorchOps(Ops):
         return residual + (x * weights[..., None]).sum(1) * scale
 
     def keep_outputs(self, x: Tensor) -> Tensor:
-        self.move.shares = self._batch.output_shares
+        self.comm.rank_rows = self._batch.rank_output_rows
         return x[self._indices(self._batch.output_rows.tolist())]

@@ -6,21 +6,21 @@ from baton.shared.moe.placement import Placement, first_placement
 from baton.shared.parallel.layout import RankInfo
 
 
-class Directory:
+class ExpertMap:
     """Recorded programs point at its tensors, so they change in place, and between steps only."""
 
     def __init__(self, rank_info: RankInfo, experts: int, device: torch.device) -> None:
         layout = rank_info.layout
         self.rank_info = rank_info
-        self.slots_a_group = (experts + layout.redundant) // layout.ep
+        self.slots_per_group = (experts + layout.redundant) // layout.ep
         most_copies = min(layout.ep, 1 + layout.redundant)
         # For each expert, the number of its slots and then those slots.
         self.copies = torch.zeros(experts, 1 + most_copies, dtype=torch.int32, device=device)
         # How often this rank's rows have chosen each expert, modulo 2^32.
         self.loads = torch.zeros(experts, dtype=torch.int32, device=device)
-        self.point_to(first_placement(experts, layout.redundant))
+        self.set_placement(first_placement(experts, layout.redundant))
 
-    def point_to(self, placement: Placement) -> None:
+    def set_placement(self, placement: Placement) -> None:
         rows = [[0] * self.copies.shape[1] for _ in self.copies]
         for slot, expert in enumerate(placement):
             rows[expert][0] += 1
@@ -29,6 +29,6 @@ class Directory:
         self.placement = placement
 
     @property
-    def own_experts(self) -> Placement:
-        first = self.rank_info.group_number * self.slots_a_group
-        return self.placement[first : first + self.slots_a_group]
+    def local_experts(self) -> Placement:
+        first = self.rank_info.ep_rank * self.slots_per_group
+        return self.placement[first : first + self.slots_per_group]

@@ -9,7 +9,7 @@ from baton.shared.ops.native.arena import Arena
 from baton.shared.ops.native.library import Calls, Library, Step, Value
 
 
-class Tape:
+class Recording:
     def __init__(self, library: Library, arena: Arena) -> None:
         self.library = library
         self.arena = arena
@@ -25,8 +25,8 @@ class Tape:
         self, compute: Callable[..., Sequence[Tensor]], outs: Sequence[Tensor], *inputs: Tensor
     ) -> None:
         """At each step, `outs` get compute(batch, *inputs). The last one's rows become the rows."""
-        targets = [self.arena.unclaimed(tensor) for tensor in outs]
-        arguments = [self.arena.unclaimed(tensor) for tensor in inputs]
+        targets = [self.arena.unowned(tensor) for tensor in outs]
+        arguments = [self.arena.unowned(tensor) for tensor in inputs]
 
         def run(batch: Batch, step: Step) -> None:
             results = compute(batch, *(argument[: step.rows] for argument in arguments))

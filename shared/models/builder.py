@@ -8,14 +8,13 @@ from baton.shared.errors import SetupError
 from baton.shared.layers.attention import GroupedAttention
 from baton.shared.layers.decoder import Attention, Decoder, FeedForward, Layer
 from baton.shared.layers.mlp import MLP
+from baton.shared.layers.moe import Experts, Router
 from baton.shared.layers.norm import Norm
-from baton.shared.layers.rope import Rope
 from baton.shared.models.config import ModelConfig
-from baton.shared.models.sources import Source, concatenated, rows_of
+from baton.shared.models.lazy_tensor import LazyTensor, concatenated, rows_of
+from baton.shared.models.rope import read_rope
 from baton.shared.models.weights import ALIGNMENT, Weights
-from baton.shared.moe.directory import Directory
-from baton.shared.moe.experts import Experts
-from baton.shared.moe.routing import Router
+from baton.shared.moe.expert_map import ExpertMap
 from baton.shared.ops.interface import CacheSpec, RoutingRule
 
 MlpNames = tuple[str, str, str]
@@ -28,7 +27,7 @@ def check_aligned(name: str, size: int) -> int:
     return size
 
 
-class Parts:
+class LayerBuilder:
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         config.require("hidden_act", "silu")
         config.require("attention_bias", False)
@@ -37,8 +36,8 @@ class Parts:
         self.weights = weights
         self.hidden = config.integer("hidden_size")
         self.heads = config.integer("num_attention_heads")
-        self.replica = weights.rank_info.replica
-        self.own_heads = self.replica.share(self.heads)
+        self.tp_group = weights.rank_info.tp_group
+        self.local_heads = self.tp_group.shard(self.heads)
 
     @property
     def head_dim(self) -> int:
@@ -61,43 +60,43 @@ class Parts:
         kv_heads = self.config.integer("num_key_value_heads", default=self.heads)
         if self.heads % kv_heads:
             raise SetupError(f"config.json: {self.heads} heads cannot share {kv_heads} KV heads.")
-        own_kv = self.replica.heads(kv_heads)
-        shares = (self.heads, self.own_heads), (kv_heads, own_kv), (kv_heads, own_kv)
+        local_kv = self.tp_group.kv_heads(kv_heads)
+        shards = (self.heads, self.local_heads), (kv_heads, local_kv), (kv_heads, local_kv)
         qkv = [
             rows_of(self.weights.projection(f"{at}.{n}_proj", heads * dim, self.hidden), own, dim)
-            for n, (heads, own) in zip("qkv", shares, strict=True)
+            for n, (heads, own) in zip("qkv", shards, strict=True)
         ]
         return GroupedAttention(
             qkv=self.weights.matrices([concatenated(qkv)]),
             output=self.weights.split_linear(f"{at}.o_proj", self.hidden, self.heads * dim),
-            heads=len(self.own_heads),
-            cache=CacheSpec(len(own_kv), 2 * dim),
+            heads=len(self.local_heads),
+            cache=CacheSpec(len(local_kv), 2 * dim),
             scale=scale or dim**-0.5,
         )
 
     def mlp(self, at: str, width: int) -> MLP:
-        weights, share = self.weights, self.replica.share(width)
+        weights, shard = self.weights, self.tp_group.shard(width)
         halves = (weights.projection(f"{at}.{name}", width, self.hidden) for name in MLP_NAMES[:2])
-        gate_up = concatenated([rows_of(half, share) for half in halves])
+        gate_up = concatenated([rows_of(half, shard) for half in halves])
         return MLP(
             weights.matrices([gate_up], gated=True),
             weights.split_linear(f"{at}.down_proj", self.hidden, width),
         )
 
     def experts(self, at: str, count: int, width: int, names: MlpNames = MLP_NAMES) -> Experts:
-        def each(name: str, *shape: int) -> list[Source]:
+        def each(name: str, *shape: int) -> list[LazyTensor]:
             return [self.weights.projection(f"{at}.{n}.{name}", *shape) for n in range(count)]
 
         gates, ups = (each(name, width, self.hidden) for name in names[:2])
         return self.experts_of(gates, ups, each(names[2], self.hidden, width))
 
     def experts_of(
-        self, gates: Sequence[Source], ups: Sequence[Source], downs: Sequence[Source]
+        self, gates: Sequence[LazyTensor], ups: Sequence[LazyTensor], downs: Sequence[LazyTensor]
     ) -> Experts:
         weights, rank_info = self.weights, self.weights.rank_info
-        directory = Directory(rank_info, len(gates), weights.device)
-        kept = directory.own_experts
-        inner, outer = (rank_info.expert_group.share(each[0].shape[0]) for each in (gates, downs))
+        expert_map = ExpertMap(rank_info, len(gates), weights.device)
+        kept = expert_map.local_experts
+        inner, outer = (rank_info.etp_group.shard(each[0].shape[0]) for each in (gates, downs))
         gate_up = [
             concatenated([rows_of(half, inner) for half in halves])
             for halves in zip(gates, ups, strict=True)
@@ -105,7 +104,7 @@ class Parts:
         return Experts(
             weights.matrices(gate_up, gated=True, kept=kept),
             weights.matrices([rows_of(down, outer) for down in downs], kept=kept),
-            directory,
+            expert_map,
         )
 
     def router(
@@ -131,7 +130,7 @@ class Parts:
         head = "model.embed_tokens" if self.config.flag("tie_word_embeddings") else "lm_head"
         return Decoder(
             embedding=self.weights.table("model.embed_tokens.weight", vocabulary, self.hidden),
-            rope=Rope.of(self.config, rotary_width or self.head_dim),
+            rope=read_rope(self.config, rotary_width or self.head_dim),
             layers=[layer(f"model.layers.{number}", number) for number in range(count)],
             norm=self.norm("model.norm"),
             head=self.weights.split_linear(head, vocabulary, self.hidden),

@@ -10,7 +10,7 @@ from baton.shared.ops.interface import Int8Rows
 
 
 @dataclass(frozen=True)
-class Source:
+class LazyTensor:
     name: str
     shape: tuple[int, ...]
     read: Callable[[], Tensor]  # as floats
@@ -18,14 +18,14 @@ class Source:
     read_int8: Callable[[], Int8Rows] | None = None  # if the kernels can take it as it is stored
 
 
-def concatenated(sources: Sequence[Source]) -> Source:
+def concatenated(sources: Sequence[LazyTensor]) -> LazyTensor:
     """The matrices' rows, one after another."""
     int8_readers = [source.read_int8 for source in sources if source.read_int8]
 
     def read_int8() -> Int8Rows:
         return Int8Rows(*map(torch.cat, zip(*(read() for read in int8_readers), strict=True)))
 
-    return Source(
+    return LazyTensor(
         name=sources[0].name,
         shape=(sum(source.shape[0] for source in sources), *sources[0].shape[1:]),
         read=lambda: torch.cat([source.read() for source in sources]),
@@ -34,7 +34,7 @@ def concatenated(sources: Sequence[Source]) -> Source:
     )
 
 
-def rows_of(source: Source, rows: range, each: int = 1) -> Source:
+def rows_of(source: LazyTensor, rows: range, each: int = 1) -> LazyTensor:
     """Some of a matrix's outputs, counted in runs of `each`."""
     cut, read_int8 = slice(rows.start * each, rows.stop * each), source.read_int8
     return replace(
@@ -46,13 +46,13 @@ def rows_of(source: Source, rows: range, each: int = 1) -> Source:
 
 
 def per_head(
-    source: Source, heads: int, kept: range, rows: range, transposed: bool = False
-) -> list[Source]:
+    source: LazyTensor, heads: int, kept: range, rows: range, transposed: bool = False
+) -> list[LazyTensor]:
     """Some rows of each head's share of a matrix. The `kept` ones, in order, read it once."""
     shape = (source.shape[1], len(rows)) if transposed else (len(rows), source.shape[1])
     unread: dict[int, Tensor] = {}
 
-    def part(head: int) -> Source:
+    def part(head: int) -> LazyTensor:
         def read() -> Tensor:
             if head not in unread:
                 whole = source.read().unflatten(0, (heads, -1))
@@ -60,6 +60,6 @@ def per_head(
             matrix = unread.pop(head)[rows.start : rows.stop]
             return matrix.T if transposed else matrix
 
-        return Source(f"{source.name}[{rows.start}:{rows.stop}]", shape, read, source.quantized)
+        return LazyTensor(f"{source.name}[{rows.start}:{rows.stop}]", shape, read, source.quantized)
 
     return [part(head) for head in range(heads)]

@@ -16,10 +16,10 @@ from baton.shared.ops.interface import (
     MatrixFormat,
     Program,
 )
-from baton.shared.ops.plain.ops import TorchOps, ranked
-from baton.shared.ops.plain.quantize import quantize
+from baton.shared.ops.pytorch.ops import TorchOps, ranked
+from baton.shared.ops.pytorch.quantize import quantize
 from baton.shared.ops.row_cache import RowCache
-from baton.shared.parallel.network import ALONE, Network
+from baton.shared.parallel.communicators import SINGLE_RANK, Communicators
 
 
 class TorchBackend(Backend):
@@ -29,9 +29,16 @@ class TorchBackend(Backend):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.torch_threads = 1
 
     def set_threads(self, threads: int) -> None:
-        torch.set_num_threads(threads)
+        self.torch_threads = threads
+
+    def abort_collectives(self, communicators: Communicators) -> None:
+        communicators.abort_torch()
+
+    def close(self) -> None:
+        """Does nothing, because the threads are torch's."""
 
     def pack(self, matrix: Tensor | Int8Rows, form: MatrixFormat) -> list[Tensor]:
         if isinstance(matrix, Int8Rows):
@@ -48,10 +55,10 @@ class TorchBackend(Backend):
         forward: Forward,
         caches: Mapping[CacheSpec, Cache],
         max_rows: int,
-        network: Network = ALONE,
+        communicators: Communicators = SINGLE_RANK,
     ) -> Program:
         def run(batch: Batch) -> Tensor:
-            return forward(TorchOps(batch, caches, self.device, network))
+            return forward(TorchOps(batch, caches, self.device, communicators))
 
         return run
 

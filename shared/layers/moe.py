@@ -1,0 +1,69 @@
+"""The mixture-of-experts layer: route, exchange, combine."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from baton.shared.layers.mlp import MLP
+from baton.shared.moe.expert_map import ExpertMap
+from baton.shared.ops.interface import Matrices, Ops, Routing, RoutingRule
+
+
+@dataclass(frozen=True)
+class Router:
+    gate: Matrices
+    rule: RoutingRule
+    bias: Tensor | None = None
+
+    def __call__(self, ops: Ops, x: Tensor) -> Routing:
+        return ops.route(ops.linear(x, self.gate), self.rule, self.bias)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """This rank's slice of the outputs of its group's experts."""
+
+    gate_up: Matrices
+    down: Matrices
+    expert_map: ExpertMap
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All the weights. The first dimension of each is the slot."""
+        parts = ((each.data, each.scales, each.bias) for each in (self.gate_up, self.down))
+        return [tensor for part in parts for tensor in part if tensor is not None]
+
+    def __call__(
+        self, ops: Ops, x: Tensor, choices: Tensor, sources: Tensor | None = None
+    ) -> Tensor:
+        """[rows, chosen, slice of hidden], unweighted."""
+        inner = ops.grouped_linear(x, self.gate_up, choices, sources)
+        group, width = self.expert_map.rank_info.etp_group, self.down.format.inputs
+        return ops.grouped_linear(ops.comm.gather_columns(inner, group, width), self.down, choices)
+
+
+@dataclass(frozen=True)
+class MoE:
+    router: Router
+    experts: Experts
+    shared: MLP | None = None  # sees every token, with no routing weight
+
+    def __call__(self, ops: Ops, x: Tensor, scale: float, residual: Tensor) -> Tensor:
+        """A replica's ranks all have the same rows, so each takes only a share to the experts."""
+        if self.shared:
+            residual = self.shared(ops, x, scale, residual)
+        tp_group = self.experts.expert_map.rank_info.tp_group
+        x, residual = ops.comm.shard_rows(x, tp_group), ops.comm.shard_rows(residual, tp_group)
+        routing = self.router(ops, x)
+        ops.count(routing.choices, self.experts.expert_map.loads)
+        outputs = self._outputs(ops, x, routing.choices)
+        return ops.comm.gather_rows(
+            ops.combine(outputs, routing.weights, scale, residual), tp_group
+        )
+
+    def _outputs(self, ops: Ops, x: Tensor, choices: Tensor) -> Tensor:
+        """They come back unsummed, so their order of summation is the same wherever they ran."""
+        expert_map = self.experts.expert_map
+        if expert_map.rank_info.world.size == 1:
+            return self.experts(ops, x, choices)
+        return ops.comm.run_experts(x, choices, expert_map, lambda work: self.experts(ops, *work))

@@ -1,0 +1,124 @@
+"""How a rank reaches its teams: by shared memory within a host, or else by torch.distributed."""
+
+import mmap
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+
+from baton.shared.parallel.hosts import RankHost, address_towards
+from baton.shared.parallel.layout import RankGroup, RankInfo
+from baton.shared.parallel.ring_buffers import RingBuffers, map_ring_buffers
+from baton.shared.parallel.torch_communicator import TIMEOUT, TorchCommunicator
+
+
+@dataclass(frozen=True)
+class Communicators:
+    """One rank's links to the groups that it belongs to."""
+
+    links: dict[RankGroup, TorchCommunicator | RingBuffers] = field(default_factory=dict)
+    background: TorchCommunicator | None = None  # of all ranks, on the CPU, for moving experts
+    exchange: str | None = None  # the kind of token exchange, if a flag has fixed it
+    memory: mmap.mmap | None = None  # holds the ring buffers
+
+    def abort_torch(self) -> None:
+        """Aborts the torch communicators. `Backend.abort_collectives` also covers ring buffers."""
+        for communicator in self._torch_communicators():
+            communicator.abort()
+
+    def close(self) -> None:
+        """Frees the links. Recorded programs point into `memory`, so none may run afterwards."""
+        for communicator in self._torch_communicators():
+            communicator.close()
+        if self.memory is not None:
+            self.memory.close()
+
+    def _torch_communicators(self) -> list[TorchCommunicator]:
+        links = *self.links.values(), self.background
+        return [link for link in links if isinstance(link, TorchCommunicator)]
+
+
+SINGLE_RANK = Communicators()
+
+
+@dataclass(frozen=True)
+class Topology:
+    """What all ranks must agree on to build their networks."""
+
+    hosts: Sequence[RankHost]
+    shared_memory: bool
+    background: bool
+    exchange: str | None
+
+    def neighbours(self, rank: int) -> list[int]:
+        """The ranks on its host, itself included."""
+        return [
+            i for i, each in enumerate(self.hosts) if each.identity == self.hosts[rank].identity
+        ]
+
+    def uses_shared_memory(self, ranks: range) -> bool:
+        first = self.hosts[ranks[0]]
+        together = all(self.hosts[rank].identity == first.identity for rank in ranks)
+        return self.shared_memory and together and first.memory_path is not None
+
+    @property
+    def needs_torch(self) -> bool:
+        return self.background or not self.uses_shared_memory(range(len(self.hosts)))
+
+
+class StoreServer:
+    """The store at which torch.distributed's ranks meet. It runs on the leader."""
+
+    def __init__(self, host: str) -> None:
+        # Left to open its own socket, the store would listen on every interface.
+        listener = socket.create_server((host, 0), backlog=1024)
+        self.address: tuple[str, int] = host, listener.getsockname()[1]
+        self._store: dist.TCPStore | None = dist.TCPStore(
+            *self.address,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+
+    def close(self) -> None:
+        """Stops the server, which fails any rank that still waits at it."""
+        self._store = None
+
+
+def connect(
+    rank_info: RankInfo,
+    topology: Topology,
+    store: tuple[str, int] | None,
+    device: torch.device,
+    may_spin: bool,
+) -> Communicators:
+    """Builds one rank's communicators. All ranks call this together.
+
+    `store` is the address of a `StoreServer`, if the topology needs one.
+    """
+    client = store and dist.TCPStore(*store, wait_for_workers=False, timeout=TIMEOUT)
+
+    def on_torch(name: str, group: RankGroup, device: torch.device) -> TorchCommunicator:
+        assert store and client
+        keys, address = dist.PrefixStore(name, client), address_towards(store[0])
+        return TorchCommunicator(keys, group.index, group.size, address, device)
+
+    neighbours = topology.neighbours(rank_info.rank)
+    path = topology.hosts[neighbours[0]].memory_path
+    memory = map_ring_buffers(path, len(neighbours)) if topology.shared_memory and path else None
+    links: dict[RankGroup, TorchCommunicator | RingBuffers] = {}
+    # Making a torch group waits for its members, so all ranks go through the kinds in one order.
+    for group in (rank_info.world, rank_info.tp_group, rank_info.dp_group, rank_info.etp_group):
+        if group.size == 1 or group in links:
+            continue
+        if topology.uses_shared_memory(group.ranks):
+            assert memory is not None
+            links[group] = RingBuffers.of(memory, neighbours, group, may_spin)
+        else:
+            links[group] = on_torch(str(group.ranks), group, device)
+    background = None
+    if topology.background:
+        background = on_torch("background", rank_info.world, torch.device("cpu"))
+    return Communicators(links, background, topology.exchange, memory)
