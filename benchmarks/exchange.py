@@ -17,7 +17,7 @@ from baton.shared.moe.expert_map import ExpertMap
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import Ops, Program
 from baton.shared.ops.selection import select_backend
-from baton.shared.parallel.communicators import StoreServer, Topology, connect
+from baton.shared.parallel.communicators import StoreServer, Topology, connect, join_store
 from baton.shared.parallel.hosts import RankHost
 from baton.shared.parallel.layout import ParallelLayout, RankInfo
 from baton.shared.parallel.ring_buffers import MemoryFile
@@ -33,7 +33,11 @@ def exchange_program(
     backend.set_threads(1)
     torch.set_num_threads(backend.torch_threads)
     communicators = connect(
-        rank_info, topology, store, backend.device, rank_info.layout.ranks <= usable_cores()
+        rank_info,
+        topology,
+        join_store(store) if store else None,
+        backend.device,
+        rank_info.layout.ranks <= usable_cores(),
     )
     torch.manual_seed(rank_info.rank)
     x, choices = torch.randn(rows, HIDDEN), torch.rand(rows, EXPERTS).topk(CHOSEN)[1].int()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import torch
+import torch.distributed as dist
 
 from baton.shared.engine.executor import Executor
 from baton.shared.engine.rank import Rank
@@ -27,6 +28,7 @@ from baton.shared.parallel.communicators import (
     StoreServer,
     Topology,
     connect,
+    join_store,
 )
 from baton.shared.parallel.followers import Followers, Leader
 from baton.shared.parallel.layout import RankInfo
@@ -97,7 +99,9 @@ def lead(
                     "need the same checkpoint and the same --kernels."
                 )
         followers.broadcast(None)
-        communicators = followers.run_unless_lost(setup.connect)
+        communicators = followers.run_unless_lost(
+            lambda: setup.connect(store.client if store else None)
+        )
         on_error.callback(communicators.close)
         driver = Rank(model, size.slots, options.max_rows, policy, communicators)
         for channel in channels:
@@ -117,7 +121,9 @@ def follow(leader: Leader, setup: "RankSetup", policy: RolePolicy) -> NoReturn:
     model = setup.load(leader.heartbeat.check)
     channel.send(_identity(model))
     channel.receive(type(None))
-    rank = Rank(model, size.slots, setup.config.options.max_rows, policy, setup.connect())
+    address = setup.config.store
+    communicators = setup.connect(join_store(address) if address else None)
+    rank = Rank(model, size.slots, setup.config.options.max_rows, policy, communicators)
     threading.Thread(target=serve_shard, args=(rank.store, leader), daemon=True).start()
     channel.send(None)
     decoder = StepDecoder()
@@ -146,11 +152,9 @@ class RankSetup:
     def load(self, check: Callable[[], None]) -> Model:
         return self.plan.load(movable_experts=self.config.topology.background, check=check)
 
-    def connect(self) -> Communicators:
+    def connect(self, store: dist.TCPStore | None) -> Communicators:
         config, plan = self.config, self.plan
-        return connect(
-            plan.rank_info, config.topology, config.store, plan.backend.device, self._may_spin
-        )
+        return connect(plan.rank_info, config.topology, store, plan.backend.device, self._may_spin)
 
 
 def footprint(plan: ModelPlan, ranks_on_host: int = 1) -> Footprint:

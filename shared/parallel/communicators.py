@@ -81,30 +81,32 @@ class StoreServer:
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
+        # The leader's own connection. One made after `close` would retry until its timeout.
+        self.client: dist.TCPStore | None = join_store(self.address)
 
     def close(self) -> None:
         """Stops the server, which fails any rank that still waits at it."""
-        self._store = None
+        self._store = self.client = None
+
+
+def join_store(address: tuple[str, int]) -> dist.TCPStore:
+    """Connects to a `StoreServer`."""
+    store = dist.TCPStore(*address, wait_for_workers=False)
+    store.set_timeout(TIMEOUT)
+    return store
 
 
 def connect(
     rank_info: RankInfo,
     topology: Topology,
-    store: tuple[str, int] | None,
+    store: dist.TCPStore | None,
     device: torch.device,
     may_spin: bool,
 ) -> Communicators:
     """Builds one rank's communicators. All ranks call this together.
 
-    `store` is the address of a `StoreServer`, if the topology needs one.
+    `store` is a connection to a `StoreServer`, if the topology needs one.
     """
-    client = store and dist.TCPStore(*store, wait_for_workers=False, timeout=TIMEOUT)
-
-    def on_torch(name: str, group: RankGroup, device: torch.device) -> TorchCommunicator:
-        assert store and client
-        keys, address = dist.PrefixStore(name, client), address_towards(store[0])
-        return TorchCommunicator(keys, group.index, group.size, address, device)
-
     neighbours = topology.neighbours(rank_info.rank)
     path = topology.hosts[neighbours[0]].memory_path
     memory = map_ring_buffers(path, len(neighbours)) if topology.shared_memory and path else None
@@ -117,8 +119,16 @@ def connect(
             assert memory is not None
             links[group] = RingBuffers.of(memory, neighbours, group, may_spin)
         else:
-            links[group] = on_torch(str(group.ranks), group, device)
+            links[group] = _on_torch(store, str(group.ranks), group, device)
     background = None
     if topology.background:
-        background = on_torch("background", rank_info.world, torch.device("cpu"))
+        background = _on_torch(store, "background", rank_info.world, torch.device("cpu"))
     return Communicators(links, background, topology.exchange, memory)
+
+
+def _on_torch(
+    store: dist.TCPStore | None, name: str, group: RankGroup, device: torch.device
+) -> TorchCommunicator:
+    assert store is not None
+    keys, address = dist.PrefixStore(name, store), address_towards(store.host)
+    return TorchCommunicator(keys, group.index, group.size, address, device)
