@@ -1,7 +1,7 @@
 """Builds csrc/ once for each instruction set. Everything else is in pyproject.toml.
 
-Separate libraries, because a linker may merge inline functions that were compiled for different
-processors, and so put AVX-512 into the portable path.
+Each instruction set is a library of its own, because a linker may merge inline functions that were
+compiled for different processors, and so put AVX-512 into the portable path.
 """
 
 import os
@@ -27,6 +27,8 @@ if platform.machine() == "x86_64":
 
 
 class BuildKernels(build_ext):
+    """Builds the libraries in parallel. A failure is only a warning, since torch can stand in."""
+
     def build_extensions(self) -> None:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(self.build_or_warn, self.extensions))

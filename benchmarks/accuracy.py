@@ -21,7 +21,7 @@ SCORED = slice(LENGTH // 2, LENGTH - 1)  # the positions that llama-perplexity s
 
 
 def default_text() -> str:
-    """The opening of each long section of Python's language reference."""
+    """Returns the opening of each long section of Python's language reference."""
     return "\n".join(text[:2000] for _, text in sorted(topics.items()) if len(text) > 2000)
 
 
@@ -43,6 +43,7 @@ def baton_logprobs(tokens: Tensor, quantization: str | None) -> Iterator[Tensor]
 
 
 def report(name: str, reference: Tensor, measured: Iterator[Tensor]) -> float:
+    """Prints one row of the table, and returns its mean KL divergence."""
     divergences, agreements = [], []
     for expected, got in zip(reference, measured, strict=True):
         divergences.append((expected.exp() * (expected - got)).sum(-1))

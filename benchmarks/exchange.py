@@ -1,4 +1,4 @@
-"""One layer's token exchange, there and back, with uniform routing and no arithmetic."""
+"""Times one layer's token exchange, out and back, with uniform routing and no arithmetic."""
 
 import argparse
 import multiprocessing
@@ -51,7 +51,7 @@ def exchange_program(
 
 
 def measure(program: Program, rank_info: RankInfo, tokens: int, rounds: int) -> Iterator[float]:
-    """The median seconds of each exchange. They take turns."""
+    """Returns the median seconds of each kind of exchange. The kinds take turns."""
     rank_rows = array("i", map(len, rank_info.world.shards(tokens)))
     batch = Batch(1, tokens=array("i", [0] * rank_rows[rank_info.rank]), rank_rows=rank_rows)
     repeats, seconds = max(2, 20 // tokens), {name: list[float]() for name in EXCHANGES}
@@ -72,7 +72,8 @@ def run_rank(
         cells = " | ".join(
             f"{1000 * each:.3f}" for each in measure(program, rank_info, tokens, rounds)
         )
-        if rank_info.rank == ranks - 1:  # It has a row even when there is only one.
+        # The last rank prints, because it has a row even when there is only one token.
+        if rank_info.rank == ranks - 1:
             link, default = "gloo" if store else "memory", choose_exchange(ranks, tokens)
             print(f"| {link} | {ranks} | {tokens} | {cells} | {default} |", flush=True)
 

@@ -1,4 +1,4 @@
-"""What this machine could do at best, as roofline.cpp measures it."""
+"""This machine's roofline: its memory bandwidth and peak arithmetic, measured by roofline.cpp."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from baton.shared.ops.interface import Matrices
 
 @dataclass(frozen=True)
 class Limits:
-    """Bytes and operations a second, on all cores."""
+    """Bytes read and operations done in a second, on all cores."""
 
     read: float
     bf16: float
@@ -27,15 +27,15 @@ class Limits:
             subprocess.check_call(
                 [compiler, "-O2", "-march=native", "-pthread", source, "-o", program]
             )
-            line = subprocess.check_output([program, str(usable_cores())], text=True).splitlines()[
-                -1
-            ]
+            output = subprocess.check_output([program, str(usable_cores())], text=True)
+        line = output.splitlines()[-1]
         return cls(
             *(1e9 * float(each) for each in re.findall(r"(?:read|bf16|int8) ([\d.]+)", line))
         )
 
     def best(self, other: "Limits") -> "Limits":
-        """A busy machine lowers a measurement, which would flatter whatever is held against it."""
+        """Returns the higher of each limit. A busy machine lowers a measurement, which would
+        flatter whatever is compared with it."""
         return Limits(*map(max, astuple(self), astuple(other)))
 
     def __str__(self) -> str:
@@ -43,7 +43,8 @@ class Limits:
         return f"Roofline: {self.read / 1e9:.1f} GB/s, {arithmetic}"
 
     def product(self, matrices: Matrices, rows: float, used: float = 1) -> tuple[float, float]:
-        """Seconds of arithmetic for `rows` products, and seconds to read `used` of the matrices."""
+        """Returns the seconds to compute `rows` products, and those to read `used` of the
+        matrices."""
         form = matrices.format
         weights = form.inputs * form.outputs * (1 + form.gated)
         rate = self.int8 if form.dtype.itemsize == 1 else self.bf16
@@ -51,5 +52,5 @@ class Limits:
 
 
 def binding(*parts: tuple[float, float]) -> float:
-    """The least seconds, if arithmetic and reading overlapped perfectly."""
+    """Returns the least seconds for all parts, if arithmetic and reading overlapped perfectly."""
     return max(map(sum, zip(*parts, strict=True)))

@@ -1,4 +1,4 @@
-"""One MoE layer of real shapes and random weights, as a share of the roofline that binds it."""
+"""Times one MoE layer with real shapes and random weights, as a percentage of its roofline."""
 
 import argparse
 import sys
@@ -22,7 +22,7 @@ CHOSEN, TOKENS = 8, (1, 16, 512)
 
 
 def random_matrices(backend: Backend, form: MatrixFormat, count: int) -> Matrices:
-    """Copies of one, each in memory of its own."""
+    """Returns `count` copies of one random matrix, each in memory of its own."""
     matrix = torch.randn(form.outputs * (1 + form.gated), form.inputs) / form.inputs**0.5
     parts = backend.pack(matrix, form)
     return Matrices(form, *(lazy_zeros(count, *p.shape, dtype=p.dtype).copy_(p) for p in parts))
@@ -37,7 +37,8 @@ def random_layer(backend: Backend, dtype: torch.dtype, hidden: int, inner: int, 
 
 
 def shares(backend: Backend, layer: MoE, tokens: int, limits: Limits, rounds: int) -> list[float]:
-    """Each round has new inputs, and so other experts than the caches hold."""
+    """Returns each round's percentage of the roofline. Each round has new inputs, so that it reads
+    experts which are not in the processor's caches."""
     x, loads = torch.empty(tokens, layer.router.gate.format.inputs), layer.experts.expert_map.loads
     program = backend.prepare(lambda ops: layer(ops, x, 1, x), {}, tokens)
     batch, results = Batch.of_states(x), []

@@ -24,7 +24,7 @@ HEADS, KEY, VALUE, INDEX_HEADS, INDEX_KEY, PICKS = 128, 576, 512, 64, 128, 2048
 
 
 def measure(model: Model, context: int) -> dict[str, float]:
-    """The median seconds of each part, taken in turn."""
+    """Returns the median seconds of each part of the layer. The parts take turns."""
     decoder, layer = model.decoder, model.decoder.layers[0]
     attention = layer.attention
     assert isinstance(attention, LatentAttention) and attention.selector

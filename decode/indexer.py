@@ -1,4 +1,5 @@
-"""Sparse attention's indexer for streams, which with speculation bring unlike numbers of tokens."""
+"""Batches sparse attention's indexer for decoding sequences. With speculation they bring different
+numbers of tokens, so they are padded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,16 +12,17 @@ from baton.shared.ops.indexing import IndexQueries, TopKeys
 
 @dataclass(frozen=True)
 class Padding:
-    """Between flat rows and [batch, next_n]."""
+    """Converts between flat rows and the padded shape [batch, next_n]."""
 
-    real: Tensor  # [batch, next_n] bool
+    real: Tensor  # [batch, next_n] bool: False for padding
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device) -> "Padding":
         return cls((torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(device))
 
     def apply(self, queries: IndexQueries) -> IndexQueries:
-        """A padding row is all zeros. Its limit of 0 means that it scores nothing."""
+        """Pads the queries with rows of zeros. Such a row has a limit of 0, so it scores
+        nothing."""
         return queries.map(self._pad)
 
     def _pad(self, flat: Tensor) -> Tensor:
@@ -35,7 +37,7 @@ class Padding:
 def padded_indexer(
     top_keys: TopKeys, queries: IndexQueries, lengths: Sequence[int], first_sequence: int
 ) -> Tensor:
-    """Scores all streams in one call."""
+    """Scores the rows of all decoding sequences in one call."""
     if min(lengths) == max(lengths):
         even = queries.map(lambda flat: flat.unflatten(0, (len(lengths), -1)))
         return top_keys(even, first_sequence).flatten(0, 1)

@@ -1,4 +1,4 @@
-"""Drafts by lookup: what followed the latest tokens when they last occurred."""
+"""Drafts by prompt lookup: it proposes what followed the latest tokens when they last occurred."""
 
 from array import array
 from collections.abc import Sequence
@@ -11,8 +11,11 @@ from baton.shared.engine.plan import StepPlan
 
 @dataclass(frozen=True)
 class NgramDrafter:
-    """On an MoE model each draft token reads more experts, so a wrong draft is not free. A match
-    shorter than `longest` therefore drafts only half its own length."""
+    """Drafts up to `depth` tokens from a match of `shortest` to `longest` tokens.
+
+    On an MoE model each draft token reads more experts, so a wrong draft is not free. A match
+    shorter than `longest` therefore drafts only half its own length.
+    """
 
     depth: int
     shortest: int
@@ -27,6 +30,7 @@ class NgramDrafter:
         ]
 
     def lookup(self, tokens: list[int]) -> list[int]:
+        """Returns a draft from the longest suffix of `tokens` that has occurred before."""
         data, matched, end = array("i", tokens).tobytes(), 0, 0
         for length in range(self.shortest, min(self.longest, len(tokens) - 1) + 1):
             if (found := _last_occurrence(data, length)) is None:
@@ -34,11 +38,12 @@ class NgramDrafter:
             matched, end = length, found + length
         count = self.depth if matched == self.longest else min(self.depth, (matched + 1) // 2)
         following = tokens[end : end + count]
-        return [following[i % len(following)] for i in range(count)]  # A short loop goes on.
+        # A match near the end has few tokens after it, so those repeat.
+        return [following[i % len(following)] for i in range(count)]
 
 
 def _last_occurrence(data: bytes, length: int) -> int | None:
-    """Where the last `length` tokens, of four bytes each, occurred before."""
+    """Returns where the last `length` tokens occurred before. `data` has four bytes a token."""
     needle, end = data[-4 * length :], len(data) - 4
     while (at := data.rfind(needle, 0, end)) % 4 and at >= 0:
         end = at + len(needle) - 1

@@ -1,4 +1,4 @@
-"""Sparse attention's indexer for prompts."""
+"""Batches sparse attention's indexer for prompts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from baton.shared.ops.indexing import IndexQueries, TopKeys
 
 @dataclass(frozen=True)
 class FlatIndexer:
-    """Scores a prompt's rows a few at a time, so memory does not grow with the prompt's square."""
+    """Scores a prompt's rows in chunks of at most `max_scores` scores, so that memory does not grow
+    with the square of the prompt's length."""
 
     max_scores: int = 1 << 22
 

@@ -1,8 +1,8 @@
-"""Workers on one machine divide its cores among those that have work. Loads no torch.
+"""Divides a machine's cores among those of its workers that have work. Loads no torch.
 
-They share a board with one claim for each: its weight while it computes, and 0 otherwise. The
-kernels' thread pool reads it between any two pieces of work (csrc/core_share.h), so cores change
-hands within about a millisecond and nobody is asked.
+The workers share a table in memory with one claim each: a weight while the worker computes, and 0
+otherwise. The kernels' thread pool reads the table between any two tasks (csrc/core_share.h), so
+cores change hands within about a millisecond and without any message.
 """
 
 import asyncio
@@ -10,31 +10,35 @@ import mmap
 import time
 
 ENTRY_BYTES = 8
+# A claim is a share of this.
 _WHOLE = 10_000
 _POLL_SECONDS = 0.004
-# Without a given share, streams take at most this one, and make at most so many steps in the time
-# that prefill takes for one. A colocated server would make one.
+# Without --decode-share, decoding takes at most this share of the cores, and makes at most so many
+# steps in the time that prefill takes for one chunk. A colocated server would make one.
 _USUAL_SHARE = 0.25
 _STEPS_A_CHUNK = 3.5
-# Its weight in the usual time of a chunk. One slow chunk must not stall the streams.
+# The newest chunk's weight in the moving average of a chunk's time. It is small, so that one slow
+# chunk does not stall the streams.
 _NEWEST_CHUNK = 0.25
 
 
 class ClaimTable:
-    """A file of PLACE_BYTES for each worker."""
+    """The workers' claims, mapped from a file that has ENTRY_BYTES for each worker."""
 
     def __init__(self, file: int) -> None:
         numbers = memoryview(mmap.mmap(file, 0)).cast("i")
         self.claims = numbers[: len(numbers) // 2]
-        self.chunk_ms = numbers[len(numbers) // 2 :]  # each one's usual step, if it has no streams
+        # each worker's average step time, or 0 while it is decoding
+        self.chunk_ms = numbers[len(numbers) // 2 :]
 
     def clear(self, index: int) -> None:
-        """For a worker without work, or a dead one. Its next prompts may be of another length."""
+        """Resets the entry of a worker that is idle or dead. Its step time goes too, because its
+        next prompts may be of another length."""
         self.claims[index] = self.chunk_ms[index] = 0
 
 
 class CoreShare:
-    """One worker's place on the board. Its weight follows its work, so its role may change."""
+    """One worker's entry in the table. Its weight follows its work, so its role may change."""
 
     def __init__(
         self, table: ClaimTable, index: int, cores: int, decode_share: float | None
@@ -46,6 +50,7 @@ class CoreShare:
         self._streaming = False
 
     def claim(self, streaming: bool) -> None:
+        """Claims cores for a step. `streaming` says whether the step decodes any sequence."""
         share, self._streaming = self._decode_share or _USUAL_SHARE, streaming
         self.table.claims[self.index] = round(_WHOLE * (share if streaming else 1 - share))
 
@@ -53,8 +58,9 @@ class CoreShare:
         self.table.clear(self.index)
 
     async def after_step(self, seconds: float) -> None:
-        """Streams rest while anybody else has work. More of them gather meanwhile, and a step reads
-        the weights once for them all."""
+        """Records a step's time. After a decoding step, it also pauses while another worker has
+        work. More streams gather meanwhile, and the next step reads the weights once for them all.
+        """
         usual = self.table.chunk_ms[self.index] or 1000 * seconds
         usual += _NEWEST_CHUNK * (1000 * seconds - usual)
         self.table.chunk_ms[self.index] = 0 if self._streaming else round(usual)
@@ -65,8 +71,8 @@ class CoreShare:
                 await asyncio.sleep(min(left, _POLL_SECONDS))
 
     def period(self, step_seconds: float) -> float:
-        """From one step of streams to the next. Threads come whole, so a share that was rounded up
-        is made up for in time."""
+        """Returns the seconds from the start of one decoding step to the next. Threads come whole,
+        so a share that was rounded up to a thread is made up for with a longer pause."""
         claims = self.table.claims.tolist()  # The rounding mirrors csrc/core_share.h.
         own, before, total = claims[self.index], sum(claims[: self.index]), sum(claims)
         threads = max(1, self.cores * (before + own) // total - self.cores * before // total)

@@ -12,29 +12,34 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def allowed_cores() -> frozenset[int]:
+    """Returns the cores that this process may be scheduled on."""
     has_affinity = hasattr(os, "sched_getaffinity")
     return frozenset(os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1))
 
 
 def usable_cores() -> int:
+    """Returns how many cores this process can keep busy, given its affinity and its cgroup's
+    quota."""
     quotas = [math.ceil(int(quota) / int(period)) for quota, period in _cgroup_limits("cpu.max")]
     return min([len(allowed_cores()), *quotas])
 
 
 def total_memory() -> int:
+    """Returns the machine's memory in bytes, or the cgroup's limit if that is lower."""
     limits = [int(limit) for (limit,) in _cgroup_limits("memory.max")]
     return min([psutil.virtual_memory().total, *limits])
 
 
 def allow_many_sockets() -> None:
-    """The usual soft limit of 1,024 files is a few hundred streams."""
+    """Raises the limit on open files. The usual 1,024 allows only a few hundred streams."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _cgroup_limits(name: str) -> list[list[str]]:
-    """The fields of each limit that our cgroup (version 2) and its ancestors set."""
+    """Returns the fields of each limit that this process's cgroup (version 2) and its ancestors
+    set."""
     try:
         own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
         files = [CGROUP_ROOT / group / name for group in (own, *own.parents)]

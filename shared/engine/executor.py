@@ -1,4 +1,4 @@
-"""All of a worker's ranks, as its engine sees them."""
+"""Runs an engine's steps on all of a worker's ranks."""
 
 import contextlib
 from collections.abc import Sequence
@@ -18,6 +18,9 @@ from baton.shared.parallel.followers import Followers
 
 
 class Executor:
+    """Sends each step to the followers, runs it on rank 0, and gathers the results. It also drives
+    the balancing of experts."""
+
     def __init__(
         self,
         driver: Rank,
@@ -27,7 +30,7 @@ class Executor:
         balancing: Balancing | None = None,
         store: StoreServer | None = None,
     ) -> None:
-        """`caches` are those of the whole model."""
+        """`driver` is rank 0, which runs in this process. `caches` are those of the whole model."""
         self.driver = driver
         self.size = size
         self.caches = caches
@@ -45,18 +48,21 @@ class Executor:
             followers.lost.add_done_callback(lambda _: driver.abort())
 
     def expert_loads(self) -> NDArray[np.uint32]:
-        """[layers, experts]: all choices so far, modulo 2^32."""
+        """Returns how often each expert has been chosen so far: [layers, experts], modulo 2^32."""
         each = self._reported_loads or [self.driver.loads()]
         loads = np.frombuffer(b"".join(each), np.uint32).reshape(len(each), *self._loads_shape)
         total: NDArray[np.uint32] = loads.sum(0, dtype=np.uint32)
         return total
 
     def guard(self) -> contextlib.AbstractContextManager[None]:
+        """Wraps work with other ranks, so that losing one of them raises `RankLostError`."""
         return self.followers.heartbeat.guard() if self.followers else contextlib.nullcontext()
 
     def run(self, plans: Sequence[StepPlan]) -> tuple[list[list[SequenceResult]], int]:
-        """One step, with a plan for each replica. It returns when every rank has finished: each
-        replica's results, and how many layers' experts changed places."""
+        """Runs one step, with a plan for each replica, and waits until every rank has finished.
+
+        Returns each replica's results, and the number of layers whose experts were moved.
+        """
         if self._closed:
             raise RuntimeError("the executor is closed")
         actions = self.balancer.actions(self._fetched) if self.balancer else []

@@ -1,4 +1,4 @@
-"""The roles' way to the contents of blocks, on whichever ranks those are."""
+"""Reads and writes the contents of KV blocks for a transfer, on whichever ranks hold them."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class KVAccess:
+    """The KV cache as bytes, in the form that `KVStore` describes, whatever the worker's layout."""
+
     def __init__(self, executor: Executor, release: Callable[[BlockTable], None]) -> None:
         self._store = store = executor.driver.store
         self.token_bytes = token_bytes(executor.caches, store.dtype)
@@ -31,6 +33,7 @@ class KVAccess:
         )
 
     async def read(self, table: BlockTable, start: int, end: int) -> memoryview:
+        """Returns the KV cache of the positions from `start` up to `end`."""
         slots = slots_of(table.blocks, table.block_size, start, end)
         if not self._sharded:
             return self._store.read(slots)
@@ -38,6 +41,7 @@ class KVAccess:
         return await self._holding(table.share(start, end), work)
 
     async def write(self, table: BlockTable, start: int, end: int, data: memoryview) -> None:
+        """Stores `data` as the KV cache of the positions from `start` up to `end`."""
         slots = slots_of(table.blocks, table.block_size, start, end)
         if not self._sharded:
             return self._store.write(slots, data)
@@ -45,7 +49,9 @@ class KVAccess:
         return await self._holding(table.share(start, end), work)
 
     async def _holding(self, blocks: BlockTable, work: Callable[[], T]) -> T:
-        """Ranks finish what they were asked even if the request ends, so the hold outlasts it."""
+        """Runs `work` on the KV thread, and releases `blocks` when it has finished. Ranks finish
+        what they were asked even if the request is cancelled, so the blocks must stay held until
+        then."""
 
         def guarded() -> T:
             with self._executor.guard():
@@ -56,4 +62,5 @@ class KVAccess:
         return await asyncio.shield(done)
 
     def close(self) -> None:
+        """Waits for reads and writes that have begun, and ends the thread."""
         self._thread.shutdown()

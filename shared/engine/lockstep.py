@@ -1,4 +1,5 @@
-"""Replicas schedule apart but share the experts, so they run every program together."""
+"""Keeps data-parallel replicas in step. They are scheduled separately but share the experts, so all
+of them must run every forward pass together."""
 
 from array import array
 
@@ -13,7 +14,10 @@ from baton.shared.parallel.layout import RankInfo
 
 
 class Lockstep:
-    """The counts cannot come with the step's plan: a drafter's depend on what was accepted."""
+    """Before a forward pass, makes the ranks agree on their row counts and their token exchange.
+
+    The counts cannot come with the step's plan, because a drafter's depend on what was accepted.
+    """
 
     def __init__(self, rank_info: RankInfo, backend: Backend, communicators: Communicators) -> None:
         def gather(ops: Ops) -> Tensor:
@@ -27,19 +31,18 @@ class Lockstep:
         self._gather = backend.prepare(gather, {}, 1, communicators)
 
     def run(self, program: Program, batch: Batch) -> Tensor:
-        """A replica with no rows runs too, unless none has any."""
+        """Runs `program` on this replica's batch. A replica with no rows runs it too, for the sake
+        of its experts, unless no replica has any."""
         counts = self._counts(batch)
         if not (tokens := sum(counts[::2])):
             return torch.empty(0)
-        batch.rank_rows, batch.rank_output_rows = (
-            self._rank_rows(counts[::2]),
-            self._rank_rows(counts[1::2]),
-        )
+        batch.rank_rows = self._rank_rows(counts[::2])
+        batch.rank_output_rows = self._rank_rows(counts[1::2])
         batch.exchange = self._exchange or choose_exchange(self._rank_info.layout.ranks, tokens)
         return program(batch)
 
     def _counts(self, batch: Batch) -> list[int]:
-        """Each replica's rows and output rows."""
+        """Returns each replica's number of rows and of output rows, interleaved."""
         own = [len(batch.tokens), len(batch.output_rows)]
         if self._rank_info.layout.dp == 1:
             return own
@@ -47,5 +50,6 @@ class Lockstep:
         return [int(count) for count in self._gather(Batch.of_states(row))[0].tolist()]
 
     def _rank_rows(self, replica_rows: list[int]) -> "array[int]":
+        """Divides each replica's rows among its ranks."""
         divide = self._rank_info.tp_group.shards
-        return array("i", [len(share) for rows in replica_rows for share in divide(rows)])
+        return array("i", [len(shard) for rows in replica_rows for shard in divide(rows)])

@@ -1,4 +1,4 @@
-"""One process's share of a worker: its weights, its KV storage and its part in each step."""
+"""One process's part of a worker: its weights, its KV storage and its work in each step."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,8 @@ from baton.shared.parallel.communicators import Communicators
 
 
 class Rank:
-    """A replica's ranks all get the same logits, so each samples and drafts for itself."""
+    """One rank's model, KV store and runner. All ranks of a replica get the same logits, so each
+    samples and drafts for itself, and no tokens need to be broadcast."""
 
     def __init__(
         self,
@@ -36,10 +37,12 @@ class Rank:
         self._loads = [each.expert_map.loads for each in experts]
 
     def loads(self) -> bytes:
-        """[layers, experts] in uint32: what this rank's rows have chosen."""
+        """Returns how often this rank's rows have chosen each expert: [layers, experts] in
+        uint32."""
         return torch.stack(self._loads).cpu().numpy().tobytes() if self._loads else b""
 
     def step(self, plan: StepPlan, actions: Sequence[RebalanceAction]) -> StepReply:
+        """Carries out the balancer's `actions`, and then runs the plan."""
         for action in actions:
             assert self._mover is not None
             self._mover.apply(action)

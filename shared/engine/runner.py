@@ -1,4 +1,4 @@
-"""Runs a step plan on the model."""
+"""Runs a step's plan on one rank's model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ from baton.shared.protocol.sampling import Sampled
 
 
 class Drafter(Protocol):
+    """Proposes tokens for speculative decoding."""
+
     @property
     def depth(self) -> int:
         """The most tokens in a draft."""
@@ -27,27 +29,29 @@ class Drafter(Protocol):
     def draft(
         self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor | None
     ) -> list[list[int]]:
-        """For each span, a guess at what follows its accepted tokens. `hidden` has every row's
-        final hidden state if the model has an MTP layer."""
+        """Returns, for each sequence of the plan, a guess at what follows its accepted tokens. If
+        the model has an MTP layer, `hidden` has every row's final hidden state."""
 
 
 class DraftPrograms(NamedTuple):
-    """What a model's MTP layer offers."""
+    """The forward passes that a drafter needs to use a model's MTP layer."""
 
     backend: Backend
-    layer: Program  # in lockstep: every replica must call it equally often
+    layer: Program  # It uses the experts, so every replica must call it equally often.
     head: Program
 
 
 @dataclass(frozen=True)
 class RolePolicy:
-    """What the roles plug into the engine."""
+    """The parts of a step that the prefill and decode packages supply to the engine."""
 
     indexers: Indexers
     make_drafter: Callable[[DraftPrograms | None], Drafter] | None = None
 
 
 class Runner:
+    """Runs the forward pass, samples, verifies the previous drafts and makes new ones."""
+
     def __init__(
         self,
         model: Model,
@@ -95,7 +99,8 @@ class Runner:
 
 
 def _verify(sampled: list[Sampled], drafts: Sequence[int]) -> list[Sampled]:
-    """A draft stands if it is the token that was sampled there, so drafts change no answer."""
+    """Keeps the sampled tokens up to the first that differs from its draft. A draft is accepted
+    only if it is the token that was sampled there, so drafts change no answer."""
     for right, draft in enumerate(drafts):
         if sampled[right].token != draft:
             return sampled[: right + 1]

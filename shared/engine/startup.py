@@ -1,4 +1,4 @@
-"""How a worker's ranks get ready: alone, as the leader, or as a follower."""
+"""Starts a worker's ranks: a single rank, the leader of several, or a follower."""
 
 import contextlib
 import logging
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RankOptions:
-    """The leader's flags hold for all ranks."""
+    """The options that every rank needs. They come from the leader's flags."""
 
     model: ModelOptions
     parallel: ParallelOptions
@@ -48,9 +48,11 @@ class RankOptions:
 
 @dataclass(frozen=True)
 class RankConfig:
+    """The leader's first message to each follower."""
+
     options: RankOptions
     topology: Topology
-    store: tuple[str, int] | None  # torch.distributed's, if it is needed
+    store: tuple[str, int] | None  # the address of the `StoreServer`, if one is needed
 
 
 def start_alone(
@@ -158,6 +160,7 @@ class RankSetup:
 
 
 def footprint(plan: ModelPlan, ranks_on_host: int = 1) -> Footprint:
+    """Returns the figures from which a rank's KV pool is sized."""
     on_cpu = plan.backend.device.type == "cpu"
     return Footprint(
         memory=total_memory() if on_cpu else torch.cuda.mem_get_info()[1],
@@ -177,6 +180,7 @@ def _take_gpu(number: int) -> None:
 
 
 def _identity(model: Model) -> str:
+    """Describes what all ranks must have in common to compute the same bits."""
     return f"weights {model.digest} on the {model.backend.name} kernels"
 
 

@@ -1,4 +1,4 @@
-"""What a leader and its followers say to each other for each step."""
+"""The messages that the leader and each follower exchange for a step."""
 
 from array import array
 
@@ -11,7 +11,9 @@ from baton.shared.protocol.sampling import Sampling
 
 
 class _SequenceDelta(Struct, array_like=True):
-    origin: int | Sampling  # its place in the previous plan, or else its parameters
+    """A `ScheduledSequence` without the tokens and parameters that the follower has already."""
+
+    origin: int | Sampling  # its index in the previous plan or, if it is new, its parameters
     new_tokens: list[int]
     start: int
     count: int
@@ -24,7 +26,7 @@ class _SequenceDelta(Struct, array_like=True):
 
 
 class StepRequest(Struct, array_like=True):
-    """One replica's plan, as its difference from the previous one."""
+    """One replica's plan, encoded as its difference from the previous plan."""
 
     actions: list[RebalanceAction]
     block_size: int
@@ -33,17 +35,20 @@ class StepRequest(Struct, array_like=True):
 
 
 class StepReply(Struct, array_like=True):
+    """What a rank reports after a step."""
+
     results: list[SequenceResult]  # from a replica's first rank only
-    loads: bytes
-    fetched: bool
+    loads: bytes  # see `Rank.loads`
+    fetched: bool  # False while the rank is still fetching experts
 
 
 class StepEncoder:
+    """Turns one replica's successive plans into requests, on the leader."""
+
     def __init__(self) -> None:
-        self._previous: list[
-            ScheduledSequence
-        ] = []  # It keeps alive the lists whose ids are compared.
-        self._sent: dict[int, tuple[int, int]] = {}
+        # Sequences are recognised by the id of their token list, which this keeps alive.
+        self._previous: list[ScheduledSequence] = []
+        self._sent: dict[int, tuple[int, int]] = {}  # id -> (index in the plan, tokens sent)
 
     def encode(self, plan: StepPlan, actions: list[RebalanceAction]) -> StepRequest:
         spans = [self._sequence(span) for span in plan.spans]
@@ -68,6 +73,8 @@ class StepEncoder:
 
 
 class StepDecoder:
+    """Turns successive requests back into plans, on a follower."""
+
     def __init__(self) -> None:
         self._previous: list[ScheduledSequence] = []
 

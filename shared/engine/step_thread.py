@@ -1,5 +1,8 @@
-"""The thread that runs steps. A step leaves the caches cold, and with cold caches an executor's
-futures and locks take about 1% of a short one."""
+"""The thread that runs steps, off the event loop.
+
+It is not a `ThreadPoolExecutor`: a step leaves the processor's caches cold, and then an executor's
+futures and locks take about 1% of a short step.
+"""
 
 import asyncio
 import contextlib
@@ -16,6 +19,8 @@ _Item = tuple[Callable[[], Any], asyncio.Future[Any]]
 
 
 class StepThread:
+    """Runs functions one at a time on its own thread, where torch uses `torch_threads` threads."""
+
     def __init__(self, torch_threads: int = 1) -> None:
         self._torch_threads = torch_threads
         self._queue: SimpleQueue[_Item | None] = SimpleQueue()
@@ -23,23 +28,24 @@ class StepThread:
         self._thread.start()
 
     def run(self, work: Callable[[], T]) -> "asyncio.Future[T]":
+        """Queues `work`, and returns a future of the running loop for its result."""
         done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._queue.put((work, done))
         return done
 
     def close(self) -> None:
-        """Waits for the work that it was given."""
+        """Waits for all queued work, and ends the thread."""
         self._queue.put(None)
         self._thread.join()
 
     def _serve(self) -> None:
         limit_torch_threads(self._torch_threads)
         while item := self._queue.get():
-            _carry_out(*item)
-            del item  # It would keep its engine alive.
+            _run_and_report(*item)
+            del item  # While the thread waits, the item would keep its engine alive.
 
 
-def _carry_out(work: Callable[[], T], done: "asyncio.Future[T]") -> None:
+def _run_and_report(work: Callable[[], T], done: "asyncio.Future[T]") -> None:
     try:
         settle = partial(done.set_result, work())
     except BaseException as error:

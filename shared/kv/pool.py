@@ -1,4 +1,4 @@
-"""Who holds which KV blocks, and the prefix cache."""
+"""Allocates KV blocks, counts their references, and keeps the prefix cache."""
 
 import hashlib
 import math
@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 
 def chain_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names `tokens` and all before them. A collision would serve one user another's cache."""
+    """Hashes `tokens` together with the hash of all tokens before them. It is SHA-256, because a
+    collision would serve one user another's cache."""
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 
@@ -20,6 +21,7 @@ class BlockHashes:
         self._chain = [hashlib.sha256(salt.encode()).digest()]
 
     def of(self, index: int, pool: "BlockPool") -> bytes:
+        """Returns the hash of block `index`. It also covers the pool's `lookahead` tokens."""
         while (known := len(self._chain) - 1) <= index:
             start = known * pool.block_size
             block = self._tokens[start : start + pool.block_size + pool.lookahead]
@@ -28,9 +30,12 @@ class BlockHashes:
 
 
 class BlockPool:
-    """Memory is touched as late as possible: a freed block goes out again before an unused one.
-    Cached blocks are evicted, least recently used first, when there are no others or when more than
-    `idle_limit` of them are held by nobody."""
+    """One replica's KV blocks, with their reference counts and the prefix cache.
+
+    Memory is touched as late as possible: a freed block is reused before one that was never used.
+    Cached blocks are evicted, least recently used first, when there are no other blocks or when
+    more than `idle_limit` of them are held by nobody.
+    """
 
     def __init__(
         self,
@@ -40,7 +45,8 @@ class BlockPool:
         lookahead: int = 0,
         replica: int = 0,
     ) -> None:
-        """An MTP layer's cache depends on the token after each one: a `lookahead` of 1."""
+        """`lookahead` is how many following tokens a block's contents depend on. It is 1 with an
+        MTP layer, whose cache depends on the token after each position."""
         self.lookahead = lookahead
         self.replica = replica
         self.num_blocks = num_blocks
@@ -56,6 +62,7 @@ class BlockPool:
 
     @property
     def available(self) -> int:
+        """The number of blocks that nobody holds, cached ones included."""
         return self.num_blocks - len(self._holders)
 
     @property
@@ -66,6 +73,7 @@ class BlockPool:
         return math.ceil(tokens / self.block_size)
 
     def cached_tokens(self, hashes: BlockHashes, tokens: int) -> int:
+        """Returns how many of a sequence's first `tokens` tokens the prefix cache could supply."""
         return len(self._cached_blocks(hashes, tokens)) * self.block_size
 
     def _cached_blocks(self, hashes: BlockHashes, tokens: int) -> list[int]:
@@ -80,8 +88,8 @@ class BlockPool:
     def reserve(
         self, hashes: BlockHashes, tokens: int, spare: int = 0, reusable: int | None = None
     ) -> "BlockTable | None":
-        """Blocks for `tokens` tokens, or None if `spare` would not be left. The first ones, up to
-        `reusable` tokens, may come from the cache."""
+        """Returns blocks for `tokens` tokens, or None if fewer than `spare` blocks would be left.
+        The first blocks, up to `reusable` tokens, may come from the prefix cache."""
         hits = self._cached_blocks(hashes, tokens if reusable is None else reusable + 1)
         needed = self.blocks_for(tokens) - sum(block in self._holders for block in hits)
         if needed + spare > self.available:
@@ -91,10 +99,12 @@ class BlockPool:
         return table
 
     def hold(self, block: int) -> None:
+        """Adds a reference to a block."""
         self._holders[block] += 1
         self._idle.pop(block, None)
 
     def take(self) -> int:
+        """Allocates a block, and evicts a cached one if it must. One must be available."""
         if self._freed:
             block = self._freed.pop()
         elif self._touched < self.num_blocks and len(self._idle) <= self._idle_limit:
@@ -106,6 +116,7 @@ class BlockPool:
         return block
 
     def drop(self, block: int) -> None:
+        """Removes a reference. After the last, a block is freed or stays in the prefix cache."""
         self._holders[block] -= 1
         if self._holders[block] > 0:
             return
@@ -116,12 +127,13 @@ class BlockPool:
             self._freed.append(block)
 
     def publish(self, block: int, content: bytes) -> None:
+        """Enters a full block in the prefix cache, unless its hash `content` is there already."""
         if content not in self._block_of:
             self._block_of[content], self._hash_of[block] = block, content
 
 
 class BlockTable:
-    """One owner's hold on a sequence's blocks."""
+    """A sequence's blocks in order. The table holds a reference to each until `release`."""
 
     def __init__(self, pool: BlockPool, filled: Sequence[int]) -> None:
         self.blocks = array("i", filled)
@@ -143,19 +155,19 @@ class BlockTable:
         return True
 
     def publish(self, hashes: BlockHashes, computed: int) -> None:
-        """Offers the blocks that are full by now to later requests. The token after the computed
-        ones must be known."""
+        """Enters the blocks that `computed` tokens have filled in the prefix cache. The token after
+        those must be known, because a hash may cover it."""
         while self._pool.prefix_caching and self._published < computed // self.block_size:
             content = hashes.of(self._published, self._pool)
             self._pool.publish(self.blocks[self._published], content)
             self._published += 1
 
     def share(self, start: int, end: int) -> "BlockTable":
-        """A second hold on the blocks of these positions, for a second owner."""
+        """Returns a second table, with references of its own to the blocks of these positions."""
         blocks = self.blocks[start // self.block_size : self._pool.blocks_for(end)]
         return BlockTable(self._pool, blocks)
 
     def release(self) -> None:
-        """Idempotent. The end goes first, so that a shared prefix is evicted last."""
+        """Drops all blocks, the last first, so that a shared prefix is evicted last. Idempotent."""
         while self.blocks:
             self._pool.drop(self.blocks.pop())

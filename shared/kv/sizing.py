@@ -1,4 +1,4 @@
-"""How large the KV pool is, and so how long a request may be."""
+"""Decides the size of the KV pool, and so how long a request may be."""
 
 import logging
 import math
@@ -9,13 +9,16 @@ from baton.shared.options import CacheOptions
 
 log = logging.getLogger(__name__)
 
-# The prefix cache fills whatever pool it is given, and a CPU's memory is not ours alone.
+# Default limits on a CPU, where other programs need memory too. The prefix cache would fill a pool
+# of any size.
 CPU_POOL_BYTES = 4 << 30
 CPU_IDLE_CACHE_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """One rank's memory, and what its model needs of it."""
+
     memory: int  # all of the device's, in bytes
     on_cpu: bool
     weight_bytes: int
@@ -27,6 +30,8 @@ class Footprint:
 
 @dataclass(frozen=True)
 class PoolSize:
+    """The size of each replica's KV pool, and the longest request that it allows."""
+
     num_blocks: int
     block_size: int
     max_model_len: int
@@ -38,6 +43,7 @@ class PoolSize:
 
 
 def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
+    """Sizes the pool from the flags, or raises a `SetupError` that says which flag to change."""
     block_size = options.block_size or model.block_size
     context = options.max_model_len or model.context
     if context > model.context:

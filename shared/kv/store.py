@@ -17,10 +17,12 @@ _spare: deque[mmap.mmap] = deque(maxlen=8)
 
 
 def token_bytes(specs: Sequence[CacheSpec], dtype: torch.dtype) -> int:
+    """Returns the bytes of KV cache that one token takes in all these layers."""
     return sum(spec.heads * spec.width for spec in specs) * dtype.itemsize
 
 
 def by_shape(specs: Sequence[CacheSpec]) -> list[list[CacheSpec]]:
+    """Groups the caches that have the same shape, in order of first appearance."""
     groups: dict[tuple[int, int, bool], list[CacheSpec]] = {}
     for spec in specs:
         groups.setdefault((spec.heads, spec.width, spec.shared_by_heads), []).append(spec)
@@ -28,15 +30,17 @@ def by_shape(specs: Sequence[CacheSpec]) -> list[list[CacheSpec]]:
 
 
 def cache_format(specs: Sequence[CacheSpec], dtype: torch.dtype) -> str:
+    """Describes the caches' shapes and type, for the fingerprint that two workers compare."""
     counts = (f"{len(each)} of {each[0].heads}x{each[0].width}" for each in by_shape(specs))
     return f"{', '.join(counts)} in {str(dtype).removeprefix('torch.')}"
 
 
 class KVStore:
-    """As bytes, some tokens are [layers, tokens, heads, width] for each shape of cache in turn.
-    That form says nothing of blocks or of a back end's layout.
+    """One rank's caches for all layers.
 
-    The layers of one shape lie end to end in one cache, so that one call copies them all.
+    `read` and `write` exchange tokens as bytes: [layers, tokens, heads, width] for each shape of
+    cache in turn. That form does not depend on blocks or on a back end's layout. The layers of one
+    shape lie end to end in one cache, so that one call copies them all.
     """
 
     def __init__(
@@ -74,7 +78,8 @@ class KVStore:
 
 
 def empty_buffer(size: int) -> memoryview:
-    """Its memory is used again once nothing refers to it. New pages cost more than filling them."""
+    """Returns uninitialised bytes, whose memory is reused once nothing refers to them. Faulting in
+    new pages would cost more than filling them."""
     try:
         memory = _spare.pop()
     except IndexError:  # Asking first would race with other threads.

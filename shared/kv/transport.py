@@ -1,4 +1,4 @@
-"""ZeroMQ sockets for hand-offs, with none of ZeroMQ's unbounded defaults."""
+"""ZeroMQ sockets for KV transfers, with limits in place of ZeroMQ's unbounded defaults."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,8 @@ from baton.shared.kv import wire
 QUEUE_LENGTH = 16  # messages, for each peer and direction
 # ZeroMQ frees a queue's places half a queue at a time, so more than half would overflow it.
 CHUNKS_IN_FLIGHT = QUEUE_LENGTH // 2 - 1
-LOOPBACK_BUFFER = 256 << 10  # It stays in cache. A real network needs the larger, automatic size.
+# A socket buffer this small stays in cache. A real network needs the larger, automatic size.
+LOOPBACK_BUFFER = 256 << 10
 CURVE_OVERHEAD = 64  # bytes in a frame, at most
 
 
@@ -28,8 +29,9 @@ def _context() -> zmq.asyncio.Context:
 
 @functools.cache
 def _keep_freed_chunks() -> None:
-    """glibc would give each received chunk's memory back, and fault it in again for the next. That
-    halves the rate. Only a receiver asks for this, because it also raises peak memory."""
+    """Tells glibc to keep the memory of freed chunks. It would otherwise return each one to the
+    system and fault it in again for the next, which halves the rate. Only a receiver does this,
+    because it also raises peak memory."""
     trim_threshold, mmap_threshold = -1, -3
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).mallopt(mmap_threshold, 2 * wire.CHUNK_BYTES)
@@ -37,8 +39,8 @@ def _keep_freed_chunks() -> None:
 
 
 def _server_secret(key: bytes) -> bytes:
-    """Both halves of the server's pair come from the shared key. Its public half is thus secret
-    too, and a client cannot even finish the handshake without it."""
+    """Derives the server's CURVE secret key from the shared key. The public key follows from it and
+    so is secret too: without the shared key, a client cannot even finish the handshake."""
     return bytes(z85.encode(hashlib.sha256(key).digest()))
 
 
@@ -59,7 +61,8 @@ def _endpoint(host: str, port: int) -> str:
 
 
 def listen(host: str, port: int, key: bytes | None = None) -> tuple[zmq.asyncio.Socket, int]:
-    """A ROUTER and its port. It receives no payloads, so its frames are small."""
+    """Returns prefill's ROUTER socket and its port. It receives no payloads, so frames are
+    small."""
     socket = _socket(zmq.ROUTER, host, wire.MAX_HEADER_BYTES)
     socket.setsockopt(zmq.ROUTER_MANDATORY, True)
     if key:
@@ -73,6 +76,7 @@ def listen(host: str, port: int, key: bytes | None = None) -> tuple[zmq.asyncio.
 
 
 def connect(host: str, port: int, token_bytes: int, key: bytes | None = None) -> zmq.asyncio.Socket:
+    """Returns a DEALER socket for one transfer, which accepts frames as large as one chunk."""
     _keep_freed_chunks()
     socket = _socket(zmq.DEALER, host, max(wire.CHUNK_BYTES, token_bytes) + CURVE_OVERHEAD)
     if key:

@@ -1,4 +1,4 @@
-"""The messages of a hand-off. docs/formats.md describes them. Loads no torch."""
+"""The messages of a KV transfer from prefill to decode, as in docs/formats.md. Loads no torch."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -18,11 +18,13 @@ Position = Annotated[int, Meta(ge=0)]
 
 
 class WireError(Exception):
+    """A message is damaged or malformed."""
+
     pass
 
 
 class Fingerprint(Struct, frozen=True):
-    """Two workers may share a KV cache only if all of this is equal."""
+    """What two workers must have in common to share a KV cache."""
 
     weights: str
     precision: str
@@ -30,6 +32,7 @@ class Fingerprint(Struct, frozen=True):
     wire_version: int = VERSION
 
     def differences(self, other: "Fingerprint") -> list[str]:
+        """Describes each field that differs, for an error message."""
         ours, theirs = msgspec.structs.asdict(self), msgspec.structs.asdict(other)
         return [
             f"{name.replace('_', ' ')} ({value} against {theirs[name]})"
@@ -47,6 +50,8 @@ class Hello(Struct, frozen=True, tag=True):
 
 
 class Welcome(Struct, frozen=True, tag=True):
+    """Prefill's answer to `Hello`."""
+
     lease_seconds: Annotated[float, Meta(gt=0)]
     kernels: str
 
@@ -60,24 +65,30 @@ class Await(Struct, frozen=True, tag=True):
 
 
 class Progress(Struct, frozen=True, tag=True):
+    """Says how many of the prompt's tokens are ready to be pulled."""
+
     ready: Position
     cached_tokens: Position  # prefill's own prefix-cache hits
 
 
 class Pull(Struct, frozen=True, tag=True):
+    """Asks for a `Chunk` with the tokens from `start` up to `end`."""
+
     lease: str
     start: Position
     end: Position
 
 
 class Chunk(Struct, frozen=True, tag=True):
-    """Its payload is the KV cache of the tokens from `start` up to `end`."""
+    """Answers a `Pull`. Its payload is the KV cache of the tokens from `start` up to `end`."""
 
     start: Position
     end: Position
 
 
 class PullScores(Struct, frozen=True, tag=True):
+    """Asks for the prompt logprobs of some positions, each with so many `alternatives`."""
+
     lease: str
     start: Position
     end: Position
@@ -85,14 +96,18 @@ class PullScores(Struct, frozen=True, tag=True):
 
 
 class Scores(Struct, frozen=True, tag=True):
-    """Its payload is a msgpack list: the prompt logprobs that the positions asked for gave."""
+    """Answers a `PullScores`. Its payload is a msgpack list of prompt logprobs."""
 
 
 class Release(Struct, frozen=True, tag=True):
+    """Ends a lease, so that prefill can free its blocks."""
+
     lease: str
 
 
 class Refusal(Struct, frozen=True, tag=True):
+    """Says why prefill cannot serve a message."""
+
     reason: str
     incompatible: bool = False
 
@@ -103,7 +118,8 @@ Message = (
 
 
 def chunk_tokens(token_bytes: int) -> int:
-    """The most tokens that one `Pull` may ask for. Whole pages of 16 are the quickest to copy."""
+    """Returns the most tokens that one `Pull` may ask for. It is a multiple of 16 where possible,
+    because whole pages are the quickest to copy."""
     tokens = max(1, CHUNK_BYTES // token_bytes)
     return tokens // 16 * 16 or tokens
 
@@ -115,18 +131,20 @@ def _checksum(header: Bytes, payload: Bytes) -> bytes:
 
 
 def encode(message: Message, payload: Bytes = b"") -> list[Bytes]:
+    """Returns a message's three frames: a checksum, the header and the payload."""
     header = msgpack.packb(msgspec.to_builtins(message, builtin_types=(bytes,)))
     return [_checksum(header, payload), header, payload]
 
 
 def decode(frames: Sequence[Bytes]) -> tuple[Message, memoryview]:
+    """Returns the message and the payload in `frames`, or raises `WireError`."""
     if len(frames) != 3 or len(frames[1]) > MAX_HEADER_BYTES:
         raise WireError("the message is not a checksum, a short header and a payload")
     checksum, header, payload = frames
     if _checksum(header, payload) != checksum:
         raise WireError("the checksum does not match")
     try:
-        # Room is made for an array before it is read, and no message has any.
+        # msgpack allocates an array before it reads it, so arrays are refused. No message has any.
         fields = msgpack.unpackb(header, max_array_len=0, max_map_len=16)
         return msgspec.convert(fields, Message), memoryview(payload)
     except (ValueError, msgpack.UnpackException, msgspec.ValidationError) as error:

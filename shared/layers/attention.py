@@ -11,6 +11,8 @@ from baton.shared.ops.interface import CacheSpec, Matrices, Ops
 
 @dataclass(frozen=True)
 class GroupedAttention:
+    """This rank's heads of a grouped-query attention layer."""
+
     qkv: Matrices
     output: SplitLinear
     heads: int  # on this rank
@@ -23,7 +25,7 @@ class GroupedAttention:
         return [self.cache]
 
     def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
-        """The heads' results side by side, ready for `output`."""
+        """Returns the heads' results side by side. The caller applies `output`."""
         sizes = [self.heads, self.cache.heads, self.cache.heads]
         q, k, v = ops.linear(x, self.qkv).unflatten(1, (sum(sizes), -1)).split(sizes, dim=1)
         if self.head_norms:

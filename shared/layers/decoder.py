@@ -15,11 +15,13 @@ from baton.shared.layers.rope import Rope
 from baton.shared.ops.interface import CacheSpec, Ops
 
 Attention = GroupedAttention | LatentAttention
-FeedForward = MLP | MoE  # (ops, x, scale, residual) -> residual + scale * f(x)
+FeedForward = MLP | MoE  # called as (ops, x, scale, residual), for residual + scale * f(x)
 
 
 @dataclass(frozen=True)
 class Multipliers:
+    """Constant factors that some families, such as Granite, apply."""
+
     embedding: float = 1.0
     residual: float = 1.0
     logits: float = 1.0
@@ -27,22 +29,27 @@ class Multipliers:
 
 @dataclass(frozen=True)
 class Layer:
+    """One transformer block."""
+
     attention_norm: Norm
     attention: Attention
     feed_forward_norm: Norm
     feed_forward: FeedForward
 
     def attend(self, ops: Ops, x: Tensor, angles: Tensor, scale: float) -> Tensor:
+        """Adds the attention's output to the residual stream x."""
         heads = self.attention(ops, self.attention_norm(ops, x), angles)
         return self.attention.output.from_shards(ops, heads, scale, x)
 
     def transform(self, ops: Ops, x: Tensor, scale: float) -> Tensor:
+        """Adds the feed-forward layer's output to the residual stream x."""
         return self.feed_forward(ops, self.feed_forward_norm(ops, x), scale, x)
 
 
 @dataclass(frozen=True)
 class MtpLayer:
-    """Multi-token prediction: one more layer, on a hidden state and the token that follows it."""
+    """The multi-token prediction layer. From a hidden state and the token that follows it, it
+    predicts the token after that."""
 
     token_norm: Norm
     hidden_norm: Norm
@@ -53,14 +60,16 @@ class MtpLayer:
 
 @dataclass(frozen=True)
 class Decoder:
-    embedding: Tensor  # this rank's share of the columns
+    """One rank's part of a model. Its methods that take only `ops` are forward passes."""
+
+    embedding: Tensor  # this rank's shard of the columns
     rope: Rope
     layers: Sequence[Layer]
     norm: Norm
     head: SplitLinear
     multipliers: Multipliers = Multipliers()
     mtp: MtpLayer | None = None
-    block_size: int = 16  # the default
+    block_size: int = 16  # the KV cache's, unless --block-size is given
 
     @property
     def vocabulary(self) -> int:
@@ -76,23 +85,25 @@ class Decoder:
 
     @property
     def experts(self) -> list[Experts]:
-        """Of each layer that has them."""
+        """The experts of each layer that has them."""
         blocks = (layer.feed_forward for layer in self.all_layers)
         return [block.experts for block in blocks if isinstance(block, MoE)]
 
     def logits(self, ops: Ops) -> Tensor:
-        """For the batch's output rows."""
+        """Runs the whole model, and returns the logits of the batch's output rows."""
         return self._head(ops, self.hidden(ops, outputs_only=True))
 
     def hidden(self, ops: Ops, outputs_only: bool = False) -> Tensor:
+        """Returns the final hidden states of all rows, or only of the output rows."""
         return self.norm(ops, self._through(ops, self.layers, self._embed(ops), outputs_only))
 
     def logits_of_hidden(self, ops: Ops) -> Tensor:
-        """For the output rows among the hidden states that the batch brings."""
+        """Returns the logits of the output rows, from the batch's `hidden` states."""
         return self._head(ops, ops.keep_outputs(ops.hidden(self.head.inputs)))
 
     def draft_hidden(self, ops: Ops) -> Tensor:
-        """The MTP layer's result for the output rows. The batch's tokens are the following ones."""
+        """Runs the MTP layer, and returns its hidden states for the output rows. Each of the
+        batch's tokens is the one that follows its row's `hidden` state."""
         assert self.mtp is not None
         tokens = self.mtp.token_norm(ops, self._embed(ops))
         hidden = self.mtp.hidden_norm(ops, ops.hidden(self.head.inputs))
@@ -107,7 +118,8 @@ class Decoder:
         angles = self.rope.angles(ops)
         for layer in layers:
             x = layer.attend(ops, x, angles, self.multipliers.residual)
-            if outputs_only and layer is layers[-1]:  # The other rows have written their last keys.
+            # Once the last layer has stored their keys, the other rows are no longer needed.
+            if outputs_only and layer is layers[-1]:
                 x = ops.keep_outputs(x)
             x = layer.transform(ops, x, self.multipliers.residual)
         return x

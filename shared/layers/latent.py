@@ -11,7 +11,8 @@ from baton.shared.ops.interface import CacheSpec, Matrices, Ops
 
 @dataclass(frozen=True)
 class KeySelector:
-    """The indexer's projections. The batch's role decides how their scores are batched."""
+    """V3.2's indexer, which picks the positions that each token attends to. This class has its
+    projections, and the batch's `indexers` decide how the scoring is batched."""
 
     queries: Matrices
     key: Matrices
@@ -21,11 +22,12 @@ class KeySelector:
     picks: int
 
     def __call__(self, ops: Ops, x: Tensor, query_latent: Tensor, angles: Tensor) -> Tensor:
-        """[rows, picks] positions."""
+        """Stores the rows' index keys, and returns the chosen positions as [rows, picks]."""
         heads, width = self.head_weights.format.outputs, self.cache.width
         q = ops.linear(query_latent, self.queries).unflatten(1, (heads, width))
         k = self.key_norm(ops, ops.linear(x, self.key))
-        for each in (q, k[:, None]):  # Unlike MLA: the first dimensions, and half-split.
+        # Unlike MLA's, this RoPE is on the first dimensions and is not interleaved.
+        for each in (q, k[:, None]):
             ops.rotate(each[..., : angles.shape[1]], angles)
         ops.store(k, self.cache)
         weights = ops.linear(x, self.head_weights, (heads * width) ** -0.5)
@@ -34,8 +36,11 @@ class KeySelector:
 
 @dataclass(frozen=True)
 class LatentAttention:
-    """Always in the absorbed form. The expanded one rounds differently, so using it for prompts
-    would make a token depend on which role computed it."""
+    """This rank's heads of a multi-head latent attention (MLA) layer.
+
+    It always computes the absorbed form. The expanded form rounds differently, so using it for
+    prompts would make a token depend on whether prefill or decode computed it.
+    """
 
     query_down: tuple[Matrices, Norm] | None
     query_up: Matrices
@@ -55,17 +60,18 @@ class LatentAttention:
         return [self.cache, self.selector.cache] if self.selector else [self.cache]
 
     def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
-        plain, rank = self.absorb.format.inputs, self.absorb.format.outputs
+        """Returns the heads' results side by side. The caller applies `output`."""
+        nope, rank = self.absorb.format.inputs, self.absorb.format.outputs
         query_latent = x
         if self.query_down:
             down, norm = self.query_down
             query_latent = norm(ops, ops.linear(x, down))
         q = ops.linear(query_latent, self.query_up).unflatten(1, (self.heads, -1))
         k = ops.linear(x, self.key_down)
-        ops.rotate(q[..., plain:], angles, self.interleaved)
+        ops.rotate(q[..., nope:], angles, self.interleaved)
         ops.rotate(k[:, None, rank:], angles, self.interleaved)
         ops.store(ops.concat(self.key_norm(ops, k[:, :rank]), k[:, rank:]), self.cache)
-        q = ops.concat(ops.linear(q[..., :plain], self.absorb), q[..., plain:])
+        q = ops.concat(ops.linear(q[..., :nope], self.absorb), q[..., nope:])
         selection = self.selector(ops, x, query_latent, angles) if self.selector else None
         latents = ops.latent_attention(q, self.cache, rank, self.scale, selection)
         return ops.linear(latents, self.values_up).flatten(1)

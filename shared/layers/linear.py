@@ -10,7 +10,8 @@ from baton.shared.parallel.layout import RankGroup
 
 @dataclass(frozen=True)
 class SplitLinear:
-    """Dividing the inputs would save a gather, but the partial sums would round differently."""
+    """A column-parallel linear layer: each rank computes a shard of the outputs, and all gather
+    them. Dividing the inputs would save a gather, but the partial sums would round differently."""
 
     shard: Matrices
     group: RankGroup
@@ -29,5 +30,6 @@ class SplitLinear:
         return ops.comm.gather_columns(y, self.group, self.outputs)
 
     def from_shards(self, ops: Ops, x: Tensor, scale: float, residual: Tensor) -> Tensor:
-        """For an input of which each rank has computed its share."""
+        """Applies the layer to an input of which each rank has only its shard, by gathering it
+        first."""
         return self(ops, ops.comm.gather_columns(x, self.group, self.inputs), scale, residual)

@@ -10,6 +10,8 @@ from baton.shared.ops.interface import Matrices, Ops
 
 @dataclass(frozen=True)
 class MLP:
+    """A gated SiLU MLP. Each rank of a replica computes a shard of the intermediate activations."""
+
     gate_up: Matrices
     down: SplitLinear
 

@@ -11,6 +11,8 @@ from baton.shared.ops.interface import Matrices, Ops, Routing, RoutingRule
 
 @dataclass(frozen=True)
 class Router:
+    """Chooses each token's experts and their weights."""
+
     gate: Matrices
     rule: RoutingRule
     bias: Tensor | None = None
@@ -21,7 +23,7 @@ class Router:
 
 @dataclass(frozen=True)
 class Experts:
-    """This rank's slice of the outputs of its group's experts."""
+    """One layer's experts on this rank: a slice of the outputs of each expert in its group."""
 
     gate_up: Matrices
     down: Matrices
@@ -36,7 +38,7 @@ class Experts:
     def __call__(
         self, ops: Ops, x: Tensor, choices: Tensor, sources: Tensor | None = None
     ) -> Tensor:
-        """[rows, chosen, slice of hidden], unweighted."""
+        """Returns the chosen experts' unweighted outputs, as [rows, chosen, slice of hidden]."""
         inner = ops.grouped_linear(x, self.gate_up, choices, sources)
         group, width = self.expert_map.rank_info.etp_group, self.down.format.inputs
         return ops.grouped_linear(ops.comm.gather_columns(inner, group, width), self.down, choices)
@@ -44,12 +46,15 @@ class Experts:
 
 @dataclass(frozen=True)
 class MoE:
+    """A feed-forward layer of routed experts, with an optional shared expert."""
+
     router: Router
     experts: Experts
     shared: MLP | None = None  # sees every token, with no routing weight
 
     def __call__(self, ops: Ops, x: Tensor, scale: float, residual: Tensor) -> Tensor:
-        """A replica's ranks all have the same rows, so each takes only a share to the experts."""
+        """Returns residual + scale * the layer's output. All ranks of a replica have the same rows,
+        so each sends only its shard of them to the experts."""
         if self.shared:
             residual = self.shared(ops, x, scale, residual)
         tp_group = self.experts.expert_map.rank_info.tp_group
@@ -62,7 +67,8 @@ class MoE:
         )
 
     def _outputs(self, ops: Ops, x: Tensor, choices: Tensor) -> Tensor:
-        """They come back unsummed, so their order of summation is the same wherever they ran."""
+        """Returns each chosen expert's output. They come back unsummed, so that the order of
+        summation is the same wherever the experts ran."""
         expert_map = self.experts.expert_map
         if expert_map.rank_info.world.size == 1:
             return self.experts(ops, x, choices)

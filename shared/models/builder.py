@@ -1,4 +1,4 @@
-"""The layers that families have in common, under the hub's usual names."""
+"""Builds the layers that model families have in common."""
 
 from collections.abc import Callable, Sequence
 
@@ -22,12 +22,16 @@ MLP_NAMES = "gate_proj", "up_proj", "down_proj"
 
 
 def check_aligned(name: str, size: int) -> int:
+    """Returns `size`, after checking that it is a whole number of the kernels' vectors."""
     if size % ALIGNMENT:
         raise SetupError(f"config.json: {name} is {size}, but must be a multiple of {ALIGNMENT}.")
     return size
 
 
 class LayerBuilder:
+    """Builds one rank's layers from tensors with the hub's usual names. A method's `prefix` is the
+    layer's name in the checkpoint, such as `model.layers.0.mlp`."""
+
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         config.require("hidden_act", "silu")
         config.require("attention_bias", False)
@@ -43,19 +47,21 @@ class LayerBuilder:
     def head_dim(self) -> int:
         return self.config.integer("head_dim", default=self.hidden // self.heads)
 
-    def norm(self, at: str, size: int | None = None, epsilon: float | None = None) -> Norm:
-        """Quantisers that smooth outliers can give an RMSNorm a bias."""
+    def norm(self, prefix: str, size: int | None = None, epsilon: float | None = None) -> Norm:
+        """Builds an RMSNorm. It may have a bias, which quantisers that smooth outliers can add."""
         size, weights = size or self.hidden, self.weights
         biases = [
-            name for name in (f"{at}.bias", f"{at}.module.bias") if name in weights.checkpoint
+            name
+            for name in (f"{prefix}.bias", f"{prefix}.module.bias")
+            if name in weights.checkpoint
         ]
         return Norm(
-            weight=weights.vector(f"{at}.weight", size),
+            weight=weights.vector(f"{prefix}.weight", size),
             epsilon=epsilon or self.config.number("rms_norm_eps", default=1e-6),
             bias=weights.vector(biases[0], size) if biases else None,
         )
 
-    def attention(self, at: str, scale: float | None = None) -> GroupedAttention:
+    def attention(self, prefix: str, scale: float | None = None) -> GroupedAttention:
         dim = check_aligned("head_dim", self.head_dim)
         kv_heads = self.config.integer("num_key_value_heads", default=self.heads)
         if self.heads % kv_heads:
@@ -63,29 +69,36 @@ class LayerBuilder:
         local_kv = self.tp_group.kv_heads(kv_heads)
         shards = (self.heads, self.local_heads), (kv_heads, local_kv), (kv_heads, local_kv)
         qkv = [
-            rows_of(self.weights.projection(f"{at}.{n}_proj", heads * dim, self.hidden), own, dim)
+            rows_of(
+                self.weights.projection(f"{prefix}.{n}_proj", heads * dim, self.hidden), own, dim
+            )
             for n, (heads, own) in zip("qkv", shards, strict=True)
         ]
         return GroupedAttention(
             qkv=self.weights.matrices([concatenated(qkv)]),
-            output=self.weights.split_linear(f"{at}.o_proj", self.hidden, self.heads * dim),
+            output=self.weights.split_linear(f"{prefix}.o_proj", self.hidden, self.heads * dim),
             heads=len(self.local_heads),
             cache=CacheSpec(len(local_kv), 2 * dim),
             scale=scale or dim**-0.5,
         )
 
-    def mlp(self, at: str, width: int) -> MLP:
+    def mlp(self, prefix: str, width: int) -> MLP:
         weights, shard = self.weights, self.tp_group.shard(width)
-        halves = (weights.projection(f"{at}.{name}", width, self.hidden) for name in MLP_NAMES[:2])
+        halves = (
+            weights.projection(f"{prefix}.{name}", width, self.hidden) for name in MLP_NAMES[:2]
+        )
         gate_up = concatenated([rows_of(half, shard) for half in halves])
         return MLP(
             weights.matrices([gate_up], gated=True),
-            weights.split_linear(f"{at}.down_proj", self.hidden, width),
+            weights.split_linear(f"{prefix}.down_proj", self.hidden, width),
         )
 
-    def experts(self, at: str, count: int, width: int, names: MlpNames = MLP_NAMES) -> Experts:
+    def experts(self, prefix: str, count: int, width: int, names: MlpNames = MLP_NAMES) -> Experts:
+        """Builds experts that are stored one by one. `names` are the gate, up and down
+        matrices'."""
+
         def each(name: str, *shape: int) -> list[LazyTensor]:
-            return [self.weights.projection(f"{at}.{n}.{name}", *shape) for n in range(count)]
+            return [self.weights.projection(f"{prefix}.{n}.{name}", *shape) for n in range(count)]
 
         gates, ups = (each(name, width, self.hidden) for name in names[:2])
         return self.experts_of(gates, ups, each(names[2], self.hidden, width))
@@ -93,6 +106,7 @@ class LayerBuilder:
     def experts_of(
         self, gates: Sequence[LazyTensor], ups: Sequence[LazyTensor], downs: Sequence[LazyTensor]
     ) -> Experts:
+        """Builds this rank's experts from the matrices of all experts."""
         weights, rank_info = self.weights, self.weights.rank_info
         expert_map = ExpertMap(rank_info, len(gates), weights.device)
         kept = expert_map.local_experts
@@ -108,7 +122,7 @@ class LayerBuilder:
         )
 
     def router(
-        self, at: str, experts: int, rule: RoutingRule, bias: Tensor | None = None
+        self, prefix: str, experts: int, rule: RoutingRule, bias: Tensor | None = None
     ) -> Router:
         eligible = experts // rule.groups * min(rule.kept_groups, rule.groups)
         if experts % rule.groups or rule.chosen > eligible:
@@ -116,16 +130,16 @@ class LayerBuilder:
                 f"config.json: {rule.chosen} of {experts} experts cannot be chosen from "
                 f"{rule.kept_groups} of {rule.groups} groups."
             )
-        return Router(self.weights.linear(at, experts, self.hidden, exact=True), rule, bias)
+        return Router(self.weights.linear(prefix, experts, self.hidden, exact=True), rule, bias)
 
-    def layer(self, at: str, attention: Attention, feed_forward: FeedForward) -> Layer:
-        before, after = f"{at}.input_layernorm", f"{at}.post_attention_layernorm"
+    def layer(self, prefix: str, attention: Attention, feed_forward: FeedForward) -> Layer:
+        before, after = f"{prefix}.input_layernorm", f"{prefix}.post_attention_layernorm"
         return Layer(self.norm(before), attention, self.norm(after), feed_forward)
 
     def decoder(
         self, layer: Callable[[str, int], Layer], rotary_width: int | None = None
     ) -> Decoder:
-        """`layer` builds one from its prefix and its number."""
+        """Builds the whole model. `layer` builds one layer from its prefix and its number."""
         vocabulary, count = map(self.config.integer, ("vocab_size", "num_hidden_layers"))
         head = "model.embed_tokens" if self.config.flag("tie_word_embeddings") else "lm_head"
         return Decoder(

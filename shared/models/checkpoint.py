@@ -23,6 +23,8 @@ class _Entry:
 
 
 class Checkpoint:
+    """The tensors in a folder's safetensors files. Making it reads only their headers."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._weight_files = weight_files(folder)
@@ -46,11 +48,13 @@ class Checkpoint:
         return self._entry(name).dtype
 
     def tensor(self, name: str, *shape: int, dtypes: Sequence[str] | None = _FLOATS) -> LazyTensor:
+        """Returns a tensor without reading it, after checking its shape and its type."""
         self._check(name, shape, dtypes)
         return LazyTensor(name, shape, lambda: self._read(name))
 
     def stack(self, name: str, count: int, *shape: int) -> list[LazyTensor]:
-        """The slices of a tensor that is stacked over experts."""
+        """Returns the `count` slices of a tensor that is stacked over experts, without reading
+        them."""
         self._check(name, (count, *shape), _FLOATS)
 
         def part(index: int) -> LazyTensor:
@@ -84,14 +88,15 @@ class Checkpoint:
         return [self.folder / "config.json", *self._weight_files]
 
     def stamp(self) -> str:
-        """Changes when a file does, without reading any."""
+        """Returns a hash of the files' names, sizes and times, which is quick and changes with
+        them."""
         stats = [
             (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in self._files()
         ]
         return xxhash.xxh3_128_hexdigest(repr(stats).encode())
 
     def digest(self) -> str:
-        """Of the files' contents, so it is the same on every machine."""
+        """Returns a hash of the files' contents, which is slow but the same on every machine."""
         digest = xxhash.xxh3_128()
         for file in self._files():
             with file.open("rb") as stream:

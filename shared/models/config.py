@@ -1,4 +1,4 @@
-"""A checkpoint's config.json, read through checks that name the key."""
+"""Reads a checkpoint's config.json, with errors that name the key."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,6 +9,9 @@ from baton.shared.models.hub import read_json
 
 
 class ModelConfig:
+    """Typed access to a configuration. Where a method takes several keys, they are alternative
+    spellings of one setting. A null counts as absent, and a setting with no default is required."""
+
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = {key: value for key, value in values.items() if value is not None}
 
@@ -23,7 +26,7 @@ class ModelConfig:
         return iter(self._values)
 
     def _get(self, keys: tuple[str, ...], kinds: tuple[type, ...], default: Any) -> Any:
-        """`keys` are the spellings of one setting."""
+        """Returns the value of the first of `keys` that is present, after checking its type."""
         key = next((key for key in keys if key in self), keys[0])
         value = self._values.get(key, default)
         if value is None:
@@ -48,15 +51,16 @@ class ModelConfig:
         return str(self._get(keys, (str,), default))
 
     def integers(self, key: str) -> list[int]:
-        """One, several or none."""
+        """Returns a setting that may be one integer, a list of them or absent, as a list."""
         value = self._get((key,), (list, int), [])
         return [ModelConfig({key: item}).integer(key, minimum=0) for item in _as_list(value)]
 
     def section(self, *keys: str) -> "ModelConfig":
+        """Returns a nested object, which is empty if it is absent."""
         return ModelConfig(self._get(keys, (dict,), {}))
 
     def require(self, key: str, supported: object) -> None:
-        """Refuses a variant that the forward pass would silently compute wrongly."""
+        """Refuses any value but `supported`, since the forward pass would silently get it wrong."""
         if self._values.get(key, supported) != supported:
             raise SetupError(f"config.json: {key} = {self._values[key]!r} is not supported.")
 
@@ -66,7 +70,8 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def end_tokens(folder: Path) -> frozenset[int]:
-    """The tokens that end an answer. Instruction-tuned models list theirs in the second file."""
+    """Returns the tokens that end an answer. Instruction-tuned models list theirs in
+    generation_config.json."""
     files = [folder / "config.json", folder / "generation_config.json"]
     configs = [ModelConfig(read_json(file)) for file in files if file.exists()]
     return frozenset(token for config in configs for token in config.integers("eos_token_id"))

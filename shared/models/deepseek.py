@@ -13,7 +13,7 @@ from baton.shared.models.rope import softmax_gain
 from baton.shared.models.weights import Weights
 from baton.shared.ops.interface import CacheSpec, RoutingRule
 
-# How many of its best experts a group is ranked by.
+# For each topk_method, how many of its best experts a group is ranked by. 0 means no groups.
 _GROUP_RANKING = {"greedy": 0, "group_limited_greedy": 1, "noaux_tc": 2}
 _LATENT_EPSILON = 1e-6
 
@@ -21,20 +21,21 @@ _LATENT_EPSILON = 1e-6
 def build(config: ModelConfig, weights: Weights) -> Decoder:
     builder = LayerBuilder(config, weights)
     decoder = builder.decoder(
-        lambda at, n: _layer(builder, at, n), config.integer("qk_rope_head_dim")
+        lambda prefix, n: _layer(builder, prefix, n), config.integer("qk_rope_head_dim")
     )
     return replace(decoder, block_size=64) if _is_sparse(config) else decoder
 
 
 def build_mtp(config: ModelConfig, weights: Weights) -> MtpLayer:
+    """Builds the MTP layer, which checkpoints store as one more layer after the last."""
     builder, number = LayerBuilder(config, weights), config.integer("num_hidden_layers")
-    at = f"model.layers.{number}"
+    prefix = f"model.layers.{number}"
     return MtpLayer(
-        token_norm=builder.norm(f"{at}.enorm"),
-        hidden_norm=builder.norm(f"{at}.hnorm"),
-        merge=weights.split_linear(f"{at}.eh_proj", builder.hidden, 2 * builder.hidden),
-        layer=_layer(builder, at, number),
-        norm=builder.norm(f"{at}.shared_head.norm"),
+        token_norm=builder.norm(f"{prefix}.enorm"),
+        hidden_norm=builder.norm(f"{prefix}.hnorm"),
+        merge=weights.split_linear(f"{prefix}.eh_proj", builder.hidden, 2 * builder.hidden),
+        layer=_layer(builder, prefix, number),
+        norm=builder.norm(f"{prefix}.shared_head.norm"),
     )
 
 
@@ -42,62 +43,65 @@ def _is_sparse(config: ModelConfig) -> bool:
     return config.text("model_type") == "deepseek_v32"
 
 
-def _layer(builder: LayerBuilder, at: str, number: int) -> Layer:
+def _layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
     config = builder.config
     config.require("moe_layer_freq", 1)
     if number < config.integer("first_k_dense_replace", default=0, minimum=0):
-        feed_forward: FeedForward = builder.mlp(f"{at}.mlp", config.integer("intermediate_size"))
+        feed_forward: FeedForward = builder.mlp(
+            f"{prefix}.mlp", config.integer("intermediate_size")
+        )
     else:
-        feed_forward = _moe(builder, f"{at}.mlp")
-    return builder.layer(at, attention(builder, f"{at}.self_attn"), feed_forward)
+        feed_forward = _moe(builder, f"{prefix}.mlp")
+    return builder.layer(prefix, attention(builder, f"{prefix}.self_attn"), feed_forward)
 
 
-def attention(builder: LayerBuilder, at: str) -> LatentAttention:
+def attention(builder: LayerBuilder, prefix: str) -> LatentAttention:
     config, weights, heads = builder.config, builder.weights, builder.heads
     names = "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
-    rank, plain, rotary, value = (check_aligned(name, config.integer(name)) for name in names)
+    rank, nope, rotary, value = (check_aligned(name, config.integer(name)) for name in names)
     query_rank = config.integer("q_lora_rank", default=0, minimum=0)
-    query_down, query_up = None, (f"{at}.q_proj", heads * (plain + rotary), builder.hidden)
+    query_down, query_up = None, (f"{prefix}.q_proj", heads * (nope + rotary), builder.hidden)
     if query_rank:
-        down = weights.linear(f"{at}.q_a_proj", query_rank, builder.hidden)
-        query_down = down, builder.norm(f"{at}.q_a_layernorm", query_rank, _LATENT_EPSILON)
-        query_up = f"{at}.q_b_proj", heads * (plain + rotary), query_rank
-    up = weights.projection(f"{at}.kv_b_proj", heads * (plain + value), rank)
+        down = weights.linear(f"{prefix}.q_a_proj", query_rank, builder.hidden)
+        query_down = down, builder.norm(f"{prefix}.q_a_layernorm", query_rank, _LATENT_EPSILON)
+        query_up = f"{prefix}.q_b_proj", heads * (nope + rotary), query_rank
+    up = weights.projection(f"{prefix}.kv_b_proj", heads * (nope + value), rank)
     own = builder.local_heads
     return LatentAttention(
         query_down=query_down,
-        query_up=weights.matrices([rows_of(weights.projection(*query_up), own, plain + rotary)]),
-        key_down=weights.linear(f"{at}.kv_a_proj_with_mqa", rank + rotary, builder.hidden),
-        key_norm=builder.norm(f"{at}.kv_a_layernorm", rank, _LATENT_EPSILON),
-        absorb=weights.matrices(per_head(up, heads, own, range(plain), transposed=True), kept=own),
-        values_up=weights.matrices(per_head(up, heads, own, range(plain, plain + value)), kept=own),
-        output=weights.split_linear(f"{at}.o_proj", builder.hidden, heads * value),
+        query_up=weights.matrices([rows_of(weights.projection(*query_up), own, nope + rotary)]),
+        key_down=weights.linear(f"{prefix}.kv_a_proj_with_mqa", rank + rotary, builder.hidden),
+        key_norm=builder.norm(f"{prefix}.kv_a_layernorm", rank, _LATENT_EPSILON),
+        absorb=weights.matrices(per_head(up, heads, own, range(nope), transposed=True), kept=own),
+        values_up=weights.matrices(per_head(up, heads, own, range(nope, nope + value)), kept=own),
+        output=weights.split_linear(f"{prefix}.o_proj", builder.hidden, heads * value),
         heads=len(own),
         cache=CacheSpec(1, rank + rotary, shared_by_heads=True),
-        scale=softmax_gain(config) * (plain + rotary) ** -0.5,
+        scale=softmax_gain(config) * (nope + rotary) ** -0.5,
         interleaved=config.flag("rope_interleave", default=True),
-        selector=_selector(builder, f"{at}.indexer") if _is_sparse(config) else None,
+        selector=_selector(builder, f"{prefix}.indexer") if _is_sparse(config) else None,
     )
 
 
-def _selector(builder: LayerBuilder, at: str) -> KeySelector:
+def _selector(builder: LayerBuilder, prefix: str) -> KeySelector:
     config, weights = builder.config, builder.weights
     heads = config.integer("index_n_heads")
     width = check_aligned("index_head_dim", config.integer("index_head_dim"))
     if width < config.integer("qk_rope_head_dim"):
         raise SetupError("config.json: index_head_dim must be at least qk_rope_head_dim.")
-    weights.checkpoint.tensor(f"{at}.k_norm.bias", width)  # Here a bias is no option.
+    # This checks that the bias exists, because `norm` treats it as optional.
+    weights.checkpoint.tensor(f"{prefix}.k_norm.bias", width)
     return KeySelector(
-        queries=weights.linear(f"{at}.wq_b", heads * width, config.integer("q_lora_rank")),
-        key=weights.linear(f"{at}.wk", width, builder.hidden),
-        key_norm=replace(builder.norm(f"{at}.k_norm", width, _LATENT_EPSILON), centered=True),
-        head_weights=weights.linear(f"{at}.weights_proj", heads, builder.hidden, exact=True),
+        queries=weights.linear(f"{prefix}.wq_b", heads * width, config.integer("q_lora_rank")),
+        key=weights.linear(f"{prefix}.wk", width, builder.hidden),
+        key_norm=replace(builder.norm(f"{prefix}.k_norm", width, _LATENT_EPSILON), centered=True),
+        head_weights=weights.linear(f"{prefix}.weights_proj", heads, builder.hidden, exact=True),
         cache=CacheSpec(1, width, shared_by_heads=True),
         picks=config.integer("index_topk"),
     )
 
 
-def _moe(builder: LayerBuilder, at: str) -> MoE:
+def _moe(builder: LayerBuilder, prefix: str) -> MoE:
     config = builder.config
     count, width = config.integer("n_routed_experts"), config.integer("moe_intermediate_size")
     v2 = config.text("model_type") == "deepseek_v2"
@@ -115,10 +119,12 @@ def _moe(builder: LayerBuilder, at: str) -> MoE:
     if ranked_by := _GROUP_RANKING[method]:
         groups, kept = config.integer("n_group"), config.integer("topk_group")
         rule = rule._replace(groups=groups, kept_groups=kept, group_ranked_by=ranked_by)
-    bias = builder.weights.vector(f"{at}.gate.e_score_correction_bias", count) if sigmoid else None
+    bias = (
+        builder.weights.vector(f"{prefix}.gate.e_score_correction_bias", count) if sigmoid else None
+    )
     shared = config.integer("n_shared_experts", default=0, minimum=0)
     return MoE(
-        router=builder.router(f"{at}.gate", count, rule, bias),
-        experts=builder.experts(f"{at}.experts", count, width),
-        shared=builder.mlp(f"{at}.shared_experts", shared * width) if shared else None,
+        router=builder.router(f"{prefix}.gate", count, rule, bias),
+        experts=builder.experts(f"{prefix}.experts", count, width),
+        shared=builder.mlp(f"{prefix}.shared_experts", shared * width) if shared else None,
     )

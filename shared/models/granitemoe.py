@@ -15,20 +15,20 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
     builder = LayerBuilder(config, weights)
     count, width = config.integer("num_local_experts"), config.integer("intermediate_size")
 
-    def moe(at: str) -> MoE:
+    def moe(prefix: str) -> MoE:
         stack = weights.checkpoint.stack
-        gate_up = stack(f"{at}.input_linear.weight", count, 2 * width, builder.hidden)
-        down = stack(f"{at}.output_linear.weight", count, builder.hidden, width)
+        gate_up = stack(f"{prefix}.input_linear.weight", count, 2 * width, builder.hidden)
+        down = stack(f"{prefix}.output_linear.weight", count, builder.hidden, width)
         router = builder.router(
-            f"{at}.router.layer", count, RoutingRule(config.integer("num_experts_per_tok"))
+            f"{prefix}.router.layer", count, RoutingRule(config.integer("num_experts_per_tok"))
         )
         gates, ups = ([rows_of(both, range(i, i + 1), width) for both in gate_up] for i in (0, 1))
         return MoE(router, builder.experts_of(gates, ups, down))
 
-    def layer(at: str, number: int) -> Layer:
+    def layer(prefix: str, number: int) -> Layer:
         scale = config.number("attention_multiplier", default=1)  # in place of 1 / sqrt(head_dim)
-        attention = builder.attention(f"{at}.self_attn", scale)
-        return builder.layer(at, attention, moe(f"{at}.block_sparse_moe"))
+        attention = builder.attention(f"{prefix}.self_attn", scale)
+        return builder.layer(prefix, attention, moe(f"{prefix}.block_sparse_moe"))
 
     multipliers = Multipliers(
         embedding=config.number("embedding_multiplier", default=1),

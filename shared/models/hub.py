@@ -1,4 +1,4 @@
-"""From MODEL, a hub id or a folder, to a folder. Loads no torch."""
+"""Finds a model's folder from a hub id or a path, and downloads it if needed. Loads no torch."""
 
 import json
 import logging
@@ -28,11 +28,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def ascend_descriptions(folder: Path) -> list[Path]:
-    """msModelSlim marks its exports with such a file, and names their weights differently."""
+    """Returns the description files that mark an export from Ascend's msModelSlim. Such exports
+    name their weight files differently."""
     return sorted(folder.glob("quant_model_description*.json"))
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """Returns the safetensors files that the checkpoint should have."""
     stem = "quant_model_weight*" if ascend_descriptions(folder) else "model"
     for index in sorted(folder.glob(f"{stem}.safetensors.index.json")):
         names = set(read_json(index).get("weight_map", {}).values())
@@ -41,7 +43,8 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def locate(model: str, weights: bool = True) -> Path:
-    """Downloads what is missing. With `weights` off, only the configuration and the tokenizer."""
+    """Returns the model's folder, after downloading what is missing. With `weights` off, it needs
+    only the configuration and the tokenizer."""
     if Path(model).expanduser().is_dir():
         return Path(model).expanduser().resolve()
     if model.startswith(("/", ".", "~")):
@@ -50,7 +53,8 @@ def locate(model: str, weights: bool = True) -> Path:
 
 
 def _downloaded(model: str, weights: bool) -> Path | None:
-    """A complete copy needs no network, so a second launch is quick and works offline."""
+    """Returns the folder in the hub's cache if it is complete. That needs no network, so a second
+    launch is quick and works offline."""
     from huggingface_hub import try_to_load_from_cache
 
     try:

@@ -11,15 +11,17 @@ from baton.shared.ops.interface import Int8Rows
 
 @dataclass(frozen=True)
 class LazyTensor:
+    """A tensor whose shape is known and whose values are read on demand."""
+
     name: str
     shape: tuple[int, ...]
     read: Callable[[], Tensor]  # as floats
-    quantized: bool = False  # in the checkpoint, so it stays at one byte a weight
+    quantized: bool = False  # If the checkpoint has it quantised, it is packed as int8 too.
     read_int8: Callable[[], Int8Rows] | None = None  # if the kernels can take it as it is stored
 
 
 def concatenated(sources: Sequence[LazyTensor]) -> LazyTensor:
-    """The matrices' rows, one after another."""
+    """Joins the matrices' rows, one matrix after another."""
     int8_readers = [source.read_int8 for source in sources if source.read_int8]
 
     def read_int8() -> Int8Rows:
@@ -35,7 +37,7 @@ def concatenated(sources: Sequence[LazyTensor]) -> LazyTensor:
 
 
 def rows_of(source: LazyTensor, rows: range, each: int = 1) -> LazyTensor:
-    """Some of a matrix's outputs, counted in runs of `each`."""
+    """Selects a range of a matrix's rows. `rows` counts in units of `each` rows, such as heads."""
     cut, read_int8 = slice(rows.start * each, rows.stop * each), source.read_int8
     return replace(
         source,
@@ -48,7 +50,8 @@ def rows_of(source: LazyTensor, rows: range, each: int = 1) -> LazyTensor:
 def per_head(
     source: LazyTensor, heads: int, kept: range, rows: range, transposed: bool = False
 ) -> list[LazyTensor]:
-    """Some rows of each head's share of a matrix. The `kept` ones, in order, read it once."""
+    """Splits a matrix by heads, and selects `rows` of each head's part. Reading the `kept` heads in
+    order reads the matrix only once."""
     shape = (source.shape[1], len(rows)) if transposed else (len(rows), source.shape[1])
     unread: dict[int, Tensor] = {}
 

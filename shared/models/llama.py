@@ -9,10 +9,10 @@ from baton.shared.models.weights import Weights
 def build(config: ModelConfig, weights: Weights) -> Decoder:
     builder = LayerBuilder(config, weights)
 
-    def layer(at: str, number: int) -> Layer:
-        attention = builder.attention(f"{at}.self_attn")
+    def layer(prefix: str, number: int) -> Layer:
+        attention = builder.attention(f"{prefix}.self_attn")
         return builder.layer(
-            at, attention, builder.mlp(f"{at}.mlp", config.integer("intermediate_size"))
+            prefix, attention, builder.mlp(f"{prefix}.mlp", config.integer("intermediate_size"))
         )
 
     return builder.decoder(layer)

@@ -1,4 +1,4 @@
-"""From MODEL to a decoder with mapped weights."""
+"""Loads a model: checks the checkpoint, packs its weights once, and maps the packed file."""
 
 import logging
 import os
@@ -46,6 +46,8 @@ FAMILIES: dict[str, Family] = {
 
 @dataclass(frozen=True)
 class Model:
+    """One rank's loaded model. `digest` identifies the checkpoint's contents."""
+
     decoder: Decoder
     backend: Backend
     precision: Precision
@@ -54,8 +56,12 @@ class Model:
 
 
 class ModelPlan:
-    """One rank's share of a checkpoint that has passed every check. Nothing slow happens before
-    `load`."""
+    """One rank's part of a checkpoint, checked but not loaded. No weights are read and no thread is
+    started before `load`.
+
+    `full_decoder` has the shapes of the whole model and `local_decoder` those of this rank. Both
+    hold placeholders for their weights.
+    """
 
     def __init__(self, options: ModelOptions, rank_info: RankInfo | None = None) -> None:
         self.rank_info = rank_info or RankInfo()
@@ -137,7 +143,8 @@ class ModelPlan:
         return _open_or_write(path, stamp, pack, writable)
 
     def _digest(self, folder: Path, stamp: str) -> str:
-        """It takes a pass over the whole checkpoint, so a host's ranks share it through a file."""
+        """Returns the checkpoint's digest. Computing it reads the whole checkpoint, so a host's
+        ranks share it through a file."""
         origin = xxhash.xxh3_64_hexdigest(str(self.checkpoint.folder).encode())
         path = folder / f"{origin}.digest"
 
@@ -151,11 +158,13 @@ class ModelPlan:
 def _open_or_write(
     path: Path, stamp: str, write: Callable[[], None], writable: bool = False
 ) -> PackedFile:
+    """Opens a packed file. If it is missing or stale, one process writes it while others wait."""
     if packed := open_packed(path, stamp, writable):
         return packed
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
-        if not (packed := open_packed(path, stamp, writable)):  # Another may have been quicker.
+        # Another process may have written it meanwhile.
+        if not (packed := open_packed(path, stamp, writable)):
             write()
             packed = open_packed(path, stamp, writable)
     assert packed is not None
@@ -163,7 +172,8 @@ def _open_or_write(
 
 
 class _Progress:
-    """Log lines and no bar, because several processes share the terminal."""
+    """Reports the progress of packing in log lines. A bar would not do, because several processes
+    share the terminal."""
 
     def __init__(self, total: int) -> None:
         self._total, self._done, self._shown = total, 0, time.monotonic()

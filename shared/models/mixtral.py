@@ -14,11 +14,11 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
     count, width = config.integer("num_local_experts"), config.integer("intermediate_size")
     rule = RoutingRule(config.integer("num_experts_per_tok"))
 
-    def layer(at: str, number: int) -> Layer:
-        attention, block = builder.attention(f"{at}.self_attn"), f"{at}.block_sparse_moe"
+    def layer(prefix: str, number: int) -> Layer:
+        attention, block = builder.attention(f"{prefix}.self_attn"), f"{prefix}.block_sparse_moe"
         experts = builder.experts(f"{block}.experts", count, width, names=("w1", "w3", "w2"))
         return builder.layer(
-            at, attention, MoE(builder.router(f"{block}.gate", count, rule), experts)
+            prefix, attention, MoE(builder.router(f"{block}.gate", count, rule), experts)
         )
 
     return builder.decoder(layer)

@@ -39,14 +39,16 @@ class _Index(msgspec.Struct):
 
 @dataclass(frozen=True)
 class PackedFile:
+    """A mapped file's tensors by key, with its size and the digest of its checkpoint."""
+
     digest: str
     size: int
     tensors: dict[str, Tensor]
 
 
 def open_packed(path: Path, stamp: str, writable: bool = False) -> PackedFile | None:
-    """None if the file is missing, damaged, or was packed from something else. What is written
-    to a `writable` one stays in this process."""
+    """Maps a packed file. Returns None if it is missing, damaged, or has another `stamp`. A
+    `writable` mapping is copy-on-write, so changes stay in this process."""
     try:
         with path.open("rb") as file:
             memory = mmap.mmap(
@@ -73,6 +75,8 @@ def _mapped(memory: mmap.mmap, entry: _Entry) -> Tensor:
 
 
 class PackedWriter:
+    """Appends tensors to a packed file."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.entries: dict[str, _Entry] = {}
@@ -90,7 +94,7 @@ class PackedWriter:
 
 @contextlib.contextmanager
 def write_packed(path: Path, stamp: str, digest: str) -> Iterator[PackedWriter]:
-    """The file appears whole or not at all. The caller holds a lock on `path`."""
+    """Writes a packed file, which appears whole or not at all. The caller must hold its lock."""
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:

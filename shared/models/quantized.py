@@ -18,12 +18,15 @@ from baton.shared.ops.interface import Int8Rows
 
 
 class Scheme(Protocol):
+    """Finds a linear layer's weight in a checkpoint of one quantisation format."""
+
     def __call__(
         self, checkpoint: Checkpoint, layer: str, outputs: int, inputs: int
     ) -> LazyTensor: ...
 
 
 def scheme_of(config: ModelConfig, folder: Path) -> Scheme:
+    """Returns the scheme for a checkpoint, or refuses a format that is not supported."""
     if descriptions := ascend_descriptions(folder):
         for name, label in read_json(descriptions[0]).items():
             if name.endswith(".weight") and label not in ("FLOAT", "W8A8", "W8A8_DYNAMIC"):
@@ -57,7 +60,8 @@ def _unquantized(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) 
 
 @dataclass(frozen=True)
 class _Fp8Blocks:
-    """CPUs have no FP8 arithmetic, so these are dequantised and then packed as int8."""
+    """FP8 weights with a scale for each block. CPUs have no FP8 arithmetic, so they are dequantised
+    and then packed as int8."""
 
     rows: int
     columns: int
@@ -79,6 +83,8 @@ class _Fp8Blocks:
 def _int8(
     values: LazyTensor, scales_and_bias: Callable[[Tensor], tuple[Tensor, Tensor]]
 ) -> LazyTensor:
+    """Wraps int8 values so that they can be read either as they are stored or as floats."""
+
     def read_int8() -> Int8Rows:
         stored = values.read()
         parts = (part.float().expand(len(stored), 1) for part in scales_and_bias(stored))
@@ -96,7 +102,7 @@ def _int8(
 def _column(
     checkpoint: Checkpoint, name: str, outputs: int, optional: bool = False
 ) -> Callable[[], Tensor]:
-    """Reads a value for each output, or one for all, as a column."""
+    """Returns a reader of a tensor with a value for each output, or one for all, as a column."""
     if optional and name not in checkpoint:
         return lambda: torch.zeros(1, 1)
     shape = checkpoint.shape(name)
@@ -118,7 +124,8 @@ def _check_compressed_tensors(settings: ModelConfig) -> None:
 
 
 def _dynamic_int8(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> LazyTensor:
-    """Activations get a scale for each token at run time, so a static `input_scale` goes unused."""
+    """int8 weights with a scale for each output. Activations get a scale for each token at run
+    time, so a static `input_scale` goes unused."""
     if checkpoint.dtype(f"{layer}.weight") != "I8":
         return _unquantized(checkpoint, layer, outputs, inputs)
     values = checkpoint.tensor(f"{layer}.weight", outputs, inputs, dtypes=("I8",))
@@ -135,6 +142,7 @@ def _dynamic_int8(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int)
 
 
 def _ascend(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> LazyTensor:
+    """msModelSlim's W8A8. A layer with a static input scale is converted to the dynamic form."""
     if f"{layer}.deq_scale" not in checkpoint:
         return _dynamic_int8(checkpoint, layer, outputs, inputs)
     values = checkpoint.tensor(f"{layer}.weight", outputs, inputs, dtypes=("I8",))
@@ -144,7 +152,8 @@ def _ascend(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> La
     )
 
     def without_static_input(stored: Tensor) -> tuple[Tensor, Tensor]:
-        """`deq_scale` includes the input's scale, and `quant_bias` cancels the input's offset."""
+        """Returns the weights' own scales and bias. In the checkpoint, `deq_scale` includes the
+        input's scale, and `quant_bias` also cancels the input's offset."""
         scale = product()
         if scale.dtype == torch.int64:  # fp32 bits
             scale = scale.to(torch.int32).view(torch.float32)

@@ -16,16 +16,20 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
     count = config.integer("num_experts", "num_local_experts")
     rule = RoutingRule(config.integer("num_experts_per_tok"), config.flag("norm_topk_prob"))
 
-    def feed_forward(at: str, number: int) -> FeedForward:
+    def feed_forward(prefix: str, number: int) -> FeedForward:
         step = config.integer("decoder_sparse_step", default=1)
         if number in config.integers("mlp_only_layers") or (number + 1) % step:
-            return builder.mlp(at, config.integer("intermediate_size"))
-        experts = builder.experts(f"{at}.experts", count, config.integer("moe_intermediate_size"))
-        return MoE(builder.router(f"{at}.gate", count, rule), experts)
+            return builder.mlp(prefix, config.integer("intermediate_size"))
+        experts = builder.experts(
+            f"{prefix}.experts", count, config.integer("moe_intermediate_size")
+        )
+        return MoE(builder.router(f"{prefix}.gate", count, rule), experts)
 
-    def layer(at: str, number: int) -> Layer:
-        q_norm, k_norm = (builder.norm(f"{at}.self_attn.{x}_norm", builder.head_dim) for x in "qk")
-        attention = replace(builder.attention(f"{at}.self_attn"), head_norms=(q_norm, k_norm))
-        return builder.layer(at, attention, feed_forward(f"{at}.mlp", number))
+    def layer(prefix: str, number: int) -> Layer:
+        q_norm, k_norm = (
+            builder.norm(f"{prefix}.self_attn.{x}_norm", builder.head_dim) for x in "qk"
+        )
+        attention = replace(builder.attention(f"{prefix}.self_attn"), head_norms=(q_norm, k_norm))
+        return builder.layer(prefix, attention, feed_forward(f"{prefix}.mlp", number))
 
     return builder.decoder(layer)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings."""
+"""Reads a model's RoPE settings, including the kinds of scaling for long contexts."""
 
 import math
 
@@ -10,6 +10,7 @@ from baton.shared.models.config import ModelConfig
 
 
 def read_rope(config: ModelConfig, width: int) -> Rope:
+    """Returns the configuration's RoPE for `width` rotated dimensions."""
     rope, scale = _settings(config), 1.0
     base = rope.number("rope_theta", default=config.number("rope_theta", default=1e4))
     # In doubles, so that every machine rounds to the same fp32.
@@ -29,20 +30,21 @@ def read_rope(config: ModelConfig, width: int) -> Rope:
 
 
 def softmax_gain(config: ModelConfig) -> float:
-    """What DeepSeek's YaRN multiplies attention scores by."""
+    """Returns the factor that DeepSeek's YaRN applies to attention scores."""
     rope = _settings(config)
     return _magnitude(rope, rope.number("mscale_all_dim", default=0)) ** 2
 
 
 def context_length(config: ModelConfig) -> int:
-    """Qwen's users turn YaRN on without raising max_position_embeddings."""
+    """Returns the model's longest context. With YaRN that may exceed max_position_embeddings,
+    because Qwen's users turn YaRN on without raising it."""
     rope, stated = _settings(config), config.integer("max_position_embeddings")
     original = rope.integer("original_max_position_embeddings", default=0, minimum=0)
     return max(stated, int(original * rope.number("factor"))) if _kind(rope) == "yarn" else stated
 
 
 def _settings(config: ModelConfig) -> ModelConfig:
-    """transformers 5 and publishers spell it differently."""
+    """Returns the RoPE section, which transformers 5 and model publishers name differently."""
     return config.section("rope_parameters", "rope_scaling")
 
 
@@ -55,7 +57,7 @@ def _magnitude(rope: ModelConfig, weight: float) -> float:
 
 
 def _yarn_scale(rope: ModelConfig) -> float:
-    """What cosines and sines are multiplied by."""
+    """Returns the factor that YaRN applies to cosines and sines."""
     own, overall = (rope.number(key, default=0) for key in ("mscale", "mscale_all_dim"))
     usual = (
         _magnitude(rope, own) / _magnitude(rope, overall)

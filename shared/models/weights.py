@@ -1,4 +1,4 @@
-"""How a model asks for its weights."""
+"""The interface through which a model family asks for its weights."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,13 +17,16 @@ from baton.shared.ops.interface import Backend, Matrices, MatrixFormat
 from baton.shared.parallel.layout import RankInfo
 
 ALIGNMENT = 16  # Kernels work on whole vectors.
-# Inputs that share an int8 scale. Experts are most of the arithmetic, and attention's matrices
-# most of the error.
+# The most inputs that share an int8 scale. Larger groups are faster and smaller ones more accurate.
+# Stacks of matrices, which are mostly experts, are most of the arithmetic, and single matrices,
+# such as attention's, most of the error.
 EXPERT_GROUP, DENSE_GROUP = 256, 64
 
 
 @dataclass(frozen=True)
 class Precision:
+    """The types that a model computes in. Its string is part of the packed file's name."""
+
     dtype: torch.dtype  # of the KV cache, and of the matrices unless they are quantised
     quantized: bool
 
@@ -33,14 +36,19 @@ class Precision:
 
 @dataclass(frozen=True)
 class PackTask:
+    """How to write one weight to the packed file."""
+
     size: int  # in bytes, near enough
     write: Callable[[PackedWriter], None]
 
 
 class Weights:
-    """A model is built twice. The first time `packed` is None: every tensor's name and shape is
-    checked, `pack_tasks` says how to pack it, and the model gets placeholders. Either time it
-    asks only for the share of the rank in `rank_info`."""
+    """Hands out one rank's weights, in a back end's layout.
+
+    A model is built twice. The first time `packed` is None: every tensor's name and shape is
+    checked, `pack_tasks` collects how to pack it, and the model gets placeholders. The second time
+    it gets the tensors of the packed file.
+    """
 
     def __init__(
         self,
@@ -61,10 +69,11 @@ class Weights:
         self._packed = packed
 
     def vector(self, name: str, size: int) -> Tensor:
+        """Returns a vector, such as a norm's weight, in fp32."""
         return self._plain(self.checkpoint.tensor(name, size), torch.float32)
 
     def table(self, name: str, rows: int, width: int) -> Tensor:
-        """This rank's share of the columns."""
+        """Returns this rank's shard of the columns of an embedding table."""
         whole, shard = (
             self.checkpoint.tensor(name, rows, width),
             self.rank_info.tp_group.shard(width),
@@ -75,14 +84,18 @@ class Weights:
         return self._plain(source, self._precision.dtype)
 
     def split_linear(self, name: str, outputs: int, inputs: int) -> SplitLinear:
+        """Returns a linear layer whose outputs are divided among the replica's ranks."""
         group = self.rank_info.tp_group
         shard = rows_of(self.projection(name, outputs, inputs), group.shard(outputs))
         return SplitLinear(self.matrices([shard]), group, outputs)
 
     def linear(self, name: str, outputs: int, inputs: int, exact: bool = False) -> Matrices:
+        """Returns a linear layer's whole matrix, which every rank holds."""
         return self.matrices([self.projection(name, outputs, inputs)], exact=exact)
 
     def projection(self, name: str, outputs: int, inputs: int) -> LazyTensor:
+        """Returns a linear layer's weight unread, to be sliced or joined and passed to
+        `matrices`."""
         return self._scheme(self.checkpoint, name, outputs, inputs)
 
     def matrices(
@@ -92,8 +105,11 @@ class Weights:
         exact: bool = False,
         kept: Sequence[int] | None = None,
     ) -> Matrices:
-        """An `exact` matrix stays in fp32 whatever the precision, as a router must. A rank may hold
-        only the `kept` ones of a stack, but their format is that of the whole."""
+        """Returns a stack of packed matrices.
+
+        An `exact` matrix stays in fp32 whatever the precision, as a router's must. A rank may hold
+        only the `kept` matrices of the stack, but the format is chosen from all of them.
+        """
         form = self._format(sources, gated, exact)
         parts = ["data", "scales", "bias"][: 1 + (form.dtype == torch.int8) + (not form.rotated)]
         keys = [f"{sources[0].name}:{part}" for part in parts]

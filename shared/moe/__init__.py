@@ -1,1 +1,4 @@
-"""The MoE core: routing, token exchange and expert arithmetic."""
+"""Expert parallelism: where experts are placed, how tokens reach them, and how they are moved.
+
+The MoE layer's arithmetic is in layers/moe.py.
+"""

@@ -1,4 +1,4 @@
-"""Watches the experts' loads, and says when they move. It runs on a worker's leader."""
+"""The expert load balancer (EPLB). It runs on the leader, and decides when experts move."""
 
 import logging
 from collections import deque
@@ -13,26 +13,30 @@ from baton.shared.parallel.layout import ParallelLayout
 
 log = logging.getLogger(__name__)
 
-WORTHWHILE = 0.98  # A new placement must bring the busiest group's load below this share.
+# A new placement is used only if it cuts the busiest group's load below this fraction.
+WORTHWHILE = 0.98
 
 
 class FetchExperts(Struct, frozen=True, tag=True):
-    """Every rank starts to fetch what it will hold of one layer."""
+    """Tells every rank to start fetching the experts that it will hold of one layer."""
 
     layer: int
     placement: Placement
 
 
 class SwitchExperts(Struct, frozen=True, tag=True):
-    """Every rank puts what it fetched in place, before it runs the step."""
+    """Tells every rank to put the experts that it fetched in place, before it runs the step."""
 
 
 RebalanceAction = FetchExperts | SwitchExperts
 
 
 class Balancer:
-    """Layers move one at a time, so a rank needs spare memory for one layer only. Without
-    `options` it only measures."""
+    """Tracks the experts' loads over a window of steps, and plans better placements.
+
+    Layers move one at a time, so a rank needs spare memory for one layer only. Without `options` it
+    only measures.
+    """
 
     def __init__(
         self, layout: ParallelLayout, layers: int, experts: int, options: Balancing | None
@@ -50,12 +54,12 @@ class Balancer:
 
     @property
     def imbalance(self) -> float:
-        """The mean over the layers."""
+        """The busiest expert group's load over the mean load, averaged over the layers."""
         pairs = zip(self._loads, self._placements, strict=True)
         return float(np.mean([imbalance(*pair, self._groups) for pair in pairs]))
 
     def record(self, counted: NDArray[np.uint32]) -> None:
-        """After each step: all choices so far, [layers, experts], modulo 2^32."""
+        """Takes the counts after a step: all choices so far, as [layers, experts] modulo 2^32."""
         self._window.append(counted - self._counted)
         self._counted = counted
         self._loads += self._window[-1]
@@ -64,7 +68,8 @@ class Balancer:
         self._steps += 1
 
     def actions(self, fetched: bool) -> list[RebalanceAction]:
-        """What precedes the next step. `fetched` says that no rank is still fetching."""
+        """Returns what the ranks must do before the next step. `fetched` says that no rank is still
+        fetching."""
         options = self._options
         if options is None or not fetched:
             return []

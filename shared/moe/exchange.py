@@ -1,7 +1,7 @@
-"""Token movement on torch.distributed: to the experts, and back to the tokens' owner.
+"""The token exchange on torch.distributed: rows go to their experts' ranks, and outputs come back.
 
-The exchanges differ in how rows get to the experts. The way back is the same for all, because by
-then both ends know every size. csrc/exchange.cpp does the same within a host.
+The kinds of exchange differ in how rows get to the experts. The way back is the same for all,
+because by then both ends know every size. csrc/exchange.cpp does the same within a host.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,10 +13,11 @@ from torch import Tensor
 from baton.shared.moe.expert_map import ExpertMap
 from baton.shared.parallel.torch_communicator import TorchCommunicator
 
-MOST_FIXED_ROWS = 4096  # in all ranks' buffers together
+MOST_FIXED_ROWS = 4096  # the most rows in all ranks' `low_latency` buffers together
 
-# (group, rows, which ranks need each row, every rank's number of rows)
-#   -> the rows that came, and how many from each rank. A row that is all -1 is padding.
+# An exchange takes the communicator, the rows, which ranks need each row, and every rank's number
+# of rows. It returns the rows that arrived, and how many came from each rank. A row that is all -1
+# is padding.
 Exchange = Callable[
     [TorchCommunicator, Tensor, Tensor, Sequence[int]], tuple[Tensor, Sequence[int]]
 ]
@@ -25,14 +26,14 @@ Exchange = Callable[
 def all_gather(
     communicator: TorchCommunicator, rows: Tensor, needed: Tensor, rank_rows: Sequence[int]
 ) -> tuple[Tensor, Sequence[int]]:
-    """Every row goes to every rank."""
+    """Sends every row to every rank."""
     return torch.cat(communicator.all_gather(rows, rank_rows)), rank_rows
 
 
 def high_throughput(
     communicator: TorchCommunicator, rows: Tensor, needed: Tensor, rank_rows: Sequence[int]
 ) -> tuple[Tensor, Sequence[int]]:
-    """Counts first, and then each row once to each rank that needs it."""
+    """Sends the counts first, and then each row once to each rank that needs it."""
     sent, ones = needed.sum(1), [1] * len(rank_rows)
     received = communicator.all_to_all(sent, ones, ones).tolist()
     return communicator.all_to_all(rows[needed.nonzero()[:, 1]], sent.tolist(), received), received
@@ -41,7 +42,7 @@ def high_throughput(
 def low_latency(
     communicator: TorchCommunicator, rows: Tensor, needed: Tensor, rank_rows: Sequence[int]
 ) -> tuple[Tensor, Sequence[int]]:
-    """Each rank's buffer has a fixed place for every row, so no counts need to go first."""
+    """Sends buffers with a fixed place for every row, so that no counts need to go first."""
     buffers = torch.where(needed[..., None], rows, -1).flatten(0, 1)
     return communicator.all_to_all(buffers, [len(rows)] * len(rank_rows), rank_rows), rank_rows
 
@@ -53,8 +54,12 @@ EXCHANGES: dict[str, Exchange] = {
 
 
 def choose_exchange(ranks: int, tokens: int) -> str:
-    """From what all ranks know alike: how many share the experts, and all their tokens in this
-    step. Saving a round pays until the fixed buffers grow large (docs/performance.md)."""
+    """Chooses a step's exchange from the number of ranks and all their tokens, which every rank
+    knows, so all choose alike.
+
+    Skipping the round of counts wins until the fixed buffers grow large. `all_gather` has no clear
+    win at any size, so it is never chosen.
+    """
     return "low_latency" if ranks * tokens <= MOST_FIXED_ROWS else "high_throughput"
 
 
@@ -67,7 +72,8 @@ class ExpertInputs(NamedTuple):
 
 
 class TokenExchange:
-    """One layer's exchange in one step. Making it sends the rows out."""
+    """One layer's exchange in one step. Making it sends the rows out, and `inputs` has the work
+    that arrived for this rank's experts."""
 
     def __init__(
         self,
@@ -84,7 +90,8 @@ class TokenExchange:
         self._groups = slots // size  # [rows, chosen]
         ranks = torch.arange(len(rank_rows), device=x.device)
         needed = (self._groups == ranks[:, None, None] // rank_info.layout.etp).any(2)
-        rows = torch.cat((x.view(torch.int32), slots), dim=1)  # One message, bit for bit.
+        # A row and its slots travel as one message, viewed as int32 so that no bit changes.
+        rows = torch.cat((x.view(torch.int32), slots), dim=1)
         rows, counts = EXCHANGES[exchange](communicator, rows, needed, rank_rows)
         arrived, slots = rows[:, : self._hidden].view(x.dtype), rows[:, self._hidden :]
         here = slots // size == rank_info.ep_rank
@@ -94,7 +101,8 @@ class TokenExchange:
         self._owed: list[int] = owners.bincount(minlength=len(rank_rows)).tolist()
 
     def send_back(self, results: Tensor) -> Tensor:
-        """[rows, chosen, hidden] for this rank's own rows."""
+        """Sends the experts' outputs to their tokens' ranks. Returns [rows, chosen, hidden] for
+        this rank's own rows."""
         groups, columns = self._groups.flatten(), self._rank_info.etp_group.shards(self._hidden)
         places = groups.argsort(stable=True).split(
             groups.bincount(minlength=self._rank_info.layout.ep).tolist()
@@ -110,7 +118,7 @@ class TokenExchange:
 
 
 def _assign_slots(choices: Tensor, expert_map: ExpertMap) -> Tensor:
-    """Rows take an expert's copies in turn."""
+    """Turns chosen experts into slots. Successive rows take an expert's copies in turn."""
     copies = expert_map.copies[choices]
     turns = torch.arange(len(choices), device=choices.device) + expert_map.rank_info.rank
     return copies.gather(2, 1 + turns[:, None, None] % copies[..., :1])[..., 0]

@@ -1,4 +1,4 @@
-"""Where one layer's experts are."""
+"""The map from one layer's experts to the slots that hold them."""
 
 import torch
 
@@ -7,7 +7,11 @@ from baton.shared.parallel.layout import RankInfo
 
 
 class ExpertMap:
-    """Recorded programs point at its tensors, so they change in place, and between steps only."""
+    """Where a layer's experts are, and how often this rank has chosen each. A slot holds one copy
+    of an expert, and each expert group has an equal run of slots.
+
+    Recorded programs point at its tensors, so those change in place, and only between steps.
+    """
 
     def __init__(self, rank_info: RankInfo, experts: int, device: torch.device) -> None:
         layout = rank_info.layout
@@ -30,5 +34,6 @@ class ExpertMap:
 
     @property
     def local_experts(self) -> Placement:
+        """The expert in each slot of this rank's group."""
         first = self.rank_info.ep_rank * self.slots_per_group
         return self.placement[first : first + self.slots_per_group]

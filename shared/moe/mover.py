@@ -1,4 +1,4 @@
-"""Moves experts' weights between ranks, on a thread and a group that the steps do not use."""
+"""Moves experts' weights between ranks, on a thread and a communicator that steps do not use."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,6 +26,8 @@ class ExpertWeights(Protocol):
 
 
 class ExpertMover:
+    """Carries out the balancer's actions on one rank."""
+
     def __init__(
         self, layers: Sequence[ExpertWeights], communicator: TorchCommunicator, torch_threads: int
     ) -> None:
@@ -36,9 +38,11 @@ class ExpertMover:
 
     @property
     def fetched(self) -> bool:
+        """Whether no fetch is under way."""
         return self._fetch is None or self._fetch.done()
 
     def apply(self, action: RebalanceAction) -> None:
+        """Starts a fetch in the background, or waits for the fetch and switches to its experts."""
         if isinstance(action, FetchExperts):
             layer = self._layers[action.layer]
             self._fetch = self._thread.submit(_fetch, layer, action.placement, self._communicator)
@@ -55,20 +59,21 @@ class ExpertMover:
 def _fetch(
     experts: ExpertWeights, placement: Placement, communicator: TorchCommunicator
 ) -> Callable[[], None]:
-    """Returns what switches weights and map together. Until then, both are only read."""
+    """Exchanges the weights that `placement` moves. Returns a function that installs them and
+    updates the map. Until that is called, steps go on with the old placement."""
     expert_map = experts.expert_map
     rank_info, size = expert_map.rank_info, expert_map.slots_per_group
     sent, received = [0] * rank_info.layout.ranks, [0] * rank_info.layout.ranks
     outgoing, incoming = [], []
     for source, target in _copies(expert_map.placement, placement, size):
-        # A slice goes to the rank with the same place in the other group.
-        giver, taker = (slot // size * rank_info.layout.etp for slot in (source, target))
+        # A slice goes to the rank with the same index in the other expert group.
+        sender, receiver = (slot // size * rank_info.layout.etp for slot in (source, target))
         if source // size == rank_info.ep_rank:
-            sent[taker + rank_info.etp_group.index] += 1
+            sent[receiver + rank_info.etp_group.index] += 1
             outgoing.append(source % size)
         if target // size == rank_info.ep_rank:
-            received[giver + rank_info.etp_group.index] += 1
-            incoming.append((giver, target % size))
+            received[sender + rank_info.etp_group.index] += 1
+            incoming.append((sender, target % size))
     tensors: list[Tensor] = [each.flatten(1).view(torch.uint8) for each in experts.tensors]
     rows = torch.cat([tensor[outgoing].cpu() for tensor in tensors], dim=1)
     parts = communicator.all_to_all(rows, sent, received).split(
@@ -85,7 +90,7 @@ def _fetch(
 
 
 def _copies(old: Placement, new: Placement, size: int) -> list[tuple[int, int]]:
-    """(source, target) for each slot that changes, in order. The nearest copy is the source."""
+    """Returns (source, target) for each slot that changes. The source is the nearest copy."""
 
     def source(target: int) -> int:
         holders = (slot for slot, expert in enumerate(old) if expert == new[target])

@@ -1,4 +1,4 @@
-"""Which expert goes in which slot: pure functions of the loads."""
+"""Decides which expert goes in which slot, as pure functions of the loads."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,21 +7,23 @@ from numpy.typing import NDArray
 Placement = tuple[int, ...]
 Loads = NDArray[np.float64]  # [experts]
 
-_NEGLIGIBLE = 1e-3  # of a group's mean load
+_NEGLIGIBLE = 1e-3  # the least gain that is worth a swap, over a group's mean load
 
 
 def first_placement(experts: int, redundant: int) -> Placement:
+    """Returns the placement at start-up: the experts in order, then the redundant copies."""
     return tuple(slot % experts for slot in range(experts + redundant))
 
 
 def imbalance(loads: Loads, placement: Placement, groups: int) -> float:
-    """The busiest group's load over the mean. An expert's copies share its load equally."""
+    """Returns the busiest group's load over the mean. An expert's copies share its load equally."""
     totals = _slot_loads(loads, np.reshape(placement, (groups, -1))).sum(1)
     return float(totals.max() / totals.mean()) if totals.any() else 1.0
 
 
 def place(loads: Loads, current: Placement, groups: int) -> Placement:
-    """Improves on `current` step by step, so that experts which are well placed need not move."""
+    """Returns a better placement for these loads. It improves on `current` step by step, so that
+    experts which are well placed need not move."""
     slots = np.reshape(current, (groups, -1))
     while _replicate(loads, slots):
         pass
@@ -35,7 +37,8 @@ def _slot_loads(loads: Loads, slots: NDArray[np.int64]) -> Loads:
 
 
 def _replicate(loads: Loads, slots: NDArray[np.int64]) -> bool:
-    """Gives the expert with the heaviest copies a spare slot that another needs less."""
+    """Gives the expert with the most load on each copy a redundant slot that another expert needs
+    less. Returns whether it did."""
     copies = np.bincount(slots.ravel())
     each = np.where(copies < len(slots), loads / copies, 0)
     hot = each.argmax()
@@ -48,7 +51,8 @@ def _replicate(loads: Loads, slots: NDArray[np.int64]) -> bool:
 
 
 def _swap(loads: Loads, slots: NDArray[np.int64]) -> bool:
-    """Makes the swap that best relieves the busiest group."""
+    """Swaps the two experts that best relieve the busiest group. Returns whether any swap
+    helped."""
     each = _slot_loads(loads, slots)
     totals = each.sum(1)
     busiest = totals.argmax()

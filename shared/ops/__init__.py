@@ -1,1 +1,1 @@
-"""The operations that models are written in, with a native and a plain torch back end."""
+"""The operations that models are written in, with a native and a PyTorch back end."""

@@ -1,4 +1,4 @@
-"""The tokens of one step, flat and ragged."""
+"""The input of one forward pass."""
 
 import itertools
 from array import array
@@ -16,13 +16,17 @@ def _ints() -> "array[int]":
 
 
 def slots_of(blocks: Sequence[int], block_size: int, start: int, end: int) -> list[int]:
-    """Where the positions from `start` up to `end` lie in the cache."""
+    """Returns the cache slots of the positions from `start` up to `end`, given a block table."""
     return [blocks[at // block_size] * block_size + at % block_size for at in range(start, end)]
 
 
 @dataclass
 class Batch:
-    """Mirrors `Step` in csrc/kernel.h. It holds copies, so it outlives any change to a request."""
+    """The tokens of several sequences, end to end with no padding. Each token is a row.
+
+    Mirrors `Step` in csrc/kernel.h. It holds copies, so a later change to a request cannot affect
+    it.
+    """
 
     block_size: int
     tokens: "array[int]" = field(default_factory=_ints)  # [rows]
@@ -32,17 +36,18 @@ class Batch:
     block_starts: "array[int]" = field(default_factory=_ints)  # [sequences]
     blocks: "array[int]" = field(default_factory=_ints)  # the block tables, end to end
     output_rows: "array[int]" = field(default_factory=_ints)  # the rows that need logits
-    streams: int = 0  # how many sequences, from the first, are past their prompts
+    streams: int = 0  # the number of decoding sequences, which come before the prompts
     indexers: Indexers | None = None
     hidden: Tensor | None = None  # [rows, width], for programs that start from hidden states
-    # What the ranks have agreed: how many rows and output rows each takes to the experts, and how.
+    # `Lockstep` fills these in: how many rows and output rows each rank sends to the experts, and
+    # by which token exchange.
     rank_rows: "array[int]" = field(default_factory=_ints)
     rank_output_rows: "array[int]" = field(default_factory=_ints)
     exchange: str = "all_gather"
 
     @classmethod
     def of_states(cls, hidden: Tensor) -> "Batch":
-        """For a program that needs rows and no cache."""
+        """Returns a batch for a program that starts from hidden states and uses no cache."""
         batch = cls(block_size=len(hidden), hidden=hidden)
         batch.add([0] * len(hidden), start=0, blocks=[0], outputs=len(hidden))
         return batch
@@ -55,8 +60,8 @@ class Batch:
         outputs: int,
         scored: range = range(0),
     ) -> None:
-        """Adds a sequence's tokens from position `start`. Those at the `scored` positions get
-        logits, and then the last `outputs`."""
+        """Adds a sequence's tokens from position `start`. Logits are computed for the `scored`
+        positions, and then for the last `outputs` tokens."""
         end = start + len(tokens)
         self.tokens.extend(tokens)
         self.positions.extend(range(start, end))
@@ -69,10 +74,11 @@ class Batch:
         self.output_rows.extend(range(rows - outputs, rows))
 
     def like(self, streams: int, hidden: Tensor | None = None) -> "Batch":
-        """An empty batch for the same cache."""
+        """Returns an empty batch with the same block size and indexers."""
         return Batch(self.block_size, streams=streams, indexers=self.indexers, hidden=hidden)
 
     def select_keys(self, top_keys: TopKeys, q: Tensor, weights: Tensor, picks: int) -> Tensor:
+        """Runs the batch's indexers over a back end's `top_keys`, for `Ops.select_keys`."""
         if not self.tokens:  # An idle replica still runs the step, for the sake of its experts.
             return q.new_empty(0, picks, dtype=torch.int32)
         assert self.indexers is not None

@@ -1,5 +1,8 @@
-"""The operations that move activations between ranks. None of them adds anything up: ranks split
-outputs and never a sum, so a layout cannot change a result."""
+"""The operations that copy activations between ranks.
+
+None of them adds anything up. Ranks split outputs and never a sum, so the parallel layout cannot
+change a result.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,16 +15,19 @@ from baton.shared.parallel.layout import RankGroup
 
 
 class Collectives(ABC):
+    """What a forward pass reaches as `ops.comm`. In a group of one rank, they return their
+    input."""
+
     def gather_columns(self, x: Tensor, group: RankGroup, total: int) -> Tensor:
-        """The members' shares of the last dimension, side by side. All have the same rows."""
+        """All-gathers the last dimension, of size `total`. All members must have the same rows."""
         return x if group.size == 1 else self._gather_columns(x, group, total)
 
     def shard_rows(self, x: Tensor, tp_group: RankGroup) -> Tensor:
-        """This rank's share of its replica's rows. From here on those are the only rows."""
+        """Returns this rank's shard of its replica's rows. Later operations see only those rows."""
         return x if tp_group.size == 1 else self._shard_rows(x, tp_group)
 
     def gather_rows(self, x: Tensor, tp_group: RankGroup) -> Tensor:
-        """Undoes `shard_rows`."""
+        """All-gathers the rows that `shard_rows` divided."""
         return x if tp_group.size == 1 else self._gather_rows(x, tp_group)
 
     @abstractmethod
@@ -32,8 +38,12 @@ class Collectives(ABC):
         expert_map: ExpertMap,
         run: Callable[[ExpertInputs], Tensor],
     ) -> Tensor:
-        """Takes rows to their chosen experts and returns [rows, chosen, hidden]. In between, the
-        rows are this rank's products, and `run` gives its slice of each: [products, 1, slice]."""
+        """Sends rows to the ranks of their chosen experts, and returns the experts' outputs as
+        [rows, chosen, hidden].
+
+        On each rank, `run` gets the (token, expert) pairs that arrived there, which are the rows
+        while it runs. It returns this rank's slice of each output: [pairs, 1, slice].
+        """
 
     @abstractmethod
     def _gather_columns(self, x: Tensor, group: RankGroup, total: int) -> Tensor: ...

@@ -1,4 +1,5 @@
-"""The seam between sparse attention's scoring op and the roles' ways of batching it."""
+"""The interface between sparse attention's scoring kernel and the ways of batching it, which the
+prefill and decode packages supply."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class IndexQueries:
-    """Everything that belongs to a query token. It is one record, so that no change of layout can
-    reach one part and miss another."""
+    """The indexer's inputs for some query tokens. They are one record, so that padding or slicing
+    cannot reach one tensor and miss another."""
 
     q: Tensor  # [..., heads, width]
     weights: Tensor  # [..., heads]
@@ -25,21 +26,26 @@ class IndexQueries:
 
 
 class TopKeys(Protocol):
+    """A back end's scoring kernel."""
+
     def __call__(self, queries: IndexQueries, first_sequence: int) -> Tensor:
-        """For [sequences, n] queries of consecutive sequences of the batch: [sequences, n, picks]
-        positions in ascending order, then -1 where a token sees too few."""
+        """Takes [sequences, n] queries of consecutive sequences of the batch. Returns their best
+        positions as [sequences, n, picks], ascending, and padded with -1 where a token sees too
+        few."""
 
 
 class Indexer(Protocol):
+    """A way of batching calls to `TopKeys`."""
+
     def __call__(
         self, top_keys: TopKeys, queries: IndexQueries, lengths: Sequence[int], first_sequence: int
     ) -> Tensor:
-        """[rows, picks] for flat queries, of which consecutive sequences have `lengths` each."""
+        """Returns [rows, picks] for flat queries. `lengths` has each sequence's number of rows."""
 
 
 @dataclass(frozen=True)
 class Indexers:
-    """A batch's streams come first, then its prompts. Each kind goes to its role's indexer."""
+    """An indexer for a batch's decoding sequences, which come first, and one for its prompts."""
 
     streams: Indexer
     prompts: Indexer

@@ -1,4 +1,7 @@
-"""What a back end provides. Activations are fp32, and their first dimension is the batch's rows."""
+"""The interface that a back end implements.
+
+Activations are fp32, and their first dimension is the batch's rows.
+"""
 
 import copy
 from abc import ABC, abstractmethod
@@ -18,10 +21,10 @@ PAGE_SLOTS = 16  # A back end may keep this many consecutive slots of a cache to
 
 @dataclass(frozen=True)
 class MatrixFormat:
-    """A matrix's shape and type. A gated one has `outputs` gate rows, then as many up rows.
+    """A matrix's shape and type. A gated matrix has `outputs` gate rows, then as many up rows.
 
-    In int8, weights and activations alike have a scale for every so many inputs, after a Hadamard
-    rotation of those inputs. A checkpoint's own int8 is not `rotated`, and has one scale a row.
+    In int8, weights and activations alike have a scale for each `group` of inputs, after a Hadamard
+    rotation of that group. A checkpoint's own int8 is not `rotated`, and has one scale a row.
     """
 
     outputs: int
@@ -33,7 +36,8 @@ class MatrixFormat:
 
     @property
     def group(self) -> int:
-        """How many inputs share a scale."""
+        """How many inputs share a scale. If rotated, the largest power of two that divides
+        `inputs`, up to `largest_group`."""
         if self.dtype != torch.int8 or not self.rotated:
             return self.inputs
         return min(self.inputs & -self.inputs, self.largest_group)
@@ -59,8 +63,11 @@ class Matrices:
 
 @dataclass(frozen=True, eq=False)
 class CacheSpec:
-    """A layer's claim on the KV cache. A token takes [heads, width]: for each head a key and
-    then a value, or else one row that all heads share."""
+    """The shape of one layer's KV cache. A token takes [heads, width]: for each head a key and then
+    a value or, if `shared_by_heads`, one row that all heads read.
+
+    Specs are compared by identity, so each one also names its layer's cache.
+    """
 
     heads: int
     width: int
@@ -68,10 +75,13 @@ class CacheSpec:
 
 
 class RoutingRule(NamedTuple):
-    """Scores are a softmax or a sigmoid of the logits. Experts are ranked by score plus bias,
-    within the best groups. Their weights are their scores alone."""
+    """How a router turns its logits into a token's experts and their weights.
 
-    chosen: int
+    Scores are a softmax or a sigmoid of the logits. Experts are ranked by score plus bias, within
+    the best `kept_groups` of `groups`. Their weights are their scores alone.
+    """
+
+    chosen: int  # experts for each token
     normalized: bool = True  # so that the chosen weights add up to 1
     sigmoid: bool = False
     scale: float = 1.0
@@ -81,12 +91,15 @@ class RoutingRule(NamedTuple):
 
 
 class Routing(NamedTuple):
+    """Each token's chosen experts, best first, and their weights."""
+
     choices: Tensor  # [rows, chosen] int32
     weights: Tensor  # [rows, chosen]
 
 
 class Draw(NamedTuple):
-    """How to pick one token. `uniform`, in [0, 1), is all the randomness there is."""
+    """The settings for sampling one token. `uniform`, in [0, 1), is the only source of
+    randomness."""
 
     temperature: float
     top_k: int
@@ -96,72 +109,82 @@ class Draw(NamedTuple):
 
 
 class Cache(ABC):
-    """One `CacheSpec`'s storage. Rows are [len(slots), heads, width] on the CPU, in its type."""
+    """The storage for one `CacheSpec`, in a back end's own layout.
+
+    `read` and `write` take rows as [len(slots), heads, width], on the CPU and in the cache's type.
+    """
 
     storage: Tensor
 
     def split(self, count: int) -> list[Self]:
-        """Views of equal runs of its slots, which must be whole pages."""
+        """Returns views of `count` equal runs of its slots, each of which must be whole pages."""
         parts = [copy.copy(self) for _ in range(count)]
         for part, storage in zip(parts, self.storage.chunk(count), strict=True):
             part.storage = storage
         return parts
 
     @abstractmethod
-    def read(self, slots: Tensor, rows: Tensor) -> None: ...
+    def read(self, slots: Tensor, rows: Tensor) -> None:
+        """Copies the contents of `slots` into `rows`."""
 
     @abstractmethod
-    def write(self, slots: Tensor, rows: Tensor) -> None: ...
+    def write(self, slots: Tensor, rows: Tensor) -> None:
+        """Copies `rows` into `slots`."""
 
 
 class Ops(ABC):
-    """The operations on one batch.
+    """The operations that a forward pass may apply to one batch.
 
     The native back end calls a forward pass once, records it and replays the record. So a forward
-    pass may take views of tensors, but must leave all arithmetic and all row counts to these.
+    pass may take views of tensors, but all arithmetic, and anything that depends on the number of
+    rows, must go through these methods.
     """
 
     comm: Collectives
 
     @abstractmethod
     def embed(self, table: Tensor, scale: float) -> Tensor:
-        """The batch's tokens' rows of `table`."""
+        """Looks up the batch's tokens in `table`, and multiplies by `scale`."""
 
     @abstractmethod
     def hidden(self, width: int) -> Tensor:
-        """The hidden states that the batch brings along."""
+        """Returns the batch's `hidden` states, for a program that starts from them."""
 
     @abstractmethod
     def norm(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool
     ) -> Tensor:
-        """Over the last dimension: RMSNorm, or LayerNorm if `centered`."""
+        """Normalises the last dimension: RMSNorm, or LayerNorm if `centered`."""
 
     @abstractmethod
     def concat(self, first: Tensor, second: Tensor) -> Tensor:
-        """Along the last dimension."""
+        """Joins two tensors along their last dimension."""
 
     @abstractmethod
     def linear(
         self, x: Tensor, weight: Matrices, scale: float = 1.0, residual: Tensor | None = None
     ) -> Tensor:
-        """residual + scale * weight @ x, or silu(gate @ x) * (up @ x) for a gated weight. With
-        x as [rows, heads, inputs], each head has its own matrix."""
+        """Returns residual + scale * weight @ x, or silu(gate @ x) * (up @ x) for a gated weight.
+        With x as [rows, heads, inputs], each head has its own matrix."""
 
     @abstractmethod
     def grouped_linear(
         self, x: Tensor, weights: Matrices, choices: Tensor, sources: Tensor | None = None
     ) -> Tensor:
-        """[rows, chosen, outputs] from x as [rows, inputs] or [rows, chosen, inputs]. With
-        `sources`, [rows, 1] and ascending, each row takes that row of x."""
+        """Multiplies each row by its chosen matrices, and returns [rows, chosen, outputs].
+
+        x is [rows, inputs] or [rows, chosen, inputs]. With `sources`, which is [rows, 1] and
+        ascending, row i takes x[sources[i]] as its input.
+        """
 
     @abstractmethod
     def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
-        """[rows, 2 * len(frequencies)]: scaled cosines, then sines, at the batch's positions."""
+        """Returns scaled cosines, then sines, at the batch's positions: [rows, 2 * frequencies]."""
 
     @abstractmethod
     def rotate(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
-        """RoPE in place on [rows, heads, width]: i pairs with i + width / 2, or 2i with 2i + 1."""
+        """Applies RoPE in place to [rows, heads, width]. Dimension i pairs with i + width / 2 or,
+        if `interleaved`, 2i with 2i + 1."""
 
     @abstractmethod
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: CacheSpec, scale: float) -> Tensor:
@@ -169,21 +192,23 @@ class Ops(ABC):
 
     @abstractmethod
     def store(self, x: Tensor, cache: CacheSpec) -> None:
-        """Puts [rows, width] into a cache that the heads share."""
+        """Writes x, [rows, width], to the batch's slots of a cache that the heads share."""
 
     @abstractmethod
     def select_keys(self, q: Tensor, weights: Tensor, cache: CacheSpec, picks: int) -> Tensor:
-        """Each row's best positions by the sum over heads of weight * relu(q . key), through the
-        batch's indexers. [rows, picks] in ascending order, then -1."""
+        """Returns each row's best positions for sparse attention, as [rows, picks], ascending and
+        padded with -1. A position's score is the sum over heads of weight * relu(q . key)."""
 
     @abstractmethod
     def latent_attention(
         self, q: Tensor, cache: CacheSpec, width: int, scale: float, selection: Tensor | None
     ) -> Tensor:
-        """Attends causally, or to the selection. A key's first `width` values are its value."""
+        """Attends causally, or only to the positions in `selection`. The first `width` dimensions
+        of a key also serve as its value."""
 
     @abstractmethod
-    def route(self, logits: Tensor, rule: RoutingRule, bias: Tensor | None = None) -> Routing: ...
+    def route(self, logits: Tensor, rule: RoutingRule, bias: Tensor | None = None) -> Routing:
+        """Chooses each row's experts from the router's logits."""
 
     @abstractmethod
     def count(self, choices: Tensor, loads: Tensor) -> None:
@@ -191,18 +216,22 @@ class Ops(ABC):
 
     @abstractmethod
     def combine(self, x: Tensor, weights: Tensor, scale: float, residual: Tensor) -> Tensor:
-        """residual + scale * the weighted sum of x, [rows, chosen, width], in order of rank."""
+        """Returns residual + scale * the weighted sum of the experts' outputs x, which is [rows,
+        chosen, width]. A row's experts are added best first."""
 
     @abstractmethod
     def keep_outputs(self, x: Tensor) -> Tensor:
-        """The batch's output rows. From here on those are the only rows."""
+        """Returns the rows of x that need logits. Later operations see only those rows."""
 
 
+# A forward pass is written over `Ops`. A back end prepares it into a program that runs on batches.
 Forward = Callable[[Ops], Tensor]
 Program = Callable[[Batch], Tensor]
 
 
 class Backend(ABC):
+    """Packs weights, allocates caches, runs forward passes and samples, on one kind of hardware."""
+
     name: str
     layout: str  # Back ends with the same layout share packed weights.
     shares_memory: bool  # Whether ranks on one host can do without torch.distributed.
@@ -224,10 +253,12 @@ class Backend(ABC):
 
     @abstractmethod
     def pack(self, matrix: Tensor | Int8Rows, form: MatrixFormat) -> list[Tensor]:
-        """One matrix's share of each tensor of `Matrices` that its format has, on the CPU."""
+        """Converts one matrix to this back end's layout, on the CPU. Returns its part of each
+        tensor of `Matrices` that the format has."""
 
     @abstractmethod
-    def new_cache(self, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Cache: ...
+    def new_cache(self, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Cache:
+        """Allocates a cache with room for `slots` tokens."""
 
     @abstractmethod
     def prepare(
@@ -237,12 +268,13 @@ class Backend(ABC):
         max_rows: int,
         communicators: Communicators = SINGLE_RANK,
     ) -> Program:
-        """Makes `forward` callable on batches. A result is valid until the next call."""
+        """Makes `forward` callable on batches of up to `max_rows` rows. A program's result is valid
+        until its next call."""
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        """One token for each row. csrc/sampling.cpp defines the draw."""
+        """Samples one token for each row. csrc/sampling.cpp defines how."""
 
     @abstractmethod
     def logprobs(self, logits: Tensor, token: int, top: int) -> list[tuple[int, float]]:
-        """For one row: `token` and then the `top` most likely, each with its log-probability."""
+        """Returns `token` and then the `top` likeliest tokens of one row, each with its logprob."""

@@ -1,4 +1,4 @@
-"""Mapped memory: for buffers that cost nothing until touched, and for weights."""
+"""Memory mappings: for buffers that cost nothing until they are touched, and for weights."""
 
 import contextlib
 import math
@@ -9,13 +9,14 @@ import sys
 import torch
 from torch import Tensor
 
-# Linux's numbers for what Python has no name for.
+# MAP_NORESERVE and MADV_POPULATE_READ, which Python's mmap module lacks.
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _POPULATE_READ = 22 if sys.platform == "linux" else mmap.MADV_WILLNEED
 
 
 def lazy_memory(size: int) -> mmap.mmap:
-    """Zeroed, and in huge pages where the system has them."""
+    """Maps zeroed memory that is allocated when touched, in huge pages where the system has
+    them."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     _prefer_huge_pages(memory)
     return memory
@@ -27,18 +28,21 @@ def _prefer_huge_pages(memory: mmap.mmap) -> None:
 
 
 def read_in(memory: mmap.mmap) -> None:
-    """Maps a file's pages now, in order, so that the first request does not fault them in."""
+    """Faults in a mapped file's pages now and in order, so that the first request need not. Where
+    the file system can cache them in huge pages, the weights then read about 5% faster."""
     _prefer_huge_pages(memory)
     with contextlib.suppress(OSError):
         memory.madvise(_POPULATE_READ)
 
 
 def forget_pages(file: int) -> None:
-    """Writing leaves a file cached in small pages. Read afresh, it can get huge ones."""
+    """Drops a file from the page cache. Writing leaves it cached in small pages, whereas a fresh
+    read can get huge ones."""
     with contextlib.suppress(AttributeError, OSError):
         os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def lazy_zeros(*shape: int, dtype: torch.dtype) -> Tensor:
+    """Returns a tensor of zeros on `lazy_memory`."""
     memory = lazy_memory(math.prod(shape) * dtype.itemsize)
     return torch.frombuffer(memory, dtype=dtype).view(shape)

@@ -1,4 +1,4 @@
-"""KV storage as plain rows."""
+"""KV storage as plain rows, for the PyTorch back end and for caches that the heads share."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from baton.shared.ops.memory import lazy_zeros
 
 
 class RowCache(Cache):
-    """`storage` is [slots, heads, width]."""
+    """A cache whose `storage` is [slots, heads, width]."""
 
     def __init__(
         self, spec: CacheSpec, slots: int, dtype: torch.dtype, device: torch.device

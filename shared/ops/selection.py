@@ -1,4 +1,4 @@
-"""Choosing a back end."""
+"""Chooses a back end from --device and --kernels."""
 
 import logging
 
@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def select_backend(device: str, kernels: str) -> Backend:
+    """Returns a new back end. On the CPU, `auto` takes the best instruction set that was built."""
     if device == "cuda":
         if kernels not in ("auto", "torch"):
             raise SetupError(f"--kernels {kernels} runs on the CPU only. Drop it or --device cuda.")

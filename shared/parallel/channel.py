@@ -1,6 +1,6 @@
-"""Typed msgpack messages between a worker's leader and one of its other ranks.
+"""Typed msgpack messages between a worker's leader and one follower.
 
-Plain TCP, because ZeroMQ hides what matters most here: that the other end has gone.
+They use plain TCP, because ZeroMQ hides what matters most here: that the other end has gone.
 """
 
 import contextlib
@@ -15,6 +15,8 @@ _LENGTH = struct.Struct("<Q")
 
 
 class Channel:
+    """One TCP connection that carries messages, each prefixed with its length. Calls block."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         self.connection = connection
@@ -26,6 +28,7 @@ class Channel:
         self.connection.sendall(data)
 
     def receive(self, kind: type[T], limit: int = 1 << 32) -> T:
+        """Waits for the next message and decodes it as `kind`. `limit` is its most bytes."""
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         if length > limit:
             raise ConnectionError(f"a message of {length} bytes is too long")

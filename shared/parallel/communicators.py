@@ -1,4 +1,4 @@
-"""How a rank reaches its teams: by shared memory within a host, or else by torch.distributed."""
+"""How a rank reaches its groups: by shared memory within a host, or else by torch.distributed."""
 
 import mmap
 import socket
@@ -45,26 +45,28 @@ SINGLE_RANK = Communicators()
 
 @dataclass(frozen=True)
 class Topology:
-    """What all ranks must agree on to build their networks."""
+    """What all ranks must agree on to build their communicators. `hosts` is indexed by rank."""
 
     hosts: Sequence[RankHost]
-    shared_memory: bool
-    background: bool
-    exchange: str | None
+    shared_memory: bool  # whether ranks on one host may use it
+    background: bool  # whether experts move, which needs a communicator of its own
+    exchange: str | None  # the kind of token exchange, if a flag has fixed it
 
     def neighbours(self, rank: int) -> list[int]:
-        """The ranks on its host, itself included."""
+        """Returns the ranks on `rank`'s host, itself included."""
         return [
             i for i, each in enumerate(self.hosts) if each.identity == self.hosts[rank].identity
         ]
 
     def uses_shared_memory(self, ranks: range) -> bool:
+        """Whether a group of these ranks communicates through shared memory."""
         first = self.hosts[ranks[0]]
         together = all(self.hosts[rank].identity == first.identity for rank in ranks)
         return self.shared_memory and together and first.memory_path is not None
 
     @property
     def needs_torch(self) -> bool:
+        """Whether any group needs torch.distributed."""
         return self.background or not self.uses_shared_memory(range(len(self.hosts)))
 
 

@@ -1,4 +1,4 @@
-"""Rank 0 leads a worker. The others follow: they dial it, and then do as it says."""
+"""The connections between a worker's leader, rank 0, and its followers, from both ends."""
 
 import contextlib
 import hmac
@@ -29,11 +29,13 @@ T = TypeVar("T")
 JOIN_SECONDS = 600
 _GREETING_SECONDS = 5
 
-# Each has a connection of its own, so that KV moves while a step runs.
+# Each purpose has a connection of its own, so that KV can move while a step runs.
 Purpose = Literal["steps", "kv", "heartbeat"]
 
 
 class _Greeting(msgspec.Struct):
+    """The first message on each of a follower's connections."""
+
     secret: bytes
     rank: int
     purpose: Purpose

@@ -76,7 +76,8 @@ class Heartbeat:
             self.lost.set_result(reason)
 
     def _wait_for_loss(self, selector: selectors.BaseSelector) -> str:
-        """Silence is counted in our own beats, so a machine that was suspended has lost nobody."""
+        """Sends beats until a peer is lost, and returns the reason. Silence is counted in this
+        rank's own beats and not by the clock, so that suspending the machine loses no rank."""
         missed, next_beat = Counter[int](), 0.0
         for rank, peer in self._peers.items():
             selector.register(peer, selectors.EVENT_READ, rank)

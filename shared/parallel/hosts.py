@@ -1,4 +1,4 @@
-"""Where ranks run. Loads no torch."""
+"""Identifies the hosts that ranks run on, and their addresses. Loads no torch."""
 
 import os
 import socket
@@ -14,7 +14,7 @@ HOST_IP_VARIABLE = "VLLM_HOST_IP"
 
 @dataclass(frozen=True)
 class RankHost:
-    """What a rank says of its surroundings."""
+    """What a rank tells the leader about the host that it runs on."""
 
     identity: str  # equal for ranks that can share memory
     cores: frozenset[int]  # those that the rank may run on
@@ -22,7 +22,8 @@ class RankHost:
 
 
 def host_identity() -> str:
-    """Containers and network namespaces count as hosts of their own."""
+    """Returns a string that is equal for processes on one host. Containers and network namespaces
+    count as hosts of their own."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return " ".join([boot, *(os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net"))])
@@ -31,7 +32,7 @@ def host_identity() -> str:
 
 
 def address_towards(host: str) -> str:
-    """This machine's address on the way to `host`. Nothing is sent."""
+    """Returns this machine's address on the route to `host`. Nothing is sent."""
     if given := os.environ.get(HOST_IP_VARIABLE):
         return given
     try:
@@ -45,5 +46,6 @@ def address_towards(host: str) -> str:
 
 
 def interface_of(address: str) -> str | None:
+    """Returns the name of the network interface that has `address`, if this machine has it."""
     owners = psutil.net_if_addrs().items()
     return next((name for name, own in owners if address in (a.address for a in own)), None)

@@ -1,4 +1,4 @@
-"""Ways to start a worker's other ranks. Each runs `follow(invitation, rank, gpu)` of a module."""
+"""Ways to start a worker's followers. Each calls a module's `follow(rendezvous, rank, gpu)`."""
 
 import os
 import subprocess
@@ -16,17 +16,22 @@ from baton.shared.parallel.hosts import address_towards
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """Where followers reach the leader, and the secret with which they prove that they belong."""
+
     host: str
     port: int
     secret: str
 
 
 class RankLauncher(ABC):
+    """Starts and ends the followers of one worker."""
+
     host = "127.0.0.1"  # where the leader listens
-    gpu = 0  # the leader's
+    gpu = 0  # the leader's GPU
 
     @abstractmethod
-    def start(self, rendezvous: Rendezvous) -> None: ...
+    def start(self, rendezvous: Rendezvous) -> None:
+        """Starts the followers, or tells running ones where the leader is. It does not wait."""
 
     @abstractmethod
     def check(self) -> None:
@@ -38,6 +43,8 @@ class RankLauncher(ABC):
 
 
 class LocalProcesses(RankLauncher):
+    """Runs each follower as a child process on this host."""
+
     def __init__(self, module: str, ranks: int) -> None:
         self._command = [sys.executable, "-P", "-m", module]
         self._ranks = ranks
@@ -45,7 +52,7 @@ class LocalProcesses(RankLauncher):
 
     def start(self, rendezvous: Rendezvous) -> None:
         for rank in range(1, self._ranks):
-            # A session of its own, so that Ctrl-C reaches the leader alone.
+            # The process gets its own session, so that Ctrl-C reaches the leader alone.
             process = subprocess.Popen(
                 [*self._command, str(rank)], stdin=subprocess.PIPE, start_new_session=True
             )
@@ -67,8 +74,8 @@ class LocalProcesses(RankLauncher):
 
 
 class ExternalLauncher(RankLauncher):
-    """torchrun, or anything that sets its variables, has started the same command for each rank.
-    The invitation goes through the store at $MASTER_ADDR."""
+    """For ranks that torchrun, or anything that sets its variables, has started with one command
+    each. The leader publishes the rendezvous in the store at $MASTER_ADDR."""
 
     def __init__(self, ranks: int) -> None:
         rank, size = external_rank()
@@ -87,20 +94,21 @@ class ExternalLauncher(RankLauncher):
         self._store.set(self._key, msgspec.json.encode(rendezvous).decode())
 
     def rendezvous(self) -> Rendezvous:
+        """Waits for the leader to publish the rendezvous. Followers call this."""
         try:
             return msgspec.json.decode(self._store.get(self._key), type=Rendezvous)
         except RuntimeError:
             raise SetupError("Rank 0 did not start. Its log has the cause.") from None
 
     def check(self) -> None:
-        """That is the outside launcher's job."""
+        """Does nothing, because watching the processes is the outside launcher's job."""
 
     def close(self) -> None:
-        """The ranks end with their lifelines."""
+        """Does nothing. The followers end when their heartbeat with the leader stops."""
 
 
 def external_rank() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
+    """Returns this process's rank and the number of ranks, from torchrun's variables."""
     names = "RANK", "WORLD_SIZE", "MASTER_PORT"
     if "MASTER_ADDR" not in os.environ or not all(os.getenv(n, "").isdecimal() for n in names):
         raise SetupError(

@@ -1,4 +1,4 @@
-"""Which rank holds what. Loads no torch."""
+"""How a model is divided among ranks: tensor, data and expert parallelism. Loads no torch."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from baton.shared.errors import SetupError
 
 @dataclass(frozen=True)
 class RankGroup:
-    """Ranks that divide some work, as the member at `index` sees them."""
+    """A group of ranks that divide some work, as the member at `index` sees it."""
 
     ranks: range = range(1)
     index: int = 0
@@ -19,32 +19,40 @@ class RankGroup:
 
     @property
     def rank(self) -> int:
+        """This member's rank within the whole worker."""
         return self.ranks[self.index]
 
     def shard(self, total: int) -> range:
+        """Returns this member's range of `total` items."""
         return self.shards(total)[self.index]
 
     def shards(self, total: int) -> list[range]:
-        """Mirrors `Share` in csrc/mail.h. Shares may be uneven or empty."""
+        """Returns every member's range of `total` items. Ranges may be uneven or empty. Mirrors
+        `Shard` in csrc/mailbox.h."""
         return [
             range(total * i // self.size, total * (i + 1) // self.size) for i in range(self.size)
         ]
 
     def kv_heads(self, total: int) -> range:
-        """This member's KV heads. Where members outnumber them, neighbours hold the same one."""
+        """Returns this member's KV heads. If members outnumber heads, neighbours hold the same
+        one."""
         first = self.shard(total).start
         return range(first, first + max(1, total // self.size))
 
 
 @dataclass(frozen=True)
 class ParallelLayout:
-    """`dp` replicas of attention, each over `tp` consecutive ranks. The experts are spread over all
-    ranks, in groups of `etp` consecutive ones that hold a slice each of the group's experts."""
+    """The sizes of a worker's parallelism.
+
+    There are `dp` replicas of attention, each over `tp` consecutive ranks. The experts are spread
+    over all ranks, in `ep` expert groups. Such a group is `etp` consecutive ranks, each of which
+    holds a slice of all the group's experts.
+    """
 
     tp: int = 1
     dp: int = 1
     etp: int = 1
-    redundant: int = 0  # more slots than experts, in each layer
+    redundant: int = 0  # slots for extra copies of experts, in each layer
 
     @property
     def ranks(self) -> int:
@@ -52,9 +60,11 @@ class ParallelLayout:
 
     @property
     def ep(self) -> int:
+        """The number of expert groups."""
         return self.ranks // self.etp
 
     def __str__(self) -> str:
+        """Returns the flags that ask for this layout."""
         flags = f"-tp {self.tp} -dp {self.dp}"
         if self.etp != self.ranks:
             flags += " --enable-expert-parallel"
@@ -67,7 +77,7 @@ class ParallelLayout:
 
 @dataclass(frozen=True)
 class RankInfo:
-    """One rank's place in a layout."""
+    """One rank of a layout, and the groups that it belongs to."""
 
     layout: ParallelLayout = ParallelLayout()
     rank: int = 0
@@ -79,29 +89,33 @@ class RankInfo:
 
     @property
     def world(self) -> RankGroup:
+        """All ranks of the worker."""
         return self._group(self.layout.ranks)
 
     @property
     def tp_group(self) -> RankGroup:
+        """The ranks of this rank's replica."""
         return self._group(self.layout.tp)
 
     @property
     def dp_group(self) -> RankGroup:
-        """One rank of each replica."""
+        """One rank of each replica: those with the same index in their `tp_group` as this one."""
         return self._group(self.layout.dp, stride=self.layout.tp)
 
     @property
     def etp_group(self) -> RankGroup:
+        """This rank's expert group: the ranks that hold slices of the same experts."""
         return self._group(self.layout.etp)
 
     @property
     def ep_rank(self) -> int:
+        """The index of this rank's expert group."""
         return self.rank // self.layout.etp
 
 
 @dataclass(frozen=True)
 class Dimensions:
-    """What a model lets its ranks divide."""
+    """The sizes of a model that limit how it can be divided among ranks."""
 
     heads: int
     kv_heads: int
@@ -111,15 +125,17 @@ class Dimensions:
 
 
 def check_layout(layout: ParallelLayout, model: Dimensions) -> None:
+    """Raises a `SetupError` that suggests another layout, if this one does not fit the model."""
     if problem := _problem(layout, model):
         raise SetupError(f"{problem}. The nearest layout that works is {nearest(layout, model)}.")
 
 
 def nearest(wanted: ParallelLayout, model: Dimensions) -> ParallelLayout:
-    """Keeps the number of replicas if it can, then that of ranks, then that of slices."""
+    """Returns the working layout that is closest to `wanted`. It tries to keep the number of
+    replicas first, then the number of ranks, and then `etp`."""
 
     def distance(layout: ParallelLayout) -> tuple[float, ...]:
-        # With a single group, what was asked for is no expert parallelism, whatever the ranks.
+        # A single expert group means that no expert parallelism was asked for, so keep `ep` small.
         slicing = layout.ep if wanted.ep == 1 else abs(math.log(layout.etp / wanted.etp))
         replicas = abs(layout.dp - wanted.dp)
         spare = abs(layout.redundant - wanted.redundant)
@@ -140,12 +156,14 @@ def _divisors(number: int) -> list[int]:
 
 
 def _spare_slots(wanted: int, experts: int, groups: int) -> list[int]:
-    """None, unless some were asked for: then the counts around that which fill the groups."""
+    """Returns the numbers of redundant experts to try: 0 and, if some are wanted, the nearest
+    numbers that divide evenly among the groups."""
     below = min(wanted - (experts + wanted) % groups, experts * (groups - 1))
     return [0, max(0, below), below + groups] if wanted else [0]
 
 
 def _problem(layout: ParallelLayout, model: Dimensions) -> str | None:
+    """Returns why the layout does not fit the model, or None if it does."""
     tp, etp, slots = layout.tp, layout.etp, model.experts + layout.redundant
     if model.heads % tp:
         return f"{tp} ranks cannot divide the model's {model.heads} attention heads"

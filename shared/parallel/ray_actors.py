@@ -1,4 +1,4 @@
-"""Ranks as Ray actors. Ray only places and starts them."""
+"""Runs followers as Ray actors. Ray only places and starts them, and carries none of their data."""
 
 import importlib
 import logging
@@ -54,6 +54,8 @@ def _join_cluster() -> None:
 
 
 class _Actor:
+    """The class of a follower's actor."""
+
     def gpu(self) -> int:
         return int((ray.get_gpu_ids() or [0])[0])
 
@@ -62,7 +64,8 @@ class _Actor:
 
 
 class RayActors(RankLauncher):
-    """The leader is no actor, but a bundle on its node reserves its resources."""
+    """Starts the followers in a placement group. The leader is not an actor, but a bundle on its
+    node reserves its resources."""
 
     def __init__(self, module: str, ranks: int, threads: int, cuda: bool) -> None:
         self._module = module
@@ -97,7 +100,7 @@ class RayActors(RankLauncher):
             "num_cpus": self._needs["CPU"],
             "num_gpus": self._needs.get("GPU", 0),
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, rank),
-            # NCCL wants to see its neighbours' GPUs too.
+            # NCCL needs to see the GPUs of the other ranks on the host too.
             "runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
         }
         self._actors.append(ray.remote(_Actor).options(**options).remote())

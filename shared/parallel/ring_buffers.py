@@ -1,4 +1,7 @@
-"""The memory that the ranks of one host share. csrc/mail.h describes its contents."""
+"""The shared memory through which the ranks of one host exchange activations.
+
+It holds a ring buffer for each ordered pair of ranks. csrc/mailbox.h reads and writes them.
+"""
 
 import mmap
 import os

@@ -1,4 +1,4 @@
-"""Running single operations on a back end."""
+"""Helpers that run single operations on a back end."""
 
 import pytest
 import torch
@@ -37,7 +37,7 @@ def packed(backend, stack, form):
 
 
 def run(backend, forward, rows, caches=None):
-    """`rows` is a batch, or a number of rows."""
+    """Runs `forward` once and returns its result. `rows` is a batch, or a number of rows."""
     batch = rows
     if isinstance(rows, int):
         batch = Batch(block_size=rows)

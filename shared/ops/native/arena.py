@@ -14,7 +14,8 @@ VECTOR = 16  # Kernels load and store whole vectors of up to this many values.
 
 
 class Arena:
-    """A buffer is handed out again once no tensor of the recording refers to it."""
+    """Allocates activations while a forward pass is recorded. A buffer is handed out again once no
+    tensor refers to it, so the layers share a few buffers."""
 
     def __init__(self, rows: int) -> None:
         self._rows = rows
@@ -22,6 +23,7 @@ class Arena:
         self._by_address: dict[int, mmap.mmap] = {}
 
     def new(self, *shape: int, dtype: torch.dtype = torch.float32, rows: int = 0) -> Tensor:
+        """Returns a [rows, *shape] tensor. By default it has as many rows as the largest batch."""
         padded = (rows or self._rows, *shape[:-1], math.ceil(shape[-1] / VECTOR) * VECTOR)
         size = (math.prod(padded) + VECTOR) * dtype.itemsize  # A slice may start at any column.
         free = self._free[size]
@@ -33,7 +35,8 @@ class Arena:
         return flat[:-VECTOR].view(padded)[..., : shape[-1]]
 
     def unowned(self, tensor: Tensor) -> Tensor:
-        """The same view, but one that does not keep its buffer from being handed out again."""
+        """Returns the same view, but one that does not keep its buffer from being handed out
+        again."""
         memory = self._by_address.get(tensor.untyped_storage().data_ptr())
         if memory is None:
             return tensor

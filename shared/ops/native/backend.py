@@ -32,6 +32,8 @@ from baton.shared.parallel.ring_buffers import RingBuffers
 
 
 class Replay:
+    """A program that records its forward pass once, and replays the recording for each batch."""
+
     def __init__(
         self,
         recording: Recording,
@@ -39,11 +41,12 @@ class Replay:
         caches: Mapping[CacheSpec, Cache],
         communicators: Communicators,
     ) -> None:
-        self._owners = forward, caches, communicators  # of the memory that the calls point to
+        # They own the memory that the recorded calls point to.
+        self._owners = forward, caches, communicators
         self._recording = recording
         result = forward(Recorder(recording, caches, communicators))
         self._max_rows = len(result)
-        # A new view is slow to make.
+        # The views are cached, because making one is slow.
         self._first_rows = functools.cache(lambda rows: result[:rows])
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -53,6 +56,8 @@ class Replay:
 
 
 class NativeBackend(Backend):
+    """Runs the kernels of one instruction set, on a thread pool of its own."""
+
     layout = "tiled"
     shares_memory = True
     device = torch.device("cpu")
@@ -66,6 +71,7 @@ class NativeBackend(Backend):
         self._library.set_threads(threads)
 
     def share_cores(self, share: CoreShare) -> None:
+        """Makes the number of threads follow this worker's share of the machine's cores."""
         self._library.set_threads(share.cores, share)
 
     def abort_collectives(self, communicators: Communicators) -> None:

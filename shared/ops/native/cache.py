@@ -11,7 +11,7 @@ from baton.shared.ops.native.library import Library
 
 
 class NativeCache(Cache):
-    """csrc/kv_pages.h describes `storage`."""
+    """Keys and values in pages. csrc/kv_pages.h describes the layout of `storage`."""
 
     def __init__(self, library: Library, spec: CacheSpec, slots: int, dtype: torch.dtype) -> None:
         self._library = library

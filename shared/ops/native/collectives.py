@@ -1,5 +1,4 @@
-"""Records movement between ranks: as kernels for a team on one host, and otherwise as returns to
-Python and torch.distributed."""
+"""The native back end's collectives."""
 
 from collections.abc import Callable, Sequence
 
@@ -19,26 +18,29 @@ from baton.shared.parallel.ring_buffers import RingBuffers
 
 
 class RecordedCollectives(Collectives):
+    """Records each collective: as a kernel if its group shares memory, and otherwise as a return to
+    Python that calls torch.distributed."""
+
     def __init__(self, recording: Recording, communicators: Communicators) -> None:
-        self.outputs_only = False  # at this point of the recording
+        self.outputs_only = False  # whether the recording has passed `keep_outputs`
         self._recording = recording
         self._new = recording.arena.new
-        self._network = communicators
+        self._communicators = communicators
 
     def _ring_buffers(self, group: RankGroup) -> Sequence[Value]:
-        """A kernel's arguments for the team, or none if it has no shared memory."""
-        link = self._network.links[group]
+        """Returns a kernel's arguments for the group, or nothing if it has no shared memory."""
+        link = self._communicators.links[group]
         return link if isinstance(link, RingBuffers) else ()
 
     def _add_torch(
-        self, comm: Callable[..., Sequence[Tensor]], outs: Sequence[Tensor], *inputs: Tensor
+        self, collective: Callable[..., Sequence[Tensor]], outs: Sequence[Tensor], *inputs: Tensor
     ) -> None:
-        """`comm` takes a `TorchCollectives` and the inputs."""
-        communicators, outputs_only = self._network, self.outputs_only
+        """Records a call of `collective` with a `TorchCollectives` and the inputs."""
+        communicators, outputs_only = self._communicators, self.outputs_only
 
         def compute(batch: Batch, *inputs: Tensor) -> Sequence[Tensor]:
             rank_rows = batch.rank_output_rows if outputs_only else batch.rank_rows
-            return comm(TorchCollectives(communicators, batch.exchange, rank_rows), *inputs)
+            return collective(TorchCollectives(communicators, batch.exchange, rank_rows), *inputs)
 
         self._recording.add_python(compute, outs, *inputs)
 
@@ -84,12 +86,12 @@ class RecordedCollectives(Collectives):
             add("dispatch", *layout, x, slots, work.x, work.sources, work.experts, counts)
             add("collect", *layout, run(work), counts, slots, out)
             return out
-        under_way: list[TokenExchange] = []
+        in_flight: list[TokenExchange] = []
 
         def start(comm: TorchCollectives, x: Tensor, choices: Tensor) -> ExpertInputs:
-            under_way.append(comm.start_exchange(x, choices, expert_map))
-            return under_way[0].inputs
+            in_flight.append(comm.start_exchange(x, choices, expert_map))
+            return in_flight[0].inputs
 
         self._add_torch(start, work, x, choices)
-        self._add_torch(lambda _, results: [under_way.pop().send_back(results)], [out], run(work))
+        self._add_torch(lambda _, results: [in_flight.pop().send_back(results)], [out], run(work))
         return out

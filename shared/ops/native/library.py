@@ -1,4 +1,4 @@
-"""The C interface of csrc/. Calls release the GIL."""
+"""The ctypes binding of the C interface in csrc/program.cpp. Its calls release the GIL."""
 
 import ctypes
 import functools
@@ -32,7 +32,7 @@ _EXCHANGES = list(EXCHANGES)
 
 
 class ArrayTable(NamedTuple):
-    """Rows in a plain array. It is far quicker to make than a tensor."""
+    """A kernel's argument as rows in a plain array, which is far quicker to make than a tensor."""
 
     values: "array[int] | array[float]"
     width: int
@@ -42,6 +42,8 @@ Value = Tensor | ArrayTable | float | None
 
 
 class _Argument(ctypes.Structure):
+    """Mirrors `Argument` in csrc/kernel.h."""
+
     _fields_ = (
         ("data", c_void_p),
         *((name, c_int64) for name in ("rows", "parts", "width", "row_stride", "part_stride")),
@@ -51,6 +53,8 @@ class _Argument(ctypes.Structure):
 
 
 class Step(ctypes.Structure):
+    """Mirrors `Step` in csrc/kernel.h. It points into its batch, which must outlive it."""
+
     _fields_ = (
         *((name, c_int32) for name in ("rows", "sequences", "outputs", "block_size", "exchange")),
         *((name, c_void_p) for name in _ARRAYS),
@@ -107,7 +111,7 @@ def _open(instruction_set: str) -> ctypes.CDLL | None:
 
 
 def usable_instruction_sets() -> list[str]:
-    """Those that were built and that this processor runs, best first."""
+    """Returns the instruction sets that were built and that this processor runs, best first."""
     portable = _open("portable")
     if portable is None:
         return []
@@ -138,8 +142,9 @@ class _ThreadPool:
         self._claims[:] = [claims]
 
 
-class Calls:
-    """A list of kernel calls. It holds addresses: the caller keeps the tensors alive."""
+class KernelCalls:
+    """A list of kernel calls that runs as one call from Python. It holds only addresses, so the
+    caller must keep the tensors alive."""
 
     def __init__(self, library: ctypes.CDLL, pool: _ThreadPool) -> None:
         self._library = library
@@ -158,6 +163,8 @@ class Calls:
 
 
 class Library:
+    """The kernels of one instruction set, with a thread pool that no other `Library` uses."""
+
     def __init__(self, instruction_set: str) -> None:
         library = _open(instruction_set)
         assert library is not None, f"{instruction_set} was not built"
@@ -168,10 +175,11 @@ class Library:
         """Resizes the pool. Its threads stop now, and new ones start with the next kernel."""
         self._pool.resize(threads, share)
 
-    def new_calls(self) -> Calls:
-        return Calls(self._library, self._pool)
+    def new_calls(self) -> KernelCalls:
+        return KernelCalls(self._library, self._pool)
 
     def call(self, kernel: str, rows: int, *values: Value) -> None:
+        """Runs one kernel now, on `rows` rows."""
         arguments, step = (_Argument * len(values))(*map(_argument, values)), Step(rows)
         _check(
             self._library.baton_call(

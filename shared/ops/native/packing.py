@@ -1,4 +1,4 @@
-"""Matrices into the layout that csrc/matmul.cpp and csrc/tile.h describe."""
+"""Packs matrices into the layout that csrc/matmul.cpp and csrc/tile.h describe."""
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ TILE = 64
 
 
 def pack(library: Library, matrix: Tensor | Int8Rows, form: MatrixFormat) -> list[Tensor]:
+    """Implements `Backend.pack`. int8 weights are stored plus 128, as csrc/dot_int8.h needs
+    them."""
     if isinstance(matrix, Int8Rows):
         values, *others = matrix
     elif form.dtype == torch.int8:
@@ -24,7 +26,8 @@ def pack(library: Library, matrix: Tensor | Int8Rows, form: MatrixFormat) -> lis
 
 
 def _tiles(rows: Tensor, gated: bool) -> Tensor:
-    """[tiles, TILE, inputs], padded with zero rows."""
+    """Cuts a matrix into [tiles, TILE, inputs], padded with zero rows. A gated tile has half its
+    rows from the gate and half from the up projection."""
     halves = rows.chunk(2) if gated else (rows,)
     size = TILE // len(halves)
     padded = (pad(half, (0, 0, 0, -len(half) % size)) for half in halves)
@@ -32,5 +35,6 @@ def _tiles(rows: Tensor, gated: bool) -> Tensor:
 
 
 def _interleave(tiles: Tensor) -> Tensor:
+    """Reorders each tile so that the same 32-bit word of all its rows lies together."""
     words = tiles.contiguous().view(torch.int32)  # [tiles, TILE, words]
     return words.transpose(1, 2).flatten(1).view(tiles.dtype)

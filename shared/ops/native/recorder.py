@@ -23,6 +23,8 @@ def top_keys(
     queries: IndexQueries,
     first_sequence: int,
 ) -> Tensor:
+    """The native `TopKeys`, once its first four arguments are bound. It runs at once,
+    unrecorded."""
     sequences, n = queries.limits.shape
     flat = queries.map(lambda part: part.flatten(0, 1))
     scores = torch.empty(sequences * n, int(flat.limits.max()))
@@ -35,6 +37,9 @@ def top_keys(
 
 
 class Recorder(Ops):
+    """`Ops` that compute nothing: each allocates its output and adds kernel calls to a
+    recording."""
+
     comm: RecordedCollectives
 
     def __init__(

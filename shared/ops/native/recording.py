@@ -1,4 +1,4 @@
-"""A recorded forward pass: runs of native calls, and Python where it must see the batch."""
+"""A recorded forward pass."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,25 +6,29 @@ from torch import Tensor
 
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.native.arena import Arena
-from baton.shared.ops.native.library import Calls, Library, Step, Value
+from baton.shared.ops.native.library import KernelCalls, Library, Step, Value
 
 
 class Recording:
+    """Runs of native kernel calls, with Python functions between them where a step needs one."""
+
     def __init__(self, library: Library, arena: Arena) -> None:
         self.library = library
         self.arena = arena
-        self._segments: list[Calls | Callable[[Batch, Step], None]] = []
+        self._segments: list[KernelCalls | Callable[[Batch, Step], None]] = []
 
     def add(self, kernel: str, *values: Value) -> None:
+        """Appends a kernel call."""
         calls = self._segments[-1] if self._segments else None
-        if not isinstance(calls, Calls):
+        if not isinstance(calls, KernelCalls):
             self._segments.append(calls := self.library.new_calls())
         calls.add(kernel, *values)
 
     def add_python(
         self, compute: Callable[..., Sequence[Tensor]], outs: Sequence[Tensor], *inputs: Tensor
     ) -> None:
-        """At each step, `outs` get compute(batch, *inputs). The last one's rows become the rows."""
+        """Appends a Python function. At each step, the results of compute(batch, *inputs) are
+        copied into `outs`, and the length of the last result becomes the step's number of rows."""
         targets = [self.arena.unowned(tensor) for tensor in outs]
         arguments = [self.arena.unowned(tensor) for tensor in inputs]
 
@@ -37,10 +41,10 @@ class Recording:
         self._segments.append(run)
 
     def play(self, batch: Batch) -> int:
-        """Returns how many rows are left at the end."""
+        """Runs the recording on a batch, and returns the number of rows in its result."""
         step = Step.of(batch)
         for segment in self._segments:
-            if isinstance(segment, Calls):
+            if isinstance(segment, KernelCalls):
                 segment.run(step)
             else:
                 segment(batch, step)

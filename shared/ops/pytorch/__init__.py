@@ -1,1 +1,1 @@
-"""The plain torch back end: the reference for the kernels, and what runs on CUDA."""
+"""The back end in plain PyTorch: the reference for the native kernels, and what runs on CUDA."""

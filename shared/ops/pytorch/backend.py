@@ -23,8 +23,10 @@ from baton.shared.parallel.communicators import SINGLE_RANK, Communicators
 
 
 class TorchBackend(Backend):
+    """Runs each forward pass eagerly, on the CPU or on a GPU."""
+
     name = "torch"
-    layout = "plain"
+    layout = "plain"  # part of the packed file's name
     shares_memory = False
 
     def __init__(self, device: torch.device) -> None:

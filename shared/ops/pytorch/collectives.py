@@ -1,4 +1,4 @@
-"""Movement between ranks on torch.distributed."""
+"""Collectives on torch.distributed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from baton.shared.parallel.torch_communicator import TorchCommunicator
 
 @dataclass
 class TorchCollectives(Collectives):
+    """The collectives of one step. The native back end also uses them between hosts."""
+
     communicators: Communicators
     exchange: str
     rank_rows: Sequence[int]  # the rows that each rank takes to the experts
@@ -49,5 +51,6 @@ class TorchCollectives(Collectives):
         return exchange.send_back(run(exchange.inputs))
 
     def start_exchange(self, x: Tensor, choices: Tensor, expert_map: ExpertMap) -> TokenExchange:
+        """Sends the rows to their experts: the first half of `run_experts`."""
         group = self._communicator(expert_map.rank_info.world)
         return TokenExchange(group, self.exchange, self.rank_rows, x, choices, expert_map)

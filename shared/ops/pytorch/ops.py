@@ -37,6 +37,8 @@ def _multiply(x: Tensor, weights: Matrices, index: int) -> Tensor:
 
 
 class TorchOps(Ops):
+    """`Ops` that compute at once, for one batch."""
+
     comm: TorchCollectives
 
     def __init__(
@@ -61,7 +63,7 @@ class TorchOps(Ops):
 
     @cached_property
     def _contexts(self) -> list[tuple[slice, Tensor, Tensor]]:
-        """For each sequence: its rows, the slots of all its positions, and which each row sees."""
+        """For each sequence: its rows, the slots of all its positions, and its causal mask."""
         batch, contexts = self._batch, []
         blocks, size = self._indices(batch.blocks.tolist()), batch.block_size
         for sequence, first_block in enumerate(batch.block_starts):

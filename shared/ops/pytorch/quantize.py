@@ -1,11 +1,11 @@
-"""Rows to int8, as in csrc/quantize.h."""
+"""Quantises rows to int8, as csrc/quantize.h does."""
 
 import torch
 from torch import Tensor
 
 
 def quantize(rows: Tensor, group: int, rotated: bool = True) -> tuple[Tensor, Tensor]:
-    """The int8 values of the rows, and a scale for each group of them."""
+    """Returns the rows' int8 values, and a scale for each `group` of them."""
     x, distance = rows.float(), 1
     while rotated and distance < group:
         a, b = x.unflatten(-1, (-1, 2, distance)).unbind(-2)
@@ -18,6 +18,7 @@ def quantize(rows: Tensor, group: int, rotated: bool = True) -> tuple[Tensor, Te
 
 
 def dequantize(values: Tensor, scales: Tensor) -> Tensor:
-    """Still rotated, which changes no dot product."""
+    """Multiplies the values by their scales. The result is still rotated, which changes no dot
+    product as long as both sides are."""
     groups: Tensor = values.unflatten(-1, (scales.shape[-1], -1))
     return (groups * scales[..., None]).flatten(-2)

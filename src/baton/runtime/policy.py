@@ -1,5 +1,5 @@
-"""Plugs the roles' policies into an engine. Any worker may have to serve a request alone, so each
-gets both roles' policies."""
+"""Plugs the prefill and decode packages into an engine. Any worker may have to serve a request
+alone, so every engine gets the parts of both."""
 
 from functools import partial
 
@@ -16,6 +16,7 @@ GPU_MEMORY_ADVICE = "The GPU has too little free memory. Lower --gpu-memory-util
 
 
 def policy(speculation: Speculation | None = None) -> RolePolicy:
+    """Returns the indexers and, with `speculation`, the drafter that an engine is to use."""
     return RolePolicy(INDEXERS, partial(_drafter, speculation) if speculation else None)
 
 

@@ -1,4 +1,7 @@
-"""The program of a worker's other ranks. Usage: python -m baton.runtime.rank RANK <rendezvous"""
+"""The program that a worker's followers run.
+
+Usage: python -m baton.runtime.rank RANK, with the rendezvous as JSON on standard input.
+"""
 
 import gc
 import logging
@@ -20,7 +23,8 @@ log = logging.getLogger(__name__)
 
 
 def follow(rendezvous: Rendezvous, rank: int, gpu: int) -> NoReturn:
-    """The leader does the talking, so all that a follower has to say goes to it."""
+    """Serves as a follower until the leader goes, and then ends the process. An error is sent to
+    the leader, which reports it to the user."""
     logging.basicConfig(format=f"%(asctime)s rank{rank:<4} %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("baton").setLevel(logging.WARNING)
     gc.freeze()
@@ -41,7 +45,7 @@ def follow(rendezvous: Rendezvous, rank: int, gpu: int) -> NoReturn:
     except Exception as error:
         log.exception("The rank failed")
         leader.heartbeat.report_failure(f"{error!r}.")
-    os._exit(1)  # Another thread may be waiting in a collective.
+    os._exit(1)  # A normal exit would wait for any thread that is in a collective.
 
 
 if __name__ == "__main__":
