@@ -5,6 +5,7 @@ import pytest
 
 from baton.bench import sweep
 from baton.cli.main import build_parser
+from tests.released.surface import keys_of, recorded
 from tests.support.servers import run_baton
 
 
@@ -19,6 +20,7 @@ def test_the_sweep_ends_with_a_command_that_parses(tiny, tmp_path):
     assert [
         (each["setup"][:5], each["request_rate"], each["completed"]) for each in saved["trials"]
     ] == [(setup, rate, 3) for setup in ("coloc", "split") for rate in (20, 40)]
+    assert set(keys_of(recorded("bench_split"))) - set(keys_of(saved)) == set()
     assert done.stdout.split("\n")[-2].strip() == saved["command"]
     advised = build_parser().parse_args(shlex.split(saved["command"])[1:])
     assert (advised.model_tag, advised.max_model_len) == (tiny, 300)
