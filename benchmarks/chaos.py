@@ -1,5 +1,6 @@
-"""Streams through 2 + 2 workers while they are killed, stopped and drained and their KV messages
-are damaged. Every answer must equal that of a lone, undisturbed worker."""
+"""Sends streams through two prefill and two decode workers while the workers are killed, stopped
+and drained, and their KV messages are damaged. Every answer must equal that of an undisturbed
+colocated worker."""
 
 import argparse
 import asyncio
@@ -28,7 +29,7 @@ from tests.support.tiny import make_tiny
 Json = dict[str, Any]
 FAULTS = "kill decode", "corrupt", "stop decode", "kill prefill", "cut", "stop prefill"
 FAULTS += ("drain decode", "drain prefill")
-PATIENCE = 2  # seconds: the router's for a silent worker, and decode's for a KV message
+TIMEOUT_SECONDS = 2  # how long the router waits for a silent worker, and decode for a KV message
 REQUESTS_A_FAULT = 20
 
 
@@ -42,7 +43,8 @@ def new_request(rng: random.Random) -> Json:
 
 
 async def stream(server: Client, body: Json, chunks: int | None = None) -> tuple[list[Json], float]:
-    """Each sample's chunks in order, and the longest wait for one. It may leave after `chunks`."""
+    """Returns each sample's chunks in order, and the longest wait for a chunk. If `chunks` is
+    given, the client disconnects after that many."""
     choices, ids, times = [], set(), [time.monotonic()]
     async with server.open(COMPLETIONS, body) as reply:
         assert reply.status == 200, await reply.text()
@@ -63,7 +65,7 @@ async def stream(server: Client, body: Json, chunks: int | None = None) -> tuple
 class Fleet:
     def __init__(self, servers: Servers, model: str, rng: random.Random) -> None:
         self._servers, self._model, self._rng = servers, model, rng
-        self._kv_fault: str | None = None  # It strikes the next large message.
+        self._kv_fault: str | None = None  # The damage to do to the next large KV message.
         self._flags: dict[str, list[str]] = {}
         self.workers: dict[str, Any] = {}
 
@@ -73,12 +75,12 @@ class Fleet:
             for name in ("prefill0", "prefill1", "decode0", "decode1"):
                 port = free_port()
                 relay = await stack.enter_async_context(wire_to(port, lambda: self._damage))
-                extra = {"public_port": relay.port, "timeout_seconds": PATIENCE}
+                extra = {"public_port": relay.port, "timeout_seconds": TIMEOUT_SECONDS}
                 config = {"kv_role": "kv_both", "kv_port": port, "kv_connector_extra_config": extra}
                 self._flags[name] = [f"--kv-transfer-config={json.dumps(config)}", "--threads=1"]
                 self._start(name, free_port())
             ports = [worker.port for worker in self.workers.values()]
-            flags = "--health-timeout", PATIENCE, "--split-threshold", 64
+            flags = "--health-timeout", TIMEOUT_SECONDS, "--split-threshold", 64
             self.router = self._servers.start(
                 "router", "--prefiller-ports", *ports[:2], "--decoder-ports", *ports[2:], *flags
             )
@@ -99,8 +101,9 @@ class Fleet:
         while not all(w["healthy"] and not w["draining"] for w in await self.router.ok("/workers")):
             await asyncio.sleep(0.05)
 
-    async def strike(self, fault: str) -> None:
-        """At a worker that has requests. Returns when the fleet is whole again."""
+    async def inject(self, fault: str) -> None:
+        """Injects a fault. A signal goes to a worker once it has requests, and the call then
+        returns when every worker is healthy again."""
         if fault in ("cut", "corrupt"):
             self._kv_fault = fault
             return
@@ -112,7 +115,7 @@ class Fleet:
         await asyncio.sleep(self._rng.uniform(0, 0.1 if role == "prefill" else 0.6))
         if action == "stop":
             worker.process.send_signal(signal.SIGSTOP)
-            await asyncio.sleep(PATIENCE + 1)
+            await asyncio.sleep(TIMEOUT_SECONDS + 1)
             worker.process.send_signal(signal.SIGCONT)
         else:
             worker.process.send_signal(signal.SIGKILL if action == "kill" else signal.SIGTERM)
@@ -123,7 +126,8 @@ class Fleet:
 
 
 async def run(servers: Servers, model: str, faults: int, seed: int) -> dict[str, list[float]]:
-    """Raises if anything is wrong. Returns each round's longest pause, by its fault."""
+    """Returns the longest pause of each round, grouped by fault. Raises if a request fails, an
+    answer differs or a block leaks."""
     rng, pauses = random.Random(seed), defaultdict(list)
     lone, fleet = servers.start("serve", model), Fleet(servers, model, rng)
     async with fleet.running():
@@ -133,7 +137,7 @@ async def run(servers: Servers, model: str, faults: int, seed: int) -> dict[str,
             expected = await asyncio.gather(*(stream(lone, body) for body in bodies))
             answers = asyncio.gather(*map(stream, [fleet.router] * len(bodies), bodies, leaving))
             if fault != "none":
-                await asyncio.wait_for(fleet.strike(fault), 120)
+                await asyncio.wait_for(fleet.inject(fault), 120)
             for (got, _), (want, _), left in zip(await answers, expected, leaving, strict=True):
                 assert got == want or left is not None, f"an answer differs after '{fault}'"
             pauses[fault].append(max(pause for _, pause in answers.result()))

@@ -1,5 +1,6 @@
-"""Unchanged outside clients against the router: guidellm beside our bench, and lm-eval beside
-transformers. They are large, so they live in an environment of their own."""
+"""Runs third-party clients against the router. It compares guidellm with `baton bench serve`, and
+lm-eval through Baton with lm-eval on transformers. The clients are large, so they are installed in
+an environment of their own."""
 
 import argparse
 import itertools
@@ -37,7 +38,7 @@ def finish(*processes: "subprocess.Popen[bytes]") -> None:
 
 
 def compare_benches(programs: Path, url: str, folder: Path) -> None:
-    """Both run at once, so that the machine's changes of speed reach both alike."""
+    """Runs both benches at once, so that changes in the machine's speed affect both alike."""
 
     def has_requests() -> bool:
         with urllib.request.urlopen(f"{url}/workers") as reply:
@@ -69,7 +70,7 @@ def compare_benches(programs: Path, url: str, folder: Path) -> None:
 
 
 def compare_likelihoods(programs: Path, url: str, folder: Path) -> None:
-    """The task is to tell a passage's own ending from that of the next."""
+    """Compares log-likelihoods on a task that offers a passage its own ending and another's."""
     words = topics["specialnames"].split()
     passages = [(words[at : at + 100], words[at + 100 : at + 110]) for at in range(0, 2310, 110)]
     records = (

@@ -1,4 +1,5 @@
-"""Conversations of several turns on 2 + 2 workers, with the default model."""
+"""Measures conversations of several turns with the default model, on two prefill and two decode
+workers, with and without cache-aware routing."""
 
 import argparse
 import asyncio
@@ -43,8 +44,8 @@ async def megabytes_moved(fleet: Client) -> float:
 async def converse(
     fleets: list[Client], users: int, turns: int
 ) -> tuple[list[list[float]], list[float]]:
-    """Users speak one at a time, in random order, and to each fleet in turn. Returns each fleet's
-    seconds for later turns, and its megabytes for first ones."""
+    """Users speak one at a time, in random order, and to each fleet in turn. Returns, for each
+    fleet, the later turns' seconds to the first token and the first turns' megabytes of KV sent."""
     rng, texts = random.Random(0), [text for text in topics.values() if len(text) > 5000]
     histories: list[list[list[dict[str, str]]]] = [[[] for _ in range(users)] for _ in fleets]
     later: list[list[float]] = [[] for _ in fleets]

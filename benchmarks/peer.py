@@ -1,4 +1,4 @@
-"""Builds of llama.cpp and of ik_llama.cpp, run on the same weights as Baton."""
+"""Runs the peers, llama.cpp and ik_llama.cpp, on the same weights as Baton."""
 
 import argparse
 import re
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def peers(arguments: argparse.Namespace, model: str, quantized: bool) -> list["Peer"]:
-    """llama.cpp comes first. It converts the weights on first use."""
+    """Returns the peers, with llama.cpp first. The first call converts the weights to GGUF."""
     arguments.gguf_dir.mkdir(parents=True, exist_ok=True)
     bf16, q8 = arguments.gguf_dir / "bf16.gguf", arguments.gguf_dir / "q8.gguf"
     if not bf16.exists():
@@ -49,17 +49,18 @@ class Peer:
         return _run(*self.command(program, *words))
 
     def rates(self, flags: str, streams: int, prompt: int, generated: int) -> tuple[float, float]:
-        """Prompt tokens a second, then generated ones, over all streams and after a warm-up."""
+        """Returns prompt tokens a second and generated tokens a second, over all streams."""
         context = streams * -(-(prompt + generated) // 256) * 256
-        warm_up = "32," if streams == 1 else ""  # Several streams' prompts are one already.
+        # With several streams, their prompts already warm the peer up before decode is timed.
+        warm_up = "32," if streams == 1 else ""
         sizes = "-npl", streams, "-npp", f"{warm_up}{prompt}", "-ntg", generated, "-c", context
         table = self._run("llama-batched-bench", *sizes, *flags.split())
         cells = re.findall(r"^\|[\d.| ]+\|$", table, re.MULTILINE)[-1].split("|")
         return float(cells[6]), float(cells[8])
 
     def logprobs(self, text: Path, length: int, pieces: int) -> tuple[Tensor, Tensor]:
-        """The text's tokens, [pieces, length], and the logprobs that follow positions length / 2 to
-        length - 2 of each piece, as llama-perplexity saves them."""
+        """Returns the text's tokens, [pieces, length], and the logprobs that follow positions
+        length / 2 to length - 2 of each piece, as llama-perplexity saves them."""
         saved = text.with_suffix(".logits")
         words = "-f", text, "-c", length, "--chunks", pieces, "--kl-divergence-base", saved
         self._run("llama-perplexity", *words)

@@ -1,4 +1,5 @@
-"""`baton up` beside our colocated server and a peer's server, in int8, under alternating loads."""
+"""Compares `baton up` with a colocated Baton and with the peers' servers. All run in int8, and
+take the same load in alternating rounds."""
 
 import argparse
 import asyncio
@@ -22,7 +23,7 @@ from baton.cli.up import DEFAULT_MODEL
 from baton.shared.http.server import listen
 from baton.shared.models.hub import locate
 from baton.shared.text.tokenizer import Tokenizer
-from baton.supervisor import trial
+from baton.supervisor import temporary
 from benchmarks import peer
 from benchmarks.figures import ratios, spread
 
@@ -65,7 +66,7 @@ async def peer_server(
         other.command("llama-server", *words), stdout=quiet, stderr=quiet
     ) as process:
         try:
-            while not await trial.is_ready(session, url, has_router=False):
+            while not await temporary.is_ready(session, url, has_router=False):
                 if process.poll() is not None:
                     raise SystemExit(f"This failed: {' '.join(map(str, process.args))}")
                 await asyncio.sleep(0.1)
@@ -79,7 +80,7 @@ async def measure(
 ) -> dict[str, Any]:
     tokenizer, rng = Tokenizer(locate(DEFAULT_MODEL, weights=False)), random.Random(str(seed))
     prompts = RandomDataset(work.prompt, work.generated).draw(tokenizer, work.requests, rng)
-    # Sampled, because greedy streams from random prompts share their experts.
+    # The requests use sampling, because greedy streams from random prompts use the same experts.
     settings = {"temperature": 1, "top_k": 40, "ignore_eos": True}
     load, endpoint = (
         Load(concurrency=work.concurrency, progress_bar=False),
@@ -95,8 +96,8 @@ async def compare(arguments: argparse.Namespace, name: str) -> None:
     work, model = WORKS[name], [DEFAULT_MODEL, "--quantization=w8a8"]
     async with client.new_session(None) as session, contextlib.AsyncExitStack() as stack:
         servers = {
-            "split": trial.running(session, ["up", *model]),
-            "colocated": trial.running(session, ["serve", *model]),
+            "split": temporary.running(session, ["up", *model]),
+            "colocated": temporary.running(session, ["serve", *model]),
         }
         for other in peer.peers(arguments, DEFAULT_MODEL, quantized=True):
             if work.concurrency > 1 and other.name in arguments.peers:

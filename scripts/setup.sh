@@ -32,7 +32,7 @@ find_python() {
 pip() { .venv/bin/python -m pip --disable-pip-version-check "$@"; }
 
 # On Linux the default torch brings gigabytes of CUDA. Take a CPU build that pip already sees, or
-# else let uv fetch PyTorch's own. If neither works, the default follows with Baton.
+# else let uv fetch PyTorch's own. If neither works, installing Baton brings the default torch.
 install_cpu_torch() {
   local version
   version=$(pip index versions torch 2>/dev/null | grep -oE '[0-9.]+\+cpu' | head -n 1) || true

@@ -1,4 +1,4 @@
-// Asks the router for its workers' activity once a second, and shows it.
+// Polls the router once a second for its workers' activity, and shows it.
 import { enableAsking } from "./ask.js";
 import { showExperts, showLatency, showTimeline, showWorkers } from "./views.js";
 
@@ -8,7 +8,7 @@ const MOST_REMEMBERED = 2000;
 
 const byId = (id) => document.getElementById(id);
 const headers = () => (byId("key").value ? { Authorization: `Bearer ${byId("key").value}` } : {});
-const history = new Map(); // Workers keep few requests, so the page keeps what it has seen.
+const history = new Map(); // Workers report only recent requests, so the page keeps older ones.
 
 function remember(workers, now) {
   for (const worker of workers) {

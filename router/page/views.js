@@ -1,4 +1,4 @@
-// The page's tables and charts. Text from the server is only ever set as text.
+// The page's tables and charts. Text from the server is never inserted as HTML.
 const PHASES = ["queue", "prefill", "transfer", "decode"];
 const TIMELINE_ROWS = 20;
 
@@ -37,7 +37,7 @@ export function showWorkers(body, workers) {
   body.replaceChildren(...workers.map(row));
 }
 
-// One dot for each request, at the time it arrived.
+// Draws one dot for each request, at the time that it arrived.
 export function showLatency(svg, requests, now, latency) {
   const [left, right, top, bottom] = [56, 594, 8, 110];
   const span = 30 * Math.ceil(Math.max(30, now - (requests[0]?.start ?? now)) / 30);
@@ -61,7 +61,7 @@ export function showLatency(svg, requests, now, latency) {
   );
 }
 
-// One pixel for each layer and expert: blue below the layer's mean, orange above.
+// Draws one pixel for each layer and expert: blue below the layer's mean load, and orange above it.
 export function showExperts(canvas, note, workers) {
   const all = workers.map((worker) => worker.activity?.expert_loads).filter((each) => each?.length);
   canvas.hidden = all.length === 0;

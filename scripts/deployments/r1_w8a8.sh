@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# DeepSeek-R1 in W8A8 on 16 ranks, under load. Port 8006.
-# Usage: [MODEL=...] r1_w8a8.sh N [bench flags]. N = 1 divides the experts by number, and N = 16
-# slices each one. Without MODEL it makes a tiny checkpoint.
+# Serves DeepSeek-R1 in W8A8 on 16 ranks, on port 8006, and puts load on it.
+# Usage: [MODEL=...] r1_w8a8.sh N [bench flags]. N is the expert_tensor_parallel_size: with 1 each
+# rank holds whole experts, and with 16 a slice of every expert.
+# Without MODEL the script makes a tiny checkpoint.
 slices=${1:?Give the expert_tensor_parallel_size, such as 1 or 16.}
 source "$(dirname "$0")/common.sh"
 model=${MODEL:-}

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# DeepSeek-V3.2 split over 8 + 8 ranks on one machine, under load. Ports 8000 to 8002.
-# Usage: [MODEL=...] split_v32.sh [bench flags]. Without MODEL it makes a tiny checkpoint.
+# Serves DeepSeek-V3.2 on one machine, with 8 ranks for prefill and 8 for decode, and puts load on
+# it. It uses ports 8000 to 8002.
+# Usage: [MODEL=...] split_v32.sh [bench flags]. Without MODEL the script makes a tiny checkpoint.
 source "$(dirname "$0")/common.sh"
 model=${MODEL:-}
 [[ -n $model ]] || tiny_model deepseek_v32

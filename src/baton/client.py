@@ -1,4 +1,4 @@
-"""The client's side of the OpenAI API, for the bench and the chat. Loads no torch."""
+"""A client of the OpenAI API, for the benches and the chat. It does not import torch."""
 
 import json
 from collections.abc import AsyncIterator, Mapping
@@ -9,7 +9,7 @@ import aiohttp
 from baton.shared.errors import SetupError
 
 _SILENCE_SECONDS = 6 * 3600  # An overloaded server may queue a request for very long.
-# What a server that is down, refuses, or is no OpenAI server can cause.
+# The exceptions that a call raises if the server is down, refuses it, or speaks another API.
 FAILURES = aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError
 
 
@@ -36,7 +36,7 @@ async def first_model(session: aiohttp.ClientSession, base: str) -> dict[str, An
 async def stream(
     session: aiohttp.ClientSession, url: str, body: Mapping[str, Any]
 ) -> AsyncIterator[dict[str, Any]]:
-    """The chunks of an answer. If that does not reach its end, it raises one of `FAILURES`."""
+    """Yields the chunks of a streamed answer. Raises one of `FAILURES` if the answer is cut off."""
     finished = False
     async with session.post(url, json={**body, "stream": True}) as reply:
         if reply.status != 200:

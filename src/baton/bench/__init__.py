@@ -1,1 +1,1 @@
-"""The load generator. It works against any OpenAI server, and loads no torch."""
+"""The load generator. It works against any OpenAI server, and does not import torch."""

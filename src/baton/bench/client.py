@@ -1,4 +1,4 @@
-"""One streamed request, timed."""
+"""Sends one streamed request, and records when its chunks arrive."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -13,11 +13,11 @@ from baton.bench.dataset import Sample
 
 @dataclass
 class Timing:
-    """Times are seconds since the request was sent."""
+    """The outcome of one request. Times are in seconds since the request was sent."""
 
     prompt_tokens: int
     output_tokens: int = 0
-    arrivals: list[float] = field(default_factory=list)  # of the chunks that carry a choice
+    arrivals: list[float] = field(default_factory=list)  # the time of each chunk with a choice
     error: str | None = None
     text: str = ""
 
@@ -25,12 +25,12 @@ class Timing:
 @dataclass(frozen=True)
 class Endpoint:
     url: str
-    settings: Mapping[str, Any]  # the body's other fields
+    settings: Mapping[str, Any]  # request fields that are the same for every sample
 
     async def time(
         self, session: aiohttp.ClientSession, sample: Sample, earlier: Sequence[str] = ()
     ) -> Timing:
-        """`earlier` are the conversation's questions and answers so far."""
+        """Sends `sample` after the questions and answers in `earlier`, and times the reply."""
         timing, body = Timing(sample.prompt_tokens), self._body(sample, earlier)
         usage: dict[str, int] = {}
         sent = time.perf_counter()

@@ -1,4 +1,4 @@
-"""The made-up prompts of a run."""
+"""The types of a bench's prompts, and the dataset that generates random ones."""
 
 import math
 import random
@@ -26,24 +26,26 @@ class Dataset(Protocol):
 
 @dataclass(frozen=True)
 class RandomDataset:
-    """Text that tokenizes to a chosen length, so that it suits servers that take no token ids."""
+    """Random prompts of a chosen number of tokens. They are text, because not every server takes
+    token ids."""
 
     input_length: int
     output_length: int
     range_ratio: float = 0.0
     prefix_length: int = 0
-    prefixes: int = 1  # Conversations take them in turn.
+    prefixes: int = 1  # The number of distinct prefixes. Conversations take them in turn.
     turns: int = 1
 
     def draw(self, tokenizer: Tokenizer, count: int, rng: random.Random) -> list[Conversation]:
         vocabulary = tokenizer.ordinary_tokens()
         prefixes = [rng.choices(vocabulary, k=self.prefix_length) for _ in range(self.prefixes)]
-        added = len(tokenizer.encode(""))  # The server adds these, such as BOS, itself.
+        added = len(tokenizer.encode(""))  # Special tokens that the server adds, such as BOS.
 
         def sample(prefix: list[int]) -> Sample:
             length = len(prefix) + max(1, self._vary(self.input_length, rng) - added)
             tokens = prefix
-            for _ in range(_FITTING_ROUNDS):  # Text need not tokenize as it was put together.
+            # Decoding tokens and encoding the text again may change their number.
+            for _ in range(_FITTING_ROUNDS):
                 filled = tokens + rng.choices(vocabulary, k=max(0, length - len(tokens)))
                 text = tokenizer.decode(filled[:length])
                 tokens = tokenizer.encode(text, add_special_tokens=False)

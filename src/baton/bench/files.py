@@ -1,4 +1,4 @@
-"""The prompts of a run, from a user's file. Records are shuffled, and repeat if too few."""
+"""Datasets from a user's file. Records are shuffled, and are repeated if there are too few."""
 
 import itertools
 import logging
@@ -22,7 +22,7 @@ _SHORTEST, _LONGEST_PROMPT, _LONGEST_TURN = 4, 1024, 2048
 _DEFAULT_OUTPUT = 256
 
 
-class _Line(Struct):
+class _CustomRecord(Struct):
     prompt: Annotated[str, Meta(min_length=1)]
     output_tokens: Annotated[int, Meta(ge=1)] | None = None
 
@@ -32,7 +32,7 @@ class _Message(Struct):
     value: str
 
 
-class _Talk(Struct):
+class _ShareGptRecord(Struct):
     conversations: list[_Message]
 
 
@@ -42,37 +42,37 @@ class CustomDataset:
     output_length: int | None = None
 
     def draw(self, tokenizer: Tokenizer, count: int, rng: random.Random) -> list[Conversation]:
-        def sample(line: _Line) -> Sample:
-            wanted = self.output_length or line.output_tokens or _DEFAULT_OUTPUT
-            return Sample(line.prompt, len(tokenizer.encode(line.prompt)), wanted)
+        def sample(record: _CustomRecord) -> Sample:
+            wanted = self.output_length or record.output_tokens or _DEFAULT_OUTPUT
+            return Sample(record.prompt, len(tokenizer.encode(record.prompt)), wanted)
 
-        lines = read_records(self.path, _Line)
-        rng.shuffle(lines)
-        return _enough(([sample(line)] for line in lines), count, self.path)
+        records = read_records(self.path, _CustomRecord)
+        rng.shuffle(records)
+        return _take_repeating(([sample(record)] for record in records), count, self.path)
 
 
 @dataclass(frozen=True)
 class ShareGptDataset:
-    """An answer is as long as the one in the file."""
+    """Questions from a ShareGPT file. By default, each asks for an answer as long as the file's."""
 
     path: Path
     output_length: int | None = None
     turns: int = 1
 
     def draw(self, tokenizer: Tokenizer, count: int, rng: random.Random) -> list[Conversation]:
-        talks = read_records(self.path, _Talk)
-        rng.shuffle(talks)
-        usable = filter(None, (self._turns(talk, tokenizer) for talk in talks))
-        return _enough(usable, count, self.path)
+        records = read_records(self.path, _ShareGptRecord)
+        rng.shuffle(records)
+        usable = filter(None, (self._turns(record, tokenizer) for record in records))
+        return _take_repeating(usable, count, self.path)
 
-    def _turns(self, talk: _Talk, tokenizer: Tokenizer) -> Conversation:
+    def _turns(self, record: _ShareGptRecord, tokenizer: Tokenizer) -> Conversation:
         samples = (
             Sample(
                 question.value,
                 len(tokenizer.encode(question.value)),
                 self.output_length or len(tokenizer.encode(answer.value, False)),
             )
-            for question, answer in itertools.pairwise(talk.conversations)
+            for question, answer in itertools.pairwise(record.conversations)
             if question.speaker.lower() in ("human", "user")
         )
         return list(itertools.takewhile(self._fits, itertools.islice(samples, self.turns)))
@@ -85,7 +85,9 @@ class ShareGptDataset:
         )
 
 
-def _enough(conversations: Iterable[Conversation], count: int, path: Path) -> list[Conversation]:
+def _take_repeating(
+    conversations: Iterable[Conversation], count: int, path: Path
+) -> list[Conversation]:
     found = list(itertools.islice(conversations, count))
     if not found:
         raise SetupError(

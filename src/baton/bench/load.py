@@ -1,4 +1,4 @@
-"""Sends a run's requests at its pace."""
+"""Sends a bench's requests at a chosen rate and concurrency."""
 
 import asyncio
 import itertools
@@ -36,7 +36,8 @@ class Load:
         conversations: Sequence[Conversation],
         rng: random.Random,
     ) -> tuple[list[Timing], float]:
-        """Each request's timing, and the run's duration. A wait for a free slot is not timed."""
+        """Returns each request's timing and the run's duration. A request's timing leaves out its
+        wait for the concurrency limit."""
         slots = asyncio.Semaphore(self.concurrency or len(conversations))
         bar = tqdm(total=sum(map(len, conversations)), unit="req", disable=not self.progress_bar)
         timings: list[Timing] = []

@@ -1,4 +1,4 @@
-"""Pictures of results. Importing it takes a second, so only those who plot should."""
+"""Plots of bench results. matplotlib takes a second to load, so import this module only to plot."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from baton.bench.sweep import COLUMNS, Trial
 
 
 def plot_latencies(timings: Sequence[Timing], title: str, path: Path) -> None:
-    """The distribution of each latency."""
+    """Plots the cumulative distribution of each kind of latency."""
     measured = [report.latencies(timing) for timing in timings if timing.error is None]
     figure = Figure((10, 7), layout="constrained")
     figure.suptitle(title, parse_math=False)

@@ -1,4 +1,4 @@
-"""A user's file of JSON records: one array, or one record after another as in JSONL."""
+"""Reads a user's file of JSON records: one array, or one record after another as in JSONL."""
 
 import codecs
 import json
@@ -12,7 +12,7 @@ import msgspec
 from baton.shared.errors import SetupError
 
 T = TypeVar("T")
-_SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined have a BOM in the middle too.
+_SPACE = re.compile(r"[\s\ufeff]*")  # Concatenated files may have a BOM in the middle.
 
 
 class _BadRecordError(Exception):
@@ -47,7 +47,7 @@ def _read_text(path: Path) -> str:
 
 
 def _values(text: str) -> Iterator[tuple[int, object]]:
-    """Each with its offset."""
+    """Yields each record's offset in `text`, and its parsed value."""
 
     def skip_space(start: int) -> int:
         space = _SPACE.match(text, start)

@@ -1,4 +1,4 @@
-"""A run's figures, under the keys and in the table of `vllm bench serve`."""
+"""Summarises a bench's timings, with the result keys and the table of `vllm bench serve`."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,7 @@ _WIDTH = 50
 
 
 def latencies(timing: Timing) -> dict[str, list[float]]:
-    """In milliseconds. An answer of one token has no TPOT."""
+    """Returns one request's latencies in milliseconds. An answer of one token has no TPOT."""
     times = [1000 * arrival for arrival in timing.arrivals]
     later_tokens = timing.output_tokens - 1
     return {

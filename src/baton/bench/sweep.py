@@ -6,7 +6,7 @@ from typing import Any
 
 FORMAT_VERSION = 1
 MOST_DIVISIONS = 7
-MARGIN = 1.05  # A split has more parts, so it must be this much better to be worth them.
+MARGIN = 1.05  # A split is harder to operate, so it is recommended only if it wins by this factor.
 COLUMNS = {
     "request_goodput": "Goodput (req/s)",
     "p99_ttft_ms": "P99 TTFT (ms)",
@@ -63,26 +63,27 @@ def split(decode_share: float | None, cores: int) -> Setup:
 
 
 def decode_shares(cores: int) -> list[float]:
-    """Each division into whole cores, or an even choice of them."""
+    """Returns each share that gives decode whole cores, or an evenly spaced selection of them."""
     count = min(cores - 1, MOST_DIVISIONS)
     return [round(cores * (step + 1) / (count + 1)) / cores for step in range(count)]
 
 
 def verdict(trials: Sequence[Trial]) -> tuple[str, Setup | None]:
-    """A setup counts with its best goodput over the rates."""
-    together, apart = (
+    """Returns a conclusion and the recommended setup. A setup's score is its best goodput at any
+    request rate."""
+    best_colocated, best_split = (
         max((t for t in trials if t.setup.is_split == is_split), key=lambda t: t.goodput)
         for is_split in (False, True)
     )
-    if not together.goodput and not apart.goodput:
+    if not best_colocated.goodput and not best_split.goodput:
         return "No setup met the targets at any rate. Loosen them, or try lower rates.", None
     figures = (
-        f"The best split ({apart.setup.name.partition(', ')[2]}) met the targets for "
-        f"{apart.goodput:.3g} requests a second, and the best colocated server "
-        f"({together.setup.name.partition(', ')[2]}) for {together.goodput:.3g}."
+        f"The best split ({best_split.setup.name.partition(', ')[2]}) met the targets for "
+        f"{best_split.goodput:.3g} requests a second, and the best colocated server "
+        f"({best_colocated.setup.name.partition(', ')[2]}) for {best_colocated.goodput:.3g}."
     )
-    if apart.goodput > MARGIN * together.goodput:
-        return f"Splitting wins. {figures}", apart.setup
-    if apart.goodput > together.goodput:
-        return f"Colocated wins, as the simpler of two within 5%. {figures}", together.setup
-    return f"Colocated wins. {figures}", together.setup
+    if best_split.goodput > MARGIN * best_colocated.goodput:
+        return f"Splitting wins. {figures}", best_split.setup
+    if best_split.goodput > best_colocated.goodput:
+        return f"Colocated wins, as the simpler of two within 5%. {figures}", best_colocated.setup
+    return f"Colocated wins. {figures}", best_colocated.setup

@@ -1,4 +1,5 @@
-"""What `baton up` hands to a process that it starts, and how that process takes it."""
+"""Both sides of a supervised process: how the supervisor starts a child, and how the child picks
+up its name, its listening socket and its share of the cores."""
 
 import contextlib
 import json
@@ -22,7 +23,7 @@ _GRACE_SECONDS = 2
 
 
 class BoardPlace(NamedTuple):
-    """What a child makes its `CoreShare` from."""
+    """The arguments from which a child builds its `CoreShare`."""
 
     file: int
     place: int
@@ -30,8 +31,8 @@ class BoardPlace(NamedTuple):
 
 
 class Process(subprocess.Popen[bytes]):
-    """The child gets a socket that is already listening, so no other launch can take its port. It
-    has its own session, so that Ctrl-C reaches the launcher alone."""
+    """A child that runs a `baton` command. It gets a socket that is already listening, so no other
+    launch can take its port. It has its own session, so that Ctrl-C reaches only the supervisor."""
 
     def __init__(
         self,
@@ -43,8 +44,8 @@ class Process(subprocess.Popen[bytes]):
         quiet: bool = False,
     ) -> None:
         handed = {_NAME: child_name, _LISTENER: str(listener.fileno()), _CORES: json.dumps(cores)}
-        self._line, theirs = socket.socketpair()
-        self._line.setblocking(False)
+        self._channel, theirs = socket.socketpair()
+        self._channel.setblocking(False)
         with listener, theirs:
             super().__init__(
                 [sys.executable, "-P", "-m", "baton", *words],
@@ -56,19 +57,20 @@ class Process(subprocess.Popen[bytes]):
                 start_new_session=True,
             )
 
-    def complaint(self) -> str:
-        """The error that it has exited with, if that was one for a user to fix."""
+    def error_message(self) -> str:
+        """Returns the message that the child passed to `exit_with_error`, or an empty string."""
         try:
-            return self._line.recv(1 << 16).decode(errors="replace")
+            return self._channel.recv(1 << 16).decode(errors="replace")
         except OSError:
             return ""
 
     def stop(self) -> None:
-        """As if the launcher had gone. SIGTERM would drain, and SIGINT may hit an import."""
-        self._line.close()
+        """Makes the child exit, as it would if the supervisor had died. A signal would not do:
+        SIGTERM starts a drain, and SIGINT may interrupt an import."""
+        self._channel.close()
 
     def reap(self, seconds: float) -> None:
-        """Kills it if it has not exited by then."""
+        """Waits up to `seconds` for the child to exit, and then kills it."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.wait(seconds)
         self.kill()
@@ -76,7 +78,8 @@ class Process(subprocess.Popen[bytes]):
 
 
 def exit_with_error(message: str) -> NoReturn:
-    """A child leaves the telling to its launcher, so that several say the same thing only once."""
+    """Exits with an error for the user. A child sends the message to its supervisor instead of
+    printing it, so that an error that several children meet is shown once."""
     if not is_child():
         sys.exit(f"{name()}: error: {message}")
     with contextlib.suppress(OSError):
@@ -104,7 +107,8 @@ def inherited_cores() -> CoreShare | None:
 
 
 def exit_with_launcher() -> None:
-    """Standard input is a socket to the launcher. However that ends, the socket closes."""
+    """Makes a child exit when its supervisor does. The child's standard input is a socket to the
+    supervisor, which closes however the supervisor ends."""
 
     def watch() -> None:
         with contextlib.suppress(ConnectionResetError):

@@ -1,4 +1,4 @@
-"""The processes of `baton up`."""
+"""The supervisor of `baton up`, which starts the router and the workers and restarts workers."""
 
 import json
 import logging
@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
 STOP_SECONDS = 3
-# The first is long enough for the router to notice. A life of the last one's length resets it.
+# Seconds before a dead worker is restarted. The first wait is long enough for the router to notice
+# the death. The wait doubles with each death, and resets once a worker has run for LAST_BACK_OFF.
 FIRST_BACK_OFF, LAST_BACK_OFF = 1, 30
 
 
@@ -36,7 +37,7 @@ class _Child:
         self.port: int = listener.getsockname()[1]
         self._words = words
         self._cores = cores
-        self._environment = {API_KEY_VARIABLE: key}  # Unlike a flag, `ps` does not show it.
+        self._environment = {API_KEY_VARIABLE: key}  # `ps` would show a key given as a flag.
         self._back_off = 0
         self._start(listener)
 
@@ -44,26 +45,26 @@ class _Child:
         self.process = child.Process(
             self.name, self._words, listener, self._environment, self._cores
         )
-        self._started, self._due = time.monotonic(), 0.0
+        self._started, self._restart_at = time.monotonic(), 0.0
 
     @property
-    def ending(self) -> str | None:
+    def exit_reason(self) -> str | None:
         if (code := self.process.poll()) is None:
             return None
         how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
         return f"The {self.name} process {how}"
 
     def keep_alive(self) -> None:
-        """It comes back on its old port, so the router needs no news."""
-        if not self._due and self.ending:
-            complaint = self.process.complaint()
+        """Restarts the child if it has died. It keeps its port, so the router need not be told."""
+        if not self._restart_at and self.exit_reason:
+            message = self.process.error_message()
             self.process.stop()
             if self._cores:
                 ClaimTable(self._cores.file).clear(self._cores.place)
             if time.monotonic() - self._started >= LAST_BACK_OFF:
                 self._back_off = 0
-            self._postpone(f"{self.ending}. {complaint}".strip())
-        elif self._due and time.monotonic() >= self._due:
+            self._postpone(f"{self.exit_reason}. {message}".strip())
+        elif self._restart_at and time.monotonic() >= self._restart_at:
             try:
                 self._start(listen("127.0.0.1", self.port))
             except (SetupError, OSError) as error:
@@ -71,12 +72,13 @@ class _Child:
 
     def _postpone(self, why: str) -> None:
         self._back_off = min(2 * self._back_off or FIRST_BACK_OFF, LAST_BACK_OFF)
-        self._due = time.monotonic() + self._back_off
+        self._restart_at = time.monotonic() + self._back_off
         log.warning("%s It restarts in %d s.", why, self._back_off)
 
 
 class Supervisor:
-    """A context manager: on any exit, no child is left. SIGTERM lets requests finish first."""
+    """Owns the router's and the workers' processes. Leaving its `with` block in any way ends them
+    all. After SIGTERM, running requests may finish first."""
 
     def __init__(self, api_key: str | None) -> None:
         self._api_key = api_key or ""
@@ -100,17 +102,17 @@ class Supervisor:
         deadline = time.monotonic() + STOP_SECONDS
         for running in self._children:
             running.process.reap(max(0, deadline - time.monotonic()))
-        return kind is KeyboardInterrupt  # That is how a server is meant to end.
+        return kind is KeyboardInterrupt  # Ctrl-C is the normal way to stop a server.
 
     def share_cores(self, workers: int, decode_share: float | None) -> None:
-        """Among the workers that are started from now on."""
+        """Makes the workers that are started after this call share the machine's cores."""
         with tempfile.TemporaryFile() as board:
             board.truncate(workers * ENTRY_BYTES)
             file = os.dup(board.fileno())
         self._places = (child.BoardPlace(file, place, decode_share) for place in range(workers))
 
     def start_workers(self, role: str, count: int, words: Sequence[str]) -> list[int]:
-        """Their ports."""
+        """Starts `count` workers, and returns their ports."""
         for name in [role] if count == 1 else [f"{role}{number}" for number in range(count)]:
             listener, cores = listen("127.0.0.1", 0), next(self._places, None)
             self._workers.append(_Child(name, words, listener, self._api_key, cores))
@@ -122,20 +124,22 @@ class Supervisor:
     def wait_until_ready(self, url: str) -> None:
         while not self._all_healthy(url):
             for each in self._children:
-                if each.ending:
-                    raise SetupError(each.process.complaint() or f"{each.ending} during start-up.")
+                if each.exit_reason:
+                    raise SetupError(
+                        each.process.error_message() or f"{each.exit_reason} during start-up."
+                    )
             time.sleep(POLL_SECONDS)
 
     def supervise(self) -> None:
-        """Until the router ends."""
+        """Restarts dead workers until the router exits."""
         assert self._router is not None
         signal.signal(signal.SIGTERM, self._drain)
-        while not self._router.ending:
+        while not self._router.exit_reason:
             for worker in self._workers:
                 worker.keep_alive()
             time.sleep(POLL_SECONDS)
         if not self._draining:
-            raise SetupError(f"{self._router.ending}.")
+            raise SetupError(f"{self._router.exit_reason}.")
 
     def _drain(self, *signal_and_frame: object) -> None:
         assert self._router is not None

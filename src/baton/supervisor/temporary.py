@@ -1,4 +1,4 @@
-"""A server that a bench starts for the time of a measurement."""
+"""Runs a server for the duration of a bench's measurement."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ _STOP_SECONDS = 10
 
 @contextlib.asynccontextmanager
 async def running(session: aiohttp.ClientSession, words: Sequence[str]) -> AsyncIterator[str]:
-    """Yields the URL of `baton up` or `baton serve`, once all of it is ready."""
+    """Starts `baton up` or `baton serve`, and yields its URL once every worker is ready."""
     listener = listen("127.0.0.1", 0)
     url, environment = http_url(*listener.getsockname()), {API_KEY_VARIABLE: ""}
     process = child.Process("baton", words, listener, environment, quiet=True)
@@ -26,7 +26,7 @@ async def running(session: aiohttp.ClientSession, words: Sequence[str]) -> Async
             if process.poll() is not None:
                 command = shlex.join(["baton", *words])
                 raise SetupError(
-                    process.complaint() or f"This failed. Run it to see why: {command}"
+                    process.error_message() or f"This failed. Run it to see why: {command}"
                 )
             await asyncio.sleep(POLL_SECONDS)
         yield url
