@@ -27,7 +27,7 @@ def imbalance_after(texts: list[str], steps: int, redundant: int | None) -> floa
             tokens = baton.tokenizer.encode(text)
             if len(tokens) < steps * LENGTH:
                 raise SystemExit(f"A text has {len(tokens)} tokens. Lower --steps.")
-            baton.run([tokens[i * LENGTH :][:LENGTH] for i in range(steps)], 0)
+            baton.measure([tokens[i * LENGTH :][:LENGTH] for i in range(steps)], 0)
         assert baton.engine.executor.balancer is not None
         return baton.engine.executor.balancer.imbalance
 

@@ -1,73 +1,86 @@
-"""Baton's whole engine, without HTTP, as llama-bench runs llama.cpp."""
+"""Times Baton's generation core without HTTP, as llama-bench times llama.cpp."""
 
 import asyncio
-import contextlib
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from typing import Any, NamedTuple, Self
+from unittest import mock
+
+from msgspec.structs import replace
 
 from baton.cli.main import build_parser
 from baton.flags.engine_flags import worker_options
 from baton.flags.parsing import normalize
-from baton.runtime.engine import running_engine
-from baton.shared.engine.job import Job
-from baton.shared.models.config import end_tokens
-from baton.shared.models.loader import ModelPlan
-from baton.shared.parallel.layout import RankInfo
+from baton.runtime.background import BackgroundCore
+from baton.shared.generation.core import Core
+from baton.shared.protocol.events import NewToken
 from baton.shared.protocol.sampling import Sampling
-from baton.shared.text.tokenizer import Tokenizer
+from baton.shared.protocol.task import Prompt, Task
 
 
-class InProcess(contextlib.ExitStack):
+class Run(NamedTuple):
+    prefill: float  # prompt tokens a second, until every prompt has its first token
+    decode: float  # generated tokens a second, from then on
+    probes: list[Any]  # the probe's value at that moment, and after each later step
+
+
+class InProcess(BackgroundCore):
     def __init__(self, *flags: str) -> None:
         """`flags` are those of `baton serve`."""
-        super().__init__()
         words = normalize(["serve", "--no-enable-prefix-caching", *flags])
-        options = worker_options(build_parser().parse_args(words))
-        plan = ModelPlan(options.model, RankInfo(options.parallel.layout))
-        self.folder = plan.checkpoint.folder
-        self.tokenizer = Tokenizer(self.folder)
-        self.engine = self.enter_context(running_engine(plan, options))
+        super().__init__(worker_options(build_parser().parse_args(words)))
+        self.engine, self.tokenizer = self.core.engine, self.core.text.tokenizer
         self._rng = random.Random(0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def random_prompts(self, count: int, length: int) -> list[list[int]]:
         vocabulary = range(self.engine.model.decoder.vocabulary)
         return [self._rng.choices(vocabulary, k=length) for _ in range(count)]
 
-    def run(
+    def measure(
         self,
         prompts: Sequence[list[int]],
         generated: int,
         may_end: bool = False,
         sampled: bool = False,
-        before_step: Callable[[], None] = lambda: None,
-    ) -> tuple[float, float]:
-        """Prompt tokens a second until every prompt has a token, then generated ones a second.
-        Greedy streams from random prompts soon repeat each other, and so share their experts."""
-        ends = end_tokens(self.folder) if may_end else frozenset()
-        params = Sampling(generated + 1, temperature=float(sampled), top_p=0.95, end_tokens=ends)
-        return asyncio.run(self._run(prompts, params, before_step))
+        probe: Callable[[], Any] = lambda: None,
+    ) -> Run:
+        """Runs the prompts as one batch, each for `generated` tokens after its first.
 
-    async def _run(
-        self, prompts: Sequence[list[int]], params: Sampling, before_step: Callable[[], None]
-    ) -> tuple[float, float]:
-        with contextlib.ExitStack() as stack:
-            jobs = [
-                stack.enter_context(
-                    Job(self.engine, self.tokenizer, prompt, replace(params, seed=seed))
-                )
-                for seed, prompt in enumerate(prompts)
-            ]
-            sequences = [next(job.unstarted) for job in jobs]
-            for sequence in sequences:
-                self.engine.submit(sequence)
-            start = time.perf_counter()
-            while not all(sequence.generated for sequence in sequences):
-                await self.engine.step()
-            middle, before = time.perf_counter(), sum(sequence.generated for sequence in sequences)
-            while self.engine.running:
-                before_step()
-                await self.engine.step()
-            end, after = time.perf_counter(), sum(sequence.generated for sequence in sequences)
-        return sum(map(len, prompts)) / (middle - start), (after - before) / (end - middle)
+        Random prompts should be `sampled`, because their greedy answers soon repeat each other and
+        so share their experts.
+        """
+        ends = self.core.text.end_tokens if may_end else frozenset()
+        params = Sampling(generated + 1, temperature=float(sampled), top_p=0.95, end_tokens=ends)
+        tasks = [Task([Prompt(each)], replace(params, seed=i)) for i, each in enumerate(prompts)]
+        return self.run(lambda core: _measure(core, tasks, probe))
+
+
+async def _measure(core: Core, tasks: list[Task], probe: Callable[[], Any]) -> Run:
+    step, step_ends, probes = core.engine.step, list[float](), []
+
+    async def timed_step() -> bool:
+        if ran := await step():
+            step_ends.append(time.perf_counter())
+            probes.append(probe())
+        return ran
+
+    async def steps_of_tokens(task: Task) -> list[int]:
+        events = core.generator.generate(task)
+        return [len(step_ends) - 1 async for event in events if isinstance(event, NewToken)]
+
+    with mock.patch.object(core.engine, "step", timed_step):
+        start = time.perf_counter()
+        answers = await asyncio.gather(*map(steps_of_tokens, tasks))
+    last_prefill = max(steps[0] for steps in answers)
+    prompt_tokens = sum(len(task.prompts[0].tokens) for task in tasks)
+    decoded = sum(each > last_prefill for steps in answers for each in steps)
+    middle = step_ends[last_prefill]
+    decode_rate = decoded / (step_ends[-1] - middle) if decoded else 0.0
+    return Run(prompt_tokens / (middle - start), decode_rate, probes[last_prefill:])

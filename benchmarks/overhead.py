@@ -1,16 +1,18 @@
 """What a decode step spends outside the model's kernels: Python, scheduling and top-p sampling."""
 
 import asyncio
-import contextlib
 import gc
 import statistics
 import time
 from unittest import mock
 
 from baton.cli.up import DEFAULT_MODEL
-from baton.shared.engine.job import Job
+from baton.shared.engine.plan import StepPlan
+from baton.shared.engine.scheduler import Scheduler
+from baton.shared.generation.core import Core
 from baton.shared.ops.native.recording import Recording
 from baton.shared.protocol.sampling import Sampling
+from baton.shared.protocol.task import Prompt, Task
 from benchmarks.figures import spread
 from benchmarks.inprocess import InProcess
 
@@ -18,35 +20,47 @@ STREAMS, ROUNDS = 64, 5
 
 
 def share_outside_kernels(baton: InProcess, streams: int, generated: int) -> float:
-    starts: list[float] = []
-    inside: list[float] = []
-    play = Recording.play
+    """Returns the percentage of the decode steps' time that the kernels do not take."""
+    inside, play = 0.0, Recording.play
 
     def timed(*arguments: object) -> int:
+        nonlocal inside
         start, rows = time.perf_counter(), play(*arguments)
-        inside.append(time.perf_counter() - start)
+        inside += time.perf_counter() - start
         return rows
 
     with mock.patch.object(Recording, "play", timed):
         prompts = baton.random_prompts(streams, 8)
-        baton.run(
-            prompts, generated, sampled=True, before_step=lambda: starts.append(time.perf_counter())
+        run = baton.measure(
+            prompts, generated, sampled=True, probe=lambda: (time.perf_counter(), inside)
         )
-    return 100 * (1 - sum(inside[-len(starts) : -1]) / (starts[-1] - starts[0]))
+    (start, inside_before), (end, inside_after) = run.probes[0], run.probes[-1]
+    return 100 * (1 - (inside_after - inside_before) / (end - start))
 
 
-async def scheduling_time(baton: InProcess, waiting: int) -> float:
-    """Microseconds to plan a step of full streams."""
-    with contextlib.ExitStack() as stack:
-        for prompt in baton.random_prompts(STREAMS + waiting, 1):
-            job = stack.enter_context(Job(baton.engine, baton.tokenizer, prompt, Sampling(99)))
-            await job.compute_here()
-        await baton.engine.step()
-        seconds = []
-        for _ in range(200):
-            start = time.perf_counter()
-            baton.engine.schedulers[0].schedule()
-            seconds.append(time.perf_counter() - start)
+def scheduling_time(baton: InProcess, waiting: int) -> float:
+    """Returns the microseconds that it takes to schedule a full step of decodes."""
+    seconds, schedule = list[float](), Scheduler.schedule
+    tasks = [Task([Prompt(p)], Sampling(99)) for p in baton.random_prompts(STREAMS + waiting, 1)]
+
+    async def measure(core: Core) -> None:
+        measured = asyncio.Event()
+
+        def repeated(scheduler: Scheduler) -> StepPlan:
+            while scheduler.running == STREAMS and len(seconds) < 200:
+                start = time.perf_counter()
+                schedule(scheduler)
+                seconds.append(time.perf_counter() - start)
+                measured.set()
+            return schedule(scheduler)
+
+        with mock.patch.object(Scheduler, "schedule", repeated):
+            running = asyncio.gather(*map(core.events, tasks), return_exceptions=True)
+            await measured.wait()
+        running.cancel()
+        await asyncio.wait([running])
+
+    baton.run(measure)
     return 1e6 * statistics.median(seconds)
 
 
@@ -55,7 +69,7 @@ def main() -> None:
     for blocks in (256, 16_384):
         with InProcess(*flags, f"--num-gpu-blocks-override={blocks}") as baton:
             for waiting in (0, 10_000):
-                micros = asyncio.run(scheduling_time(baton, waiting))
+                micros = scheduling_time(baton, waiting)
                 print(f"Scheduling with {blocks} blocks and {waiting} waiting: {micros:.0f} µs")
     with InProcess(*flags) as baton:
         gc.freeze()  # as a worker does

@@ -10,13 +10,13 @@ from benchmarks.inprocess import InProcess
 LAYOUTS = "-tp 2 -ep", "-tp 2", "-dp 2 -ep", "-tp 2 -ep --disable-custom-all-reduce"
 
 
-def rates(baton: InProcess, threads: int) -> tuple[float, float]:
-    """Of prefill, and of decoding 16 streams. Real text, because routing depends on it."""
+def rates(baton: InProcess) -> tuple[float, float]:
+    """Returns the rates of prefill and of decoding 16 streams. The text is real, because routing
+    depends on it."""
     tokens = baton.tokenizer.encode(topics["specialnames"])
-    baton.engine.model.backend.set_threads(threads)
     return (
-        baton.run([tokens[:512], tokens[512:1024]], 0)[0],
-        baton.run([tokens[i * 100 :][:16] for i in range(16)], 32)[1],
+        baton.measure([tokens[:512], tokens[512:1024]], 0).prefill,
+        baton.measure([tokens[i * 100 :][:16] for i in range(16)], 32).decode,
     )
 
 
@@ -28,10 +28,10 @@ def main() -> None:
     arguments = parser.parse_args()
     model = [DEFAULT_MODEL, *(["-q", arguments.quantization] if arguments.quantization else [])]
     print("| Layout | Prefill | Decode, 16 streams |\n| --- | --- | --- |")
-    with InProcess(*model) as single:
+    with InProcess(*model, "--threads=2") as single:
         for layout in arguments.layout or LAYOUTS:
             with InProcess(*model, "--threads=1", *layout.split()) as pair:
-                rounds = [(rates(pair, 1), rates(single, 2)) for _ in range(1 + arguments.rounds)]
+                rounds = [(rates(pair), rates(single)) for _ in range(1 + arguments.rounds)]
             warm = rounds[1:]
             cells = [spread([two[work] / one[work] for two, one in warm], 2) for work in range(2)]
             print(f"| `{layout}` | {' | '.join(cells)} |", flush=True)

@@ -12,14 +12,18 @@ import msgspec
 import psutil
 from aiohttp import web
 
+from baton.shared.dialects.openai_reply import DONE, server_sent_event
 from baton.shared.machine import allow_many_sockets
 from baton.shared.protocol import routed
-from baton.shared.protocol.replies import DONE, event
+from baton.shared.protocol.handoff import Ticket
+from baton.shared.protocol.sampling import Sampling
+from baton.shared.protocol.task import Prompt, Task
 from tests.support.servers import COMPLETIONS, Client, Servers
 
 CHOICE = {"index": 0, "text": " token", "logprobs": None, "finish_reason": None}
 CHUNK = {"id": "cmpl-" + "0" * 32, "created": 0, "model": "stub", "choices": [CHOICE]}
-TOKEN = routed.token_mark(0, 1234) + event(CHUNK)
+TOKEN = routed.frame(server_sent_event(CHUNK), choice=0, token=1234)
+ENDLESS = 1_000_000  # the max_tokens of a stream that never ends
 
 
 class Stub:
@@ -33,7 +37,7 @@ class Stub:
         app.router.add_get("/v1/models", self._models)
         app.router.add_post(routed.PREPARE + COMPLETIONS, self._prepare)
         app.router.add_post(routed.LEASES, self._lease)
-        app.router.add_post(COMPLETIONS, self._generate)
+        app.router.add_post(routed.GENERATE + COMPLETIONS, self._generate)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start()
@@ -47,24 +51,23 @@ class Stub:
         return web.Response(headers={routed.STATUS_HEADER: '{"instance": "stub"}'})
 
     async def _prepare(self, request: web.Request) -> web.Response:
-        prepared = routed.Prepared(routed.Pinned([list(range(100))], 1, "0" * 32, 0), [100])
-        return web.Response(body=msgspec.json.encode(prepared))
+        sampling = Sampling((await request.json()).get("max_tokens", ENDLESS))
+        task = Task([Prompt(list(range(100)))], sampling, id="0" * 32, stream=True)
+        return web.Response(body=msgspec.msgpack.encode(routed.Prepared(task, [100])))
 
     async def _lease(self, request: web.Request) -> web.Response:
-        return web.Response(
-            body=event({"remote_host": "stub", "remote_port": 1, "lease": "0" * 32})
-        )
+        return web.Response(body=msgspec.json.encode(Ticket("stub", 1, "0" * 32)) + b"\n")
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        count = (await request.json()).get("max_tokens")
+        response = web.StreamResponse(headers={"Content-Type": routed.FRAMES})
+        count = routed.decode(await request.read(), routed.Assignment).task.sampling.max_tokens
         await response.prepare(request)
-        await response.write(TOKEN * (count or 1))
-        if not count:
+        await response.write(TOKEN * (1 if count == ENDLESS else count))
+        if count == ENDLESS:
             assert request.transport is not None
             self.endless.append(request.transport)
             await asyncio.Event().wait()
-        await response.write(routed.END_MARK + DONE)
+        await response.write(routed.frame(DONE))
         return response
 
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.cli.up import DEFAULT_MODEL
-from baton.shared.protocol.requests import Message
-from baton.shared.text.chat import ChatTemplate
+from baton.shared.protocol.messages import Conversation, Message
 from benchmarks.figures import spread
 from benchmarks.inprocess import InProcess
 
@@ -57,11 +56,11 @@ def main() -> None:
     plain, drafting = InProcess(*flags), InProcess(*flags, "--speculative-config", ngram)
     print("| Task | Without | With | Ratio | Drafts accepted |\n" + "| --- " * 5 + "|")
     for name, task in TASKS.items():
-        text = ChatTemplate(plain.folder).render([Message("user", task)], True, {})
+        text = plain.core.text.template.render(Conversation(messages=[Message("user", task)]))
         prompts = [plain.tokenizer.encode(text)]
         earlier = draft_counts(drafting)
         rounds = [
-            [engine.run(prompts, 128, may_end=True)[1] for engine in (plain, drafting)]
+            [engine.measure(prompts, 128, may_end=True).decode for engine in (plain, drafting)]
             for _ in range(arguments.rounds)
         ]
         before, after = map(statistics.median, zip(*rounds, strict=True))

@@ -52,22 +52,20 @@ def settings(name: str, quantized: bool, work: Work) -> list[str]:
 
 
 def our_rates(baton: InProcess, work: Work) -> tuple[float, float]:
-    return baton.run(baton.random_prompts(work.streams, work.prompt), work.generated, sampled=True)
+    prompts = baton.random_prompts(work.streams, work.prompt)
+    run = baton.measure(prompts, work.generated, sampled=True)
+    return run.prefill, run.decode
 
 
 def experts_in_a_step(baton: InProcess, work: Work) -> float:
-    """How many a layer reads, on average. The run is also Baton's warm-up."""
-    loads, prompts = [], baton.random_prompts(work.streams, work.prompt)
-    executor = baton.engine.executor
-    baton.run(
-        prompts,
-        work.generated,
-        sampled=True,
-        before_step=lambda: loads.append(executor.expert_loads()),
+    """Returns how many experts a layer reads in a decode step, on average. The run is also Baton's
+    warm-up."""
+    prompts, probe = (
+        baton.random_prompts(work.streams, work.prompt),
+        baton.engine.executor.expert_loads,
     )
-    return float(
-        np.count_nonzero(np.diff([*loads, executor.expert_loads()], axis=0), axis=2).mean()
-    )
+    loads = baton.measure(prompts, work.generated, sampled=True, probe=probe).probes
+    return float(np.count_nonzero(np.diff(loads, axis=0), axis=2).mean())
 
 
 def roofline(baton: InProcess, limits: Limits, work: Work, row: int, experts: float) -> float:

@@ -1,1 +1,1 @@
-"""The decode role: takes over a prompt's KV cache and generates from it."""
+"""The decode role: it takes over a prompt's KV cache and generates from it."""

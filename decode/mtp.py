@@ -1,4 +1,4 @@
-"""Drafts from a checkpoint's own multi-token prediction layer."""
+"""Drafts tokens with a checkpoint's own multi-token prediction (MTP) layer."""
 
 from collections.abc import Sequence
 
@@ -38,7 +38,7 @@ class MtpDrafter:
             states = self._layer(batch)  # of the active sequences
             active = [i for i, limit in enumerate(wanted) if limit > count]
             if active:
-                # The main model's own random number, so that like distributions draw like tokens.
+                # With the main model's random number, a similar distribution draws its token.
                 spans = [(plan.spans[i], known[i] + count) for i in active]
                 draws = [draw(span.params, span.index, position) for span, position in spans]
                 tokens = self._backend.sample(self._head(Batch.of_states(states)), draws)
@@ -52,17 +52,21 @@ class MtpDrafter:
         return drafts
 
     def _room(self, span: ScheduledSequence, known: int) -> int:
-        """Drafts after the first write rows of their own, which need slots."""
+        """How many tokens may be drafted. Each after the first needs a slot in the cache."""
         slots = len(span.blocks) * span.block_size
         return min(self.depth, span.max_length - known - 1, slots - known + 2)
 
     def _verified_rows(
         self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor, wanted: list[int]
     ) -> Batch:
-        """The step's rows without the rejected ones. They replace what drafting wrote earlier."""
-        batch, kept = plan.batch.like(plan.batch.streams), [hidden[:0]]
+        """The layer's batch for the step's rows, without those of rejected drafts. It overwrites
+        what earlier drafting left in the layer's cache."""
+        batch, kept = plan.batch.like(streams=0), [hidden[:0]]
         for number, (span, new) in enumerate(zip(plan.spans, accepted, strict=True)):
             following = [*span.tokens[span.start + 1 : span.start + 1 + span.count], *new]
+            if not following:  # It is the last token of a prompt that generates nothing.
+                continue
+            batch.streams += number < plan.batch.streams
             batch.add(following, span.start, span.blocks, outputs=int(wanted[number] > 0))
             kept.append(hidden[plan.batch.rows_of(number)][: len(following)])
         batch.hidden = torch.cat(kept)

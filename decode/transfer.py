@@ -1,28 +1,26 @@
-"""The collecting side of one hand-off."""
+"""Decode's side of one hand-off: a prefill worker as a `KVSource`."""
 
 import asyncio
 import contextlib
+import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import TypeVar
 
 import msgspec
 import zmq
 
-from baton.shared.engine.kv_access import KVAccess
+from baton.shared.engine.engine import Engine
+from baton.shared.engine.kv_source import KVUnavailableError, Loaded
 from baton.shared.kv import transport, wire
 from baton.shared.kv.pool import BlockTable
 from baton.shared.options import TransferOptions
 from baton.shared.protocol.handoff import Ticket
-from baton.shared.protocol.sampling import PromptLogprob
+from baton.shared.protocol.sampling import TokenLogprobs
 
 RELEASE_LINGER_MS = 1000
 
 M = TypeVar("M", bound=wire.Message)
-
-
-class TransferError(Exception):
-    """The KV cache cannot be had. The prompt can still be computed here."""
 
 
 class IncompatibleError(Exception):
@@ -30,13 +28,13 @@ class IncompatibleError(Exception):
 
 
 @contextlib.contextmanager
-def _failures_as_transfer_errors() -> Iterator[None]:
+def _failures_as_unavailable() -> Iterator[None]:
     try:
         yield
     except TimeoutError:
-        raise TransferError("the prefill worker does not answer") from None
+        raise KVUnavailableError("the prefill worker does not answer") from None
     except (wire.WireError, zmq.ZMQError, msgspec.DecodeError) as error:
-        raise TransferError(str(error)) from None
+        raise KVUnavailableError(str(error)) from None
 
 
 class Transfer:
@@ -44,12 +42,14 @@ class Transfer:
     reply can reach no other request."""
 
     def __init__(
-        self, ticket: Ticket, hello: wire.Hello, store: KVAccess, options: TransferOptions
+        self, ticket: Ticket, hello: wire.Hello, engine: Engine, options: TransferOptions
     ) -> None:
         self._hello = hello
-        self._store = store
+        self._store = store = engine.kv
+        self._metrics = engine.metrics
+        self._lease_seconds = 0.0
         self._timeout = options.timeout_seconds
-        with _failures_as_transfer_errors():
+        with _failures_as_unavailable():
             host, port = ticket.remote_host, ticket.remote_port
             self._socket = transport.connect(host, port, store.token_bytes, options.curve_key)
 
@@ -65,16 +65,43 @@ class Transfer:
     async def greet(self) -> wire.Welcome:
         """The handshake. It also renews the lease."""
         await self._send(self._hello)
-        return (await self._receive(wire.Welcome))[0]
+        welcome, _ = await self._receive(wire.Welcome)
+        self._lease_seconds = welcome.lease_seconds
+        return welcome
 
-    async def progress(self, beyond: int) -> wire.Progress:
-        """Waits until prefill has more than `beyond` tokens. The first call sets it to work."""
+    async def keep_until(self, admitted: asyncio.Event) -> None:
+        while not admitted.is_set():
+            try:
+                await asyncio.wait_for(admitted.wait(), self._lease_seconds / 3)
+            except TimeoutError:
+                await self.greet()
+
+    async def load(
+        self, table: BlockTable, start: int, end: int, prompt_logprobs: int | None
+    ) -> AsyncIterator[Loaded]:
+        """Pulls each chunk of the prompt while prefill computes the next."""
+        total = 0.0
+        while start < end:
+            progress = await self._progress(start)
+            reached, began = min(progress.ready, end), time.monotonic()
+            await self._pull(table, start, reached)
+            logprobs: list[TokenLogprobs] = []
+            if prompt_logprobs is not None:
+                logprobs = await self._scores(start, reached, prompt_logprobs)
+            total += (seconds := time.monotonic() - began)
+            self._metrics.kv_received_tokens.inc(reached - start)
+            yield Loaded(reached, logprobs, progress.cached_tokens, seconds)
+            start = reached
+        self._metrics.kv_transfer.observe(total)
+
+    async def _progress(self, beyond: int) -> wire.Progress:
+        """Waits until prefill has more than `beyond` tokens. The first call starts its work."""
         while True:
             await self._send(wire.Await(self._hello.lease, beyond, self._timeout / 2))
             if (progress := (await self._receive(wire.Progress))[0]).ready > beyond:
                 return progress
 
-    async def pull(self, table: BlockTable, start: int, end: int) -> None:
+    async def _pull(self, table: BlockTable, start: int, end: int) -> None:
         size = wire.chunk_tokens(self._store.token_bytes)
         asked: deque[wire.Chunk] = deque()
         for first in range(start, end, size):
@@ -85,38 +112,42 @@ class Transfer:
         while asked:
             await self._store_chunk(table, asked.popleft())
 
-    async def scores(self, start: int, end: int, alternatives: int) -> list[PromptLogprob]:
-        scores: list[PromptLogprob] = []
+    async def _scores(self, start: int, end: int, alternatives: int) -> list[TokenLogprobs]:
+        scores: list[TokenLogprobs] = []
         for first in range(start, end, wire.MAX_SCORES):
             last = min(first + wire.MAX_SCORES, end)
             await self._send(wire.PullScores(self._hello.lease, first, last, alternatives))
             payload = (await self._receive(wire.Scores))[1]
-            with _failures_as_transfer_errors():
-                scores += msgspec.msgpack.decode(payload, type=list[PromptLogprob])
+            with _failures_as_unavailable():
+                scores += msgspec.msgpack.decode(payload, type=list[TokenLogprobs])
         if len(scores) != end - start:
-            raise TransferError("the prompt logprobs are not those that were asked for")
+            raise KVUnavailableError("the prompt logprobs are not those that were asked for")
         return scores
 
     async def _store_chunk(self, table: BlockTable, expected: wire.Chunk) -> None:
         chunk, payload = await self._receive(wire.Chunk)
         size = (expected.end - expected.start) * self._store.token_bytes
         if chunk != expected or len(payload) != size:
-            raise TransferError("a chunk is not the one that was asked for")
+            raise KVUnavailableError("a chunk is not the one that was asked for")
         await self._store.write(table, chunk.start, chunk.end, payload)
 
     async def _send(self, message: wire.Message) -> None:
-        with _failures_as_transfer_errors():
+        with _failures_as_unavailable():
             async with asyncio.timeout(self._timeout):
                 await self._socket.send_multipart(wire.encode(message))
 
     async def _receive(self, kind: type[M]) -> tuple[M, memoryview]:
-        await asyncio.sleep(0)  # A message that is already here would not yield to the streams.
-        with _failures_as_transfer_errors():
+        await asyncio.sleep(0)  # Otherwise messages that are already here would never yield.
+        with _failures_as_unavailable():
             async with asyncio.timeout(self._timeout):
                 frames = await self._socket.recv_multipart(copy=False)
             message, payload = wire.decode([frame.buffer for frame in frames])
         if isinstance(message, wire.Refusal):
-            raise (IncompatibleError if message.incompatible else TransferError)(message.reason)
+            raise (IncompatibleError if message.incompatible else KVUnavailableError)(
+                message.reason
+            )
         if not isinstance(message, kind):
-            raise TransferError(f"a {type(message).__name__} came in place of a {kind.__name__}")
+            raise KVUnavailableError(
+                f"a {type(message).__name__} came in place of a {kind.__name__}"
+            )
         return message, payload

@@ -1,1 +1,1 @@
-"""The prefill role: computes a prompt and lends its KV cache under a lease."""
+"""The prefill role: it computes a prompt and lends its KV cache under a lease."""

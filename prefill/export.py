@@ -15,7 +15,8 @@ _NO_LEASE = wire.Refusal("the lease has ended or never existed")
 
 
 class Exporter:
-    """A chunk's blocks are held until they are copied out, even if the lease ends meanwhile."""
+    """Answers the messages of kv/wire.py. The blocks of a chunk are held until they have been
+    copied out, even if the lease ends meanwhile."""
 
     def __init__(self, engine: Engine, leases: Leases, host: str, options: TransferOptions) -> None:
         self._engine = engine
@@ -31,10 +32,10 @@ class Exporter:
                     await self._answer(peer, wire.decode(frames)[0])
                 except wire.WireError as error:
                     await self._send(peer, wire.Refusal(str(error)[:200]))
-                await asyncio.sleep(0)  # No call above yields if it can finish at once.
+                await asyncio.sleep(0)  # Without this, a busy socket would never yield.
 
     async def _send(self, peer: bytes, message: wire.Message, payload: wire.Bytes = b"") -> None:
-        """A peer that has left, or that reads nothing, must not hold up the others."""
+        """Never waits, so that a peer that has left or reads nothing cannot hold up the others."""
         with contextlib.suppress(zmq.ZMQError):
             frames = [peer, *wire.encode(message, payload)]
             await self._socket.send_multipart(frames, zmq.DONTWAIT, copy=False)
@@ -77,7 +78,7 @@ class Exporter:
         if not table or not start < end <= min(
             lease.ready, start + wire.chunk_tokens(kv.token_bytes)
         ):
-            raise wire.WireError(f"tokens {start} to {end} are no chunk of the lease")
+            raise wire.WireError(f"tokens {start} to {end} are not a chunk of the lease")
         payload = await kv.read(table, start, end)
         self._engine.metrics.kv_sent_bytes.inc(len(payload))
         return payload

@@ -1,4 +1,4 @@
-"""Prompts whose KV cache is held, or promised, for a decode worker."""
+"""Leases. A lease holds or promises one prompt's KV cache for a decode worker, for some time."""
 
 import asyncio
 import contextlib
@@ -8,60 +8,69 @@ import secrets
 from collections.abc import Callable
 
 from baton.shared.engine.engine import Engine
-from baton.shared.engine.job import Job
+from baton.shared.engine.sequence_group import SequenceGroup
 from baton.shared.kv.pool import BlockTable
-from baton.shared.protocol.sampling import PromptLogprob
+from baton.shared.protocol.handoff import Ticket
+from baton.shared.protocol.sampling import TokenLogprobs
 
 log = logging.getLogger(__name__)
 
 
 class Lease:
-    """While its prompt is being computed it reads the sequence's blocks, and holds none itself: a
-    hold would defeat preemption."""
+    """While the prompt is being computed, the lease reads the sequence's blocks without holding
+    them, because a hold would defeat preemption. It takes its own hold when the prompt is ready."""
 
     def __init__(
-        self, engine: Engine, job: Job, on_ready: Callable[[], None] | None = None
+        self,
+        engine: Engine,
+        group: SequenceGroup,
+        host: str,
+        port: int,
+        on_ready: Callable[["Lease"], None] = lambda lease: None,
     ) -> None:
+        """It gives `group` a ticket, which tells decode to collect at `host` and `port`."""
         self.name = secrets.token_hex(16)
-        self.prompt_hash = job.prompt_hash
-        self.context = contextvars.copy_context()  # of its request, for the log
+        self.prompt_hash = group.prompt_hash
+        self.context = contextvars.copy_context()  # its request's, so that logs have that id
         self.ended = asyncio.Event()
         self._engine = engine
-        self._job = job
+        self._group = group
         self._on_ready = on_ready
-        self._sequence = next(job.unstarted)
-        self._sequence.on_prefilled = self._hold
         self._held: BlockTable | None = None
         self._started = False
         self._changed = asyncio.Event()
-        self._sequence.on_advanced = self._changed.set
+        group.lend(Ticket(host, port, self.name), self._advanced)
 
     @property
     def table(self) -> BlockTable | None:
-        return self._held or self._sequence.table
+        return self._held or self._group.first.table
 
     @property
     def ready(self) -> int:
         """How many tokens can be pulled."""
-        return len(self._job.prompt) if self._held else self._sequence.computed
+        return len(self._group.prompt) if self._held else self._group.first.computed
 
     @property
     def cached_tokens(self) -> int:
-        return self._job.cached_tokens
+        return self._group.cached_tokens
 
     @property
     def stuck(self) -> bool:
-        """Nothing runs, so only the end of some lease can bring it blocks."""
+        """Whether it waits for blocks while nothing runs, so that only the end of another lease
+        can free any."""
         return self._started and not self.table and not self._engine.running
 
-    def scores(self, start: int, end: int, alternatives: int) -> list[PromptLogprob] | None:
-        asked_for = self._sequence.params.prompt_logprobs == alternatives
-        return self._job.scores[start:end] if asked_for and end <= len(self._job.scores) else None
+    def scores(self, start: int, end: int, alternatives: int) -> list[TokenLogprobs] | None:
+        """The prompt's logprobs in that range, or None if they have not been computed."""
+        known = self._group.prompt_logprobs
+        asked_for = self._group.first.params.prompt_logprobs == alternatives
+        return known[start:end] if asked_for and end <= len(known) else None
 
     def start(self) -> None:
+        """Starts computing the prompt, unless that has been done."""
         if not self._started and not self.ended.is_set():
             self._started = True
-            self._engine.submit(self._sequence)
+            self._group.start()
 
     async def wait_beyond(self, tokens: int, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -77,15 +86,16 @@ class Lease:
             self._engine.release(self._held)
         self._held = None
 
-    def _hold(self, table: BlockTable) -> None:
-        if not self.ended.is_set():
-            self._held = table.share(0, len(self._job.prompt))
-        if self._on_ready:
-            self._on_ready()
+    def _advanced(self) -> None:
+        sequence, length = self._group.first, len(self._group.prompt)
+        if sequence.table and sequence.computed == length and not self.ended.is_set():
+            self._held = sequence.table.share(0, length)
+            self._on_ready(self)
+        self._changed.set()
 
 
 class Leases:
-    """A lease ends when its collector says so, or when nobody has asked for it in `seconds`."""
+    """The open leases. One ends when decode releases it, or has not asked for it in `seconds`."""
 
     def __init__(self, engine: Engine, seconds: float) -> None:
         self.seconds = seconds
@@ -102,8 +112,9 @@ class Leases:
         self._open[lease.name] = lease, timer
 
     def renew(self, name: str) -> Lease | None:
-        """A stuck lease is left to expire. It may be waiting for a finished one, whose collector
-        is in turn waiting for the blocks that this one's collector has reserved."""
+        """Returns the lease and restarts its time, unless it is stuck. A stuck lease must expire:
+        it may wait for the blocks of a finished lease, whose decode worker in turn waits for the
+        blocks that were reserved there for this one."""
         if name not in self._open:
             return None
         lease, timer = self._open[name]

@@ -1,4 +1,4 @@
-"""The prefill role."""
+"""The prefill role: it computes a prompt and lends its KV cache to a decode worker."""
 
 import asyncio
 import contextlib
@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from baton.prefill.export import Exporter
 from baton.prefill.leases import Lease, Leases
 from baton.shared.engine.engine import Engine
-from baton.shared.engine.job import Job
+from baton.shared.engine.sequence_group import SequenceGroup
 from baton.shared.options import TransferOptions
-from baton.shared.protocol.handoff import Ticket
 
 
 class PrefillRole:
@@ -19,24 +18,21 @@ class PrefillRole:
         self.exporter = Exporter(engine, self._leases, host, options)
         self._port = options.public_port or self.exporter.port
 
-    async def prefill(self, job: Job, host: str) -> None:
-        lease = Lease(self._engine, job, on_ready=lambda: self._open(lease, job, host))
-        lease.start()
+    def prefill(self, group: SequenceGroup, host: str) -> None:
+        """For an outside proxy. The lease opens, and its time starts, once the prompt is ready."""
+        Lease(self._engine, group, host, self._port, on_ready=self._leases.open).start()
 
     @contextlib.contextmanager
-    def promise(self, job: Job, host: str) -> Iterator[asyncio.Event]:
-        """Decode asks once it has reserved its own blocks. So a prompt never takes blocks here
-        that it cannot pass on, and two full pools cannot wait for each other."""
-        lease = Lease(self._engine, job)
-        self._open(lease, job, host)
+    def promise(self, group: SequenceGroup, host: str) -> Iterator[asyncio.Event]:
+        """For Baton's router. Decode asks for the prompt once it has reserved its own blocks. So a
+        prompt never takes blocks here that it cannot pass on, and two full pools cannot wait for
+        each other."""
+        lease = Lease(self._engine, group, host, self._port)
+        self._leases.open(lease)
         try:
             yield lease.ended
         finally:
             self._leases.end(lease.name)
-
-    def _open(self, lease: Lease, job: Job, host: str) -> None:
-        self._leases.open(lease)
-        job.ticket = Ticket(host, self._port, lease.name)
 
     def end_lease(self, lease: str) -> None:
         self._leases.end(lease)

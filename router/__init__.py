@@ -1,1 +1,1 @@
-"""The front door: places each request on a prefill and a decode worker. Loads no torch."""
+"""The router, which places each request on a prefill and a decode worker. Loads no torch."""

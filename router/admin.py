@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from baton.router.fleet import Fleet
 from baton.router.worker import Role, Worker
-from baton.shared.http.server import json_response, read_body
+from baton.shared.http.server import json_response, own_address, read_body
 from baton.shared.protocol.body import convert
 from baton.shared.protocol.errors import ApiError
 
@@ -62,7 +62,7 @@ class FleetAdmin:
         return json_response(worker.describe(), 201)
 
     async def _change(self, request: web.Request) -> web.Response:
-        """Requests that a worker has already run to their end."""
+        """Changes a worker's role, or drains it. The requests that it has run to their end."""
         self._authorize(request)
         change, workers = convert(await read_body(request), _Change), self._named(request)
         for worker in workers:
@@ -83,15 +83,16 @@ class FleetAdmin:
         return web.Response(status=204)
 
     def _named(self, request: web.Request) -> list[Worker]:
-        """The flags may have listed one address in both roles."""
+        """The workers with the id in the path: two, if the flags list an address in both roles."""
         name = request.match_info["id"]
         if workers := [worker for worker in self._fleet.workers if worker.id == name]:
             return workers
         raise ApiError(f"There is no worker with the id {name[:200]!a}.", status=404)
 
     def _authorize(self, request: web.Request) -> None:
-        """With a key, every route has checked it already."""
-        remote, own = request.remote or "::", request.get_extra_info("sockname", [""])[0]
+        """Without an API key, only this host may change the fleet. With one, any route has
+        checked it already."""
+        remote, own = request.remote or "::", own_address(request)
         is_local = remote == own or ipaddress.ip_address(remote).is_loopback
         if not self._has_key and (
             not is_local or any(h in request.headers for h in _FROM_ELSEWHERE)

@@ -1,24 +1,32 @@
-"""A guess at what each worker has cached, from the prompts that it was sent."""
+"""Guesses what each worker has cached, from the prompts that it was sent."""
 
 from collections import OrderedDict
 
 import msgspec
 import xxhash
 
-from baton.shared.protocol.body import Body
-
 SHORTEST_STEP = 64  # bytes
 REMEMBERED = 30_000  # prefixes for each worker
 
 
-class Prefixes:
-    """The hashes of ever longer beginnings of a request's prompt. They lie a sixteenth apart, so
-    even the longest prompt has fewer than 200."""
+def prompt_text(body: bytes, field: str) -> bytes:
+    """A request's cache salt and its prompt, as JSON without white space. The body is only
+    skimmed: a worker parses it, and says what is wrong with it."""
+    try:
+        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+        salt, prompt = (bytes(fields.get(name, b"null")) for name in ("cache_salt", field))
+        return (b'""' if salt == b"null" else salt) + msgspec.json.format(prompt, indent=-1)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return body
 
-    def __init__(self, body: Body) -> None:
-        prompt = [body.get("cache_salt", ""), body.get("messages") or body.get("prompt")]
-        text, digest, end = memoryview(msgspec.json.encode(prompt)), xxhash.xxh3_64(), 0
-        self.size = len(text)
+
+class Prefixes:
+    """The hashes of ever longer beginnings of a prompt. Each beginning is a sixteenth longer than
+    the one before, so even the longest prompt has fewer than 200."""
+
+    def __init__(self, prompt: bytes) -> None:
+        text, digest, end = memoryview(prompt), xxhash.xxh3_64(), 0
+        self.size = max(1, len(text))
         self.lengths: dict[int, int] = {}  # by hash
         while (further := end + max(SHORTEST_STEP, end // 16)) <= len(text):
             digest.update(text[end:further])
@@ -26,10 +34,13 @@ class Prefixes:
 
 
 class SeenPrefixes:
+    """The beginnings of the prompts that one worker was sent most recently."""
+
     def __init__(self) -> None:
         self._seen: OrderedDict[int, None] = OrderedDict()
 
     def share_of(self, prompt: Prefixes) -> float:
+        """How much of the prompt, from 0 to 1, the worker has seen before."""
         known = (length for name, length in prompt.lengths.items() if name in self._seen)
         return max(known, default=0) / prompt.size
 

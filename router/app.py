@@ -1,15 +1,16 @@
-"""The router's routes."""
+"""The router's routes for clients, and the server that runs all of its routes."""
 
 import socket
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import aiohttp
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from baton.router.admin import FleetAdmin
-from baton.router.affinity import Prefixes
+from baton.router.affinity import Prefixes, prompt_text
 from baton.router.calls import call
 from baton.router.dispatch import Dispatch
 from baton.router.fleet import Fleet
@@ -19,8 +20,10 @@ from baton.router.options import RouterOptions
 from baton.router.relay import Relay, copy_of
 from baton.router.retries import Retries
 from baton.router.worker import Worker
+from baton.shared.dialects.dialect import Dialect
+from baton.shared.dialects.registry import DIALECTS
 from baton.shared.http.admission import Admission
-from baton.shared.http.server import HttpOptions, json_response, read_body, serve
+from baton.shared.http.server import HttpOptions, json_response, read_bytes, serve
 from baton.shared.protocol.errors import ApiError
 
 
@@ -33,8 +36,7 @@ class RouterApi:
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            web.post("/v1/completions", self._generate),
-            web.post("/v1/chat/completions", self._generate),
+            *(web.post(path, partial(self._generate, each)) for path, each in DIALECTS.items()),
             web.post("/tokenize", self._forward),
             web.post("/detokenize", self._forward),
             web.get("/v1/models", self._forward),
@@ -43,20 +45,23 @@ class RouterApi:
             web.get("/metrics", self._scrape),
         ]
 
-    async def _generate(self, request: web.Request) -> web.StreamResponse:
+    async def _generate(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:
         with self._admission.admit():
-            body = await read_body(request)
-            retries = Retries(self._fleet, self._metrics.failovers, Prefixes(body))
+            body = await read_bytes(request)
+            prompt = Prefixes(prompt_text(body, dialect.prompt_field))
+            retries = Retries(self._fleet, self._metrics.failovers, prompt)
             relay = Relay(request, self._send_timeout)
-            return await Dispatch(self._fleet, retries, relay, request.path, body).run()
+            return await Dispatch(self._fleet, retries, relay, dialect, body).run()
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
+        """For a request that any decode worker can answer."""
+
         async def ask(worker: Worker) -> web.Response:
             async with call(self._fleet.session, worker, request.path, body) as reply:
                 return await copy_of(reply)
 
         with self._admission.admit():
-            body = await read_body(request) if request.method == "POST" else None
+            body = await read_bytes(request) if request.method == "POST" else None
             return await Retries(self._fleet, self._metrics.failovers).run(ask)
 
     async def _health(self, request: web.Request) -> web.Response:

@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 HEALTHY_INTERVAL = 0.5
 UNHEALTHY_INTERVAL = 0.1
 FETCH_TIMEOUT = aiohttp.ClientTimeout(total=3)
-# A worker that has the whole prompt wins until its requests plus this are twice another's.
+# A worker's load is its number of requests plus this. One that has seen a whole prompt is chosen
+# until its load is twice that of one that has not.
 IDLE_LOAD = 4
 
 
@@ -28,7 +29,7 @@ class Fleet:
     def __init__(self, session: aiohttp.ClientSession, options: RouterOptions) -> None:
         self.session = session
         self.options = options
-        self.workers: dict[Worker, asyncio.Task[None]] = {}  # with what watches each
+        self.workers: dict[Worker, asyncio.Task[None]] = {}  # each with the task that probes it
         self._choices = itertools.count(1)
 
     def add(self, worker: Worker) -> None:
@@ -36,7 +37,7 @@ class Fleet:
         self.workers[worker] = asyncio.create_task(self._watch(worker), context=outside_any_request)
 
     def remove(self, worker: Worker) -> None:
-        """Its requests move elsewhere."""
+        """Takes a worker out of the fleet. Its requests move to other workers."""
         self.workers.pop(worker).cancel()
         worker.removed = True
         worker.interrupt()
@@ -51,7 +52,8 @@ class Fleet:
         excluding: Container[Worker],
         fingerprint: str | None = None,
     ) -> Worker | None:
-        """A tie goes to the one that has waited longest, so new prompts spread over the caches."""
+        """The least loaded worker, with a discount for having seen the prompt. A tie goes to the
+        one that was chosen longest ago, so that new prompts spread over the caches."""
 
         def cost(worker: Worker) -> tuple[float, int]:
             if self.options.policy == "round_robin":
@@ -67,7 +69,7 @@ class Fleet:
         return chosen
 
     async def fetch(self, worker: Worker, path: str) -> str:
-        """For monitoring, which does without a worker that has no answer: that gives nothing."""
+        """A worker's answer to a GET, for monitoring. It is empty if the worker gives none."""
         try:
             async with self.session.get(
                 worker.url + path, timeout=FETCH_TIMEOUT, allow_redirects=False
@@ -86,7 +88,7 @@ class Fleet:
                     await worker.suspected.wait()
 
     async def _probe(self, worker: Worker) -> None:
-        """Unlike /health, the list of models also shows that the API key fits."""
+        """Asks for the list of models, which unlike /health also shows that the API key fits."""
         timeout = aiohttp.ClientTimeout(total=self.options.health_timeout, ceil_threshold=1e9)
         try:
             url = f"{worker.url}/v1/models"
@@ -96,7 +98,7 @@ class Fleet:
             status = msgspec.json.decode(reply.headers.get(STATUS_HEADER, "{}"), type=Status)
         except (aiohttp.ClientError, TimeoutError, ValueError, msgspec.DecodeError) as error:
             before, worker.problem = worker.problem, str(error) or "it does not answer"
-            # One that has never answered, but takes the call, is still loading.
+            # A worker that has never answered, but accepts the connection, is still loading.
             if worker.healthy or (before == UNHEARD and not isinstance(error, TimeoutError)):
                 log.warning(
                     "The %s worker at %s is down: %s", worker.role, worker.url, worker.problem

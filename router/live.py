@@ -1,4 +1,4 @@
-"""The live page. Its files hold no data, so they need no API key; what it then asks for does."""
+"""The live page. Its files hold no data and need no API key, but the data that it fetches does."""
 
 import asyncio
 from importlib import resources
@@ -8,9 +8,9 @@ from aiohttp import web
 
 from baton.router.fleet import Fleet
 from baton.router.worker import Worker
+from baton.shared.dialects.dialect import Json
 from baton.shared.http.server import json_response
 from baton.shared.protocol import activity
-from baton.shared.protocol.replies import Json
 
 FILES = {
     "/": ("index.html", "text/html"),

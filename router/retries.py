@@ -1,4 +1,4 @@
-"""Trying one worker after another, within bounds."""
+"""Tries a request on one worker after another, a limited number of times."""
 
 import asyncio
 import logging
@@ -21,18 +21,21 @@ POLL_SECONDS = 0.1
 
 
 class Retries:
-    """Those of one request."""
+    """The workers that one request has tried, and how often it may try again."""
 
     def __init__(self, fleet: Fleet, failovers: Counter, prompt: Prefixes | None = None) -> None:
         self.avoided: dict[Worker, WorkerError] = {}
-        self.fingerprint: str | None = None  # Once the client has tokens, only its like will do.
+        self.fingerprint: str | None = (
+            None  # Set once the client has tokens, for a worker to match.
+        )
         self._fleet = fleet
         self._failovers = failovers
         self._prompt = prompt
         self._deaths = 0
 
     def note_progress(self, worker: Worker) -> None:
-        """A request that gets further each time is not what kills its workers."""
+        """The client got tokens from `worker`. A request that gets further each time is not what
+        kills its workers, so the count of deaths starts again."""
         self.fingerprint, self._deaths = worker.status.fingerprint, 0
         self.avoided.clear()
 
@@ -40,6 +43,7 @@ class Retries:
         return self._fleet.pick("prefill", self._prompt, self.avoided)
 
     async def run(self, attempt: Callable[[Worker], Awaitable[T]]) -> T:
+        """Calls `attempt` with one decode worker after another, until it gives a result."""
         deadline = None
         while True:
             decoder = self._fleet.pick("decode", self._prompt, self.avoided, self.fingerprint)
@@ -67,6 +71,7 @@ class Retries:
         self._failovers.inc()
 
     async def _wait(self, deadline: float) -> None:
+        """Waits a moment for a decode worker, or raises if all are full or the time is up."""
         decoders = [worker for worker in self._fleet.workers if worker.role == "decode"]
         if any(isinstance(self.avoided.get(worker), WorkerBusyError) for worker in decoders):
             message = "Every decode worker's queue is full. Try again shortly."

@@ -16,7 +16,7 @@ UNHEARD = "it has not answered yet"
 
 
 class WorkerError(Exception):
-    """Another worker may do better."""
+    """A worker could not serve a request, but another one may."""
 
     def __init__(self, worker: "Worker", what: str) -> None:
         super().__init__(f"The {worker.role} worker at {worker.url} {what}.")
@@ -24,11 +24,11 @@ class WorkerError(Exception):
 
 
 class WorkerDownError(WorkerError):
-    """It failed while it had the request, which may be why."""
+    """The worker failed while it had the request, so the request may be the cause."""
 
 
 class WorkerBusyError(WorkerError):
-    """Its queue is full."""
+    """The worker has no room for the request."""
 
 
 @dataclass(eq=False)
@@ -43,12 +43,17 @@ class Worker:
     requests: int = 0
     last_chosen: int = 0
     seen: SeenPrefixes = field(default_factory=SeenPrefixes)
-    suspected: asyncio.Event = field(default_factory=asyncio.Event)  # It brings a probe forward.
+    suspected: asyncio.Event = field(default_factory=asyncio.Event)  # Set it to probe at once.
     _calls: set[asyncio.Timeout] = field(default_factory=set)
 
     @property
     def id(self) -> str:
         return self.url.partition("://")[2]
+
+    @property
+    def is_baton(self) -> bool:
+        """False for any other OpenAI server, which knows neither tasks nor hand-offs."""
+        return bool(self.status.instance)
 
     @property
     def draining(self) -> bool:
@@ -73,15 +78,15 @@ class Worker:
             self.requests -= 1
 
     def claim_for(self, task: "asyncio.Task[None]") -> None:
-        """Counts one from now, before `task` has begun, until it ends."""
+        """Counts a request from now, even before `task` has begun, until `task` ends."""
         claim = contextlib.ExitStack()
         claim.enter_context(self.claim())
         task.add_done_callback(lambda _: claim.close())
 
     @contextlib.asynccontextmanager
     async def call(self) -> AsyncIterator[None]:
-        """Around any wait for this worker. A request may take long, so the wait has no deadline of
-        its own: it ends when the worker fails a health check or is removed."""
+        """Wraps any wait for this worker. A request may take long, so the wait has no deadline of
+        its own. It ends when the worker fails a health check or is removed."""
         if self.removed or not self.healthy:
             raise WorkerError(self, "is gone")
         try:
@@ -98,6 +103,7 @@ class Worker:
             raise WorkerDownError(self, "failed") from error
 
     def interrupt(self) -> None:
+        """Ends every wait for this worker, so that its requests move elsewhere."""
         for call in self._calls:
             if not call.expired():
                 call.reschedule(0)

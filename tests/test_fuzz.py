@@ -14,11 +14,15 @@ import xxhash
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from baton.router.affinity import Prefixes
+from baton.router.affinity import Prefixes, prompt_text
+from baton.shared.dialects.chat import ChatBody
+from baton.shared.dialects.registry import DIALECTS
 from baton.shared.kv import wire
-from baton.shared.protocol import handoff, requests, routed
-from baton.shared.protocol.body import convert, parse_body
+from baton.shared.protocol import handoff, routed
+from baton.shared.protocol.body import parse_body
 from baton.shared.protocol.errors import ApiError
+from baton.shared.protocol.sampling import Sampling
+from baton.shared.protocol.task import Grammar, Prompt, Task, TextOptions
 
 fuzz = settings(
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", "300")),
@@ -37,7 +41,14 @@ MESSAGES = [
     wire.Refusal("no"),
 ]
 HEADERS = [msgpack.unpackb(wire.encode(message)[1]) for message in MESSAGES]
-PINNED = {"pinned": {"prompts": [[1]], "seed": 1, "id": "x", "created": 1}, "sent": [[2]]}
+TASK = Task(
+    [Prompt([1, 2], "Hi")],
+    Sampling(4, logit_bias={1: 1.0}, end_tokens=frozenset({2})),
+    text=TextOptions(stop=("a",)),
+    grammar=Grammar("start: /a/", "tools"),
+    reply_options={"include_usage": True},
+)
+ASSIGNMENT = routed.Assignment(TASK, [handoff.Ticket("h", 1, "0" * 32)], [[2]])
 TICKET = {"do_remote_prefill": True, "remote_host": "h", "remote_port": 1, "lease": "0" * 32}
 BODY = {
     "prompt": [[1, 2]],
@@ -45,9 +56,9 @@ BODY = {
     "stop": ["a"],
     "logit_bias": {"1": 1},
     "stream_options": {"include_usage": True},
-    "kv_transfer_params": TICKET | {"routed": PINNED},
+    "kv_transfer_params": TICKET,
 }
-FIELDS = sorted({*requests.ChatRequest.__struct_fields__, "tools", "response_format"})
+FIELDS = sorted({*ChatBody.__struct_fields__, "tools", "response_format"})
 
 
 def values(*more_leaves):
@@ -119,12 +130,23 @@ documents = bodies.map(lambda body: json.dumps(body).encode())
 @example(json.dumps(BODY).encode("utf-16"))
 def test_a_request(data):
     with harmless(ApiError, len(data)):
+        Prefixes(prompt_text(data, "prompt"))  # as the router does, before a worker has checked it
         body = parse_body(data)
-        Prefixes(body)  # as the router does, before any worker has checked it
         msgspec.json.encode(body)
-        with contextlib.suppress(ApiError):
-            convert(body, routed.LeaseOrder)
-        for kind in (requests.CompletionRequest, requests.ChatRequest):
-            params = requests.parse_request(body, kind).kv_transfer_params
-            routed.parse_routed(params)
-            handoff.parse_handoff(params)
+        for parse in (handoff.parse_handoff, *(dialect.parse for dialect in DIALECTS.values())):
+            with contextlib.suppress(ApiError):
+                parse(body)
+
+
+assignments = altered(msgspec.to_builtins(ASSIGNMENT), packable).map(msgpack.packb)
+
+
+@fuzz
+@given(assignments | spliced(assignments))
+@example(b"\x81\xa4sent\xdd\x7f\xff\xff\xff")  # an array of two billion
+@example(b"\x81\xa4sent\xdd\x00\x10\x00\x00")
+@example(b"\x81\xa4task\x81\xadreply_options\x81\xa1a" + b"\xdc\x0f\x00" * 1300)
+@example(b"\x81\xa4task\x81\xadreply_options\x81\xa1a" + b"\x91" * 100_000)
+def test_a_call_from_the_router(data):
+    with harmless(ApiError, len(data)):
+        msgspec.msgpack.encode(routed.decode(data, routed.Assignment))

@@ -2,29 +2,28 @@
 
 import pytest
 
-from baton.shared.options import Speculation
-from tests.support.engines import LocalEngine
+from tests.support.engines import LocalLLM
 from tests.support.kernels import KERNELS
 from tests.support.models import GRANITE, PRECISIONS, precision_flags
 from tests.support.sameness import assert_same_through_the_split, sixteen_requests
 
 
-async def assert_same_in_one_process(model, requests, **settings):
+def assert_same_in_one_process(model, requests, **settings):
     """Returns the answers, as computed one at a time."""
-    alone = await LocalEngine(model, **settings, prefix_caching=False).one_by_one(requests)
+    alone = LocalLLM(model, **settings, enable_prefix_caching=False).one_by_one(requests)
 
-    batched = LocalEngine(model, **settings, threads=3)
-    assert await batched.generate(requests) == alone
+    batched = LocalLLM(model, **settings, threads=3)
+    assert batched.answers(requests) == alone
     assert batched.metric("vllm:prefix_cache_hits_total") == 0
-    assert await batched.generate(requests) == alone
+    assert batched.answers(requests) == alone
     assert batched.metric("vllm:prefix_cache_hits_total") > 0
 
-    chunked = LocalEngine(model, **settings, threads=1, tokens=23, block_size=64)
-    assert await chunked.generate(requests) == alone
+    chunked = LocalLLM(model, **settings, threads=1, max_num_batched_tokens=23, block_size=64)
+    assert chunked.answers(requests) == alone
 
     blocks = max(len(prompt) + params.max_tokens for prompt, params in requests) // 5 + 2
-    crowded = LocalEngine(model, **settings, block_size=5, num_blocks=blocks)
-    assert await crowded.generate(requests) == alone
+    crowded = LocalLLM(model, **settings, block_size=5, num_gpu_blocks_override=blocks)
+    assert crowded.answers(requests) == alone
     assert crowded.metric("vllm:num_preemptions_total") > 0
     return alone
 
@@ -32,11 +31,9 @@ async def assert_same_in_one_process(model, requests, **settings):
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("arch", ["granitemoe", "deepseek_v32"])
-async def test_each_instruction_set(tiny_of, arch, precision, kernels):
+def test_each_instruction_set(tiny_of, arch, precision, kernels):
     requests = sixteen_requests(longest=300, max_tokens=12)
-    await assert_same_in_one_process(
-        tiny_of(arch), requests, kernels=kernels, **PRECISIONS[precision]
-    )
+    assert_same_in_one_process(tiny_of(arch), requests, kernels=kernels, **PRECISIONS[precision])
 
 
 @pytest.mark.parametrize(
@@ -44,7 +41,7 @@ async def test_each_instruction_set(tiny_of, arch, precision, kernels):
 )
 async def test_the_default_model_colocated_and_split(servers, precision):
     requests = sixteen_requests(longest=70, max_tokens=6)
-    alone = await assert_same_in_one_process(GRANITE, requests, **PRECISIONS[precision])
+    alone = assert_same_in_one_process(GRANITE, requests, **PRECISIONS[precision])
     layouts = "--prefill-args", "--block-size 32 --max-num-batched-tokens 50 --threads 1"
     fleet = servers.start("up", GRANITE, *precision_flags(precision), *layouts)
     await assert_same_through_the_split(fleet, requests, alone)
@@ -64,10 +61,10 @@ async def test_the_default_model_colocated_and_split(servers, precision):
 async def test_each_family_with_and_without_speculation(servers, tiny_of, arch, method, precision):
     model, settings = tiny_of(arch), PRECISIONS[precision]
     requests = sixteen_requests(longest=130, max_tokens=12)
-    alone = await assert_same_in_one_process(model, requests, **settings)
-    speculation = Speculation(method, tokens=2)
+    alone = assert_same_in_one_process(model, requests, **settings)
+    speculation = {"method": method, "num_speculative_tokens": 2}
     assert (
-        await assert_same_in_one_process(model, requests, speculation=speculation, **settings)
+        assert_same_in_one_process(model, requests, speculative_config=speculation, **settings)
         == alone
     )
     if precision == "w8a8" or arch == "deepseek_v32":

@@ -4,29 +4,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from baton.shared.ops.batch import Batch
-from baton.shared.protocol.sampling import PromptLogprob, Sampled, Sampling
+from baton.shared.protocol.sampling import Sampled, Sampling, TokenLogprobs
 
 
 @dataclass(frozen=True, slots=True)
 class ScheduledSequence:
     """One sequence's share of a step: `count` of its tokens from `start`, then its drafts."""
 
-    tokens: list[int]  # all that it has; only a commit adds to them
+    tokens: list[int]  # the sequence's own list, which does not change during the step
     start: int
     count: int
     drafts: list[int]
     blocks: Sequence[int]
     block_size: int
     params: Sampling
-    index: int  # which of its request's samples it is
+    index: int  # among its prompt's samples
     prompt_length: int
-    scored: range = range(0)  # the positions whose logits score the prompt's next token
+    scored: range = range(0)  # the positions whose logits give the prompt's logprobs
     masks: Sequence[bytes] = ()  # under a grammar: for each output, a bit for each allowed token
 
     @property
     def outputs(self) -> int:
-        """How many tokens are sampled: none in the middle of a prompt."""
-        return 1 + len(self.drafts) if self.start + self.count == len(self.tokens) else 0
+        """How many tokens are sampled: none in the middle of a prompt, or if none are wanted."""
+        at_end = self.start + self.count == len(self.tokens)
+        return 1 + len(self.drafts) if at_end and self.params.max_tokens else 0
 
     @property
     def max_length(self) -> int:
@@ -35,6 +36,8 @@ class ScheduledSequence:
 
 @dataclass(frozen=True)
 class StepPlan:
+    """One step of one replica: the rows for the model, and the sequences that they belong to."""
+
     batch: Batch
     spans: list[ScheduledSequence] = field(default_factory=list)  # in the batch's order
 
@@ -48,4 +51,4 @@ class StepPlan:
 class SequenceResult:
     sampled: list[Sampled]  # the drafts that were right, and one token more
     drafts: list[int]  # for the next step
-    scores: list[PromptLogprob]
+    prompt_logprobs: list[TokenLogprobs]

@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from baton.shared.engine.lockstep import Lockstep
+from baton.shared.engine.logprobs import score_prompts
 from baton.shared.engine.plan import SequenceResult, StepPlan
 from baton.shared.engine.sampler import SamplingSlot, sample
-from baton.shared.engine.scoring import score_prompts
 from baton.shared.kv.store import KVStore
 from baton.shared.models.loader import Model
 from baton.shared.ops.indexing import Indexers

@@ -11,10 +11,11 @@ from baton.shared.options import StepLimits
 
 
 class Scheduler:
-    """First come, first served. Under memory pressure the youngest gives way and is recomputed.
+    """First come, first served. When the pool runs out, the youngest sequence is preempted: it
+    gives up its blocks and is recomputed later.
 
-    Blocks are handed out in `schedule` alone. So a sequence may be removed while a step still
-    writes its blocks: nobody else gets them before that step is over.
+    Only `schedule` hands out blocks. So a sequence may be removed while a step still writes its
+    blocks, because nobody else can get them before that step is over.
     """
 
     def __init__(
@@ -27,8 +28,8 @@ class Scheduler:
         self._metrics = metrics
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}  # oldest first
-        self._paused: set[Sequence] = set()  # have blocks, which their role is filling
-        self._scheduled: list[Sequence] = []  # the last plan's
+        self._paused: set[Sequence] = set()  # They have blocks, which a `KVSource` is filling.
+        self._scheduled: list[Sequence] = []  # in the order of the last plan
 
     @property
     def running(self) -> int:
@@ -42,12 +43,14 @@ class Scheduler:
         self._waiting[sequence] = None
 
     def resume(self, sequence: Sequence) -> None:
-        """Lets a paused sequence run."""
-        self._paused.remove(sequence)
-        self._running[sequence] = None
+        """Ends a sequence's wait for KV. Whatever has not been loaded by now is computed."""
+        sequence.awaits_kv = False
+        if sequence in self._paused:
+            self._paused.remove(sequence)
+            self._running[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        """Idempotent, whatever the sequence's state."""
+        """Frees a sequence's blocks, whatever its state. It may be called more than once."""
         self._waiting.pop(sequence, None)
         self._running.pop(sequence, None)
         self._paused.discard(sequence)
@@ -57,16 +60,16 @@ class Scheduler:
         if self._grow_running():
             self._admit()
         plan, self._scheduled = StepPlan(Batch(self.pool.block_size)), []
-        # Streams go before prompts, so that a long prompt delays a stream by one chunk at most.
-        streams = [sequence for sequence in self._running if sequence.streaming]
-        prompts = [sequence for sequence in self._running if not sequence.streaming]
-        for place, sequence in enumerate(streams + prompts):
+        # Decodes go before prefills, so that a long prompt delays them by one chunk at most.
+        decodes = [sequence for sequence in self._running if sequence.decoding]
+        prefills = [sequence for sequence in self._running if not sequence.decoding]
+        for place, sequence in enumerate(decodes + prefills):
             budget = self._limits.tokens - len(plan.batch.tokens)
             if budget == 0:
                 break
-            for_drafts = max(0, budget - (len(streams) - place)) if sequence.streaming else 0
+            for_drafts = max(0, budget - (len(decodes) - place)) if sequence.decoding else 0
             plan.add(self._span(sequence, min(sequence.pending, budget), for_drafts))
-            plan.batch.streams += sequence.streaming
+            plan.batch.streams += sequence.decoding
             self._scheduled.append(sequence)
         return plan
 
@@ -74,16 +77,16 @@ class Scheduler:
         for sequence, span, result in zip(self._scheduled, plan.spans, results, strict=True):
             if sequence not in self._running:
                 continue
-            if sequence.scores is not None:
-                sequence.scores += result.scores
-            finished = any(sequence.commit(token) for token in result.sampled)
+            if sequence.prompt_logprobs is not None:
+                sequence.prompt_logprobs += result.prompt_logprobs
+            finished = any(sequence.append(token) for token in result.sampled)
             # Rejected drafts' slots lie past this point, and are simply written again.
             sequence.advance(
                 len(sequence.tokens) - 1 if result.sampled else span.start + span.count
             )
             sequence.drafts = result.drafts
             self._count(span, result)
-            if finished:
+            if finished or not sequence.pending:  # The latter if it was to generate nothing.
                 self.remove(sequence)
 
     def _count(self, span: ScheduledSequence, result: SequenceResult) -> None:
@@ -96,7 +99,7 @@ class Scheduler:
             metrics.accepted_tokens.inc(len(result.sampled) - 1)
 
     def _grow_running(self) -> bool:
-        """Gives each running sequence room for its tokens. False if that took a preemption."""
+        """Gives each running sequence room for its tokens. Returns False if that preempted any."""
         running = len(self._running)
         for sequence in list(self._running):
             while sequence.table and not sequence.table.grow(len(sequence.tokens)):
@@ -115,25 +118,25 @@ class Scheduler:
         budget = limits.tokens - sum(
             sequence.pending + len(sequence.drafts) for sequence in self._running
         )
-        prompts = sum(not sequence.streaming for sequence in self._running)
+        prompts = sum(not sequence.decoding for sequence in self._running)
         while self._waiting and len(self._running) + len(self._paused) < limits.sequences:
             sequence = next(iter(self._waiting))
             step_is_full = budget <= 0 or prompts >= (limits.prompts or limits.sequences)
-            if (step_is_full and not sequence.on_reserved) or not self._reserve(sequence):
+            if (step_is_full and not sequence.awaits_kv) or not self._reserve(sequence):
                 return
             del self._waiting[sequence]
-            if sequence.on_reserved and sequence.table:
+            sequence.owner.admitted(sequence)
+            if sequence.awaits_kv:
                 self._paused.add(sequence)
-                sequence.on_reserved(sequence.table)
-                sequence.on_reserved = None  # After a preemption, it computes for itself.
             else:
                 self._running[sequence] = None
                 budget -= sequence.pending
                 prompts += 1
 
     def _reserve(self, sequence: Sequence) -> bool:
-        # Paused sequences may wait long and cannot be preempted, so they leave room to grow.
-        crowding = sequence.on_reserved and (self._running or self._paused)
+        # Paused sequences may wait long and cannot be preempted, so they must leave the running
+        # ones some room to grow.
+        crowding = sequence.awaits_kv and (self._running or self._paused)
         spare = self.pool.num_blocks // 10 if crowding else 0
         reusable = sequence.unscored.start if sequence.unscored else None
         sequence.table = self.pool.reserve(sequence.hashes, len(sequence.tokens), spare, reusable)
@@ -142,23 +145,22 @@ class Scheduler:
         sequence.computed = sequence.table.cached_tokens
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-            if sequence.on_admitted:
-                sequence.on_admitted()
             if self.pool.prefix_caching:
                 self._metrics.prefix_cache_queries.inc(sequence.prompt_length)
                 self._metrics.prefix_cache_hits.inc(sequence.computed)
         return True
 
     def _span(self, sequence: Sequence, count: int, for_drafts: int) -> ScheduledSequence:
-        """Drafts take only what is free: they never cause a preemption."""
+        """Schedules `count` tokens and up to `for_drafts` drafts. Drafts take only blocks that
+        are free, so they never cause a preemption."""
         table, length = sequence.table, len(sequence.tokens)
         assert table is not None
         room = sequence.params.max_tokens - sequence.generated - 1
         drafts = sequence.drafts[: min(for_drafts, room)]
         table.grow(length + min(room, len(drafts) + self._spare_slots))
         drafts, masks = drafts[: len(table.blocks) * table.block_size - length], []
-        if sequence.guide and count == sequence.pending:
-            masks = sequence.guide.masks(drafts)
+        if sequence.grammar and count == sequence.pending:
+            masks = sequence.grammar.masks(drafts)
             drafts = drafts[: max(0, len(masks) - 1)]
         unscored = sequence.unscored
         return ScheduledSequence(

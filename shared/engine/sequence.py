@@ -1,54 +1,56 @@
-"""One sample of one request."""
+"""One sample of one prompt, as the scheduler sees it."""
 
-from collections.abc import Callable
-from collections.abc import Sequence as Items
+from typing import Protocol
 
 from baton.shared.kv.pool import BlockHashes, BlockTable
-from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.sampling import Output, PromptLogprob, Sampled, Sampling
-from baton.shared.text.detokenizer import Detokenizer
-from baton.shared.text.guide import Guide
-from baton.shared.text.stops import StopMatcher
-from baton.shared.text.tokenizer import Tokenizer
+from baton.shared.protocol.sampling import Sampled, Sampling, TokenLogprobs
+from baton.shared.text.grammar_matcher import GrammarMatcher
+
+
+class Owner(Protocol):
+    """Whoever submitted a sequence, and hears from the engine what happens to it."""
+
+    def admitted(self, sequence: "Sequence") -> None:
+        """The sequence has been given its blocks. After a preemption this happens again."""
+
+    def advanced(self, sequence: "Sequence") -> None:
+        """More of the sequence's KV cache has been computed or loaded."""
+
+    def sampled(self, sequence: "Sequence", sampled: Sampled) -> bool:
+        """A token has joined the sequence. Returns whether it ends the answer."""
 
 
 class Sequence:
-    """`computed` counts the tokens whose KV is in `table`. That one number covers chunked prefill,
-    cache hits, a hand-off and preemption."""
+    """`computed` counts the tokens whose KV cache is in `table`. That one number covers chunked
+    prefill, prefix-cache hits, a hand-off and preemption. The text's state is kept elsewhere, in
+    an `OutputProcessor`."""
 
     def __init__(
         self,
-        prompt: Items[int],
+        prompt: list[int],
         params: Sampling,
-        tokenizer: Tokenizer,
-        deliver: Callable[[Output | ApiError], None],
+        owner: Owner,
         index: int = 0,
         salt: str = "",
-        guide: Guide | None = None,
+        grammar: GrammarMatcher | None = None,
     ) -> None:
+        """The owner advances `grammar`. The scheduler only asks it for masks."""
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.params = params
-        self.index = index
-        self.guide = guide
+        self.owner = owner
+        self.index = index  # among its prompt's samples
+        self.grammar = grammar
         self.hashes = BlockHashes(self.tokens, salt)
         self.replica = 0
         self.table: BlockTable | None = None
         self.computed = 0
         self.drafts: list[int] = []  # guesses at what follows `tokens`
-        self.cached_tokens: int | None = None  # prefix-cache hits, when first admitted
-        # Of the prompt's tokens from the second on, if this sample gathers them.
-        self.scores: list[PromptLogprob] | None = None
-        # A role's hooks. With `on_reserved`, the sequence pauses once it has its blocks, so
-        # that the role can fill them. `on_prefilled` sees the blocks just before the first token.
-        self.on_reserved: Callable[[BlockTable], None] | None = None
-        self.on_prefilled: Callable[[BlockTable], None] | None = None
-        self.on_admitted: Callable[[], None] | None = None
-        self.on_advanced: Callable[[], None] | None = None
-        self._deliver = deliver
-        skipped = tokenizer.special - params.kept_tokens if params.skip_special_tokens else ()
-        self._detokenizer = Detokenizer(tokenizer, prompt, skipped)
-        self._stops = StopMatcher(params.stop, params.include_stop)
+        self.cached_tokens: int | None = None  # its prefix-cache hits when it was first admitted
+        # The logprobs of the prompt's tokens from the second on, if this sample collects them.
+        self.prompt_logprobs: list[TokenLogprobs] | None = None
+        # If this is set, the sequence pauses once it has its blocks, until `Engine.resume`.
+        self.awaits_kv = False
 
     @property
     def generated(self) -> int:
@@ -56,55 +58,33 @@ class Sequence:
 
     @property
     def pending(self) -> int:
+        """How many of its tokens have yet to be computed."""
         return len(self.tokens) - self.computed
 
     @property
-    def streaming(self) -> bool:
+    def decoding(self) -> bool:
         return self.pending == 1
 
     @property
     def unscored(self) -> range:
-        """The positions that must yet be computed for their logits, cached or not."""
-        return range(0) if self.scores is None else range(len(self.scores), self.prompt_length - 1)
+        """The positions whose logits are still needed for the prompt's logprobs. They must be
+        computed even if the prefix cache has them."""
+        if self.prompt_logprobs is None:
+            return range(0)
+        return range(len(self.prompt_logprobs), self.prompt_length - 1)
+
+    def append(self, sampled: Sampled) -> bool:
+        """Returns whether the token ends the answer."""
+        self.tokens.append(sampled.token)
+        return self.owner.sampled(self, sampled)
 
     def advance(self, computed: int) -> None:
         assert self.table is not None
         self.computed = computed
         self.table.publish(self.hashes, computed)
-        if self.on_advanced:
-            self.on_advanced()
+        self.owner.advanced(self)
 
     def release(self) -> None:
         if self.table is not None:
             self.table.release()
         self.table, self.computed, self.drafts = None, 0, []
-
-    def commit(self, sampled: Sampled) -> bool:
-        """Appends and delivers a new token. Returns whether it ends the answer."""
-        if self.guide and (failure := self.guide.failure):
-            self._deliver(failure)
-            return True
-        if self.on_prefilled and self.table and not self.generated:
-            self.on_prefilled(self.table)
-        self._deliver(output := self.append(sampled))
-        return output.finish_reason is not None
-
-    def append(self, sampled: Sampled) -> Output:
-        """The one place where a token joins an answer."""
-        params, token = self.params, sampled.token
-        self.tokens.append(token)
-        stop_token = token in params.stop_tokens or token in params.end_tokens
-        last = stop_token or self.generated >= params.max_tokens
-        if self.guide and not last:
-            self.guide.push(token)
-        text = "" if stop_token and not params.include_stop else self._detokenizer.push(token)
-        if last:
-            text += self._detokenizer.flush()
-        text, stop_text = self._stops.push(text, may_stop=self.generated > params.min_tokens)
-        if stop_text is not None:
-            return Output(self.index, sampled, text, "stop", stop_text)
-        if not last:
-            return Output(self.index, sampled, text)
-        finish_reason = "stop" if stop_token else "length"
-        stop_reason = token if token in params.stop_tokens else None
-        return Output(self.index, sampled, text + self._stops.flush(), finish_reason, stop_reason)

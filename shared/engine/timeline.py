@@ -1,41 +1,65 @@
-"""Where a prompt's time went, for the live page."""
+"""Where one prompt's time went, for the latency metrics and the live page."""
 
 import time
-from dataclasses import dataclass, field
 
+from baton.shared.engine.metrics import Metrics
 from baton.shared.protocol.activity import Phases
 
 
-@dataclass
 class Timeline:
-    """Moments are monotonic, and None until they come."""
+    """Its moments are monotonic times, and are None until they come."""
 
-    prompt_tokens: int
-    generated: int = 0
-    arrival: float = field(default_factory=time.monotonic)
-    admitted: float | None = None
-    first_token: float | None = None
-    end: float | None = None
-    transfer_seconds: float = 0.0
+    def __init__(self, prompt_tokens: int, metrics: Metrics) -> None:
+        self.transfer_seconds = 0.0
+        self._metrics = metrics
+        self._prompt_tokens = prompt_tokens
+        self._generated = 0
+        self._arrival = time.monotonic()
+        self._admitted: float | None = None
+        self._first_token: float | None = None
+        self._end: float | None = None
+        self._latest_token: dict[int, float] = {}  # of each sample
 
-    def admit(self) -> None:
-        self.admitted = self.admitted or time.monotonic()
+    def note_admitted(self) -> None:
+        self._admitted = self._admitted or time.monotonic()
+
+    def note_computed(self) -> None:
+        """The prompt is computed, which is when its first token is sampled."""
+        self._first_token = time.monotonic()
+        self._metrics.prompt_tokens.inc(self._prompt_tokens)
+        self._metrics.first_token.observe(self._first_token - self._arrival)
+
+    def note_token(self, sample: int) -> None:
+        now = time.monotonic()
+        if sample in self._latest_token:
+            self._metrics.inter_token.observe(now - self._latest_token[sample])
+        self._latest_token[sample] = now
+        self._generated += 1
+        self._metrics.generation_tokens.inc()
+
+    def note_finished(self) -> None:
+        """One of the samples has reached its end."""
+        self._metrics.request_latency.observe(time.monotonic() - self._arrival)
+
+    def note_end(self) -> None:
+        """The request is over, whether it finished, failed or was abandoned."""
+        self._end = time.monotonic()
 
     def phases(self, request: str) -> Phases:
         now = time.monotonic()
-        end = self.end or now
-        first_token = self.first_token or end
-        admitted = self.admitted or first_token
+        end = self._end or now
+        first_token = self._first_token or end
+        admitted = self._admitted or first_token
         transfer = min(self.transfer_seconds, first_token - admitted)
         return Phases(
             request=request,
-            number=self.arrival,
-            age=now - self.arrival,
-            queue=admitted - self.arrival,
+            number=self._arrival,
+            age=now - self._arrival,
+            queue=admitted - self._arrival,
             prefill=first_token - admitted - transfer,
             transfer=transfer,
             decode=end - first_token,
-            prompt_tokens=self.prompt_tokens,
-            output_tokens=self.generated,
-            ended=self.end is not None,
+            prompt_tokens=self._prompt_tokens,
+            output_tokens=self._generated,
+            ended=self._end is not None,
         )

@@ -1,4 +1,4 @@
-"""Whether a server takes on another request."""
+"""Admission control: whether a server takes on another request."""
 
 import asyncio
 import contextlib
@@ -11,10 +11,11 @@ RETRY_SECONDS = 1
 
 class Admission:
     def __init__(self, limit: int, has_other_work: Callable[[], bool] = lambda: False) -> None:
+        """Draining also waits until `has_other_work` is false, as for a worker's leases."""
         self.draining = False
         self._limit = limit
         self._has_other_work = has_other_work
-        self._inside = 0
+        self._admitted = 0
 
     def check_open(self) -> None:
         if self.draining:
@@ -22,20 +23,21 @@ class Admission:
 
     @contextlib.contextmanager
     def admit(self, under_way: bool = False) -> Iterator[None]:
-        """A request that was `under_way` elsewhere is past being turned away for load."""
+        """Counts a request until the block ends. One that was already `under_way` on another
+        worker is never turned away for load."""
         self.check_open()
-        if self._inside >= self._limit and not under_way:
+        if self._admitted >= self._limit and not under_way:
             message = f"The server is at its limit of {self._limit} requests. Try again shortly."
             raise ApiError(message, status=429, retry_after=RETRY_SECONDS)
-        self._inside += 1
+        self._admitted += 1
         try:
             yield
         finally:
-            self._inside -= 1
+            self._admitted -= 1
 
     async def drain(self, seconds: float) -> None:
         self.draining = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self._inside or self._has_other_work():
+                while self._admitted or self._has_other_work():
                     await asyncio.sleep(0.05)

@@ -1,4 +1,4 @@
-"""One id for a request, in every line that any process logs about it."""
+"""Gives a request one id, which is in every line that any process logs about it."""
 
 import logging
 import secrets
@@ -12,7 +12,8 @@ _current: ContextVar[str] = ContextVar("request_id", default="")
 
 
 def begin(given: str) -> None:
-    """Takes the client's id, if it is plain text. It is only passed along, so two may share one."""
+    """Takes the client's id if it is plain text, or else makes one up. Nothing is looked up by
+    the id, so two requests may share one."""
     _current.set(
         given if given and given.isascii() and given.isprintable() else secrets.token_hex(8)
     )
@@ -27,6 +28,6 @@ def header() -> dict[str, str]:
 
 
 def add_id(record: logging.LogRecord) -> bool:
-    """A filter that provides %(request)s."""
+    """A logging filter that provides %(request)s."""
     record.request = f"[{current()}] " if current() else ""
     return True

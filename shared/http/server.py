@@ -1,4 +1,4 @@
-"""What every Baton HTTP server does alike: errors, the API key, streams and shutdown."""
+"""What every Baton HTTP server has: error replies, the API key, streams and shutdown."""
 
 import asyncio
 import hmac
@@ -56,14 +56,25 @@ def json_response(payload: object, status: int = 200) -> web.Response:
     return web.Response(body=body, status=status, content_type="application/json")
 
 
+def own_address(request: web.Request) -> str:
+    """The address at which the caller has reached this server."""
+    return str(request.get_extra_info("sockname", [""])[0])
+
+
 async def read_body(request: web.Request) -> Body:
+    return parse_body(await read_bytes(request))
+
+
+async def read_bytes(request: web.Request, limit: int = MAX_BODY_BYTES) -> bytes:
     try:
-        if (request.content_length or 0) > MAX_BODY_BYTES:
-            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+        if (request.content_length or 0) > limit:
+            raise web.HTTPRequestEntityTooLarge(limit, request.content_length or 0)
         async with asyncio.timeout(BODY_SECONDS):
-            return parse_body(await request.read())
+            if limit == MAX_BODY_BYTES:  # That is the application's own.
+                return await request.read()
+            return await request.clone(client_max_size=limit + 1).read()
     except web.HTTPRequestEntityTooLarge:
-        raise ApiError(f"The body is larger than {MAX_BODY_BYTES:,} bytes.", status=413) from None
+        raise ApiError(f"The body is larger than {limit:,} bytes.", status=413) from None
     except web.RequestPayloadError:
         raise ApiError("The body does not match its length or its encoding.") from None
     except TimeoutError:
@@ -71,14 +82,18 @@ async def read_body(request: web.Request) -> Body:
 
 
 class ClientGoneError(Exception):
-    pass
+    """The client has left, or has been cut off."""
 
 
 class EventStream:
-    """A reply of server-sent events. A client that stops reading it is cut off."""
+    """A streamed reply, by default of server-sent events. A client that stops reading it for
+    `send_timeout` seconds is cut off."""
 
-    def __init__(self, request: web.Request, send_timeout: float) -> None:
-        headers = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
+    def __init__(
+        self, request: web.Request, send_timeout: float, content_type: str | None = None
+    ) -> None:
+        content_type = content_type or "text/event-stream; charset=utf-8"
+        headers = {"Content-Type": content_type, "Cache-Control": "no-cache"}
         self.response = web.StreamResponse(headers=headers)
         self._request = request
         self._send_timeout = send_timeout
@@ -87,10 +102,11 @@ class EventStream:
         await self.send(b"")
 
     async def send(self, data: bytes) -> None:
-        """It queues `data` before it first waits, once the stream has begun."""
+        """Once the stream has begun, `data` is queued before this first waits. So cancelling
+        the call cannot lose it."""
         try:
             async with asyncio.timeout(self._send_timeout):
-                await self.response.prepare(self._request)  # once
+                await self.response.prepare(self._request)  # This does nothing the second time.
                 await self.response.write(data)
         except (TimeoutError, ConnectionError):
             self.abort()

@@ -20,8 +20,6 @@ Position = Annotated[int, Meta(ge=0)]
 class WireError(Exception):
     """A message is damaged or malformed."""
 
-    pass
-
 
 class Fingerprint(Struct, frozen=True):
     """What two workers must have in common to share a KV cache."""

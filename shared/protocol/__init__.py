@@ -1,1 +1,1 @@
-"""OpenAI requests and replies, and the messages between workers. Loads no torch."""
+"""The plain data that the front doors, the router and the workers exchange. Loads no torch."""

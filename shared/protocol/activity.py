@@ -7,10 +7,11 @@ RECENT = 200  # requests
 
 
 class Phases(Struct, frozen=True):
-    """One prompt, in seconds. Ages need no agreement between clocks."""
+    """The seconds that one prompt spent in each phase. It has an age in place of a start time,
+    so that the machines' clocks need not agree."""
 
-    request: str  # Its id, which other requests and a batch's other prompts may share.
-    number: float  # unique on its worker
+    request: str  # the request's id, which a batch's prompts and even other requests may share
+    number: float  # tells it from the worker's other prompts
     age: float
     queue: float
     prefill: float  # In a split, this includes the prefill worker's own queue.
@@ -26,4 +27,4 @@ class Activity(Struct, frozen=True):
     waiting: int
     kv_usage: float
     requests: list[Phases]
-    expert_loads: list[list[int]]  # [layers, experts]: all choices so far, modulo 2^32
+    expert_loads: list[list[int]]  # [layers, experts]: how often each was chosen, modulo 2^32

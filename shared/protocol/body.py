@@ -1,4 +1,4 @@
-"""From a request's bytes to JSON that is safe to handle, and from that to frozen types."""
+"""Parses a request's bytes into JSON that is safe to handle, and converts that to typed values."""
 
 import json
 import math
@@ -20,7 +20,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def parse_body(data: bytes) -> Body:
-    """A JSON object without its null fields, since null means absent."""
+    """Returns the JSON object without its null fields, since null means absent."""
     try:
         body = json.loads(data)
     except RecursionError:
@@ -29,12 +29,17 @@ def parse_body(data: bytes) -> Body:
         raise ApiError(f"The body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise ApiError("The body must be a JSON object.")
+    return checked_body(body)
+
+
+def checked_body(body: Body) -> Body:
+    """Does for an object that is parsed already what `parse_body` does for bytes."""
     _check_values(body)
     return {name: value for name, value in body.items() if value is not None}
 
 
 def _check_values(body: Body) -> None:
-    """Python's parser lets through what JSON, UTF-8 and msgpack cannot carry."""
+    """Refuses what Python's parser lets through, but JSON, UTF-8 or msgpack cannot carry."""
     if any(map(_SURROGATE.search, body)):
         raise ApiError("The name of a field holds a lone surrogate.")
     pending = [(name[:100], value, 1) for name, value in body.items()]
@@ -58,7 +63,7 @@ def _check_values(body: Body) -> None:
 
 
 def embedded_object(text: str) -> Body | None:
-    """The JSON object that a string in a body holds, if it is one that could be a body itself."""
+    """Parses JSON that a body holds as a string. None unless it is an object within the limits."""
     try:
         value = json.loads(text)
         if not isinstance(value, dict):
@@ -70,7 +75,7 @@ def embedded_object(text: str) -> Body | None:
 
 
 def convert(value: object, kind: type[T], field: str = "") -> T:
-    """`field` names `value` when that is not the whole body."""
+    """Validates `value`, or raises a 400. `field` is its name if it is not the whole body."""
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""The error that fails one request."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ _TYPES = {
 
 
 class ApiError(Exception):
+    """`param` names the field at fault, and `status` is the HTTP status that fits."""
+
     def __init__(
         self, message: str, param: str | None = None, status: int = 400, retry_after: int = 0
     ) -> None:
@@ -20,6 +22,7 @@ class ApiError(Exception):
         self.retry_after = retry_after  # in seconds, for a request that was not even begun
 
     def body(self) -> dict[str, Any]:
+        """The error in OpenAI's shape."""
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _TYPES.get(self.status, usual)
         return {

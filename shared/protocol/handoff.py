@@ -1,4 +1,4 @@
-"""`kv_transfer_params`: what a proxy tells prefill, and what prefill tells decode."""
+"""The `kv_transfer_params` field, with which a proxy arranges a hand-off as it does for vLLM."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -6,21 +6,21 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from baton.shared.protocol.body import convert
+from baton.shared.protocol.body import Body, convert
 
 FIELD = "kv_transfer_params"
 
 LeaseId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 
 
-class PrefillOrder(Struct, frozen=True):
-    """Asks a worker to compute the prompt and to hold its KV cache."""
+class RemoteDecode(Struct, frozen=True):
+    """Asks a worker to compute the prompt and to hold its KV cache for another worker."""
 
     do_remote_decode: bool = True
 
 
 class Ticket(Struct, frozen=True):
-    """Where to collect a prompt's KV cache. Opaque to proxies."""
+    """Tells decode where to collect a prompt's KV cache. Proxies pass it on without reading it."""
 
     remote_host: Annotated[str, Meta(pattern=r"\A[\w.:%-]{1,255}\Z")]
     remote_port: Annotated[int, Meta(ge=1, le=65535)]
@@ -31,6 +31,7 @@ class Ticket(Struct, frozen=True):
 
     @classmethod
     def joined(cls, tickets: Sequence["Ticket"]) -> "Ticket":
+        """One ticket for all the prompts of a batch, since a reply has room for only one."""
         first, *others = tickets
         return replace(first, more_leases=tuple(other.lease for other in others))
 
@@ -39,9 +40,10 @@ class Ticket(Struct, frozen=True):
         return [Ticket(self.remote_host, self.remote_port, lease) for lease in leases]
 
 
-def parse_handoff(params: dict[str, Any] | None) -> PrefillOrder | Ticket | None:
-    if params and params.get("do_remote_decode"):
-        return convert(params, PrefillOrder, FIELD)
-    if params and params.get("do_remote_prefill"):
+def parse_handoff(body: Body) -> RemoteDecode | Ticket | None:
+    params = convert(body.get(FIELD, {}), dict[str, Any], FIELD)
+    if params.get("do_remote_decode"):
+        return convert(params, RemoteDecode, FIELD)
+    if params.get("do_remote_prefill"):
         return convert(params, Ticket, FIELD)
     return None

@@ -1,73 +1,69 @@
-"""What Baton's router and its workers say to each other, beyond what an outside proxy does."""
+"""The internal calls between Baton's router and its workers. Their bodies are msgpack.
 
-import re
-from typing import Annotated, Any
+| Call | Takes | Gives |
+| --- | --- | --- |
+| PREPARE + a dialect's route | the client's own body | `Prepared` |
+| LOOKUP | a `Task` | what `Prepared.uncached_tokens` holds, for a worker that takes over |
+| LEASES | a `Task` from `Task.for_prefill` | a `Ticket` as a line of JSON, then silence |
+| GENERATE + a dialect's route | an `Assignment` | the client's whole reply, or frames |
+"""
 
-from msgspec import Meta, Struct
+import struct
+from typing import TypeVar
 
-from baton.shared.protocol.body import convert
-from baton.shared.protocol.handoff import FIELD, Ticket
-from baton.shared.protocol.requests import MAX_CHOICES, TokenId, TopCount
+import msgspec
+from msgspec import Struct
+
+from baton.shared.protocol.errors import ApiError
+from baton.shared.protocol.handoff import Ticket
+from baton.shared.protocol.limits import TokenId
+from baton.shared.protocol.task import Task
+
+T = TypeVar("T")
 
 STATUS_HEADER = "X-Baton-Worker"
-PREPARE = "/prepare"  # before a generation route
-LEASES = "/leases"
-KEY = "routed"  # within kv_transfer_params
+PREPARE, LOOKUP, LEASES, GENERATE = "/prepare", "/lookup", "/leases", "/generate"
+MSGPACK = "application/msgpack"
+MAX_CALL_BYTES = 64 << 20  # A task can be several times as large as the body that it came from.
 
-# In a routed stream, a mark precedes each token's event and the closing ones. JSON has no raw
-# newline, so no text can pass for one.
-END_MARK = b"id: end\n"
-TOKEN_MARK = re.compile(rb"id: (\d+) (\d+)\n")
+# A streamed reply reaches the router as frames: a header, then bytes for the client. The header
+# names the token that the bytes stand for, so that the router can resume the request elsewhere
+# without understanding them. The last frame has the choice CLOSING and stands for no token.
+FRAMES = "application/x-baton-frames"
+FRAME_HEADER = struct.Struct("<iII")  # choice, token, number of bytes
+CLOSING = -1
 
 
-def token_mark(choice: int, token: int) -> bytes:
-    return b"id: %d %d\n" % (choice, token)
+def frame(data: bytes, choice: int = CLOSING, token: int = 0) -> bytes:
+    return FRAME_HEADER.pack(choice, token, len(data)) + data
 
 
 class Status(Struct, frozen=True):
-    """A worker's header on /v1/models, which the router probes."""
+    """What a worker says of itself in STATUS_HEADER on /v1/models, which the router probes."""
 
-    instance: str = ""  # new with every start
-    fingerprint: str = ""  # equal where answers are
+    instance: str = ""  # new with every start, and empty for a server that is not Baton
+    fingerprint: str = ""  # equal for workers that give the same answers
     produces: bool = True
     consumes: bool = True
     draining: bool = False
     pid: int | None = None
 
 
-class Pinned(Struct, frozen=True):
-    """All that a worker would otherwise decide anew. A chat template may print the date."""
-
-    prompts: Annotated[list[list[TokenId]], Meta(min_length=1, max_length=MAX_CHOICES)]
-    seed: int
-    id: Annotated[str, Meta(max_length=64)]
-    created: int
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.seed < 2**64:  # beyond what Meta can say
-            raise ValueError("Expected a seed of 64 bits")
-
-
 class Prepared(Struct, frozen=True):
-    pinned: Pinned
-    uncached_tokens: list[int]  # for each prompt
-    prompt_logprobs: int | None = None
+    task: Task
+    uncached_tokens: list[int]  # for each prompt: how many this worker would have to compute
 
 
-class Routed(Struct, frozen=True):
-    pinned: Pinned
-    tickets: list[Ticket | None] = []  # for each prompt
-    # The tokens of each choice that the client has had already.
-    sent: Annotated[list[list[TokenId]], Meta(max_length=MAX_CHOICES)] = []
+class Assignment(Struct, frozen=True):
+    """Asks a decode worker to answer a task."""
+
+    task: Task
+    tickets: list[Ticket | None] = []  # for each prompt; empty if none is handed off
+    sent: list[list[TokenId]] = []  # for each choice: the tokens that the client has had already
 
 
-class LeaseOrder(Struct, frozen=True):
-    """Asks for a ticket now, and for the prompt's KV cache once decode calls for it."""
-
-    prompt: Annotated[list[TokenId], Meta(min_length=1)]
-    cache_salt: str = ""
-    prompt_logprobs: TopCount | None = None
-
-
-def parse_routed(params: dict[str, Any] | None) -> Routed | None:
-    return convert(params[KEY], Routed, f"{FIELD}.{KEY}") if params and KEY in params else None
+def decode(data: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.msgpack.decode(data, type=kind)
+    except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
+        raise ApiError(f"The body is not what a Baton router sends: {str(error)[:200]}") from None

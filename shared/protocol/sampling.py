@@ -1,60 +1,46 @@
-"""How to generate: everything in a request that decides its tokens and their text."""
+"""How tokens are chosen from logits, and what the choice yields."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from baton.shared.protocol import limits
 
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int
-    seed: int = 0
-    temperature: float = 0.0
-    top_k: int = 0  # 0 is no limit
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    min_tokens: int = 0
-    end_tokens: frozenset[int] = frozenset()  # the model's own; empty under ignore_eos
-    stop_tokens: frozenset[int] = frozenset()
-    stop: tuple[str, ...] = ()
-    include_stop: bool = False
-    skip_special_tokens: bool = True
-    kept_tokens: frozenset[int] = frozenset()  # which are not skipped, special or not
-    logprobs: int | None = None  # how many alternatives, or None for no logprobs at all
-    prompt_logprobs: int | None = None  # the same for the prompt's tokens
+
+class Sampling(Struct, frozen=True):
+    """Everything besides the prompt and the grammar that decides an answer's tokens."""
+
+    max_tokens: limits.NonNegative  # With 0, only the prompt's KV cache is computed.
+    seed: limits.NonNegative = 0
+    temperature: limits.Temperature = 0.0
+    top_k: limits.NonNegative = 0  # 0 is no limit
+    top_p: limits.TopP = 1.0
+    min_p: limits.MinP = 0.0
+    presence_penalty: limits.Penalty = 0.0
+    frequency_penalty: limits.Penalty = 0.0
+    repetition_penalty: limits.RepetitionPenalty = 1.0
+    logit_bias: dict[limits.TokenId, limits.LogitBias] = {}
+    min_tokens: limits.NonNegative = 0
+    end_tokens: frozenset[limits.TokenId] = frozenset()  # the model's own; empty under ignore_eos
+    stop_tokens: frozenset[limits.TokenId] = frozenset()  # the request's
+    logprobs: limits.TopCount | None = None  # how many alternatives, or None for no logprobs
+    prompt_logprobs: limits.TopCount | None = None  # the same for the prompt's own tokens
 
     @property
     def penalized(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
+class TokenLogprobs(Struct, frozen=True, array_like=True):
+    """What the model predicted at one position of a prompt or an answer."""
+
+    # (token, logprob): first the token that is at this position, then the most likely ones
+    entries: Annotated[list[tuple[Annotated[int, Meta(ge=0, lt=2**31)], float]], Meta(min_length=1)]
+    rank: int  # of the token at this position; 1 for the most likely
+
+
 @dataclass(frozen=True, slots=True)
 class Sampled:
     token: int
-    logprobs: list[tuple[int, float]] | None = None  # the token's own, then the most likely
-
-
-class PromptLogprob(Struct, frozen=True, array_like=True):
-    """A prompt token. Its logprobs are its own, then those of the most likely."""
-
-    logprobs: Annotated[
-        list[tuple[Annotated[int, Meta(ge=0, lt=2**31)], float]], Meta(min_length=1)
-    ]
-    rank: int  # 1 for the most likely
-
-
-@dataclass(frozen=True, slots=True)
-class Output:
-    """One committed token of one of a request's samples."""
-
-    index: int
-    sampled: Sampled
-    text: str
-    finish_reason: str | None = None
-    stop_reason: int | str | None = None
+    logprobs: TokenLogprobs | None = None

@@ -1,1 +1,1 @@
-"""Between text and tokens."""
+"""Everything between text and tokens: tokenizers, chat templates, grammars and parsers."""

@@ -1,4 +1,4 @@
-"""From a conversation to a prompt, with the model's own template. Templates run sandboxed."""
+"""Renders a conversation as a prompt with the model's chat template, which runs in a sandbox."""
 
 import functools
 import json
@@ -16,10 +16,16 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from baton.shared.errors import SetupError
 from baton.shared.models.hub import read_json
 from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.requests import Message
-from baton.shared.protocol.structure import Function, FunctionCall, Tool, ToolCall
-from baton.shared.text.call_formats import (
-    CallFormat,
+from baton.shared.protocol.messages import (
+    Conversation,
+    Function,
+    FunctionCall,
+    Message,
+    Tool,
+    ToolCall,
+)
+from baton.shared.text.tool_formats import (
+    ToolFormat,
     arguments_of,
     format_in,
     instructions,
@@ -28,7 +34,7 @@ from baton.shared.text.call_formats import (
 
 
 def special_tokens(folder: Path) -> dict[str, str]:
-    """`bos_token`, `eos_token` and so on."""
+    """The texts of `bos_token`, `eos_token` and so on, from tokenizer_config.json."""
     tokens = {
         name: value.get("content") if isinstance(value, dict) else value
         for name, value in _tokenizer_config(folder).items()
@@ -43,14 +49,15 @@ def _tokenizer_config(folder: Path) -> dict[str, Any]:
 
 
 def plain_message(message: Message) -> dict[str, Any]:
-    """As templates expect it: one string of content, and no `developer` role."""
+    """The message as templates expect it: one string of content, and no `developer` role."""
     content = message.content or ""
     text = content if isinstance(content, str) else "\n".join(part.text for part in content)
     role = "system" if message.role == "developer" else message.role
     return {**msgspec.to_builtins(message), "role": role, "content": text}
 
 
-def with_calls_as_text(message: Message, calls: CallFormat) -> Message:
+def with_calls_as_text(message: Message, calls: ToolFormat) -> Message:
+    """Writes a message's tool calls into its content."""
     if not message.tool_calls:
         return message
     text = plain_message(message)["content"]
@@ -60,8 +67,9 @@ def with_calls_as_text(message: Message, calls: CallFormat) -> Message:
 
 
 def with_instructions(
-    messages: Sequence[Message], tools: Sequence[Tool], calls: CallFormat
+    messages: Sequence[Message], tools: Sequence[Tool], calls: ToolFormat
 ) -> list[Message]:
+    """Describes the tools in the system message."""
     text = instructions(calls, [msgspec.to_builtins(tool.function) for tool in tools])
     if messages[0].role != "system":
         return [Message("system", text), *messages]
@@ -83,7 +91,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _environment() -> jinja2.Environment:
-    """What templates on the hub are written against."""
+    """The Jinja environment that templates on the hub are written for."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
     )
@@ -111,7 +119,7 @@ def _source(folder: Path, override: str | None) -> str | None:
 
 _PROBE = "baton_probe"
 _QUESTION = Message("user", "?")
-Spelling = Callable[[FunctionCall], object]  # of a call's arguments, for a template
+Spelling = Callable[[FunctionCall], object]  # gives a call's arguments as an object or as text
 
 
 def _arguments_as_text(call: FunctionCall) -> str:
@@ -119,11 +127,11 @@ def _arguments_as_text(call: FunctionCall) -> str:
 
 
 class ChatTemplate:
-    """Templates differ in whether they show tools and earlier calls, so it tries them out. What
-    one leaves out goes into the messages' text."""
+    """Not every template shows tools and earlier tool calls. This class renders a probe to find
+    out, and writes whatever the template would leave out into the messages' text."""
 
     def __init__(
-        self, folder: Path, override: str | None = None, calls: CallFormat | None = None
+        self, folder: Path, override: str | None = None, calls: ToolFormat | None = None
     ) -> None:
         self._special_tokens = special_tokens(folder)
         try:
@@ -131,25 +139,21 @@ class ChatTemplate:
             self._template = None if source is None else _environment().from_string(source)
         except (jinja2.TemplateSyntaxError, UnicodeDecodeError, OSError) as error:
             raise SetupError(f"Cannot use the chat template: {error}") from None
-        self.calls = calls or format_in(source or "")
+        self.tool_format = calls or format_in(source or "")
 
     @property
     def exists(self) -> bool:
         return self._template is not None
 
-    def render(
-        self,
-        messages: Sequence[Message],
-        add_generation_prompt: bool,
-        options: Mapping[str, Any],
-        tools: Sequence[Tool] = (),
-    ) -> str:
+    def render(self, conversation: Conversation) -> str:
+        messages, tools = conversation.messages, conversation.tools
         if tools and not self._shows_tools:
-            messages = with_instructions(messages, tools, self.calls)
+            messages = with_instructions(messages, tools, self.tool_format)
         spelling = self._spelling if any(message.tool_calls for message in messages) else None
         if spelling is None:
-            messages = [with_calls_as_text(message, self.calls) for message in messages]
-        variables = {**options, "add_generation_prompt": add_generation_prompt}
+            messages = [with_calls_as_text(message, self.tool_format) for message in messages]
+        variables = dict(conversation.chat_template_kwargs)
+        variables["add_generation_prompt"] = conversation.add_generation_prompt
         variables |= {"tools": msgspec.to_builtins(tools)} if tools else {}
         return self._render(messages, variables, spelling or arguments_of)
 
@@ -188,7 +192,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _spelling(self) -> Spelling | None:
-        """None if it shows no calls."""
+        """The form in which the template takes a call's arguments, or None if it shows no calls."""
         call = ToolCall(FunctionCall("f", {"key": _PROBE}), id="123456789")
         talk = [_QUESTION, Message("assistant", tool_calls=[call])]
         spellings: list[Spelling] = [arguments_of, _arguments_as_text]

@@ -1,40 +1,33 @@
-"""DeepSeek-V3.2's chat encoding. The model ships no template."""
+"""DeepSeek-V3.2's chat encoding, written out here because the model ships no chat template."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.requests import Message
-from baton.shared.protocol.structure import Tool
-from baton.shared.text.call_formats import FORMATS, CallFormat, deepseek_tag
+from baton.shared.protocol.messages import Conversation, Message
 from baton.shared.text.chat import plain_message, with_calls_as_text, with_instructions
-from baton.shared.text.form import END_THINK, THINK
+from baton.shared.text.reasoning import END_THINK, THINK
+from baton.shared.text.tool_formats import TOOL_FORMATS, ToolFormat, deepseek_tag
 
 
 @dataclass(frozen=True)
 class DeepseekV32Chat:
-    calls: CallFormat = FORMATS["deepseek_v32"]
+    tool_format: ToolFormat = TOOL_FORMATS["deepseek_v32"]
 
-    def render(
-        self,
-        messages: Sequence[Message],
-        add_generation_prompt: bool,
-        options: Mapping[str, Any],
-        tools: Sequence[Tool] = (),
-    ) -> str:
-        if not add_generation_prompt:
+    def render(self, conversation: Conversation) -> str:
+        messages, tools = conversation.messages, conversation.tools
+        options = conversation.chat_template_kwargs
+        if not conversation.add_generation_prompt:
             raise ApiError("This encoding needs add_generation_prompt.", "add_generation_prompt")
         if tools:
-            messages = with_instructions(messages, tools, self.calls)
+            messages = with_instructions(messages, tools, self.tool_format)
         asks = [at for at, message in enumerate(messages) if message.role in ("user", "developer")]
         thinking = options.get("thinking") or options.get("enable_thinking")
-        # Only the last question is thought about. Earlier reasoning is dropped.
+        # Reasoning is kept only from the last question on.
         thinking_from = asks[-1] if thinking and asks else len(messages)
         roles = ["", *(message.role for message in messages), ""]
         turns = (
             _turn(
-                with_calls_as_text(message, self.calls),
+                with_calls_as_text(message, self.tool_format),
                 at >= thinking_from,
                 *roles[at : at + 3 : 2],
             )

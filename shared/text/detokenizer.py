@@ -1,4 +1,4 @@
-"""Text from tokens that arrive one at a time."""
+"""Decodes tokens that arrive one at a time."""
 
 from collections.abc import Container, Sequence
 
@@ -8,7 +8,8 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class Detokenizer:
-    """Decodes a short window, because a token's text can depend on the token before it."""
+    """Decodes a short window of the latest tokens, because a token's text can depend on
+    the token before it."""
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], skipped: Container[int]
@@ -18,8 +19,8 @@ class Detokenizer:
         self._window = list(prompt[-4:])
         if self._decode(self._window).endswith(_INCOMPLETE):
             self._window = []
-        self._context = len(self._window)  # tokens of the window whose text is all out
-        self._sent = len(self._decode(self._window))  # characters
+        self._context = len(self._window)  # how many of the window's tokens are fully returned
+        self._sent = len(self._decode(self._window))  # how many of its characters are
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode([token for token in tokens if token not in self._skipped])
@@ -36,4 +37,5 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
+        """The text that is still held back, for the end of an answer."""
         return self._decode(self._window)[self._sent :]

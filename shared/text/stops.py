@@ -1,4 +1,4 @@
-"""Stop strings in text that arrives in pieces."""
+"""Finds stop strings in text that arrives in pieces."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,8 @@ class StopMatcher:
         self._held = ""
 
     def push(self, text: str, may_stop: bool = True) -> tuple[str, str | None]:
-        """The text that is safe to send, and the stop that ends it, if there is one."""
+        """Returns the text that is safe to send, and the stop string that ends it, if any. Text
+        that may be the beginning of a stop string is held back."""
         text, self._held = self._held + text, ""
         found = [(text.find(stop), len(stop), stop) for stop in self._stops if stop in text]
         if found and may_stop:

@@ -1,6 +1,6 @@
-"""A checkpoint's tokenizer.json."""
+"""The tokenizer in a checkpoint's tokenizer.json."""
 
-import os
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,14 +19,12 @@ def _byte_alphabet() -> dict[str, int]:
 
 _BYTES = _byte_alphabet()
 
-os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores belong to the kernels.
-
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         try:
             self._inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        except Exception as error:  # It raises nothing more specific.
+        except Exception as error:  # The library raises nothing more specific.
             raise SetupError(f"Cannot read {folder / 'tokenizer.json'}: {error}") from None
         self._inner.no_truncation()
         self._inner.no_padding()
@@ -34,9 +32,10 @@ class Tokenizer:
         self.special = frozenset(token for token, added in self._added.items() if added.special)
         decoder = self._inner.decoder
         self._byte_level = decoder is not None and decoder.decode(["aĠb"]) == "a b"
+        self.token_bytes = functools.cache(self._token_bytes)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # The batch calls release the GIL.
+        # Only the batch calls release the GIL.
         batch = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(batch[0].ids)
 
@@ -57,8 +56,8 @@ class Tokenizer:
         token: int | None = self._inner.token_to_id(piece)
         return token
 
-    def token_bytes(self, token: int) -> bytes:
-        """A token may be a part of a character, which no string can hold."""
+    def _token_bytes(self, token: int) -> bytes:
+        """Bytes and not text, because a token may be only a part of a character."""
         piece: str = self._inner.id_to_token(token) or ""
         if token in self._added:
             return piece.encode()

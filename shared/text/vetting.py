@@ -1,7 +1,9 @@
-"""Tries a client's grammar out in a process of its own. Usage: python -m MODULE IDS <grammar
+"""Compiles a client's grammar on trial, in a process of its own.
 
 A long chain of references overflows llguidance's stack, and some regexes take it minutes. In a
 worker's process either would end or stall every other request.
+
+Usage: python -m baton.shared.text.vetting VOCABULARY_SIZE <grammar
 """
 
 import contextlib
@@ -19,7 +21,7 @@ _STACK_BYTES = 1 << 20  # less than a worker's threads have
 
 
 def is_safe(grammar: str, vocabulary: int) -> bool:
-    """Whether compiling it comes to an end, with or without an error."""
+    """Whether compiling the grammar ends within the limits, be it with an error."""
     try:
         command = [sys.executable, "-P", "-m", __name__, str(vocabulary)]
         done = subprocess.run(
@@ -31,7 +33,7 @@ def is_safe(grammar: str, vocabulary: int) -> bool:
 
 
 class _Bytes:
-    """A tokenizer with as many ids as the model's, which is far quicker to load."""
+    """A stand-in with as many ids as the model's tokenizer, which is far quicker to load."""
 
     eos_token_id, bos_token_id = 256, None
 
@@ -48,7 +50,7 @@ def _compile(grammar: str, vocabulary: int) -> None:
         (resource.RLIMIT_AS, _MEMORY_BYTES),
         (resource.RLIMIT_CORE, 0),
     ):
-        with contextlib.suppress(ValueError):  # It is lower already.
+        with contextlib.suppress(ValueError):  # The limit is lower already.
             resource.setrlimit(kind, (limit, limit))
     tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(vocabulary)), slices=[])
     threading.stack_size(_STACK_BYTES)

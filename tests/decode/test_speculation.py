@@ -9,14 +9,11 @@ from transformers.modeling_layers import MtpModel
 
 from baton.decode.mtp import MtpDrafter
 from baton.decode.ngram import NgramDrafter
-from baton.shared.errors import SetupError
-from baton.shared.options import Speculation
-from baton.shared.protocol.sampling import Sampling
-from tests.support.engines import LocalEngine
+from tests.support.engines import LocalLLM, greedy
 from tests.support.models import SMOL, random_tokens
 from tests.support.oracle import load_oracle
 
-GREEDY = Sampling(max_tokens=25, logprobs=2)
+GREEDY = greedy(25, logprobs=2)
 SAMPLED = replace(GREEDY, temperature=1, seed=5, frequency_penalty=0.5)
 COUNTERS = [
     f"vllm:spec_decode_num_{name}_total" for name in ("drafts", "draft_tokens", "accepted_tokens")
@@ -41,52 +38,55 @@ class Injected:
         return drafts
 
 
-async def with_drafts(model, requests, shape, **settings):
+def with_drafts(model, requests, shape, **settings):
     """An engine that drafts by `shape`, and the answers without any speculation."""
-    plain = await LocalEngine(model).generate(requests)
+    plain = LocalLLM(model).answers(requests)
     pairs = zip(requests, plain, strict=True)
     truths = {tuple(prompt): [each.token for each in answer] for (prompt, _), answer in pairs}
-    return LocalEngine(model, make_drafter=lambda *_: Injected(truths, shape), **settings), plain
+    return LocalLLM.with_drafter(lambda _: Injected(truths, shape), model, **settings), plain
 
 
 @pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
 @pytest.mark.parametrize(
     ("right", "counts"), [(3, [6, 18, 18]), (1, [12, 34, 12]), (0, [23, 66, 0])]
 )
-async def test_drafts_are_accepted_as_far_as_they_are_right(tiny_of, params, right, counts):
+def test_drafts_are_accepted_as_far_as_they_are_right(tiny_of, params, right, counts):
     requests = [(random_tokens(50), params)]
-    local, plain = await with_drafts(tiny_of("deepseek_v32"), requests, lambda: (3, right))
-    assert await local.generate(requests) == plain
-    assert list(map(local.metric, COUNTERS)) == counts
+    llm, plain = with_drafts(tiny_of("deepseek_v32"), requests, lambda: (3, right))
+    assert llm.answers(requests) == plain
+    assert list(map(llm.metric, COUNTERS)) == counts
 
 
-@pytest.mark.parametrize("settings", [{}, {"tokens": 9}, {"block_size": 4, "num_blocks": 40}])
-async def test_ragged_drafts_change_no_bit_even_in_a_full_step_or_pool(tiny_of, settings):
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"max_num_batched_tokens": 9}, {"block_size": 4, "num_gpu_blocks_override": 40}],
+)
+def test_ragged_drafts_change_no_bit_even_in_a_full_step_or_pool(tiny_of, settings):
     rng = random.Random(0)
     requests = [(random_tokens(40 + i), (GREEDY, SAMPLED)[i % 2]) for i in range(6)]
 
     def shape():
         return rng.randint(0, 4), rng.randint(0, 4)
 
-    local, plain = await with_drafts(tiny_of("deepseek_v32"), requests, shape, **settings)
-    assert await local.generate(requests) == plain
-    assert await local.generate(requests) == plain  # now from blocks that drafts have written to
-    assert 0 < local.metric(COUNTERS[2]) < local.metric(COUNTERS[1])
-    assert bool(local.metric("vllm:num_preemptions_total")) == ("num_blocks" in settings)
+    llm, plain = with_drafts(tiny_of("deepseek_v32"), requests, shape, **settings)
+    assert llm.answers(requests) == plain
+    assert llm.answers(requests) == plain  # now from blocks that drafts have written to
+    assert 0 < llm.metric(COUNTERS[2]) < llm.metric(COUNTERS[1])
+    assert bool(llm.metric("vllm:num_preemptions_total")) == ("num_gpu_blocks_override" in settings)
 
 
-async def test_an_accepted_draft_is_cut_at_a_stop_the_limit_or_the_end_of_the_context(tiny):
+def test_an_accepted_draft_is_cut_at_a_stop_the_limit_or_the_end_of_the_context(tiny):
     prompt = random_tokens(20)
-    local, (plain,) = await with_drafts(
-        tiny, [(prompt, GREEDY)], lambda: (4, 4), block_size=4, num_blocks=7
+    llm, (plain,) = with_drafts(
+        tiny, [(prompt, GREEDY)], lambda: (4, 4), block_size=4, num_gpu_blocks_override=7
     )
     for length, params in [
-        (3, replace(GREEDY, max_tokens=8, stop_tokens=frozenset({plain[2].token}))),
-        (4, replace(GREEDY, max_tokens=8, stop=(local.tokenizer.decode([plain[3].token]),))),
+        (3, replace(GREEDY, max_tokens=8, stop_token_ids=[plain[2].token])),
+        (4, replace(GREEDY, max_tokens=8, stop=llm.tokenizer.decode([plain[3].token]))),
         (3, replace(GREEDY, max_tokens=3)),
         (8, replace(GREEDY, max_tokens=8)),  # This fills the pool to its last slot.
     ]:
-        assert await local.generate([(prompt, params)]) == [plain[:length]]
+        assert llm.answers([(prompt, params)]) == [plain[:length]]
 
 
 def load_mtp_oracle(model):
@@ -111,7 +111,7 @@ def expected_draft_logits(oracle, mtp, tokens, depth):
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 @pytest.mark.parametrize("arch", ["deepseek_v3", "deepseek_v32"])
-async def test_draft_logits_equal_transformers_after_chunks_cache_hits_and_rejections(
+def test_draft_logits_equal_transformers_after_chunks_cache_hits_and_rejections(
     tiny_of, arch, kernels
 ):
     seen = []
@@ -123,19 +123,21 @@ async def test_draft_logits_equal_transformers_after_chunks_cache_hits_and_rejec
 
         return MtpDrafter(2, programs.backend, programs.layer, record)
 
-    settings = {"mtp": True, "tokens": 23, "block_size": 16, "kernels": kernels}
-    local = LocalEngine(tiny_of(arch), make_drafter=recording, **settings)
+    settings = {"max_num_batched_tokens": 23, "block_size": 16, "kernels": kernels}
+    llm = LocalLLM.with_drafter(
+        recording, tiny_of(arch), speculative_config={"method": "mtp"}, **settings
+    )
     oracle, mtp = load_mtp_oracle(tiny_of(arch))
     shared = random_tokens(64)  # The draft layer's fourth block depends on the token after it.
     for prompt in (shared + random_tokens(2, "a"), shared + random_tokens(2, "b")):
         seen.clear()
-        (answer,) = await local.generate([(prompt, replace(GREEDY, max_tokens=8))])
+        (answer,) = llm.answers([(prompt, replace(GREEDY, max_tokens=8))])
         tokens = prompt + [each.token for each in answer]
         for step in range(4):
             expected = expected_draft_logits(oracle, mtp, tokens[: len(prompt) + 1 + step], 2)
             got = torch.cat(seen[2 * step : 2 * step + 2])
             torch.testing.assert_close(got, torch.stack(list(expected)), atol=1e-3, rtol=0)
-    assert local.metric("vllm:prefix_cache_hits_total") == 48
+    assert llm.metric("vllm:prefix_cache_hits_total") == 48
 
 
 async def test_mtp_drafts_alike_through_the_split(servers, tiny_of):
@@ -154,8 +156,8 @@ async def test_mtp_drafts_alike_through_the_split(servers, tiny_of):
 
 
 def test_mtp_is_refused_for_a_model_without_the_layer(tiny):
-    with pytest.raises(SetupError, match="no MTP layer"):
-        LocalEngine(tiny, Speculation("mtp"))
+    with pytest.raises(ValueError, match="no MTP layer"):
+        LocalLLM(tiny, speculative_config={"method": "mtp"})
 
 
 @pytest.mark.parametrize(

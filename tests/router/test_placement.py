@@ -91,9 +91,9 @@ async def test_round_robin_ignores_the_cache(servers, fleet):
 
 def test_what_the_router_remembers_is_bounded(monkeypatch):
     monkeypatch.setattr(affinity, "REMEMBERED", 100)
-    old, new = (affinity.Prefixes({"prompt": letter * 5000}) for letter in "ab")
+    old, new = (affinity.Prefixes(letter * 5000) for letter in (b"a", b"b"))
     seen = affinity.SeenPrefixes()
     seen.add(old)
     assert (seen.share_of(old) > 0.9, seen.share_of(new)) == (True, 0)
-    seen.add(huge := affinity.Prefixes({"prompt": "c" * (8 << 20)}))
+    seen.add(huge := affinity.Prefixes(b"c" * (8 << 20)))
     assert (len(huge.lengths) < 200, seen.share_of(old)) == (True, 0)

@@ -7,11 +7,15 @@ import urllib.request
 
 import msgspec
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, given, reject, settings
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
 
-from baton.shared.protocol import requests, routed
+from baton.shared.dialects.chat import ChatBody
+from baton.shared.dialects.completions import CompletionBody
+from baton.shared.protocol import routed
+from baton.shared.protocol.task import Task
+from baton.shared.worker.tokenizer_api import DetokenizeBody
 from tests.support.schemas import SCHEMAS
 from tests.support.servers import CHAT, COMPLETIONS
 
@@ -19,12 +23,12 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "40"))
 ASKED = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "tokens": [5]}
 # Bodies of these types. The routes that would make a server connect somewhere have none here.
 POSTS = {
-    COMPLETIONS: requests.CompletionRequest,
-    CHAT: requests.ChatRequest,
-    "/tokenize": requests.ChatRequest,
-    "/detokenize": requests.DetokenizeRequest,
+    COMPLETIONS: CompletionBody,
+    CHAT: ChatBody,
+    "/tokenize": ChatBody,
+    "/detokenize": DetokenizeBody,
 }
-WORKER_POSTS = {routed.PREPARE + CHAT: requests.ChatRequest, routed.LEASES: routed.LeaseOrder}
+WORKER_POSTS = {routed.PREPARE + CHAT: ChatBody}
 OTHERS = "/ /activity /health /healthcheck /metrics /version /v1/models"
 OTHERS += " /workers /workers/ /leases/ /page/"
 LIKELY = {  # values that chance would not find
@@ -64,12 +68,28 @@ def bodies(kind):
     }
     drawn = st.one_of(*(st.tuples(st.just(name), value) for name, value in values.items()))
     good = {name: ASKED[name] for name in ASKED.keys() & fields.keys()}
-    good |= {"prompt": [5]} if kind is routed.LeaseOrder else {}
     return st.lists(drawn, min_size=1, max_size=5).map(lambda pairs: good | dict(pairs))
 
 
-def status_of(url, method, body=None):
-    data = None if body is None else json.dumps(body).encode()
+def tasks(max_tokens):
+    """A good task, with a few fields, its own or its sampling's, drawn from their schemas."""
+    definitions = msgspec.json.schema(Task)["$defs"]
+
+    def some_fields(name):
+        fields = definitions[name]["properties"]
+        values = {key: from_schema(each | {"$defs": definitions}) for key, each in fields.items()}
+        drawn = st.one_of(*(st.tuples(st.just(key), value) for key, value in values.items()))
+        return st.lists(drawn, max_size=2).map(dict)
+
+    def task(own, sampling):
+        good = {"prompts": [{"tokens": [5]}], "sampling": {"max_tokens": max_tokens} | sampling}
+        return good | own
+
+    return st.builds(task, some_fields("Task"), some_fields("Sampling"))
+
+
+def status_of(url, method, body=None, encode=lambda body: json.dumps(body).encode()):
+    data = None if body is None else encode(body)
     try:
         with urllib.request.urlopen(
             urllib.request.Request(url, data, method=method), timeout=120
@@ -94,6 +114,25 @@ async def test_a_random_body(fleet, path):
 
     post()
     assert 200 in statuses
+    await fleet.until_empty()
+
+
+@pytest.mark.parametrize("path", [routed.LOOKUP, routed.LEASES, routed.GENERATE + COMPLETIONS])
+async def test_a_random_task(fleet, path):
+    worker, statuses, generates = fleet.worker("prefill"), [], path.startswith(routed.GENERATE)
+
+    @fuzz
+    @given(tasks(max_tokens=2 * generates))
+    def post(task):
+        try:
+            body = {"task": task} if generates else task
+            statuses.append(status_of(worker.url + path, "POST", body, msgspec.msgpack.encode))
+        except OverflowError:
+            reject()  # Such an integer does not fit into msgpack.
+        assert statuses[-1] in (200, 400)
+
+    post()
+    assert {200, 400} == set(statuses)
     await fleet.until_empty()
 
 

@@ -13,21 +13,21 @@ from tests.support.proxy import ticket_for, wire_to
 from tests.support.servers import BATON, CHAT, COMPLETIONS
 
 PROMPT = random_tokens(50)
+INTERNAL = "/leases", "/lookup", "/prepare" + COMPLETIONS, "/generate" + COMPLETIONS
 EMPTY = "--prefiller-ports", "--decoder-ports"
 
 
-async def test_a_client_cannot_send_a_worker_to_an_address_or_pin_its_answer(servers, tiny):
+async def test_a_client_cannot_send_a_worker_to_an_address_or_use_internal_routes(servers, tiny):
     split = servers.split(tiny)
     with socket.create_server(("127.0.0.1", 0)) as trap:
         ticket = {"do_remote_prefill": True, "lease": "0" * 32, "remote_host": "127.0.0.1"}
         ticket["remote_port"] = trap.getsockname()[1]
-        ticket["routed"] = {"pinned": {"prompts": [[1]], "seed": 1, "id": "x", "created": 1}}
         expected = await split.router.choices(PROMPT)
         assert await split.router.choices(PROMPT, kv_transfer_params=ticket) == expected
         split.prefill.process.kill()
         assert await split.router.choices(PROMPT, kv_transfer_params=ticket) == expected
     assert await split.decode.metric("baton:kv_transfer_failures_total") == 0
-    for inner in ("/leases", "/prepare/v1/completions"):
+    for inner in INTERNAL:
         assert (await split.router.call(inner, {"prompt": PROMPT}))[0] == 404
 
 
@@ -41,7 +41,7 @@ async def test_the_api_key_guards_everything_but_health(servers, tiny):
     await fleet.ok(COMPLETIONS, {"prompt": PROMPT}, headers=key)
     for worker in await fleet.ok("/workers", headers=key):
         fleet.url = worker["url"]
-        for path in (COMPLETIONS, "/leases", "/prepare/v1/completions"):
+        for path in (COMPLETIONS, *INTERNAL):
             assert (await fleet.call(path, {"prompt": PROMPT}))[0] == 401
     assert "secret" not in fleet.log
 

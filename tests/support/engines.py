@@ -1,50 +1,58 @@
-"""An engine inside the test's process."""
+"""An `LLM` inside the test's process, with what tests need besides its public methods."""
 
-import contextlib
-from dataclasses import fields
+from typing import NamedTuple
+from unittest import mock
 
-from baton.runtime.policy import INDEXERS, policy
-from baton.shared.engine.engine import Engine
-from baton.shared.engine.job import Job
-from baton.shared.engine.metrics import Metrics
+from baton import LLM, SamplingParams
+from baton.runtime.policy import INDEXERS
 from baton.shared.engine.runner import RolePolicy
-from baton.shared.engine.startup import start_alone
-from baton.shared.models.loader import ModelPlan
-from baton.shared.options import CacheOptions, ModelOptions, StepLimits
-from baton.shared.text.tokenizer import Tokenizer
 
 
-class LocalEngine:
-    def __init__(self, model, speculation=None, make_drafter=None, **settings):
-        """`settings` are fields of the options classes."""
+def greedy(max_tokens, logprobs=0, **others):
+    settings = {"temperature": 0, "ignore_eos": True} | others
+    return SamplingParams(max_tokens=max_tokens, logprobs=logprobs, **settings)
 
-        def take(kind, *first):
-            names = [field.name for field in fields(kind) if field.name in settings]
-            return kind(*first, **{name: settings.pop(name) for name in names})
 
-        settings.setdefault("mtp", bool(speculation and speculation.method == "mtp"))
-        roles = RolePolicy(INDEXERS, make_drafter) if make_drafter else policy(speculation)
-        plan = ModelPlan(take(ModelOptions, str(model)))
-        self.tokenizer = Tokenizer(plan.checkpoint.folder)
-        cache, limits = take(CacheOptions), take(StepLimits)
-        executor = start_alone(plan, cache, limits.tokens, roles)
-        self.engine = Engine(executor, cache, limits, Metrics("test"))
-        assert not settings
+class Generated(NamedTuple):
+    token: int
+    logprobs: dict  # of the token and of the most likely ones
+
+    @property
+    def logprob(self):
+        return self.logprobs[self.token].logprob
+
+
+class LocalLLM(LLM):
+    @classmethod
+    def with_drafter(cls, make_drafter, model, **engine_args):
+        policy = RolePolicy(INDEXERS, make_drafter)
+        with mock.patch("baton.runtime.engine.policy", return_value=policy):
+            return cls(model, **engine_args)
+
+    @property
+    def engine(self):
+        return self._background.core.engine
+
+    @property
+    def tokenizer(self):
+        return self._background.core.text.tokenizer
+
+    def on_its_loop(self, work):
+        return self._background.run(work)
 
     def metric(self, name):
-        labels = {"model_name": "test", "engine": "0"}
+        labels = {"model_name": self._background.core.names[0], "engine": "0"}
         return self.engine.metrics.registry.get_sample_value(name, labels)
 
-    async def generate(self, requests):
-        """The `Sampled` tokens of each (prompt, params), all submitted at once."""
-        with contextlib.ExitStack() as stack:
-            jobs = [Job(self.engine, self.tokenizer, *request) for request in requests]
-            for job in jobs:
-                await stack.enter_context(job).compute_here()
-            while await self.engine.step():
-                pass
-            assert self.metric("vllm:kv_cache_usage_perc") == 0
-            return [[output.sampled async for output in job] for job in jobs]
+    def answers(self, requests):
+        """The generated tokens for each pair of a prompt and its parameters, in one batch."""
+        outputs = self.generate(*zip(*requests, strict=True), use_tqdm=False)
+        assert self.metric("vllm:kv_cache_usage_perc") == 0
+        answers = (output.outputs[0] for output in outputs)
+        return [list(map(Generated, each.token_ids, each.logprobs)) for each in answers]
 
-    async def one_by_one(self, requests):
-        return [(await self.generate([request]))[0] for request in requests]
+    def answer(self, prompt, params):
+        return self.answers([(prompt, params)])[0]
+
+    def one_by_one(self, requests):
+        return [self.answer(*request) for request in requests]

@@ -32,17 +32,17 @@ def assert_greedy(oracle, prompt, tokens, logprobs, tolerance=1e-3):
 
 
 def assert_sampled_greedily(oracle, prompt, answer, tolerance=1e-3):
-    tokens, logprobs = zip(*(sampled.logprobs[0] for sampled in answer), strict=True)
-    assert_greedy(oracle, prompt, list(tokens), logprobs, tolerance)
+    tokens, logprobs = [each.token for each in answer], [each.logprob for each in answer]
+    assert_greedy(oracle, prompt, tokens, logprobs, tolerance)
 
 
-def divergences(local, oracle, tokens):
+def divergences(llm, oracle, tokens):
     """KL from the oracle at each position of `tokens`."""
-    model, size = local.engine.model, local.engine.executor.size.block_size
+    model, size = llm.engine.model, llm.engine.executor.size.block_size
     batch = Batch(size, indexers=INDEXERS)
     batch.add(tokens, 0, range(len(tokens) // size + 1), outputs=len(tokens))
     program = model.backend.prepare(
-        model.decoder.logits, local.engine.executor.driver.store.caches, len(tokens)
+        model.decoder.logits, llm.engine.executor.driver.store.caches, len(tokens)
     )
     got = program(batch).log_softmax(-1).cpu()
     expected = expected_logprobs(oracle, tokens[:1], [*tokens[1:], 0])

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+from baton.shared.protocol.routed import FRAMES
 from tests.support.servers import COMPLETIONS, GREEDY, Client
 
 ORDER = {"do_remote_decode": True, "do_remote_prefill": False} | dict.fromkeys(
@@ -87,7 +88,7 @@ async def router_over_cuts(servers, worker, allowance, wires=2):
 
         async def fault(data):
             nonlocal left
-            if b"text/event-stream" in data:
+            if FRAMES.encode() in data:
                 left = allowance()
             if left is not None and (left := left - len(data)) < 0:
                 raise Cut(data[:left])

@@ -1,12 +1,10 @@
 """A mixed batch of requests, and its answers from a server, for comparing bit by bit."""
 
 import asyncio
-from dataclasses import replace
 
-from baton.shared.protocol.sampling import Sampling
+from tests.support.engines import greedy
 from tests.support.models import random_tokens
 
-GREEDY = Sampling(max_tokens=20, logprobs=3)
 STYLES = [
     {"temperature": 0},
     {"temperature": 1.0, "seed": 7},
@@ -18,7 +16,7 @@ STYLES = [
 def sixteen_requests(longest, max_tokens):
     lengths = [longest, 1, 15, 16, 17, *range(2, 13)]
     return [
-        (random_tokens(length), replace(GREEDY, max_tokens=max_tokens, **STYLES[i % len(STYLES)]))
+        (random_tokens(length), greedy(max_tokens, logprobs=3, **STYLES[i % len(STYLES)]))
         for i, length in enumerate(lengths)
     ]
 
@@ -35,7 +33,7 @@ async def served_answers(server, requests):
 
 
 def as_served(answers):
-    return [[sampled.logprobs[0] for sampled in answer] for answer in answers]
+    return [[(each.token, each.logprob) for each in answer] for answer in answers]
 
 
 async def assert_same_through_the_split(fleet, requests, alone):

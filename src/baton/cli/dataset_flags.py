@@ -1,4 +1,4 @@
-"""The bench's flags for its prompts, under the names of `vllm bench serve`."""
+"""The benches' flags for their prompts, under the names of `vllm bench serve`."""
 
 import argparse
 from pathlib import Path
@@ -28,12 +28,19 @@ def _flag(dataset: str, name: str) -> str:
     return f"--{dataset}-{name}".replace("_", "-")
 
 
-def define(parser: argparse.ArgumentParser) -> None:
+def define(parser: argparse.ArgumentParser, conversations: bool = True) -> None:
+    """Without `conversations`, each prompt stands alone and there is no --num-turns."""
     add = parser.add_argument_group("prompts").add_argument
     add("--dataset-name", choices=_FLAGS, default="random")
     add("--dataset-path", type=Path, help="a JSON or JSONL file, for sharegpt and custom")
-    add("--num-prompts", type=parsing.count, default=1000, help="conversations (default: 1000)")
-    add("--num-turns", type=parsing.count, default=1, help="in each conversation (default: 1)")
+    add("--num-prompts", type=parsing.count, default=1000, help="(default: 1000)")
+    if conversations:
+        add(
+            "--num-turns",
+            type=parsing.count,
+            help="for each prompt, as a conversation (default: 1)",
+        )
+    parser.set_defaults(num_turns=1)
     for dataset, flags in _FLAGS.items():
         for name, default in flags.items():
             shown = "the file's" if default is None else default

@@ -1,13 +1,14 @@
-"""The entry point."""
+"""The entry point of the `baton` command."""
 
 import logging
+import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from baton.cli import bench, bench_split, chat, router, serve, up
-from baton.flags.parsing import Parser, normalize
+from baton.cli import bench, bench_split, bench_throughput, chat, router, run_batch, serve, up
+from baton.flags.parsing import Parser, UsageError, normalize
 from baton.shared.errors import SetupError
 from baton.shared.http import request_log
 from baton.shared.machine import allow_many_sockets
@@ -22,14 +23,17 @@ def build_parser() -> Parser:
     serve.define(commands.add_parser("serve", help="start one worker"))
     router.define(commands.add_parser("router", help="start a router for running workers"))
     chat.define(commands.add_parser("chat", help="talk to a running server"))
-    benches = commands.add_parser("bench", help="measure a server")
+    run_batch.define(commands.add_parser("run-batch", help="answer a file of requests offline"))
+    benches = commands.add_parser("bench", help="measure a server or the engine")
     kinds = benches.add_subparsers(required=True, dest="kind")
     bench.define(kinds.add_parser("serve", help="put load on an OpenAI server"))
     bench_split.define(kinds.add_parser("split", help="find out whether splitting pays here"))
+    bench_throughput.define(kinds.add_parser("throughput", help="time the engine on one batch"))
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores belong to the kernels.
     name = child.name()
     handler = logging.StreamHandler()
     handler.addFilter(request_log.add_id)
@@ -39,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         handlers=[handler],
     )
     logging.getLogger("baton").setLevel(logging.INFO)
-    # A shell starts background jobs with SIGINT ignored, so it is set as well.
+    # A shell starts background jobs with SIGINT ignored, so its handler is set as well.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
@@ -50,6 +54,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         request_log.log.disabled = getattr(arguments, "disable_log_requests", False)
         allow_many_sockets()
         arguments.run(arguments)
+    except UsageError as error:
+        print(f"{error.command}: error: {error} (see --help)", file=sys.stderr)
+        sys.exit(2)
     except SetupError as error:
         child.exit_with_error(str(error))
     except KeyboardInterrupt:

@@ -5,7 +5,7 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -49,6 +49,8 @@ class _SpeculativeConfig(Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class WorkerOptions:
+    """Everything that the flags say about one worker."""
+
     names: tuple[str, ...]
     model: ModelOptions
     cache: CacheOptions
@@ -164,6 +166,23 @@ def worker_options(given: argparse.Namespace) -> WorkerOptions:
     )
 
 
+def standalone_options(given: argparse.Namespace) -> WorkerOptions:
+    """The options of an engine that is no server's, as for `LLM` and the offline commands."""
+    options = worker_options(given)
+    if options.transfer:
+        raise SetupError("--kv-transfer-config is for servers. Use it with baton serve.")
+    if options.parallel.launcher == "external_launcher":
+        raise SetupError("external_launcher starts a server's ranks. Use it with baton serve.")
+    return options
+
+
+def as_keywords(given: argparse.Namespace) -> dict[str, Any]:
+    """The engine's flags among `given`, as keyword arguments for `LLM`."""
+    define(parser := parsing.Parser())
+    names = vars(parser.parse_args([])).keys() - {"model", "model_tag"}
+    return {name: getattr(given, name) for name in names}
+
+
 def _speculation(given: object) -> Speculation | None:
     if given is None:
         return None
@@ -206,7 +225,7 @@ def _read_key(path: Path) -> bytes:
 
 
 def log_mappings(given: argparse.Namespace) -> None:
-    """One line for each flag that names something which Baton has its own counterpart of."""
+    """Logs a line for each of vLLM's flags that means something else, or nothing, in Baton."""
     parallel_flags.log_mappings(given)
     if (given.kv_transfer_config or {}).get("kv_connector") == "NixlConnector":
         log.info("NixlConnector maps to the ZeroMQ connector")

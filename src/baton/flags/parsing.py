@@ -14,12 +14,22 @@ T = TypeVar("T")
 Number = TypeVar("Number", int, float)
 
 
+class UsageError(SetupError):
+    """The flags of `command` cannot be parsed."""
+
+    def __init__(self, command: str, message: str) -> None:
+        super().__init__(message)
+        self.command = command
+
+
 class Parser(argparse.ArgumentParser):
+    """Unlike argparse's own, it raises an error and does not end the process."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+        raise UsageError(self.prog, message)
 
 
 def normalize(words: Sequence[str]) -> list[str]:
@@ -33,7 +43,7 @@ def normalize(words: Sequence[str]) -> list[str]:
         name, equals, value = word.partition("=")
         flag, *keys = name.split(".")
         flag = flag.replace("_", "-")
-        if flag.endswith("-args") and not equals:  # Its value is flags, which argparse would take.
+        if flag.endswith("-args") and not equals:  # Its value is flags, which argparse would parse.
             equals, value = "=", next(remaining, "")
         if keys:
             nested = _json_or_text(value if equals else next(remaining, ""))
@@ -74,7 +84,7 @@ class JsonFlag(argparse.Action):
 
 
 def typed(value: object, kind: type[T], flag: str) -> T:
-    """A JSON flag's value, in which "32" and "True" may stand for a number and a boolean."""
+    """Validates a JSON flag's value, in which "32" may stand for 32 and "True" for true."""
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -84,6 +94,8 @@ def typed(value: object, kind: type[T], flag: str) -> T:
 def bounded(
     kind: type[Number], low: float, high: float = math.inf, open_below: bool = False
 ) -> Callable[[str], Number]:
+    """An argparse type for a number from `low` to `high`."""
+
     def parse(text: str) -> Number:
         value = kind(text)
         if not low <= value <= high or (open_below and value == low):

@@ -5,14 +5,18 @@ import argparse
 from baton.flags import parsing
 from baton.shared.errors import SetupError
 from baton.shared.options import PromptOptions
-from baton.shared.text.call_formats import FORMATS
+from baton.shared.text.tool_formats import TOOL_FORMATS
 
 
 def define(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("prompts and answers").add_argument
     add("--chat-template", help="a file or a Jinja template, in place of the model's")
     add("--tokenizer-mode", choices=["auto", "deepseek_v32"], default="auto")
-    add("--tool-call-parser", choices=FORMATS, help="the format of calls (default: the model's)")
+    add(
+        "--tool-call-parser",
+        choices=TOOL_FORMATS,
+        help="the format of calls (default: the model's)",
+    )
     add(
         "--reasoning-parser",
         choices=["deepseek_r1", "deepseek_v3", "qwen3"],

@@ -27,7 +27,7 @@ def test_adjustments_change_the_token_but_not_the_logprobs(native, settings, tok
         ahead=1,
     )
     (sampled,) = sample(native, logits, [pick])
-    assert sampled.logprobs == [(token, pytest.approx(expected))]
+    assert sampled.logprobs.entries == [(token, pytest.approx(expected))]
 
 
 def test_random_numbers_are_uniform_and_depend_on_every_part_of_their_key():

@@ -1,31 +1,31 @@
 import pytest
 
-from baton.shared.engine.job import Job
-from baton.shared.protocol.sampling import Sampling
-from tests.support.engines import LocalEngine
+from tests.support.engines import LocalLLM, greedy
 from tests.support.models import random_tokens
 
 
-def submit(local, length, seed=0):
-    job = Job(local.engine, local.tokenizer, random_tokens(length, seed), Sampling(100))
-    sequence = next(job.unstarted)
-    local.engine.submit(sequence)
-    return sequence
+def rows_in_each_step(llm, requests):
+    """Runs the requests, and returns how many tokens each step computed of each sequence."""
+    steps, run = [], llm.engine.executor.run
+
+    def record(plans):
+        steps.append([each.count for each in plans[0].spans])
+        return run(plans)
+
+    llm.engine.executor.run = record
+    llm.answers(requests)
+    return steps
 
 
-async def test_a_stream_gets_a_token_with_every_chunk_of_a_long_prompt(tiny):
-    local = LocalEngine(tiny, tokens=32)
-    stream = submit(local, 4)
-    await local.engine.step()
-    prompt = submit(local, 500)
-    for step in range(1, 10):
-        await local.engine.step()
-        assert (stream.generated, prompt.computed) == (1 + step, 31 * step)
+def test_a_stream_gets_a_token_with_every_chunk_of_a_long_prompt(tiny):
+    llm = LocalLLM(tiny, max_num_batched_tokens=32)
+    requests = [(random_tokens(4), greedy(100)), (random_tokens(500), greedy(1))]
+    assert rows_in_each_step(llm, requests)[:10] == [[4, 28]] + [[1, 31]] * 9
 
 
-@pytest.mark.parametrize("limit", [{"prompts": 2}, {"sequences": 2}, {"tokens": 20}])
-async def test_a_step_takes_no_more_than_its_limits(tiny, limit):
-    local = LocalEngine(tiny, **limit)
-    sequences = [submit(local, 10, seed) for seed in range(4)]
-    await local.engine.step()
-    assert [sequence.generated for sequence in sequences] == [1, 1, 0, 0]
+@pytest.mark.parametrize(
+    "limit", [{"max_prefill_batch": 2}, {"max_num_seqs": 2}, {"max_num_batched_tokens": 20}]
+)
+def test_a_step_takes_no_more_than_its_limits(tiny, limit):
+    requests = [(random_tokens(10, seed), greedy(5)) for seed in range(4)]
+    assert rows_in_each_step(LocalLLM(tiny, **limit), requests)[0] == [10, 10]

@@ -4,8 +4,7 @@ import shutil
 
 import pytest
 
-from baton.shared.protocol.sampling import Sampling
-from tests.support.engines import LocalEngine
+from tests.support.engines import LocalLLM, greedy
 from tests.support.models import REAL_LAYERS, random_tokens
 from tests.support.oracle import assert_greedy, assert_sampled_greedily, load_oracle
 from tests.support.processes import peak_bytes
@@ -31,11 +30,11 @@ async def test_greedy_tokens_through_the_split_equal_transformers(servers, tiny_
         for arch in REAL_LAYERS
     ],
 )
-async def test_one_layer_of_the_real_shapes(tmp_path, monkeypatch, arch):
+def test_one_layer_of_the_real_shapes(tmp_path, monkeypatch, arch):
     monkeypatch.setenv("BATON_CACHE_DIR", str(tmp_path))
     model = make_tiny(arch, tmp_path, **REAL_LAYERS[arch])
     prompt = [token % 512 for token in random_tokens(2100 if arch == "deepseek_v32" else 40)]
-    (answer,) = await LocalEngine(model).generate([(prompt, Sampling(4, logprobs=0))])
+    answer = LocalLLM(model).answer(prompt, greedy(4))
     assert_sampled_greedily(load_oracle(model), prompt, answer)
     shutil.rmtree(tmp_path)
 
@@ -49,20 +48,18 @@ async def test_one_layer_of_the_real_shapes(tmp_path, monkeypatch, arch):
         ("qwen3_moe", {"decoder_sparse_step": 2, "rope_scaling": None}),
     ],
 )
-async def test_variants_that_publishers_ship(tmp_path, arch, changes):
+def test_variants_that_publishers_ship(tmp_path, arch, changes):
     model, prompt = make_tiny(arch, tmp_path, **changes), random_tokens(50)
-    (answer,) = await LocalEngine(model).generate([(prompt, Sampling(8, logprobs=0))])
+    answer = LocalLLM(model).answer(prompt, greedy(8))
     assert_sampled_greedily(load_oracle(model), prompt, answer)
 
 
 @pytest.mark.parametrize("arch", FAMILIES)
-async def test_a_configuration_saved_again_by_transformers_means_the_same(tiny_of, tmp_path, arch):
+def test_a_configuration_saved_again_by_transformers_means_the_same(tiny_of, tmp_path, arch):
     copy = shutil.copytree(tiny_of(arch), tmp_path / "copy")
     load_oracle(copy).config.save_pretrained(copy)
-    requests = [(random_tokens(50), Sampling(8, logprobs=0))]
-    assert await LocalEngine(copy).generate(requests) == await LocalEngine(tiny_of(arch)).generate(
-        requests
-    )
+    requests = [(random_tokens(50), greedy(8))]
+    assert LocalLLM(copy).answers(requests) == LocalLLM(tiny_of(arch)).answers(requests)
 
 
 @pytest.mark.slow

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from baton.shared.protocol.sampling import Sampling
-from tests.support.engines import LocalEngine
+from tests.support.engines import LocalLLM, greedy
 from tests.support.kernels import KERNELS
 from tests.support.models import GRANITE, LONG_TEXT, PRECISIONS, SMOL, random_tokens
 from tests.support.oracle import assert_sampled_greedily, divergences, load_oracle
@@ -30,13 +29,13 @@ def real(request):
     return request.param, load_oracle(request.param)
 
 
-async def test_greedy_tokens_of_real_models_equal_transformers(real):
+def test_greedy_tokens_of_real_models_equal_transformers(real):
     model, oracle = real
-    local = LocalEngine(model, dtype="float32")
-    prompts = [local.tokenizer.encode(text) for text in PROMPTS]
+    llm = LocalLLM(model, dtype="float32")
+    prompts = [llm.tokenizer.encode(text) for text in PROMPTS]
     assert len(prompts[-1]) > 2000
-    params = Sampling(max_tokens=64, logprobs=0)
-    answers = await local.generate([(prompt, params) for prompt in prompts])
+    params = greedy(64)
+    answers = llm.answers([(prompt, params) for prompt in prompts])
     for prompt, answer in zip(prompts, answers, strict=True):
         assert len(answer) == 64
         assert_sampled_greedily(oracle, prompt, answer)
@@ -45,8 +44,8 @@ async def test_greedy_tokens_of_real_models_equal_transformers(real):
 @pytest.mark.parametrize(("precision", "limit"), [("bf16", 0.01), ("w8a8", 0.05)])
 def test_lower_precisions_stay_close_on_real_models(real, precision, limit):
     model, oracle = real
-    local = LocalEngine(model, **PRECISIONS[precision])
-    assert divergences(local, oracle, local.tokenizer.encode(LONG_TEXT[:1000])).mean() < limit
+    llm = LocalLLM(model, **PRECISIONS[precision])
+    assert divergences(llm, oracle, llm.tokenizer.encode(LONG_TEXT[:1000])).mean() < limit
 
 
 def back_end(name):
@@ -55,20 +54,18 @@ def back_end(name):
 
 @pytest.mark.parametrize("kernels", [*KERNELS, "torch", CUDA])
 @pytest.mark.parametrize("arch", CONFIGS)
-async def test_every_family_on_every_back_end(tiny_of, arch, kernels):
+def test_every_family_on_every_back_end(tiny_of, arch, kernels):
     model = tiny_of(arch)
     oracle, prompts = load_oracle(model), [random_tokens(length) for length in (1, 20, 32, 320)]
-    settings = back_end(kernels) | {"tokens": 100, "num_blocks": 100}
-    params = Sampling(max_tokens=12, logprobs=0)
-    answers = await LocalEngine(model, **settings).generate(
-        [(prompt, params) for prompt in prompts]
-    )
+    settings = back_end(kernels) | {"max_num_batched_tokens": 100, "num_gpu_blocks_override": 100}
+    params = greedy(12)
+    answers = LocalLLM(model, **settings).answers([(prompt, params) for prompt in prompts])
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_sampled_greedily(oracle, prompt, answer)
     smooth = tiny_of(arch, smooth=True)
     for precision in ("bf16", "w8a8"):
-        local = LocalEngine(smooth, **settings, **PRECISIONS[precision])
-        assert divergences(local, load_oracle(smooth), prompts[2]).mean() < 0.01
+        llm = LocalLLM(smooth, **settings, **PRECISIONS[precision])
+        assert divergences(llm, load_oracle(smooth), prompts[2]).mean() < 0.01
 
 
 @pytest.mark.parametrize(
@@ -88,7 +85,7 @@ async def test_every_family_on_every_back_end(tiny_of, arch, kernels):
         {"head_dim": 32, "vocab_size": CONFIGS["llama"]["vocab_size"] + 3},
     ],
 )
-async def test_variants_of_the_configuration(tmp_path, changes):
+def test_variants_of_the_configuration(tmp_path, changes):
     model, prompt = make_tiny("llama", tmp_path, **changes), random_tokens(200)
-    (answer,) = await LocalEngine(model).generate([(prompt, Sampling(8, logprobs=0))])
+    answer = LocalLLM(model).answer(prompt, greedy(8))
     assert_sampled_greedily(load_oracle(model), prompt, answer)

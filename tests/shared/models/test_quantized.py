@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from baton.shared.errors import SetupError
 from baton.shared.models.loader import ModelPlan
 from baton.shared.options import ModelOptions
-from tests.support.engines import LocalEngine
+from tests.support.engines import LocalLLM
 from tests.support.models import random_tokens
 from tests.support.oracle import divergences, load_oracle
 from tests.support.quantizers import ascend, compressed_tensors, fp8, quantize_checkpoint
@@ -20,10 +20,10 @@ def test_a_quantised_checkpoint_agrees_with_its_dequantised_weights(
     tiny_of, tmp_path, scheme, kernels
 ):
     folder, twin = quantize_checkpoint(tiny_of("deepseek_v3", smooth=True), scheme, tmp_path)
-    local = LocalEngine(folder, kernels=kernels, mtp=True)
-    assert divergences(local, load_oracle(twin), random_tokens(128)).mean() < 0.01
+    llm = LocalLLM(folder, kernels=kernels, speculative_config={"method": "mtp"})
+    assert divergences(llm, load_oracle(twin), random_tokens(128)).mean() < 0.01
 
-    layer = local.engine.model.decoder.layers[-1]
+    layer = llm.engine.model.decoder.layers[-1]
     for matrices in (layer.feed_forward.experts.gate_up, layer.attention.output.shard):
         weights = len(matrices.data) * matrices.format.outputs * matrices.format.inputs
         held = matrices.data.nbytes + matrices.scales.nbytes
@@ -48,7 +48,7 @@ def test_an_older_ascend_export_without_its_mtp_layer_loads(tiny_of, tmp_path):
         .feed_forward.router.rule.sigmoid
     )
     with pytest.raises(SetupError, match=r"lacks the tensor model\.layers\.3\.enorm"):
-        ModelPlan(ModelOptions(str(folder), mtp=True))
+        ModelPlan(ModelOptions(str(folder), speculative_config={"method": "mtp"}))
 
 
 @pytest.mark.parametrize(

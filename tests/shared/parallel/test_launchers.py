@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.engines import LocalEngine
+from tests.support.engines import LocalLLM
 from tests.support.namespaces import ADDRESSES
 from tests.support.processes import external_ranks, free_port, has_ended
 from tests.support.sameness import as_served, served_answers, sixteen_requests
@@ -21,7 +21,7 @@ EXTERNAL = "--distributed-executor-backend", "external_launcher"
 
 
 async def assert_same_as_one_process(worker, model):
-    expected = as_served(await LocalEngine(model).generate(REQUESTS))
+    expected = as_served(LocalLLM(model).answers(REQUESTS))
     assert await served_answers(worker, REQUESTS) == expected
 
 
@@ -46,10 +46,10 @@ def ray_cluster(monkeypatch, tmp_path):
 
     settings = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": 100 << 20}
     # Without this file, Ray asks the clouds' metadata services where it is.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: llm}")
     with monkeypatch.context() as patch:
         patch.setenv("HOME", str(tmp_path))
-        cluster = ray.init("local", **settings)
+        cluster = ray.init("llm", **settings)
     yield cluster.address_info["gcs_address"]
     ray.shutdown()
 
@@ -87,7 +87,7 @@ async def test_two_hosts_share_memory_within_and_use_gloo_between(two_hosts, ser
     )
     command = [*two_hosts[0], sys.executable, "-c", ask, leader.url]
     answers = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[3])
-    assert answers.strip() == str(as_served(await LocalEngine(tiny).generate(REQUESTS)))
+    assert answers.strip() == str(as_served(LocalLLM(tiny).answers(REQUESTS)))
     assert "on 2 hosts" in leader.log
 
 

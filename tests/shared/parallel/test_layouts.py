@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.engines import LocalEngine
+from tests.support.engines import LocalLLM
 from tests.support.models import GRANITE, PRECISIONS, precision_flags
 from tests.support.quantizers import ascend, quantize_checkpoint
 from tests.support.sameness import (
@@ -49,11 +49,9 @@ REQUESTS = sixteen_requests(longest=130, max_tokens=12)
 _known = {}
 
 
-async def alone(model, precision, requests=REQUESTS):
+def alone(model, precision, requests=REQUESTS):
     if (model, precision) not in _known:
-        _known[model, precision] = await LocalEngine(model, **PRECISIONS[precision]).generate(
-            requests
-        )
+        _known[model, precision] = LocalLLM(model, **PRECISIONS[precision]).answers(requests)
     return _known[model, precision]
 
 
@@ -75,7 +73,7 @@ def matrix():
 async def test_a_layout_gives_the_bits_of_one_process(servers, tiny_of, arch, precision, layout):
     flags = f"{LAYOUTS[layout]} {MODELS[arch]} --max-num-batched-tokens 50".split()
     worker = servers.start("serve", tiny_of(arch), *precision_flags(precision), *flags)
-    expected = as_served(await alone(tiny_of(arch), precision))
+    expected = as_served(alone(tiny_of(arch), precision))
     assert await served_answers(worker, REQUESTS) == expected
     # Alone, a request leaves replicas idle, and has fewer tokens than its replica has ranks.
     assert await served_answers(worker, REQUESTS[:1]) == expected[:1]
@@ -97,7 +95,7 @@ async def test_a_layout_gives_the_bits_of_one_process(servers, tiny_of, arch, pr
 async def test_unlike_layouts_across_the_split(servers, tiny_of, arch, prefill, decode):
     model, layouts = tiny_of(arch), ("--prefill-args", prefill, "--decode-args", decode)
     fleet = servers.start("up", model, "--dtype=bfloat16", *MODELS.get(arch, "").split(), *layouts)
-    await assert_same_through_the_split(fleet, REQUESTS, await alone(model, "bf16"))
+    await assert_same_through_the_split(fleet, REQUESTS, alone(model, "bf16"))
     # One copy of each head and latent, in bf16, however many ranks hold it.
     token_bytes = {"deepseek_v32": 4 * (80 + 32), "qwen3_moe": 3 * 4 * 64, "llama": 3 * 2 * 32}
     received = await fleet.metric("baton:kv_received_tokens_total")
@@ -109,7 +107,7 @@ async def test_unlike_layouts_across_the_split(servers, tiny_of, arch, prefill, 
 async def test_the_default_model_on_two_ranks(servers, precision):
     requests = sixteen_requests(longest=70, max_tokens=6)
     worker = servers.start("serve", GRANITE, *precision_flags(precision), "-tp", 2, "-ep")
-    expected = as_served(await alone(GRANITE, precision, requests))
+    expected = as_served(alone(GRANITE, precision, requests))
     assert await served_answers(worker, requests) == expected
 
 
@@ -119,4 +117,4 @@ async def test_the_default_model_on_two_ranks(servers, precision):
 async def test_a_checkpoint_that_is_w8a8_already(servers, tiny_of, tmp_path, ranks, slices):
     model, _ = quantize_checkpoint(tiny_of("deepseek_v3"), ascend, tmp_path)
     worker = servers.start("serve", model, *f"-tp {ranks} {ETP}={slices}".split())
-    assert await served_answers(worker, REQUESTS) == as_served(await alone(model, "fp32"))
+    assert await served_answers(worker, REQUESTS) == as_served(alone(model, "fp32"))

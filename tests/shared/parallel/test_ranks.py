@@ -11,7 +11,7 @@ import pytest
 
 from baton.shared.engine import lockstep
 from baton.shared.kv.pool import BlockHashes, BlockTable
-from benchmarks.inprocess import InProcess
+from tests.support.engines import LocalLLM, greedy
 from tests.support.models import random_tokens
 from tests.support.oracle import assert_greedy, load_oracle
 from tests.support.processes import has_ended, ranks_of
@@ -55,9 +55,9 @@ async def test_every_sampling_parameter_reaches_the_other_ranks(worker, servers,
     assert await worker.choices([5, 6], **ask) == await single.choices([5, 6], **ask)
 
 
-async def test_blocks_stay_held_until_the_ranks_have_finished_with_them(tiny):
-    with InProcess(tiny, "-tp", "2") as baton:
-        kv, pool = baton.engine.kv, baton.engine.schedulers[0].pool
+def test_blocks_stay_held_until_the_ranks_have_finished_with_them(tiny):
+    async def check(core):
+        kv, pool = core.engine.kv, core.engine.schedulers[0].pool
         table = pool.reserve(BlockHashes([], ""), 40)
         data = bytearray(random.Random(0).randbytes(20 * kv.token_bytes))
         (follower,) = (
@@ -77,13 +77,17 @@ async def test_blocks_stay_held_until_the_ranks_have_finished_with_them(tiny):
         table.release()
         assert pool.usage == 0
 
+    with LocalLLM(tiny, tensor_parallel_size=2) as llm:
+        llm.on_its_loop(check)
+
 
 def test_the_exchange_is_chosen_from_all_ranks_and_all_their_tokens(tiny, monkeypatch):
     asked, choose = [], lockstep.choose_exchange
     monkeypatch.setattr(lockstep, "choose_exchange", lambda *a: asked.append(a) or choose(*a))
-    with InProcess(tiny, "-tp", "2", "-dp", "2", "-ep", "--max-num-batched-tokens=2000") as baton:
+    layout = {"tensor_parallel_size": 2, "data_parallel_size": 2, "enable_expert_parallel": True}
+    with LocalLLM(tiny, **layout, max_num_batched_tokens=2000) as llm:
         # Were each replica to choose from its own tokens, they would differ, and hang.
-        baton.run([random_tokens(3), random_tokens(1500)], 1)
+        llm.answers([(random_tokens(length), greedy(2)) for length in (3, 1500)])
     assert asked == [(4, 1503), (4, 2)]
     assert choose(4, 3) == choose(2, 1503) != choose(4, 1500)
 

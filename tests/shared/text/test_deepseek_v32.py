@@ -1,7 +1,6 @@
 import pytest
 
-from baton.shared.protocol.requests import Message
-from baton.shared.protocol.structure import FunctionCall, ToolCall
+from baton.shared.protocol.messages import Conversation, FunctionCall, Message, ToolCall
 from baton.shared.text.deepseek_v32 import DeepseekV32Chat
 
 BEGIN, END = "<\uff5cbegin\u2581of\u2581sentence\uff5c>", "<\uff5cend\u2581of\u2581sentence\uff5c>"
@@ -15,18 +14,22 @@ TALK = [
 SO_FAR = f"{BEGIN}Be brief.{USER}1+1?{ASSISTANT}</think>2{END}{USER}2+2?{ASSISTANT}"
 
 
+def render(messages, **options):
+    return DeepseekV32Chat().render(Conversation(messages=messages, chat_template_kwargs=options))
+
+
 @pytest.mark.parametrize(
     ("options", "ending"),
     [({}, "</think>"), ({"thinking": True}, "<think>"), ({"enable_thinking": True}, "<think>")],
 )
 def test_only_the_last_question_is_thought_about(options, ending):
-    assert DeepseekV32Chat().render(TALK, True, options) == SO_FAR + ending
+    assert render(TALK, **options) == SO_FAR + ending
 
 
 def test_reasoning_after_the_last_question_is_kept():
     talk = [*TALK, Message("assistant", "4", reasoning="Again.")]
     expected = f"{SO_FAR}<think>Again.</think>4{END}"
-    assert DeepseekV32Chat().render(talk, True, {"thinking": True}) == expected
+    assert render(talk, thinking=True) == expected
 
 
 def test_calls_are_dsml_and_their_results_share_one_block():
@@ -41,7 +44,7 @@ def test_calls_are_dsml_and_their_results_share_one_block():
     )
     results = "\n\n<function_results>\n<result>4</result>\n<result>4</result>\n</function_results>"
     expected = f"{SO_FAR}<think></think>{calls}{END}{results}\n\n<think>"
-    assert DeepseekV32Chat().render(talk, True, {"thinking": True}) == expected
+    assert render(talk, thinking=True) == expected
 
 
 async def test_the_flag_selects_the_encoding(servers, tiny_of):

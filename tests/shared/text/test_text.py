@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from baton.shared.models.hub import locate
 from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.requests import Message
+from baton.shared.protocol.messages import Conversation, Message
 from baton.shared.text.chat import ChatTemplate
 from baton.shared.text.detokenizer import Detokenizer
 from baton.shared.text.stops import StopMatcher
@@ -69,13 +69,14 @@ def test_a_conversation_is_rendered_as_transformers_renders_it(model):
         tokenize=False,
         add_generation_prompt=True,
     )
-    assert ChatTemplate(folder).render([Message(*turn) for turn in turns], True, {}) == expected
+    conversation = Conversation(messages=[Message(*turn) for turn in turns])
+    assert ChatTemplate(folder).render(conversation) == expected
 
 
 def test_a_template_cannot_leave_its_sandbox(tmp_path):
     template = ChatTemplate(tmp_path, "{{ messages.__class__.__mro__[1].__subclasses__() }}")
     with pytest.raises(ApiError, match="unsafe"):
-        template.render([Message("user", "hi")], True, {})
+        template.render(Conversation(messages=[Message("user", "hi")]))
 
 
 def test_a_template_file_saved_on_windows_reads_the_same(tmp_path):
@@ -84,4 +85,4 @@ def test_a_template_file_saved_on_windows_reads_the_same(tmp_path):
     )
     (tmp_path / "t.jinja").write_text(source, encoding="utf-8-sig", newline="\r\n")
     template = ChatTemplate(tmp_path, str(tmp_path / "t.jinja"))
-    assert template.render([Message("user", "hi")], True, {}) == "hi!\n"
+    assert template.render(Conversation(messages=[Message("user", "hi")])) == "hi!\n"

@@ -1,0 +1,1 @@
+"""The HTTP APIs for generation, a module each. Loads no torch."""

@@ -1,0 +1,44 @@
+"""What an API must provide to be served. A dialect knows JSON, but neither HTTP nor the engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from baton.shared.protocol.body import Body
+from baton.shared.protocol.errors import ApiError
+from baton.shared.protocol.events import Event
+from baton.shared.protocol.request import GenerationRequest
+from baton.shared.protocol.task import Task
+
+Json = dict[str, Any]
+TokenBytes = Callable[[int], bytes]
+
+
+class Reply(ABC):
+    """Renders one task's events, either as a stream or as one whole reply.
+
+    After a failover, a new worker renders the earlier tokens again and discards the result. So what
+    is rendered must depend on the task and its events alone, and only a token may yield a chunk.
+    """
+
+    @abstractmethod
+    def chunk(self, event: Event) -> bytes:
+        """The server-sent events that a stream gets for `event`."""
+
+    @abstractmethod
+    def closing(self) -> bytes:
+        """What ends a stream that went well."""
+
+    @abstractmethod
+    def whole(self, events: list[Event]) -> Json:
+        """The reply to a request that is not streamed."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    route: str
+    prompt_field: str  # The router places a request by this field's beginning.
+    parse: Callable[[Body], GenerationRequest]
+    reply: Callable[[Task, TokenBytes], Reply]
+    stream_error: Callable[[ApiError], bytes]  # what ends a stream that has failed

@@ -1,0 +1,157 @@
+"""Plans a request: checks it against the model, and decides all that it leaves open."""
+
+import random
+import secrets
+import time
+from collections.abc import Sequence
+from typing import TypeVar
+
+from baton.shared.generation.checks import check_ids, check_length
+from baton.shared.generation.defaults import Defaults
+from baton.shared.generation.model_text import ModelText
+from baton.shared.options import PromptOptions
+from baton.shared.protocol.errors import ApiError
+from baton.shared.protocol.limits import MAX_PROMPT_LOGPROBS
+from baton.shared.protocol.messages import FunctionCall
+from baton.shared.protocol.request import GenerationRequest, SamplingFields
+from baton.shared.protocol.sampling import Sampling
+from baton.shared.protocol.task import Grammar, OutputFormat, Prompt, Reasoning, Task, TextOptions
+from baton.shared.text.reasoning import END_THINK, THINK, reasoning_after
+
+_PROMPT_ENDING = 16  # tokens, which is enough to hold a reasoning tag
+
+T = TypeVar("T")
+
+
+class Planner:
+    def __init__(
+        self,
+        text: ModelText,
+        defaults: Defaults,
+        options: PromptOptions,
+        names: Sequence[str],
+        context: int,
+    ) -> None:
+        """`names` are the model's in the API. A request may have `context` tokens at most."""
+        self.defaults = defaults
+        self._text = text
+        self._names = names
+        self._context = context
+        self._parses_reasoning = options.reasoning
+        self._seeds = random.Random(options.seed)
+
+    def model_name(self, asked: str | None) -> str:
+        if asked and asked not in self._names:
+            served = ", ".join(self._names)
+            message = f"The model {asked[:200]!r} does not exist. This server has {served}."
+            raise ApiError(message, "model", status=404)
+        return asked or self._names[0]
+
+    async def plan(self, request: GenerationRequest) -> Task:
+        model = self.model_name(request.model)
+        prompts = await self._text.encode(request.inputs, self._context)
+        sampling = self._sampling(request, prompts)
+        text = self._text_options(request, prompts[0])
+        return Task(
+            grammar=await self._grammar(request, text.format),
+            prompts=[await self._as_sent(each, request.keeps_prompt_text) for each in prompts],
+            sampling=sampling,
+            samples=request.sampling.n,
+            text=text,
+            cache_salt=request.cache_salt,
+            id=secrets.token_hex(16),
+            created=int(time.time()),
+            model=model,
+            stream=request.stream,
+            reply_options=request.reply_options,
+        )
+
+    def _sampling(self, request: GenerationRequest, prompts: list[Prompt]) -> Sampling:
+        asked, defaults, vocabulary = request.sampling, self.defaults, self._text.vocabulary
+        seed = self._seeds.getrandbits(63) if asked.seed is None else asked.seed % 2**64
+        _check_reply_size(request, prompts)
+        logit_bias = {int(token): bias for token, bias in asked.logit_bias.items()}
+        check_ids(logit_bias, vocabulary, "logit_bias")
+        check_ids(asked.stop_token_ids, vocabulary, "stop_token_ids")
+        top_k = _given_or(asked.top_k, defaults.top_k)
+        return Sampling(
+            max_tokens=self._max_tokens(asked, prompts, request.inputs.field),
+            seed=seed,
+            temperature=_given_or(asked.temperature, defaults.temperature),
+            top_k=top_k if 0 < top_k < vocabulary else 0,
+            top_p=_given_or(asked.top_p, defaults.top_p),
+            min_p=_given_or(asked.min_p, defaults.min_p),
+            presence_penalty=asked.presence_penalty,
+            frequency_penalty=asked.frequency_penalty,
+            repetition_penalty=_given_or(asked.repetition_penalty, defaults.repetition_penalty),
+            logit_bias=logit_bias,
+            min_tokens=asked.min_tokens,
+            end_tokens=frozenset() if asked.ignore_eos else self._text.end_tokens,
+            stop_tokens=frozenset(asked.stop_token_ids),
+            logprobs=request.logprobs,
+            prompt_logprobs=request.prompt_logprobs,
+        )
+
+    def _max_tokens(self, asked: SamplingFields, prompts: list[Prompt], field: str) -> int:
+        lengths, context = [len(prompt.tokens) for prompt in prompts], self._context
+        if 0 in lengths:
+            raise ApiError(f"{field} must not be empty.", field)
+        room = max(1, context - max(lengths))
+        max_tokens = asked.max_tokens or min(room, self.defaults.max_new_tokens or room)
+        for length in lengths:
+            check_length(length, max_tokens, context, field)
+        if asked.min_tokens > max_tokens:
+            message = f"min_tokens is {asked.min_tokens}, above max_tokens of {max_tokens}."
+            raise ApiError(message, "min_tokens")
+        return max_tokens
+
+    def _text_options(self, request: GenerationRequest, prompt: Prompt) -> TextOptions:
+        asked, tokenizer = request.sampling, self._text.tokenizer
+        reasoning: Reasoning = "none"
+        if self._parses_reasoning and request.parses_reasoning:
+            reasoning = reasoning_after(tokenizer.decode(prompt.tokens[-_PROMPT_ENDING:]))
+        calls = self._text.template.tool_format if request.tool_use else None
+        markers = THINK + END_THINK if reasoning != "none" else ""
+        markers += calls.write([FunctionCall("")] * 2) if calls else ""
+        stops = (asked.stop,) if isinstance(asked.stop, str) else asked.stop
+        return TextOptions(
+            stop=tuple(filter(None, stops)),
+            include_stop=asked.include_stop_str_in_output,
+            skip_special_tokens=asked.skip_special_tokens,
+            kept_tokens=frozenset(tokenizer.encode(markers, False) if markers else ()),
+            format=OutputFormat(reasoning, calls.name if calls else None, bool(request.constraint)),
+        )
+
+    async def _grammar(self, request: GenerationRequest, form: OutputFormat) -> Grammar | None:
+        if not (request.constraint or request.tool_use):
+            return None
+        field = request.constraint.field if request.constraint else "tools"
+        if request.sampling.ignore_eos:
+            raise ApiError(f"ignore_eos cannot go with {field}, which ends answers.", "ignore_eos")
+        return await self._text.grammars.build(field, form, request.constraint, request.tool_use)
+
+    async def _as_sent(self, prompt: Prompt, with_text: bool) -> Prompt:
+        """The prompt as the task carries it."""
+        if not with_text:
+            return Prompt(prompt.tokens)
+        if prompt.text is None:
+            return Prompt(prompt.tokens, await self._text.decode(prompt.tokens))
+        return prompt
+
+
+def _given_or(given: T | None, default: T) -> T:
+    return default if given is None else given
+
+
+def _check_reply_size(request: GenerationRequest, prompts: list[Prompt]) -> None:
+    if request.prompt_logprobs is None:
+        return
+    tokens = sum(len(prompt.tokens) for prompt in prompts)
+    count = request.sampling.n * tokens * (1 + request.prompt_logprobs)
+    if count > MAX_PROMPT_LOGPROBS:
+        field = request.prompt_logprobs_field
+        raise ApiError(
+            f"With {field}, the reply would hold {count:,} prompt logprobs, but it may hold "
+            f"{MAX_PROMPT_LOGPROBS:,}. Ask for fewer alternatives, samples or prompts.",
+            field,
+        )

@@ -1,0 +1,27 @@
+"""The limits on a request's fields, as types that msgspec checks. docs/security.md lists them."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+MAX_SAMPLES = 128
+MAX_CHOICES = 1024  # samples times prompts
+MAX_LOGPROBS = 20
+MAX_PROMPT_LOGPROBS = 1 << 20  # in one reply, because writing them holds up the event loop
+
+Count = Annotated[int, Meta(ge=1)]
+NonNegative = Annotated[int, Meta(ge=0)]
+Samples = Annotated[int, Meta(ge=1, le=MAX_SAMPLES)]
+TokenId = Annotated[int, Meta(ge=0)]
+TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+
+Temperature = Annotated[float, Meta(ge=0, le=1e6)]
+TopP = Annotated[float, Meta(gt=0, le=1)]
+MinP = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(ge=1e-3, le=1e3)]
+LogitBias = Annotated[float, Meta(ge=-100, le=100)]
+
+StopText = Annotated[str, Meta(max_length=1024)]
+StopTexts = Annotated[tuple[StopText, ...], Meta(max_length=64)]
+StopTokens = Annotated[tuple[TokenId, ...], Meta(max_length=1024)]

@@ -1,1 +1,0 @@
-"""HTTP: what the router and the workers share, and the workers' routes."""

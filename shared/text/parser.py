@@ -1,0 +1,140 @@
+"""Splits an answer's text into reasoning, content and tool calls, as it arrives.
+
+The result is the same wherever the text is cut. Calls need no checking, because a grammar made
+them. The parser is written as generators, which yield whenever they need more text.
+"""
+
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import TypeVar
+
+from baton.shared.protocol.events import Part, PartKind
+from baton.shared.protocol.task import OutputFormat
+from baton.shared.text.reasoning import END_THINK, THINK
+from baton.shared.text.tool_formats import (
+    AS_TEXT,
+    END_PARAMETER,
+    PARAMETER,
+    TOOL_FORMATS,
+    ToolFormat,
+    to_json,
+)
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+
+
+class OutputParser:
+    def __init__(self, form: OutputFormat) -> None:
+        self._text = ""  # what has arrived but is not parsed yet
+        self._ended = False
+        self._parts: list[Part] = []
+        self._reading = self._read(form)
+
+    def push(self, text: str, last: bool) -> list[Part]:
+        """Returns the parts that `text` completes. Nothing is held back after the `last`."""
+        self._text, self._ended, self._parts = self._text + text, last, []
+        next(self._reading)
+        return self._parts
+
+    def _emit(self, kind: PartKind, text: str) -> None:
+        if text:
+            self._parts.append(Part(kind, text))
+
+    def _read(self, form: OutputFormat) -> Reading[None]:
+        content = partial(self._emit, "content")
+        calls = TOOL_FORMATS[form.tool_format] if form.tool_format else None
+        if form.reasoning == "begun" or (
+            form.reasoning == "possible" and (yield from self._skips(THINK))
+        ):
+            yield from self._until(partial(self._emit, "reasoning"), END_THINK)
+            while not (rest := self._text.lstrip(" \n")):
+                yield
+            self._text = rest
+        if calls and not form.constrained:
+            yield from self._until(content, *calls.triggers, trim=True)
+            yield from self._calls(calls)
+        if calls and (yield from self._skips(*calls.triggers)):
+            yield from self._calls(calls)
+        while True:
+            content(self._take(len(self._text)))
+            yield
+
+    def _calls(self, form: ToolFormat) -> Reading[None]:
+        """Reads tool calls. It never returns, because nothing may follow them."""
+        yield from self._word(form.after_trigger)
+        while True:
+            self._emit("name", (yield from self._word(form.middle)))
+            yield from self._parameters() if form.dsml else self._object()
+            yield from self._word(form.head)
+
+    def _object(self) -> Reading[None]:
+        """Passes on one JSON object as arguments."""
+        depth, in_string, escaped = 0, False, False
+        while True:
+            for at, letter in enumerate(self._text):
+                if in_string:
+                    in_string, escaped = escaped or letter != '"', not escaped and letter == "\\"
+                    continue
+                in_string, depth = letter == '"', depth + (letter == "{") - (letter == "}")
+                if letter == "}" and depth == 0:
+                    return self._emit("arguments", self._take(at + 1))
+            self._emit("arguments", self._take(len(self._text)))
+            yield
+
+    def _parameters(self) -> Reading[None]:
+        """Reads DSML parameters, and passes them on as the arguments of a JSON object."""
+        emit, lead, comma = partial(self._emit, "arguments"), PARAMETER, ""
+        emit("{")
+        while (yield from self._skips(lead)):
+            name = yield from self._word('" string="')
+            is_text = AS_TEXT.endswith((yield from self._word(">")) + ">")
+            emit(f"{comma}{to_json(name)}: " + '"' * is_text)
+            escaping = (lambda text: emit(to_json(text)[1:-1])) if is_text else emit
+            yield from self._until(escaping, END_PARAMETER)
+            emit('"' * is_text)
+            lead, comma = "\n" + PARAMETER, ", "
+        if self._ended and lead.startswith(self._text):
+            yield  # The call was cut short, so its arguments must not look complete.
+        emit("}")
+
+    def _take(self, length: int) -> str:
+        taken, self._text = self._text[:length], self._text[length:]
+        return taken
+
+    def _skips(self, *markers: str) -> Reading[bool]:
+        """Consumes one of the markers if it comes next, and says whether it did."""
+        while True:
+            for marker in filter(self._text.startswith, markers):
+                self._take(len(marker))
+                return True
+            if self._ended or not _may_begin(self._text, markers):
+                return False
+            yield
+
+    def _word(self, marker: str) -> Reading[str]:
+        """Returns the text up to the marker, in one piece."""
+        pieces: list[str] = []
+        yield from self._until(pieces.append, marker)
+        return "".join(pieces)
+
+    def _until(
+        self, emit: Callable[[str], None], *markers: str, trim: bool = False
+    ) -> Reading[None]:
+        """Emits the text up to the first marker, and consumes the marker. It holds back whatever
+        may be a marker's beginning. With `trim`, white space before the marker is dropped."""
+        while True:
+            text, cut = self._text, str.rstrip if trim else str
+            if found := [(text.index(marker), len(marker)) for marker in markers if marker in text]:
+                start, length = min(found)
+                emit(cut(self._take(start)))
+                self._take(length)
+                return
+            starts = range(max(0, len(text) - max(map(len, markers))), len(text) + 1)
+            held = next(at for at in starts if _may_begin(text[at:], markers))
+            emit(self._take(len(text if self._ended else cut(text[:held]))))
+            yield
+
+
+def _may_begin(text: str, markers: tuple[str, ...]) -> bool:
+    return any(marker.startswith(text) for marker in markers)

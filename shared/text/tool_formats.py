@@ -1,0 +1,156 @@
+"""How each model family writes tool calls. One description of a format yields its grammar, its
+parser, and the text of earlier calls in a conversation."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from baton.shared.protocol.body import embedded_object
+from baton.shared.protocol.errors import ApiError
+from baton.shared.protocol.messages import FunctionCall
+
+_BAR, _SPACE = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
+_DSML = f"{_BAR}DSML{_BAR}"
+
+# In DeepSeek's DSML markup, each argument is PARAMETER name AS_TEXT text END_PARAMETER,
+# or the same with AS_JSON.
+PARAMETER, END_PARAMETER = f'<{_DSML}parameter name="', f"</{_DSML}parameter>"
+AS_TEXT, AS_JSON = '" string="true">', '" string="false">'
+
+
+def deepseek_tag(name: str) -> str:
+    return f"<{_BAR}{name.replace(' ', _SPACE)}{_BAR}>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat:
+    """Calls are written as `opening`, the calls with `separator` between them, and `closing`.
+    Each call is `head`, the function's name, `middle`, the arguments and `tail`."""
+
+    name: str  # that of vLLM's parser
+    # Any of these ends the prose and starts the calls. `opening + head` begins with the first.
+    triggers: tuple[str, ...]
+    opening: str = ""
+    head: str
+    middle: str
+    tail: str
+    separator: str
+    closing: str = ""
+    gap: str = ""  # between prose and the calls
+    dsml: bool = False  # Otherwise the arguments are one JSON object.
+
+    @property
+    def after_trigger(self) -> str:
+        """The text between the trigger and the first function's name."""
+        return (self.opening + self.head).removeprefix(self.triggers[0])
+
+    def write(self, calls: Sequence[FunctionCall]) -> str:
+        written = (
+            self.head + call.name + self.middle + self._arguments(call) + self.tail
+            for call in calls
+        )
+        return self.opening + self.separator.join(written) + self.closing
+
+    def _arguments(self, call: FunctionCall) -> str:
+        arguments = arguments_of(call)
+        if not self.dsml:
+            return arguments if isinstance(arguments, str) else to_json(arguments)
+        if isinstance(arguments, str):
+            message = "In messages, a tool call's arguments must be a JSON object."
+            raise ApiError(message, "messages")
+        values = (
+            AS_TEXT + v if isinstance(v, str) else AS_JSON + to_json(v) for v in arguments.values()
+        )
+        pairs = zip(arguments, values, strict=True)
+        return "\n".join(PARAMETER + name + value + END_PARAMETER for name, value in pairs)
+
+
+def arguments_of(call: FunctionCall) -> dict[str, Any] | str:
+    """The arguments as an object, or as text if they are not one, as when they were cut short."""
+    if isinstance(call.arguments, dict):
+        return call.arguments
+    parsed = embedded_object(text := call.arguments or "{}")
+    return text if parsed is None else parsed
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+_CALLS, _END_CALLS = deepseek_tag("tool calls begin"), deepseek_tag("tool calls end")
+_CALL, _END_CALL = deepseek_tag("tool call begin"), deepseek_tag("tool call end")
+_SEPARATOR = deepseek_tag("tool sep")
+
+_FORMATS = (
+    ToolFormat(
+        name="granite",
+        triggers=("<|tool_call|>", "<tool_call>"),  # The smaller models prefer the second.
+        opening="<|tool_call|>[",
+        head='{"name": "',
+        middle='", "arguments": ',
+        tail="}",
+        separator=", ",
+        closing="]",
+    ),
+    ToolFormat(
+        name="hermes",
+        triggers=("<tool_call>",),
+        head='<tool_call>\n{"name": "',
+        middle='", "arguments": ',
+        tail="}\n</tool_call>",
+        separator="\n",
+        gap="\n",
+    ),
+    ToolFormat(
+        name="deepseek_v3",
+        triggers=(_CALLS,),
+        opening=_CALLS,
+        head=f"{_CALL}function{_SEPARATOR}",
+        middle="\n```json\n",
+        tail=f"\n```{_END_CALL}",
+        separator="\n",
+        closing=_END_CALLS,
+    ),
+    ToolFormat(
+        name="deepseek_v31",
+        triggers=(_CALLS,),
+        opening=_CALLS,
+        head=_CALL,
+        middle=_SEPARATOR,
+        tail=_END_CALL,
+        separator="",
+        closing=_END_CALLS,
+    ),
+    ToolFormat(
+        name="deepseek_v32",
+        triggers=(f"<{_DSML}function_calls>",),
+        opening=f"<{_DSML}function_calls>\n",
+        head=f'<{_DSML}invoke name="',
+        middle='">\n',
+        tail=f"\n</{_DSML}invoke>",
+        separator="\n",
+        closing=f"\n</{_DSML}function_calls>",
+        gap="\n\n",
+        dsml=True,
+    ),
+)
+TOOL_FORMATS = {each.name: each for each in _FORMATS}
+
+
+def format_in(template: str) -> ToolFormat:
+    """The format that a chat template uses. A model without one is taught Qwen's (hermes)."""
+    if _CALLS in template:
+        return TOOL_FORMATS["deepseek_v3" if "```json" in template else "deepseek_v31"]
+    return TOOL_FORMATS["granite" if TOOL_FORMATS["granite"].triggers[0] in template else "hermes"]
+
+
+def instructions(calls: ToolFormat, functions: Sequence[object]) -> str:
+    """The system text that describes the tools when the chat template does not."""
+    example = calls.write([FunctionCall("NAME", {"text": "VALUE", "number": 1})])
+    listed = "\n".join(map(to_json, functions))
+    return (
+        f"## Tools\n\nYou can call these functions, each given with the JSON schema of its "
+        f"arguments:\n<functions>\n{listed}\n</functions>\n\n"
+        f"To call one, end your reply in this form, with its own name and arguments:\n{example}"
+    )

@@ -1,0 +1,1 @@
+"""A worker's HTTP routes, on top of the generation core."""

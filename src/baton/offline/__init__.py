@@ -1,0 +1,1 @@
+"""The internals of the front doors without a server: `LLM` and `baton run-batch`."""

@@ -1,0 +1,36 @@
+"""What `LLM` returns. The names are vLLM's."""
+
+from dataclasses import dataclass
+
+from baton.logprobs import Logprob
+
+__all__ = ["CompletionOutput", "RequestOutput"]
+
+
+@dataclass
+class CompletionOutput:
+    """One of a prompt's `n` answers."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None  # This and `logprobs` are None unless they were asked for.
+    logprobs: list[dict[int, Logprob]] | None  # for each token: itself, then the most likely ones
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    """A prompt with its answers."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # Nothing predicts the first token.
+    outputs: list[CompletionOutput]
+    finished: bool = True
+    num_cached_tokens: int = 0
