@@ -49,6 +49,7 @@ class OpenAIReply(Reply):
             "created": task.created,
             "model": task.model,
             "object": kind,
+            "system_fingerprint": task.fingerprint,
         }
         self._computed: dict[int, PromptComputed] = {}
         self._begun: set[int] = set()  # choices

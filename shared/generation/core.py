@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from baton.shared.engine.engine import Engine
 from baton.shared.generation.generator import Generator
+from baton.shared.generation.identity import Identity
 from baton.shared.generation.model_text import ModelText
 from baton.shared.generation.planner import Planner
 from baton.shared.protocol.events import Event
@@ -15,7 +16,7 @@ from baton.shared.protocol.task import Task
 class Core:
     """Tasks make progress only while `engine.run()` runs on the same event loop."""
 
-    names: tuple[str, ...]  # the model's, in the API
+    identity: Identity
     text: ModelText
     planner: Planner
     generator: Generator

@@ -3,11 +3,11 @@
 import random
 import secrets
 import time
-from collections.abc import Sequence
 from typing import TypeVar
 
 from baton.shared.generation.checks import check_ids, check_length
 from baton.shared.generation.defaults import Defaults
+from baton.shared.generation.identity import Identity
 from baton.shared.generation.model_text import ModelText
 from baton.shared.options import PromptOptions
 from baton.shared.protocol.errors import ApiError
@@ -29,13 +29,14 @@ class Planner:
         text: ModelText,
         defaults: Defaults,
         options: PromptOptions,
-        names: Sequence[str],
+        identity: Identity,
         context: int,
     ) -> None:
-        """`names` are the model's in the API. A request may have `context` tokens at most."""
+        """A request may have `context` tokens at most."""
         self.defaults = defaults
         self._text = text
-        self._names = names
+        self._names = identity.names
+        self._fingerprint = identity.fingerprint
         self._context = context
         self._parses_reasoning = options.reasoning
         self._seeds = random.Random(options.seed)
@@ -62,6 +63,7 @@ class Planner:
             id=secrets.token_hex(16),
             created=int(time.time()),
             model=model,
+            fingerprint=self._fingerprint,
             stream=request.stream,
             reply_options=request.reply_options,
         )

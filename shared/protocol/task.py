@@ -55,6 +55,7 @@ class Task(Struct, frozen=True):
     id: str = ""
     created: int = 0
     model: str = ""
+    fingerprint: str = ""  # of the worker that planned it; see generation/identity.py
     stream: bool = False
     reply_options: dict[str, Any] = {}  # Only the dialect that wrote them reads them.
 

@@ -31,10 +31,10 @@ class StatusApi:
         self._responder = responder
         card = {"object": "model", "created": int(time.time()), "owned_by": "baton"}
         card |= {"root": root, "max_model_len": engine.max_model_len}
-        self._cards = [{"id": name} | card for name in core.names]
+        self._cards = [{"id": name} | card for name in core.identity.names]
         self._status = routed.Status(
             instance=secrets.token_hex(8),
-            fingerprint=f"{engine.fingerprint.weights} {engine.fingerprint.precision}",
+            fingerprint=core.identity.fingerprint,
             produces=bool(roles.producer),
             consumes=bool(roles.consumer),
             pid=pid,

@@ -41,7 +41,7 @@ class LocalLLM(LLM):
         return self._background.run(work)
 
     def metric(self, name):
-        labels = {"model_name": self._background.core.names[0], "engine": "0"}
+        labels = {"model_name": self._background.core.identity.names[0], "engine": "0"}
         return self.engine.metrics.registry.get_sample_value(name, labels)
 
     def answers(self, requests):

@@ -67,6 +67,6 @@ async def _serve(
     ]
     gc.freeze()  # A full collection over torch's objects would stall every stream.
     if not child.is_child():
-        announce(http_url(host, port), core.names[0], bool(http.api_key))
+        announce(http_url(host, port), core.identity.names[0], bool(http.api_key))
     exporters = [producer.exporter.run()] if producer else []
     await serve(routes, admission, http, listener, _run_engine(engine), *exporters)

@@ -12,6 +12,7 @@ from baton.shared.errors import SetupError
 from baton.shared.generation.core import Core
 from baton.shared.generation.defaults import Defaults
 from baton.shared.generation.generator import Generator
+from baton.shared.generation.identity import Identity
 from baton.shared.generation.model_text import ModelText
 from baton.shared.generation.planner import Planner
 from baton.shared.models.loader import ModelPlan
@@ -29,8 +30,9 @@ def running_core(options: WorkerOptions) -> Iterator[Core]:
     defaults = Defaults.read(folder, options.prompts)
     try:
         with contextlib.closing(text), running_engine(plan, options) as engine:
-            planner = Planner(text, defaults, options.prompts, options.names, engine.max_model_len)
+            identity = Identity.of(options.names, engine)
+            planner = Planner(text, defaults, options.prompts, identity, engine.max_model_len)
             with limited_torch_threads(engine.model.backend.torch_threads):
-                yield Core(options.names, text, planner, Generator(engine, text), engine)
+                yield Core(identity, text, planner, Generator(engine, text), engine)
     except torch.OutOfMemoryError:
         raise SetupError(GPU_MEMORY_ADVICE) from None
