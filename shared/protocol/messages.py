@@ -15,9 +15,8 @@ class Function(Struct, frozen=True, omit_defaults=True):
     strict: bool | None = None
 
 
-class Tool(Struct, frozen=True):
+class Tool(Struct, frozen=True, tag_field="type", tag="function"):
     function: Function
-    type: Literal["function"] = "function"
 
 
 class FunctionCall(Struct, frozen=True):
@@ -48,12 +47,14 @@ class Message(Struct, frozen=True, omit_defaults=True):
 
 Messages = Annotated[list[Message], Meta(min_length=1)]
 Tools = Annotated[list[Tool], Meta(max_length=512)]
+# Tools as the client wrote them. A template shows their keys in that order.
+ToolObjects = Annotated[list[Any], Meta(max_length=512)]
 
 
 class Conversation(Struct, frozen=True, kw_only=True):
     """Everything that a chat template turns into one prompt."""
 
     messages: Messages
-    tools: Tools = []
+    tools: ToolObjects = []
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}

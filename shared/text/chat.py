@@ -67,10 +67,10 @@ def with_calls_as_text(message: Message, calls: ToolFormat) -> Message:
 
 
 def with_instructions(
-    messages: Sequence[Message], tools: Sequence[Tool], calls: ToolFormat
+    messages: Sequence[Message], tools: Sequence[Any], calls: ToolFormat
 ) -> list[Message]:
     """Describes the tools in the system message."""
-    text = instructions(calls, [msgspec.to_builtins(tool.function) for tool in tools])
+    text = instructions(calls, [tool["function"] for tool in msgspec.to_builtins(tools)])
     if messages[0].role != "system":
         return [Message("system", text), *messages]
     return [Message("system", f"{plain_message(messages[0])['content']}\n\n{text}"), *messages[1:]]

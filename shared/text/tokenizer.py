@@ -42,6 +42,10 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._inner.decode_batch([tokens], skip_special_tokens=False)[0])
 
+    def to_json(self) -> str:
+        """The tokenizer in the form of a tokenizer.json."""
+        return str(self._inner.to_str())
+
     def ordinary_tokens(self) -> list[int]:
         return sorted(set(self._inner.get_vocab().values()) - self._added.keys())
 
