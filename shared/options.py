@@ -32,6 +32,7 @@ class CacheOptions:
     max_model_len: int | None = None
     memory_fraction: float = 0.9
     prefix_caching: bool = True
+    workers_on_host: int = 1  # They divide the default prefix cache.
 
 
 @dataclass(frozen=True)
