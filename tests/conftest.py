@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from tests.support import forkserver
 from tests.support.kernels import native  # noqa: F401 (a fixture)
 from tests.support.namespaces import two_hosts  # noqa: F401 (a fixture)
 from tests.support.servers import Servers
@@ -21,6 +22,12 @@ def packed_weights(tmp_path_factory):
     shutil.rmtree(folder)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts(packed_weights):
+    with forkserver.running():
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_of(tmp_path_factory):
     @functools.cache
@@ -36,6 +43,13 @@ def tiny_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tiny_of):
     return tiny_of("granitemoe")
+
+
+@pytest.fixture(scope="session")
+def tiny_fleet(tmp_path_factory, tiny):
+    """A `baton up` with default flags, for every test that leaves it as it was."""
+    with Servers(tmp_path_factory.mktemp("fleet")) as group:
+        yield group.start("up", tiny)
 
 
 @pytest.fixture

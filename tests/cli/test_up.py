@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.support.models import random_tokens
-from tests.support.processes import has_ended
+from tests.support.processes import children_of, has_ended
 from tests.support.servers import run_baton, wait_for
 
 LAUNCH = Path(__file__).parents[2] / "launch.sh"
@@ -52,7 +52,7 @@ def test_no_process_outlives_the_launcher(servers, tiny, number, ready):
     fleet = servers.start("up", tiny)
     launcher = psutil.Process(fleet.process.pid)
     wait_for(lambda: fleet.url if ready else fleet.log.count("Loading") == 2)
-    children = launcher.children()
+    children = children_of(launcher.pid)
     assert len(children) == 3
     launcher.send_signal(number)
     assert fleet.process.wait(10) == (-number if number == signal.SIGKILL else 0)
@@ -62,7 +62,7 @@ def test_no_process_outlives_the_launcher(servers, tiny, number, ready):
 def test_the_launcher_ends_with_its_router(servers, tiny):
     fleet = servers.start("up", tiny)
     workers = [worker["pid"] for worker in fleet.workers()]
-    children = psutil.Process(fleet.process.pid).children()
+    children = children_of(fleet.process.pid)
     next(child for child in children if child.pid not in workers).kill()
     assert fleet.process.wait(10) == 1
     assert "router process was ended by signal 9" in fleet.log

@@ -11,6 +11,7 @@ from aiohttp.test_utils import RawTestServer
 
 from benchmarks import chaos
 from tests.support.models import random_tokens
+from tests.support.processes import children_of
 from tests.support.proxy import router_over_cuts
 from tests.support.servers import CHAT, COMPLETIONS, GREEDY
 
@@ -121,7 +122,7 @@ async def test_up_restarts_a_dead_worker_with_back_off_while_requests_wait(serve
     assert by_sample(await request) == expected
     assert "signal 9. It restarts in 1 s" in fleet.log
     assert "signal 9. It restarts in 2 s" in fleet.log
-    assert len(psutil.Process(fleet.process.pid).children()) == 3
+    assert len(children_of(fleet.process.pid)) == 3
 
 
 async def test_the_wait_for_a_worker_has_a_deadline(servers):

@@ -7,16 +7,23 @@ from pathlib import Path
 
 import psutil
 
+from tests.support import forkserver
+
 
 def peak_bytes(pid):
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
+def children_of(pid=None):
+    """The oldest first, and without the tests' own fork server."""
+    children = (each for each in psutil.Process(pid).children() if each.name() != forkserver.NAME)
+    return sorted(children, key=lambda child: (child.create_time(), child.pid))
+
+
 def ranks_of(worker):
     """In order, once the worker is ready."""
     assert worker.url
-    leader = psutil.Process(worker.process.pid)
-    return [leader, *sorted(leader.children(), key=lambda child: int(child.cmdline()[-1]))]
+    return [psutil.Process(worker.process.pid), *children_of(worker.process.pid)]
 
 
 def has_ended(process):

@@ -11,11 +11,13 @@ import time
 import urllib.request
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 BATON = [sys.executable, "-m", "baton"]
+SCRIPT = [str(Path(sys.executable).with_name("baton"))]  # It starts without the fork server.
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 2}
 

@@ -14,7 +14,7 @@ from baton.shared.kv.pool import BlockHashes, BlockTable
 from tests.support.engines import LocalLLM, greedy
 from tests.support.models import random_tokens
 from tests.support.oracle import assert_greedy, load_oracle
-from tests.support.processes import has_ended, ranks_of
+from tests.support.processes import children_of, has_ended, ranks_of
 from tests.support.servers import COMPLETIONS, GREEDY, wait_for
 
 ENDLESS = GREEDY | {"prompt": [5, 6, 7], "max_tokens": 100_000}
@@ -60,9 +60,7 @@ def test_blocks_stay_held_until_the_ranks_have_finished_with_them(tiny):
         kv, pool = core.engine.kv, core.engine.schedulers[0].pool
         table = pool.reserve(BlockHashes([], ""), 40)
         data = bytearray(random.Random(0).randbytes(20 * kv.token_bytes))
-        (follower,) = (
-            p for p in psutil.Process().children() if "baton.runtime.rank" in p.cmdline()
-        )
+        follower = children_of()[-1]
         follower.suspend()
         writing = asyncio.create_task(kv.write(table, 0, 20, memoryview(data)))
         await asyncio.sleep(0.1)
@@ -130,7 +128,7 @@ async def test_no_rank_outlives_its_leader(servers, tiny, ending):
 
 def test_a_rank_that_dies_during_start_up_ends_the_launch(servers, tiny):
     worker = servers.start("serve", tiny, "-tp", 2)
-    (rank,) = wait_for(psutil.Process(worker.process.pid).children)
+    (rank,) = wait_for(lambda: children_of(worker.process.pid))
     time.sleep(0.1)
     rank.kill()
     assert worker.process.wait(10) == 1
