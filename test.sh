@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs the tests. Arguments go to pytest.
+# Runs the quick set of tests, in two processes. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")"
 scripts/setup.sh dev
-exec .venv/bin/python -m pytest "$@"
+exec .venv/bin/python -m pytest -n 2 "$@"

@@ -1,11 +1,15 @@
 """Tokens and logprobs are bit-identical, however the work is arranged."""
 
+import json
+
 import pytest
 
 from tests.support.engines import LocalLLM
 from tests.support.kernels import KERNELS
 from tests.support.models import GRANITE, PRECISIONS, precision_flags
 from tests.support.sameness import assert_same_through_the_split, sixteen_requests
+
+DRAFTED, ACCEPTED = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted"))
 
 
 def assert_same_in_one_process(model, requests, **settings):
@@ -25,6 +29,10 @@ def assert_same_in_one_process(model, requests, **settings):
     crowded = LocalLLM(model, **settings, block_size=5, num_gpu_blocks_override=blocks)
     assert crowded.answers(requests) == alone
     assert crowded.metric("vllm:num_preemptions_total") > 0
+
+    if "speculative_config" in settings:
+        for llm in (batched, chunked, crowded):
+            assert 0 < llm.metric(ACCEPTED) < llm.metric(DRAFTED)
     return alone
 
 
@@ -36,9 +44,8 @@ def test_each_instruction_set(tiny_of, arch, precision, kernels):
     assert_same_in_one_process(tiny_of(arch), requests, kernels=kernels, **PRECISIONS[precision])
 
 
-@pytest.mark.parametrize(
-    "precision", [pytest.param("fp32", marks=pytest.mark.slow), "bf16", "w8a8"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", PRECISIONS)
 async def test_the_default_model_colocated_and_split(servers, precision):
     requests = sixteen_requests(longest=70, max_tokens=6)
     alone = assert_same_in_one_process(GRANITE, requests, **PRECISIONS[precision])
@@ -63,11 +70,17 @@ async def test_each_family_with_and_without_speculation(servers, tiny_of, arch, 
     requests = sixteen_requests(longest=130, max_tokens=12)
     alone = assert_same_in_one_process(model, requests, **settings)
     speculation = {"method": method, "num_speculative_tokens": 2}
+    speculation |= {"prompt_lookup_min": 1} if method == "ngram" else {}
     assert (
         assert_same_in_one_process(model, requests, speculative_config=speculation, **settings)
         == alone
     )
     if precision == "w8a8" or arch == "deepseek_v32":
-        flags = f"--speculative-config.method={method}", "--prefill-args", "--block-size 8"
+        flags = (
+            f"--speculative-config={json.dumps(speculation)}",
+            "--prefill-args",
+            "--block-size 8",
+        )
         fleet = servers.start("up", model, *precision_flags(precision), *flags)
         await assert_same_through_the_split(fleet, requests, alone)
+        assert 0 < await fleet.metric(ACCEPTED) < await fleet.metric(DRAFTED)

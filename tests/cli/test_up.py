@@ -23,6 +23,7 @@ def gone(processes):
     return all(map(has_ended, processes))
 
 
+@pytest.mark.slow
 async def test_launch_serves_the_default_model_from_one_copy_of_its_weights(
     servers, packed_weights
 ):

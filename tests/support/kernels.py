@@ -1,23 +1,29 @@
 """Helpers that run single operations on a back end."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import Matrices
 from baton.shared.ops.native.backend import NativeBackend
-from baton.shared.ops.native.library import INSTRUCTION_SETS, usable_instruction_sets
+from baton.shared.ops.native.library import INSTRUCTION_SETS
 from baton.shared.ops.pytorch.backend import TorchBackend
 
 REFERENCE = TorchBackend(torch.device("cpu"))
 
+# The system says what the processor can run, so that kernels which failed to build are not skipped.
+_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
+_NEEDED = {
+    "portable": set(),
+    "avx2": {"avx2", "fma"},
+    "avx512": {"avx512bw", "avx512vl", "avx512dq", "avx512_vnni", "avx512_bf16"},
+}
 KERNELS = [
     pytest.param(
         name,
-        marks=pytest.mark.skipif(
-            name != "portable" and name not in usable_instruction_sets(),
-            reason=f"this processor lacks {name}",
-        ),
+        marks=pytest.mark.skipif(bool(_NEEDED[name] - _FLAGS), reason=f"this CPU lacks {name}"),
     )
     for name in INSTRUCTION_SETS
 ]

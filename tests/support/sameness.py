@@ -10,6 +10,10 @@ STYLES = [
     {"temperature": 1.0, "seed": 7},
     {"temperature": 0.8, "seed": 8, "top_k": 40, "top_p": 0.9},
     {"temperature": 1.2, "seed": 9, "top_p": 0.95, "repetition_penalty": 1.3},
+    # Drafts are often right for these two, although the weights are random. The first answer has
+    # only two tokens, so it repeats itself. In the second, the seed decides more than the logits.
+    {"temperature": 9.0, "seed": 10, "logit_bias": {"5": 100, "6": 100}, "top_k": 2},
+    {"temperature": 500.0, "seed": 11},
 ]
 
 

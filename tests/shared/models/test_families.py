@@ -8,6 +8,7 @@ from tests.support.engines import LocalLLM, greedy
 from tests.support.models import REAL_LAYERS, random_tokens
 from tests.support.oracle import assert_greedy, assert_sampled_greedily, load_oracle
 from tests.support.processes import peak_bytes
+from tests.support.servers import SCRIPT
 from tests.support.tiny import make_tiny
 
 FAMILIES = ["deepseek_v2", "deepseek_v3", "deepseek_v32", "qwen3_moe", "mixtral"]
@@ -64,7 +65,7 @@ def test_a_configuration_saved_again_by_transformers_means_the_same(tiny_of, tmp
 
 @pytest.mark.slow
 async def test_memory_grows_linearly_with_a_40000_token_prompt(servers, tiny_of):
-    fleet = servers.start("up", tiny_of("deepseek_v32"), "--dtype", "bfloat16")
+    fleet = servers.start("up", tiny_of("deepseek_v32"), "--dtype", "bfloat16", program=SCRIPT)
     await fleet.complete(random_tokens(1000), max_tokens=2)
     before = [peak_bytes(worker["pid"]) for worker in fleet.workers()]
     reply = await fleet.complete(random_tokens(40_000), max_tokens=2)

@@ -24,7 +24,9 @@ CUDA = pytest.param(
 )
 
 
-@pytest.fixture(scope="module", params=[SMOL, GRANITE])
+@pytest.fixture(
+    scope="module", params=[pytest.param(m, marks=pytest.mark.slow) for m in (SMOL, GRANITE)]
+)
 def real(request):
     return request.param, load_oracle(request.param)
 

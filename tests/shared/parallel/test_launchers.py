@@ -49,7 +49,7 @@ def ray_cluster(monkeypatch, tmp_path):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: llm}")
     with monkeypatch.context() as patch:
         patch.setenv("HOME", str(tmp_path))
-        cluster = ray.init("llm", **settings)
+        cluster = ray.init("local", **settings)
     yield cluster.address_info["gcs_address"]
     ray.shutdown()
 

@@ -37,7 +37,7 @@ LAYOUTS |= {
 LAYOUTS |= {f"gloo-{name}": f"{flags} {GLOO}" for name, flags in LAYOUTS.items()}
 MODELS = {
     "deepseek_v32": '--speculative-config {"method":"mtp","num_speculative_tokens":2}',
-    "qwen3_moe": "--speculative-config.method=ngram",
+    "qwen3_moe": '--speculative-config {"method":"ngram","prompt_lookup_min":1}',
 }
 QUICK = {
     ("deepseek_v32", "w8a8", "balanced-async-etp2"),
@@ -77,6 +77,7 @@ async def test_a_layout_gives_the_bits_of_one_process(servers, tiny_of, arch, pr
     assert await served_answers(worker, REQUESTS) == expected
     # Alone, a request leaves replicas idle, and has fewer tokens than its replica has ranks.
     assert await served_answers(worker, REQUESTS[:1]) == expected[:1]
+    assert await worker.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
     assert ("shared memory" in worker.log) != layout.startswith("gloo")
     assert (await worker.metric("baton:expert_rebalances_total") > 0) == ("balanced" in layout)
     await worker.until_empty()
@@ -103,7 +104,8 @@ async def test_unlike_layouts_across_the_split(servers, tiny_of, arch, prefill, 
     await fleet.until_empty()
 
 
-@pytest.mark.parametrize("precision", ["w8a8", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["w8a8", "bf16"])
 async def test_the_default_model_on_two_ranks(servers, precision):
     requests = sixteen_requests(longest=70, max_tokens=6)
     worker = servers.start("serve", GRANITE, *precision_flags(precision), "-tp", 2, "-ep")

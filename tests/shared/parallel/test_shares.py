@@ -10,7 +10,7 @@ from baton.shared.models.loader import ModelPlan
 from baton.shared.options import ModelOptions
 from baton.shared.parallel.layout import Dimensions, ParallelLayout, RankInfo, check_layout, nearest
 from tests.support.processes import peak_bytes, ranks_of
-from tests.support.servers import run_baton
+from tests.support.servers import SCRIPT, run_baton
 from tests.support.tiny import make_tiny
 
 GRANITE = Dimensions(heads=16, kv_heads=8, experts=32, dense_width=1024, expert_width=512)
@@ -44,7 +44,9 @@ def test_a_rank_holds_its_share_of_the_experts(wide, layout):
 
 def test_no_rank_loads_the_whole_even_while_packing(servers, wide, tiny):
     def peaks(model):
-        worker = servers.start("serve", model, "-tp", 4, "-ep", "--max-model-len", 64)
+        worker = servers.start(
+            "serve", model, "-tp", 4, "-ep", "--max-model-len", 64, program=SCRIPT
+        )
         return [peak_bytes(process.pid) for process in ranks_of(worker)]
 
     extra = [large - small for large, small in zip(peaks(wide), peaks(tiny), strict=True)]
