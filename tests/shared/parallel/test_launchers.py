@@ -46,7 +46,7 @@ def ray_cluster(monkeypatch, tmp_path):
 
     settings = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": 100 << 20}
     # Without this file, Ray asks the clouds' metadata services where it is.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: llm}")
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     with monkeypatch.context() as patch:
         patch.setenv("HOME", str(tmp_path))
         cluster = ray.init("local", **settings)
