@@ -21,6 +21,7 @@ from baton.shared.kv.store import token_bytes
 from baton.shared.machine import total_memory, usable_cores
 from baton.shared.models.loader import Model, ModelPlan
 from baton.shared.models.rope import context_length
+from baton.shared.models.sliding_window import check_window
 from baton.shared.options import CacheOptions, ModelOptions, ParallelOptions, Speculation
 from baton.shared.parallel.communicators import (
     SINGLE_RANK,
@@ -59,6 +60,7 @@ def start_alone(
     plan: ModelPlan, cache: CacheOptions, max_rows: int, policy: RolePolicy
 ) -> Executor:
     """Starts a worker of one rank."""
+    check_window(plan.config, cache.max_model_len)
     size = size_pool(cache, footprint(plan))
     with contextlib.ExitStack() as on_error:
         on_error.callback(plan.backend.close)
@@ -83,6 +85,7 @@ def lead(
     shared_memory = parallel.shared_memory and plan.backend.shares_memory
     topology = Topology(followers.hosts, shared_memory, bool(parallel.balancing), parallel.exchange)
     with contextlib.ExitStack() as on_error, followers.starting():
+        check_window(plan.config, cache.max_model_len)
         store = StoreServer(followers.launcher.host) if topology.needs_torch else None
         if store:
             on_error.callback(store.close)

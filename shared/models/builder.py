@@ -1,6 +1,6 @@
 """Builds the layers that model families have in common."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -17,8 +17,7 @@ from baton.shared.models.weights import ALIGNMENT, Weights
 from baton.shared.moe.expert_map import ExpertMap
 from baton.shared.ops.interface import CacheSpec, RoutingRule
 
-MlpNames = tuple[str, str, str]
-MLP_NAMES = "gate_proj", "up_proj", "down_proj"
+_GATE_AND_UP = "gate_proj", "up_proj"
 
 
 def check_aligned(name: str, size: int) -> int:
@@ -29,11 +28,13 @@ def check_aligned(name: str, size: int) -> int:
 
 
 class LayerBuilder:
-    """Builds one rank's layers from tensors with the hub's usual names. A method's `prefix` is the
-    layer's name in the checkpoint, such as `model.layers.0.mlp`."""
+    """Builds one rank's layers from tensors with the names of tensor_names.py. A method's
+    `prefix` is the layer's name, such as `model.layers.0.mlp`."""
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        config.require("hidden_act", "silu")
+        if config.text("hidden_act", default="silu") != "swish":  # another name for it
+            config.require("hidden_act", "silu")
+        config.require("is_causal", True)
         config.require("attention_bias", False)
         config.require("mlp_bias", False)
         self.config = config
@@ -50,15 +51,11 @@ class LayerBuilder:
     def norm(self, prefix: str, size: int | None = None, epsilon: float | None = None) -> Norm:
         """Builds an RMSNorm. It may have a bias, which quantisers that smooth outliers can add."""
         size, weights = size or self.hidden, self.weights
-        biases = [
-            name
-            for name in (f"{prefix}.bias", f"{prefix}.module.bias")
-            if name in weights.checkpoint
-        ]
+        bias = f"{prefix}.bias"
         return Norm(
             weight=weights.vector(f"{prefix}.weight", size),
             epsilon=epsilon or self.config.number("rms_norm_eps", default=1e-6),
-            bias=weights.vector(biases[0], size) if biases else None,
+            bias=weights.vector(bias, size) if bias in weights.checkpoint else None,
         )
 
     def attention(self, prefix: str, scale: float | None = None) -> GroupedAttention:
@@ -85,7 +82,7 @@ class LayerBuilder:
     def mlp(self, prefix: str, width: int) -> MLP:
         weights, shard = self.weights, self.tp_group.shard(width)
         halves = (
-            weights.projection(f"{prefix}.{name}", width, self.hidden) for name in MLP_NAMES[:2]
+            weights.projection(f"{prefix}.{name}", width, self.hidden) for name in _GATE_AND_UP
         )
         gate_up = concatenated([rows_of(half, shard) for half in halves])
         return MLP(
@@ -93,24 +90,18 @@ class LayerBuilder:
             weights.split_linear(f"{prefix}.down_proj", self.hidden, width),
         )
 
-    def experts(self, prefix: str, count: int, width: int, names: MlpNames = MLP_NAMES) -> Experts:
-        """Builds experts that are stored one by one. `names` are the gate, up and down
-        matrices'."""
+    def experts(self, prefix: str, count: int, width: int) -> Experts:
+        """Builds this rank's share of a layer's routed experts."""
 
         def each(name: str, *shape: int) -> list[LazyTensor]:
             return [self.weights.projection(f"{prefix}.{n}.{name}", *shape) for n in range(count)]
 
-        gates, ups = (each(name, width, self.hidden) for name in names[:2])
-        return self.experts_of(gates, ups, each(names[2], self.hidden, width))
-
-    def experts_of(
-        self, gates: Sequence[LazyTensor], ups: Sequence[LazyTensor], downs: Sequence[LazyTensor]
-    ) -> Experts:
-        """Builds this rank's experts from the matrices of all experts."""
+        gates, ups = (each(name, width, self.hidden) for name in _GATE_AND_UP)
+        downs = each("down_proj", self.hidden, width)
         weights, rank_info = self.weights, self.weights.rank_info
-        expert_map = ExpertMap(rank_info, len(gates), weights.device)
+        expert_map = ExpertMap(rank_info, count, weights.device)
         kept = expert_map.local_experts
-        inner, outer = (rank_info.etp_group.shard(each[0].shape[0]) for each in (gates, downs))
+        inner, outer = map(rank_info.etp_group.shard, (width, self.hidden))
         gate_up = [
             concatenated([rows_of(half, inner) for half in halves])
             for halves in zip(gates, ups, strict=True)
@@ -141,11 +132,20 @@ class LayerBuilder:
     ) -> Decoder:
         """Builds the whole model. `layer` builds one layer from its prefix and its number."""
         vocabulary, count = map(self.config.integer, ("vocab_size", "num_hidden_layers"))
-        head = "model.embed_tokens" if self.config.flag("tie_word_embeddings") else "lm_head"
+        embedding, head = self._embedding_and_head()
         return Decoder(
-            embedding=self.weights.table("model.embed_tokens.weight", vocabulary, self.hidden),
+            embedding=self.weights.table(f"{embedding}.weight", vocabulary, self.hidden),
             rope=read_rope(self.config, rotary_width or self.head_dim),
             layers=[layer(f"model.layers.{number}", number) for number in range(count)],
             norm=self.norm("model.norm"),
             head=self.weights.split_linear(head, vocabulary, self.hidden),
         )
+
+    def _embedding_and_head(self) -> tuple[str, str]:
+        """If they are tied, either one stands in for the other. A checkpoint that has both gets
+        both, as in transformers, because fine-tuning may have moved them apart."""
+        both = "model.embed_tokens", "lm_head"
+        stored = [name for name in both if f"{name}.weight" in self.weights.checkpoint]
+        if self.config.flag("tie_word_embeddings") and len(stored) == 1:
+            return stored[0], stored[0]
+        return both

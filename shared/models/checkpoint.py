@@ -1,104 +1,120 @@
-"""A safetensors checkpoint, read one tensor at a time."""
+"""A checkpoint's tensors, read one at a time."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import xxhash
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from baton.shared.errors import SetupError
-from baton.shared.models.hub import weight_files
+from baton.shared.models import tensor_names
+from baton.shared.models.hub import ascend_descriptions, model_files, weight_files
 from baton.shared.models.lazy_tensor import LazyTensor
+from baton.shared.models.smoothed_norms import with_smoothed_norms
+from baton.shared.models.weight_file import StoredTensor, WeightFile
 
-_FLOATS = ("F32", "BF16", "F16")
+log = logging.getLogger(__name__)
+
+_FLOATS = ("F64", "F32", "BF16", "F16")
 
 
 @dataclass(frozen=True)
-class _Entry:
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
+class CheckpointIndex:
+    """All that is known of a checkpoint before its weights are read, as plain data."""
+
+    files: tuple[str, ...]  # those that decide the model, relative to its folder
+    tensors: dict[str, StoredTensor]  # under the names of tensor_names.py
+
+    @classmethod
+    def read(cls, folder: Path) -> "CheckpointIndex":
+        def relative(paths: list[Path]) -> tuple[str, ...]:
+            return tuple(str(path.relative_to(folder)) for path in paths)
+
+        def view(stored: StoredTensor) -> Tensor:
+            return files[stored.file].view(stored.name)
+
+        if (folder / "adapter_config.json").exists():
+            log.warning("The adapter in %s is not applied. Merge it into the weights.", folder)
+        files = {name: WeightFile(folder, name) for name in relative(weight_files(folder))}
+        stored = (tensor for file in files.values() for tensor in file.contents())
+        from_ascend = bool(ascend_descriptions(folder))
+        tensors = tensor_names.named(stored, from_ascend)
+        if from_ascend:
+            tensors = with_smoothed_norms(tensors, view)
+        return cls(relative(model_files(folder)), tensors)
 
 
 class Checkpoint:
-    """The tensors in a folder's safetensors files. Making it reads only their headers."""
+    """The tensors in a folder's weight files. Making it reads only their headers, and with an
+    `index` it touches no file at all."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, index: CheckpointIndex | None = None) -> None:
         self.folder = folder
-        self._weight_files = weight_files(folder)
-        self._entries: dict[str, _Entry] = {}
-        for file in self._weight_files:
-            try:
-                with safe_open(file, "pt") as shard:
-                    for name in shard.keys():  # noqa: SIM118 (a shard is no mapping)
-                        part = shard.get_slice(name)
-                        self._entries[name] = _Entry(file, (*part.get_shape(),), part.get_dtype())
-            except (OSError, SafetensorError) as error:
-                raise SetupError(f"Cannot read the weights in {file}: {error}") from None
+        self.index = index or CheckpointIndex.read(folder)
+        self._readers = {name: WeightFile(folder, name) for name in self.index.files}
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that decide what the model computes."""
+        return [self.folder / name for name in self.index.files]
+
+    @property
+    def float_type(self) -> str:
+        """The type that transformers computes in if config.json names none: the first weight's."""
+        types = (tensor.dtype for tensor in self.index.tensors.values())
+        first = next((dtype for dtype in types if dtype in _FLOATS), None)
+        return "float32" if first in ("F32", "F64") else "bfloat16"
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return name in self.index.tensors
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._entry(name).shape
+        return self._stored(name).part_shape
 
     def dtype(self, name: str) -> str:
-        return self._entry(name).dtype
+        return self._stored(name).dtype
 
     def tensor(self, name: str, *shape: int, dtypes: Sequence[str] | None = _FLOATS) -> LazyTensor:
-        """Returns a tensor without reading it, after checking its shape and its type."""
-        self._check(name, shape, dtypes)
-        return LazyTensor(name, shape, lambda: self._read(name))
-
-    def stack(self, name: str, count: int, *shape: int) -> list[LazyTensor]:
-        """Returns the `count` slices of a tensor that is stacked over experts, without reading
-        them."""
-        self._check(name, (count, *shape), _FLOATS)
-
-        def part(index: int) -> LazyTensor:
-            return LazyTensor(name, shape, lambda: self._read(name, index))
-
-        return [part(index) for index in range(count)]
-
-    def _entry(self, name: str) -> _Entry:
-        if name not in self._entries:
-            raise SetupError(f"The checkpoint in {self.folder} lacks the tensor {name}.")
-        return self._entries[name]
-
-    def _check(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str] | None) -> None:
-        entry = self._entry(name)
-        if entry.shape != shape:
+        """Returns a tensor without reading it, after checking its shape and its type. It carries
+        its name in the file, so a packed file's keys say where its weights came from."""
+        stored = self._stored(name)
+        if stored.part_shape != shape:
+            part = f", which makes {name} {list(stored.part_shape)}" if stored.rows else ""
             raise SetupError(
-                f"The tensor {name} has shape {list(entry.shape)}, "
+                f"The tensor {stored.name} has shape {list(stored.shape)}{part}, "
                 f"but config.json implies {list(shape)}."
             )
-        if dtypes and entry.dtype not in dtypes:
-            raise SetupError(f"The tensor {name} has the unsupported type {entry.dtype}.")
+        if dtypes and stored.dtype not in dtypes:
+            raise SetupError(f"The tensor {stored.name} has the unsupported type {stored.dtype}.")
+        return LazyTensor(stored.name, shape, lambda: self.view(name))
 
-    def _read(self, name: str, index: int | None = None) -> Tensor:
-        with safe_open(self._entries[name].file, "pt") as shard:
-            tensor: Tensor = (
-                shard.get_tensor(name) if index is None else shard.get_slice(name)[index]
-            )
-        return tensor
+    def view(self, name: str) -> Tensor:
+        """Returns a tensor that maps its file, so only the parts that are used are read."""
+        stored = self._stored(name)
+        return stored.part_of(self._readers[stored.file].view(stored.name))
 
-    def _files(self) -> list[Path]:
-        return [self.folder / "config.json", *self._weight_files]
+    def release(self) -> None:
+        """Frees the memory that reading has left in use."""
+        for reader in self._readers.values():
+            reader.release()
+
+    def _stored(self, name: str) -> StoredTensor:
+        if name not in self:
+            raise SetupError(f"The checkpoint in {self.folder} lacks the tensor {name}.")
+        return self.index.tensors[name]
 
     def stamp(self) -> str:
         """Returns a hash of the files' names, sizes and times, which is quick and changes with
         them."""
-        stats = [
-            (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in self._files()
-        ]
+        stats = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in self.files]
         return xxhash.xxh3_128_hexdigest(repr(stats).encode())
 
     def digest(self) -> str:
         """Returns a hash of the files' contents, which is slow but the same on every machine."""
         digest = xxhash.xxh3_128()
-        for file in self._files():
+        for file in self.files:
             with file.open("rb") as stream:
                 while piece := stream.read(1 << 20):
                     digest.update(piece)

@@ -1,23 +1,55 @@
-"""Reads a checkpoint's config.json, with errors that name the key."""
+"""A checkpoint's settings, as transformers understands them, with errors that name the key."""
 
+import copy
+import dataclasses
+import logging
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from baton.shared.errors import SetupError
 from baton.shared.models.hub import read_json
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+log = logging.getLogger(__name__)
+
+# transformers' class for each model_type. The class is never taken from the checkpoint's own code.
+CONFIG_CLASSES = {
+    "deepseek_v2": "DeepseekV2Config",
+    "deepseek_v3": "DeepseekV3Config",
+    "deepseek_v32": "DeepseekV32Config",
+    "deepseekv2": "DeepseekV2Config",  # msModelSlim's older name, which transformers does not know
+    "granitemoe": "GraniteMoeConfig",
+    "llama": "LlamaConfig",
+    "mixtral": "MixtralConfig",
+    "qwen3_moe": "Qwen3MoeConfig",
+}
 
 
 class ModelConfig:
     """Typed access to a configuration. Where a method takes several keys, they are alternative
     spellings of one setting. A null counts as absent, and a setting with no default is required."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], file: str = "config.json") -> None:
+        self._file = file
+        self._warned: set[str] = set()
         self._values = {key: value for key, value in values.items() if value is not None}
 
     @classmethod
     def read(cls, folder: Path) -> "ModelConfig":
-        return cls(read_json(folder / "config.json"))
+        """Reads config.json. transformers fills in the defaults and resolves the aliases, unless
+        the architecture is one that Baton does not run."""
+        written = read_json(folder / "config.json")
+        if cls(written).text("model_type") not in CONFIG_CLASSES:
+            return cls(written)
+        config, mistyped = _parse(written)
+        aliases = {alias: getattr(config, alias) for alias in config.attribute_map}
+        settings = cls(config.to_dict() | aliases | mistyped)
+        _warn_of_lost_theta(cls(written), settings)
+        return settings
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -30,19 +62,25 @@ class ModelConfig:
         key = next((key for key in keys if key in self), keys[0])
         value = self._values.get(key, default)
         if value is None:
-            raise SetupError(f"config.json lacks {key}.")
+            raise SetupError(f"{self._file} lacks {key}.")
         if type(value) not in kinds:
-            raise SetupError(f"config.json: {key} must be {kinds[0].__name__}, not {value!r}.")
+            raise SetupError(f"{self._file}: {key} must be {kinds[0].__name__}, not {value!r}.")
         return value
 
     def integer(self, *keys: str, default: int | None = None, minimum: int = 1) -> int:
         value = int(self._get(keys, (int,), default))
         if value < minimum:
-            raise SetupError(f"config.json: {keys[0]} must be at least {minimum}, not {value}.")
+            raise SetupError(f"{self._file}: {keys[0]} must be at least {minimum}, not {value}.")
         return value
 
     def number(self, *keys: str, default: float | None = None) -> float:
         return float(self._get(keys, (float, int), default))
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.number(key, default=default)
+        if not 0 < value < math.inf:
+            raise SetupError(f"{self._file}: {key} must be above 0, not {value}.")
+        return value
 
     def flag(self, *keys: str, default: bool = False) -> bool:
         return bool(self._get(keys, (bool,), default))
@@ -53,25 +91,86 @@ class ModelConfig:
     def integers(self, key: str) -> list[int]:
         """Returns a setting that may be one integer, a list of them or absent, as a list."""
         value = self._get((key,), (list, int), [])
-        return [ModelConfig({key: item}).integer(key, minimum=0) for item in _as_list(value)]
+        return [
+            ModelConfig({key: item}, self._file).integer(key, minimum=0) for item in _as_list(value)
+        ]
+
+    def texts(self, key: str) -> list[str]:
+        """Returns a list of strings, which is empty if it is absent."""
+        return [
+            ModelConfig({key: item}, self._file).text(key)
+            for item in self._get((key,), (list,), [])
+        ]
 
     def section(self, *keys: str) -> "ModelConfig":
         """Returns a nested object, which is empty if it is absent."""
-        return ModelConfig(self._get(keys, (dict,), {}))
+        return ModelConfig(self._get(keys, (dict,), {}), self._file)
 
     def require(self, key: str, supported: object) -> None:
         """Refuses any value but `supported`, since the forward pass would silently get it wrong."""
         if self._values.get(key, supported) != supported:
-            raise SetupError(f"config.json: {key} = {self._values[key]!r} is not supported.")
+            raise SetupError(f"{self._file}: {key} = {self._values[key]!r} is not supported.")
+
+    def pass_over(self, key: str, assumed: object) -> None:
+        """Warns of any value but `assumed`, for a setting that transformers does not read."""
+        if self._values.get(key, assumed) != assumed and key not in self._warned:
+            self._warned.add(key)
+            log.warning("%s: %s is taken to be %r, as in transformers.", self._file, key, assumed)
 
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def _parse(written: Mapping[str, Any]) -> tuple["PreTrainedConfig", dict[str, Any]]:
+    """Returns transformers' configuration, and the values whose types it would refuse.
+
+    It refuses a null for a flag and 1 for 1.0, which publishers and JSON tools do write. So such
+    values go round it, and `ModelConfig` checks the type of each one that is used.
+    """
+    import transformers
+    from huggingface_hub.errors import StrictDataclassFieldValidationError
+
+    config_class = getattr(transformers, CONFIG_CLASSES[written["model_type"]])
+    given, mistyped, probe = copy.deepcopy(dict(written)), {}, config_class()
+    fields = {field.name for field in dataclasses.fields(probe)}
+    for key in given.keys() & (fields | probe.attribute_map.keys()):
+        try:
+            setattr(probe, key, given[key])
+        except StrictDataclassFieldValidationError:
+            mistyped[key] = given.pop(key)
+    checked = ModelConfig(written)
+    checked.section("rope_scaling")
+    checked.integer("num_attention_heads", default=1)
+    for key in ("per_layer_config", "configuration_files"):
+        checked.require(key, None)
+    try:
+        return config_class(**given), mistyped
+    except Exception as error:  # Its checks raise errors of many kinds.
+        reason = " ".join(str(error.__cause__ or error).split())
+        raise SetupError(f"config.json: transformers refuses it: {reason}") from None
+
+
+def transformers_config(folder: Path) -> "PreTrainedConfig":
+    """Returns transformers' own object for the configuration of a supported architecture."""
+    return _parse(read_json(folder / "config.json"))[0]
+
+
+def _warn_of_lost_theta(written: ModelConfig, settings: ModelConfig) -> None:
+    """Warns of a trap in transformers' reading, which Baton shares."""
+    used = settings.section("rope_parameters").number("rope_theta", default=0)
+    if used != (stated := written.section("rope_parameters").number("rope_theta", default=used)):
+        log.warning(
+            "config.json: rope_scaling replaces all of rope_parameters, so rope_theta is %s. "
+            'To keep it, add "rope_theta": %s to rope_scaling.',
+            *(used, stated),
+        )
+
+
 def end_tokens(folder: Path) -> frozenset[int]:
-    """Returns the tokens that end an answer. Instruction-tuned models list theirs in
-    generation_config.json."""
-    files = [folder / "config.json", folder / "generation_config.json"]
-    configs = [ModelConfig(read_json(file)) for file in files if file.exists()]
-    return frozenset(token for config in configs for token in config.integers("eos_token_id"))
+    """Returns the tokens that end an answer. Those of generation_config.json replace those of
+    config.json."""
+    for file in (folder / "generation_config.json", folder / "config.json"):
+        if file.exists() and "eos_token_id" in (stated := ModelConfig(read_json(file), file.name)):
+            return frozenset(stated.integers("eos_token_id"))
+    return frozenset()

@@ -43,10 +43,25 @@ def _is_sparse(config: ModelConfig) -> bool:
     return config.text("model_type") == "deepseek_v32"
 
 
+def _is_dense(config: ModelConfig, number: int) -> bool:
+    """V3.2 lists the kind of each layer but the MTP layer."""
+    leading = config.integer("first_k_dense_replace", default=0, minimum=0)
+    if _is_sparse(config) and number < len(kinds := config.texts("mlp_layer_types")):
+        return kinds[number] != "sparse"
+    return number < leading
+
+
+def _is_interleaved(config: ModelConfig) -> bool:
+    if config.text("model_type") == "deepseek_v3":
+        return config.flag("rope_interleave")
+    config.pass_over("rope_interleave", True)
+    return True
+
+
 def _layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
     config = builder.config
     config.require("moe_layer_freq", 1)
-    if number < config.integer("first_k_dense_replace", default=0, minimum=0):
+    if _is_dense(config, number):
         feed_forward: FeedForward = builder.mlp(
             f"{prefix}.mlp", config.integer("intermediate_size")
         )
@@ -78,7 +93,7 @@ def attention(builder: LayerBuilder, prefix: str) -> LatentAttention:
         heads=len(own),
         cache=CacheSpec(1, rank + rotary, shared_by_heads=True),
         scale=softmax_gain(config) * (nope + rotary) ** -0.5,
-        interleaved=config.flag("rope_interleave", default=True),
+        interleaved=_is_interleaved(config),
         selector=_selector(builder, f"{prefix}.indexer") if _is_sparse(config) else None,
     )
 
@@ -104,15 +119,19 @@ def _selector(builder: LayerBuilder, prefix: str) -> KeySelector:
 def _moe(builder: LayerBuilder, prefix: str) -> MoE:
     config = builder.config
     count, width = config.integer("n_routed_experts"), config.integer("moe_intermediate_size")
+    # From V3 on there is one method. msModelSlim's older exports of V3 call themselves V2.
     v2 = config.text("model_type") == "deepseek_v2"
-    method = config.text("topk_method", default="greedy" if v2 else "noaux_tc")
+    method = config.text("topk_method", default="greedy") if v2 else "noaux_tc"
     if method not in _GROUP_RANKING:
         raise SetupError(f"config.json: topk_method = {method!r} is not supported.")
     sigmoid = method == "noaux_tc"
     config.require("scoring_func", "sigmoid" if sigmoid else "softmax")
+    config.pass_over("topk_method", method)
+    if not sigmoid:
+        config.pass_over("norm_topk_prob", False)
     rule = RoutingRule(
         chosen=config.integer("num_experts_per_tok"),
-        normalized=config.flag("norm_topk_prob", default=sigmoid),
+        normalized=sigmoid and config.flag("norm_topk_prob"),
         sigmoid=sigmoid,
         scale=config.number("routed_scaling_factor", default=1),
     )

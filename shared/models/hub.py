@@ -1,8 +1,12 @@
-"""Finds a model's folder from a hub id or a path, and downloads it if needed. Loads no torch."""
+"""Finds a model's folder and the files in it, and downloads them if needed. Loads neither torch
+nor transformers."""
 
+import fnmatch
+import glob
 import json
 import logging
-from pathlib import Path
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from filelock import FileLock
@@ -11,8 +15,22 @@ from baton.shared.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-_DESCRIPTION = ["*.json", "*.jinja"]
-_WEIGHTS = ["model*.safetensors", "quant_model_weight*.safetensors"]
+_SETTINGS = ["*.json", "*.jinja", "additional_chat_templates/*.jinja"]
+# transformers builds the tokenizer from one of these if there is no tokenizer.json.
+_VOCABULARIES = ["*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+# Every small file that the configuration, the tokenizer or the chat template may need.
+DESCRIPTION = _SETTINGS + _VOCABULARIES
+
+_INDEX = ".index.json"
+# The first of these that exists decides the weights, in transformers' order.
+_WEIGHTS = [
+    "model.safetensors",
+    f"model.safetensors{_INDEX}",
+    "pytorch_model.bin",
+    f"pytorch_model.bin{_INDEX}",
+]
+# msModelSlim's index comes first, because it also names the shards of the MTP layer.
+_ASCEND_WEIGHTS = [f"quant_model_weight*.safetensors{_INDEX}", "quant_model_weight*.safetensors"]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -33,13 +51,43 @@ def ascend_descriptions(folder: Path) -> list[Path]:
     return sorted(folder.glob("quant_model_description*.json"))
 
 
+def model_files(folder: Path) -> list[Path]:
+    """Returns the files that decide what the model computes."""
+    return [folder / "config.json", *weight_files(folder), *ascend_descriptions(folder)[:1]]
+
+
 def weight_files(folder: Path) -> list[Path]:
-    """Returns the safetensors files that the checkpoint should have."""
-    stem = "quant_model_weight*" if ascend_descriptions(folder) else "model"
-    for index in sorted(folder.glob(f"{stem}.safetensors.index.json")):
-        names = set(read_json(index).get("weight_map", {}).values())
-        return [folder / name for name in sorted(names)]
-    return sorted(folder.glob(f"{stem}.safetensors")) or [folder / "model.safetensors"]
+    """Returns the files that hold the weights. A shard that an index names may be missing."""
+    present = [path.name for path in folder.iterdir() if path.is_file()]
+    return [folder / name for name in _weight_names(folder, present)]
+
+
+def _weight_names(folder: Path, present: Collection[str]) -> list[str]:
+    """Chooses the weight files among those `present`. Only the JSON files must be in `folder`."""
+    config = folder / "config.json"
+    if stated := read_json(config).get("transformers_weights"):
+        return _with_shards(folder, _checked_name(stated, config))
+    for pattern in _ASCEND_WEIGHTS * bool(ascend_descriptions(folder)) + _WEIGHTS:
+        if found := sorted(fnmatch.filter(present, pattern)):
+            return _with_shards(folder, found[0]) if pattern.endswith(_INDEX) else found
+    raise SetupError(f"{folder} has no weights. It needs one of {', '.join(_WEIGHTS)}.")
+
+
+def _with_shards(folder: Path, name: str) -> list[str]:
+    """Returns the shards that an index names, or the file itself if it is no index."""
+    if not name.endswith(_INDEX):
+        return [name]
+    shards = read_json(folder / name).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise SetupError(f"{folder / name} has no weight_map from tensors to files.")
+    distinct = {str(shard): shard for shard in shards.values()}
+    return sorted(_checked_name(shard, folder / name) for shard in distinct.values())
+
+
+def _checked_name(name: object, source: Path) -> str:
+    if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
+        raise SetupError(f"{source} names {name!r}, which is no file inside the model's folder.")
+    return name
 
 
 def locate(model: str, weights: bool = True) -> Path:
@@ -64,25 +112,65 @@ def _downloaded(model: str, weights: bool) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    needed = [folder / "tokenizer.json", folder / "tokenizer_config.json"]
-    needed += weight_files(folder) if weights else []
-    return folder if all(path.exists() for path in needed) else None
+    complete = (folder / "tokenizer_config.json").exists() and _has_vocabulary(folder)
+    return folder if complete and (not weights or _has_weights(folder)) else None
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in ["tokenizer.json", *_VOCABULARIES])
+
+
+def _has_weights(folder: Path) -> bool:
+    try:
+        return all(path.exists() for path in weight_files(folder))
+    except SetupError:
+        return False
 
 
 def _download(model: str, weights: bool) -> Path:
-    from huggingface_hub import constants, snapshot_download
+    from huggingface_hub import constants
 
     try:
         # Workers take turns, so that one shows the progress and the others find it done.
         with FileLock(Path(constants.HF_HUB_CACHE, ".locks", "baton.lock")):
             if folder := _downloaded(model, weights):
                 return folder
-            log.info("Downloading the %s of %s", "weights" if weights else "configuration", model)
-            patterns = _DESCRIPTION + (_WEIGHTS if weights else [])
-            return Path(snapshot_download(model, allow_patterns=patterns))
+            folder = _download_description(model)
+            if weights and not _has_weights(folder):
+                _download_weights(model, folder)
+            return folder
+    except SetupError:
+        raise
     except Exception as error:  # The hub's client raises its HTTP library's errors too.
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise SetupError(
             f"{model} is no folder, and it could not be downloaded: {reason} "
             "Check the name, the network and, for a gated model, HF_TOKEN."
         ) from None
+
+
+def _download_description(model: str) -> Path:
+    """config.json comes last, so that a download that was cut short does not look complete."""
+    from huggingface_hub import snapshot_download
+
+    log.info("Downloading the configuration of %s", model)
+    left_out = ["config.json", "*/*.json"]
+    folder = Path(snapshot_download(model, allow_patterns=_SETTINGS, ignore_patterns=left_out))
+    commit = folder.name
+    if not _has_vocabulary(folder):
+        snapshot_download(
+            model, revision=commit, allow_patterns=_VOCABULARIES, ignore_patterns="*/*"
+        )
+    snapshot_download(model, revision=commit, allow_patterns="config.json")
+    return folder
+
+
+def _download_weights(model: str, folder: Path) -> None:
+    """Downloads the weights of the same commit as the configuration in `folder`."""
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    log.info("Downloading the weights of %s", model)
+    commit = folder.name
+    present = list_repo_files(model, revision=commit)
+    names = _weight_names(folder, present)
+    snapshot_download(model, revision=commit, allow_patterns=list(map(glob.escape, names)))

@@ -71,8 +71,8 @@ class ModelPlan:
         self.config = ModelConfig.read(description)
         self._family = _family(self.config, options.mtp)
         self._scheme = scheme_of(self.config, description)
-        self.precision = _precision(options, self.config)
         self.checkpoint = Checkpoint(locate(options.model))
+        self.precision = _precision(options, self.config, self.checkpoint)
         self.full_decoder, self._pack_tasks = self._build(RankInfo())
         self.local_decoder = self.full_decoder
         if self.rank_info != RankInfo():
@@ -222,10 +222,10 @@ def _with_mtp(config: ModelConfig, weights: Weights) -> Decoder:
     return replace(deepseek.build(config, weights), mtp=deepseek.build_mtp(config, weights))
 
 
-def _precision(options: ModelOptions, config: ModelConfig) -> Precision:
+def _precision(options: ModelOptions, config: ModelConfig, checkpoint: Checkpoint) -> Precision:
     name = options.dtype
     if name == "auto":
-        name = config.text("dtype", "torch_dtype", default="bfloat16")
+        name = config.text("dtype", "torch_dtype", default=checkpoint.float_type)
     return Precision(
         torch.float32 if name == "float32" else torch.bfloat16, bool(options.quantization)
     )

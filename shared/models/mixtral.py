@@ -9,14 +9,13 @@ from baton.shared.ops.interface import RoutingRule
 
 
 def build(config: ModelConfig, weights: Weights) -> Decoder:
-    config.require("sliding_window", None)
     builder = LayerBuilder(config, weights)
     count, width = config.integer("num_local_experts"), config.integer("intermediate_size")
     rule = RoutingRule(config.integer("num_experts_per_tok"))
 
     def layer(prefix: str, number: int) -> Layer:
-        attention, block = builder.attention(f"{prefix}.self_attn"), f"{prefix}.block_sparse_moe"
-        experts = builder.experts(f"{block}.experts", count, width, names=("w1", "w3", "w2"))
+        attention, block = builder.attention(f"{prefix}.self_attn"), f"{prefix}.mlp"
+        experts = builder.experts(f"{block}.experts", count, width)
         return builder.layer(
             prefix, attention, MoE(builder.router(f"{block}.gate", count, rule), experts)
         )

@@ -11,14 +11,13 @@ from baton.shared.ops.interface import RoutingRule
 
 
 def build(config: ModelConfig, weights: Weights) -> Decoder:
-    config.require("use_sliding_window", False)
     builder = LayerBuilder(config, weights)
-    count = config.integer("num_experts", "num_local_experts")
+    count = config.integer("num_experts", minimum=0)
     rule = RoutingRule(config.integer("num_experts_per_tok"), config.flag("norm_topk_prob"))
 
     def feed_forward(prefix: str, number: int) -> FeedForward:
         step = config.integer("decoder_sparse_step", default=1)
-        if number in config.integers("mlp_only_layers") or (number + 1) % step:
+        if not count or number in config.integers("mlp_only_layers") or (number + 1) % step:
             return builder.mlp(prefix, config.integer("intermediate_size"))
         experts = builder.experts(
             f"{prefix}.experts", count, config.integer("moe_intermediate_size")

@@ -8,22 +8,26 @@ from baton.shared.errors import SetupError
 from baton.shared.layers.rope import Rope
 from baton.shared.models.config import ModelConfig
 
+_ORIGINAL = "original_max_position_embeddings"
+
 
 def read_rope(config: ModelConfig, width: int) -> Rope:
     """Returns the configuration's RoPE for `width` rotated dimensions."""
     rope, scale = _settings(config), 1.0
-    base = rope.number("rope_theta", default=config.number("rope_theta", default=1e4))
+    base = rope.positive("rope_theta")
     # In doubles, so that every machine rounds to the same fp32.
     frequencies = [base ** (-i / width) for i in range(0, width, 2)]
+    if _kind(rope) != "default":  # Unscaled, these families pass over the setting.
+        rope.require("partial_rotary_factor", 1)
     match _kind(rope):
-        case "default":
+        case "default" | "dynamic":  # Dynamic scaling starts beyond max_position_embeddings.
             pass
         case "linear":
-            frequencies = [frequency / rope.number("factor") for frequency in frequencies]
+            frequencies = [frequency / rope.positive("factor") for frequency in frequencies]
         case "llama3":
             frequencies = [_llama3(frequency, rope) for frequency in frequencies]
         case "yarn":
-            frequencies, scale = _yarn(frequencies, base, config), _yarn_scale(rope)
+            frequencies, scale = _yarn(frequencies, base, config), _yarn_scale(config)
         case kind:
             raise SetupError(f"config.json: RoPE scaling of type {kind} is not supported.")
     return Rope(torch.tensor(frequencies, dtype=torch.float32), scale)
@@ -32,54 +36,65 @@ def read_rope(config: ModelConfig, width: int) -> Rope:
 def softmax_gain(config: ModelConfig) -> float:
     """Returns the factor that DeepSeek's YaRN applies to attention scores."""
     rope = _settings(config)
-    return _magnitude(rope, rope.number("mscale_all_dim", default=0)) ** 2
+    weight = 0 if _kind(rope) == "default" else rope.number("mscale_all_dim", default=0)
+    return _magnitude(config, weight) ** 2 if weight else 1.0
 
 
 def context_length(config: ModelConfig) -> int:
     """Returns the model's longest context. With YaRN that may exceed max_position_embeddings,
     because Qwen's users turn YaRN on without raising it."""
     rope, stated = _settings(config), config.integer("max_position_embeddings")
-    original = rope.integer("original_max_position_embeddings", default=0, minimum=0)
-    return max(stated, int(original * rope.number("factor"))) if _kind(rope) == "yarn" else stated
+    if _kind(rope) != "yarn":
+        return stated
+    return max(stated, int(rope.positive(_ORIGINAL) * _factor(config)))
 
 
 def _settings(config: ModelConfig) -> ModelConfig:
-    """Returns the RoPE section, which transformers 5 and model publishers name differently."""
-    return config.section("rope_parameters", "rope_scaling")
+    return config.section("rope_parameters")
 
 
 def _kind(rope: ModelConfig) -> str:
-    return rope.text("rope_type", "type", default="default")
+    return rope.text("rope_type", default="default")
 
 
-def _magnitude(rope: ModelConfig, weight: float) -> float:
-    return 0.1 * weight * math.log(max(1, rope.number("factor", default=1))) + 1
+def _factor(config: ModelConfig) -> float:
+    """Returns how far the context is stretched. A null means as far as the two lengths say."""
+    rope = _settings(config)
+    if "factor" in rope:
+        return rope.positive("factor")
+    return config.integer("max_position_embeddings") / rope.positive(_ORIGINAL)
 
 
-def _yarn_scale(rope: ModelConfig) -> float:
+def _magnitude(config: ModelConfig, weight: float) -> float:
+    return 0.1 * weight * math.log(max(1, _factor(config))) + 1
+
+
+def _yarn_scale(config: ModelConfig) -> float:
     """Returns the factor that YaRN applies to cosines and sines."""
+    rope = _settings(config)
     own, overall = (rope.number(key, default=0) for key in ("mscale", "mscale_all_dim"))
     usual = (
-        _magnitude(rope, own) / _magnitude(rope, overall)
+        _magnitude(config, own) / _magnitude(config, overall)
         if own and overall
-        else _magnitude(rope, 1)
+        else _magnitude(config, 1)
     )
     return rope.number("attention_factor", default=usual)
 
 
 def _yarn(frequencies: list[float], base: float, config: ModelConfig) -> list[float]:
     rope, width = _settings(config), 2 * len(frequencies)
-    rope.require("truncate", True)
-    stated = config.integer("max_position_embeddings")
-    original = rope.integer("original_max_position_embeddings", default=stated)
+    original = rope.positive(_ORIGINAL)
 
     def pair_that_turns(times: float) -> float:
         return width * math.log(original / (2 * math.pi * times)) / (2 * math.log(base))
 
-    low = max(math.floor(pair_that_turns(rope.number("beta_fast", default=32))), 0)
-    high = min(math.ceil(pair_that_turns(rope.number("beta_slow", default=1))), width - 1)
+    low = pair_that_turns(rope.number("beta_fast", default=0) or 32)
+    high = pair_that_turns(rope.number("beta_slow", default=0) or 1)
+    if rope.flag("truncate", default=True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
     return [
-        _slowed(frequency, rope.number("factor"), (pair - low) / max(high - low, 1e-3))
+        _slowed(frequency, _factor(config), (pair - low) / (high - low or 1e-3))
         for pair, frequency in enumerate(frequencies)
     ]
 
@@ -91,6 +106,8 @@ def _slowed(frequency: float, factor: float, share: float) -> float:
 
 
 def _llama3(frequency: float, rope: ModelConfig) -> float:
-    turns = rope.integer("original_max_position_embeddings") * frequency / (2 * math.pi)
+    turns = rope.positive(_ORIGINAL) * frequency / (2 * math.pi)
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    return _slowed(frequency, rope.number("factor"), (high - turns) / (high - low))
+    # Llama 4's settings have low == high, which leaves nothing to blend.
+    share = (high - turns) / (high - low) if high > low else float(turns < low)
+    return _slowed(frequency, rope.positive("factor"), share)

@@ -64,6 +64,13 @@ def shift_norms(stored):
         stored[f"{layer}.quant_bias"] -= steps.round().int()
 
 
+def keep_original_norms(stored):
+    """Older exporters store the smoothed norm under `.module`, beside the original."""
+    for name in [name for name in stored if name.endswith("input_layernorm.weight")]:
+        stored[name.replace(".weight", ".module.weight")] = stored[name]
+        stored[name] = stored[name] * torch.linspace(0.2, 3, len(stored[name]))
+
+
 INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
 SETTINGS = {
     fp8: {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
@@ -96,6 +103,7 @@ def quantize_checkpoint(model, scheme, out):
     write_shards(exact, twin)
     if scheme is ascend:
         shift_norms(stored)
+        keep_original_norms(stored)
         kinds = {True: "W8A8", False: "W8A8_DYNAMIC"}
         labels = {
             name: kinds["self_attn" in name] if tensor.dtype == torch.int8 else "FLOAT"

@@ -48,7 +48,7 @@ def test_an_older_ascend_export_without_its_mtp_layer_loads(tiny_of, tmp_path):
         .feed_forward.router.rule.sigmoid
     )
     with pytest.raises(SetupError, match=r"lacks the tensor model\.layers\.3\.enorm"):
-        ModelPlan(ModelOptions(str(folder), speculative_config={"method": "mtp"}))
+        ModelPlan(ModelOptions(str(folder), mtp=True))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,18 @@
+"""Accepts a sliding window only where it makes no difference."""
+
+from baton.shared.errors import SetupError
+from baton.shared.models.config import ModelConfig
+from baton.shared.models.rope import context_length
+
+
+def check_window(config: ModelConfig, max_model_len: int | None) -> None:
+    """Baton attends to every token, so it refuses a window that a request could outgrow."""
+    kind = config.text("model_type")
+    if kind != "mixtral" and not (kind == "qwen3_moe" and config.flag("use_sliding_window")):
+        return  # transformers passes over the setting too.
+    context = max_model_len or context_length(config)
+    if (window := config.integer("sliding_window", default=context)) < context:
+        raise SetupError(
+            f"config.json: sliding_window = {window} is not supported for a context of {context} "
+            f"tokens. Add --max-model-len {window}, within which the window changes nothing."
+        )

@@ -1,0 +1,80 @@
+"""Gives a checkpoint's tensors one set of names, however it was saved.
+
+The names are those of transformers' modules, except that each expert has matrices of its own, such
+as `model.layers.0.mlp.experts.7.up_proj.weight`.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from baton.shared.errors import SetupError
+from baton.shared.models.weight_file import StoredTensor
+
+_RENAMINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        # A base model is saved without `model.`, and a wrapped model with one too many.
+        (r"^(?=(embed_tokens|layers|norm)\.)", "model."),
+        (r"^model\.(?=(model|lm_head)\.)", ""),
+        # Mixtral's and Granite's publishers have names of their own.
+        (r"\.block_sparse_moe\.", ".mlp."),
+        (r"\.w1\.", ".gate_proj."),
+        (r"\.w2\.", ".down_proj."),
+        (r"\.w3\.", ".up_proj."),
+        (r"\.input_linear\.weight$", ".experts.gate_up_proj"),
+        (r"\.output_linear\.weight$", ".experts.down_proj"),
+        (r"\.router\.layer\.", ".router."),
+    )
+]
+_FUSED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(_scale_inv)?")
+_NORM_BIAS = re.compile(r".*(layernorm|\.norm|self_attn\.[qk]_norm)\.bias")
+
+
+def named(tensors: Iterable[StoredTensor], from_ascend: bool) -> dict[str, StoredTensor]:
+    """Returns the tensors under the names that the model families ask for."""
+    whole = {_renamed(tensor.name): tensor for tensor in tensors}
+    _check_fused_scales(whole)
+    found = dict(part for name, tensor in whole.items() for part in _parts(name, tensor))
+    if from_ascend:
+        return found
+    # An RMSNorm has no bias, so transformers passes over such a tensor.
+    return {name: tensor for name, tensor in found.items() if not _NORM_BIAS.fullmatch(name)}
+
+
+def _renamed(name: str) -> str:
+    for pattern, replacement in _RENAMINGS:
+        name = pattern.sub(replacement, name)
+    return name
+
+
+def _check_fused_scales(tensors: Mapping[str, StoredTensor]) -> None:
+    """FP8 scales can be split between the gate and the up matrix only if no block spans both.
+    Blocks are a power of two high, so that is when each scale covers such a number of rows."""
+    for name, values in tensors.items():
+        if name.endswith(".gate_up_proj") and (scales := tensors.get(f"{name}_scale_inv")):
+            rows, blocks = (math.prod(tensor.shape[:2]) for tensor in (values, scales))
+            if not blocks or rows % blocks or (rows // blocks).bit_count() != 1:
+                raise SetupError(
+                    f"The blocks of {scales.name} span the gate and the up matrix. Save the "
+                    "checkpoint with save_original_format=True."
+                )
+
+
+def _parts(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+    """Splits a fused tensor into each expert's matrices, and yields any other as it is."""
+    if not (fused := _FUSED.fullmatch(name)):
+        yield name, tensor
+        return
+    prefix, matrices, kind = fused[1], fused[2].split("_"), "weight" + (fused[3] or "")
+    if len(tensor.shape) != 3 or tensor.shape[1] % len(matrices):
+        raise SetupError(
+            f"The tensor {tensor.name} has shape {list(tensor.shape)}, which is not "
+            f"[experts, {'2 x ' * (len(matrices) - 1)}outputs, inputs]."
+        )
+    rows = tensor.shape[1] // len(matrices)
+    for expert in range(tensor.shape[0]):
+        for place, matrix in enumerate(matrices):
+            part = replace(tensor, expert=expert, rows=(place * rows, (place + 1) * rows))
+            yield f"{prefix}.{expert}.{matrix}_proj.{kind}", part
