@@ -32,8 +32,8 @@ class ClaimTable:
         self.chunk_ms = numbers[len(numbers) // 2 :]
 
     def clear(self, index: int) -> None:
-        """Resets the entry of a worker that is idle or dead. Its step time goes too, because its
-        next prompts may be of another length."""
+        """Resets the entry of a worker that is idle, hung or dead. Its step time goes too, because
+        its next prompts may be of another length."""
         self.claims[index] = self.chunk_ms[index] = 0
 
 
@@ -48,11 +48,13 @@ class CoreShare:
         self.cores = cores
         self._decode_share = decode_share
         self._streaming = False
+        self._weight = 0  # The table's copy is cleared if the worker or its step seems to hang.
 
     def claim(self, streaming: bool) -> None:
         """Claims cores for a step. `streaming` says whether the step decodes any sequence."""
         share, self._streaming = self._decode_share or _USUAL_SHARE, streaming
-        self.table.claims[self.index] = round(_WHOLE * (share if streaming else 1 - share))
+        self._weight = round(_WHOLE * (share if streaming else 1 - share))
+        self.table.claims[self.index] = self._weight
 
     def release(self) -> None:
         self.table.clear(self.index)
@@ -74,7 +76,8 @@ class CoreShare:
         """Returns the seconds from the start of one decoding step to the next. Threads come whole,
         so a share that was rounded up to a thread is made up for with a longer pause."""
         claims = self.table.claims.tolist()  # The rounding mirrors csrc/core_share.h.
-        own, before, total = claims[self.index], sum(claims[: self.index]), sum(claims)
+        claims[self.index] = self._weight
+        own, before, total = self._weight, sum(claims[: self.index]), sum(claims)
         threads = max(1, self.cores * (before + own) // total - self.cores * before // total)
         fair = step_seconds * (threads * total / (self.cores * own))
         chunks = (ms for ms, claim in zip(self.table.chunk_ms, claims, strict=True) if claim)

@@ -13,9 +13,11 @@ from baton.shared.cores import CoreShare
 from baton.shared.engine.executor import Executor
 from baton.shared.engine.kv_access import KVAccess
 from baton.shared.engine.metrics import Metrics
+from baton.shared.engine.numerics import describe_kernels
 from baton.shared.engine.scheduler import Scheduler
 from baton.shared.engine.sequence import Sequence
 from baton.shared.engine.step_thread import StepThread
+from baton.shared.engine.watchdog import StepHungError, Watchdog
 from baton.shared.kv.pool import BlockHashes, BlockPool, BlockTable
 from baton.shared.kv.wire import Fingerprint
 from baton.shared.options import CacheOptions, StepLimits
@@ -41,6 +43,7 @@ class Engine:
         self.max_model_len = size.max_model_len
         self.kv = KVAccess(executor, self.release)
         self.fingerprint = Fingerprint(model.digest, str(model.precision), self.kv.format)
+        self.kernels = describe_kernels(model.backend)
         self.failure: ApiError | None = None
         self.cores: CoreShare | None = None  # if it shares them with other workers
         self.on_failure: set[Callable[[ApiError], None]] = set()
@@ -53,6 +56,7 @@ class Engine:
         self.schedulers = [Scheduler(pool, limits, metrics, spare_slots) for pool in pools]
         self._changed = asyncio.Event()
         self._thread = StepThread(model.backend.torch_threads)
+        self._watchdog: Watchdog | None = None
         self._describe(cache)
 
     def _describe(self, cache: CacheOptions) -> None:
@@ -95,6 +99,12 @@ class Engine:
         hashes = BlockHashes(prompt, salt)
         return max(each.pool.cached_tokens(hashes, len(prompt)) for each in self.schedulers)
 
+    def watch_steps(self, timeout: float) -> None:
+        """Makes a step that hangs fail the engine. Such an engine cannot be closed, so this is for
+        a process that can end itself."""
+        alone = not self.executor.followers
+        self._watchdog = Watchdog(self._thread.thread, timeout, alone, self._release_cores)
+
     async def run(self) -> None:
         """Runs steps until it is cancelled, or until a step fails or a rank is lost. Then it sets
         `failure`, tells `on_failure` and raises the cause."""
@@ -113,8 +123,7 @@ class Engine:
                 followers.heartbeat.check()
             began = time.monotonic()
             if not await self.step():
-                if self.cores:
-                    self.cores.release()
+                self._release_cores()
                 await self._changed.wait()
             elif self.cores:
                 await self.cores.after_step(time.monotonic() - began)
@@ -126,7 +135,8 @@ class Engine:
             return False
         if self.cores:
             self.cores.claim(streaming=any(plan.batch.streams for plan in plans))
-        results, switches = await self._thread.run(lambda: self.executor.run(plans))
+        step = self._thread.run(lambda: self.executor.run(plans))
+        results, switches = await (self._watchdog.guard(step, plans) if self._watchdog else step)
         for scheduler, plan, result in zip(self.schedulers, plans, results, strict=True):
             scheduler.commit(plan, result)
         self.metrics.expert_rebalances.inc(switches)
@@ -157,8 +167,13 @@ class Engine:
         self.kv.close()
         self.executor.close()
 
+    def _release_cores(self) -> None:
+        if self.cores:
+            self.cores.release()
+
     def _fail(self, error: Exception) -> None:
-        reason = str(error) if isinstance(error, RankLostError) else f"A step raised {error!r}."
+        explained = isinstance(error, RankLostError | StepHungError)
+        reason = str(error) if explained else f"A step raised {error!r}."
         self.failure = ApiError(f"The worker has failed. {reason}", status=503)
         for tell in list(self.on_failure):
             tell(self.failure)

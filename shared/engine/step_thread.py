@@ -24,8 +24,8 @@ class StepThread:
     def __init__(self, torch_threads: int = 1) -> None:
         self._torch_threads = torch_threads
         self._queue: SimpleQueue[_Item | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="step", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._serve, name="step", daemon=True)
+        self.thread.start()
 
     def run(self, work: Callable[[], T]) -> "asyncio.Future[T]":
         """Queues `work`, and returns a future of the running loop for its result."""
@@ -36,7 +36,7 @@ class StepThread:
     def close(self) -> None:
         """Waits for all queued work, and ends the thread."""
         self._queue.put(None)
-        self._thread.join()
+        self.thread.join()
 
     def _serve(self) -> None:
         limit_torch_threads(self._torch_threads)
@@ -51,4 +51,4 @@ def _run_and_report(work: Callable[[], T], done: "asyncio.Future[T]") -> None:
     except BaseException as error:
         settle = partial(done.set_exception, error)
     with contextlib.suppress(RuntimeError):  # The loop has closed.
-        done.get_loop().call_soon_threadsafe(lambda: None if done.cancelled() else settle())
+        done.get_loop().call_soon_threadsafe(lambda: None if done.done() else settle())

@@ -25,6 +25,10 @@ STATUS_HEADER = "X-Baton-Worker"
 PREPARE, LOOKUP, LEASES, GENERATE = "/prepare", "/lookup", "/leases", "/generate"
 MSGPACK = "application/msgpack"
 MAX_CALL_BYTES = 64 << 20  # A task can be several times as large as the body that it came from.
+OTHER_FINGERPRINT = 409  # the status with which a worker refuses a task that is not for it
+KV_PARTS = "weights", "precision", "kernels"  # the parts of a fingerprint that decide a KV cache
+TRANSFER_FAILURE = "X-Baton-Transfer-Failure"  # on decode's reply, if it had to do prefill's work
+NO_LEASE = "the lease has ended or never existed"  # the one such cause that is no worker's fault
 
 # A streamed reply reaches the router as frames: a header, then bytes for the client. The header
 # names the token that the bytes stand for, so that the router can resume the request elsewhere
@@ -38,11 +42,22 @@ def frame(data: bytes, choice: int = CLOSING, token: int = 0) -> bytes:
     return FRAME_HEADER.pack(choice, token, len(data)) + data
 
 
+def transfer_failure(cause: str) -> dict[str, str]:
+    """Returns the header with which decode tells the router why a KV transfer failed."""
+    return {TRANSFER_FAILURE: ascii(cause[:300])[1:-1]}
+
+
+def kv_half(fingerprint: str) -> str:
+    """Returns the half of a fingerprint that covers KV_PARTS."""
+    return fingerprint.rpartition("_")[0]
+
+
 class Status(Struct, frozen=True):
     """What a worker says of itself in STATUS_HEADER on /v1/models, which the router probes."""
 
     instance: str = ""  # new with every start, and empty for a server that is not Baton
     fingerprint: str = ""  # equal for workers that give the same answers
+    parts: dict[str, str] = {}  # what the fingerprint was made from, by name
     produces: bool = True
     consumes: bool = True
     draining: bool = False

@@ -35,6 +35,7 @@ class StatusApi:
         self._status = routed.Status(
             instance=secrets.token_hex(8),
             fingerprint=core.identity.fingerprint,
+            parts=core.identity.parts,
             produces=bool(roles.producer),
             consumes=bool(roles.consumer),
             pid=pid,

@@ -50,6 +50,14 @@ async def test_one_slow_chunk_barely_slows_the_streams_and_is_forgotten_when_pre
     assert decode.period(0.01) == 0.02
 
 
+async def test_a_step_goes_on_after_its_claim_was_dropped(pair):
+    _, decode = pair(2, None)
+    decode.claim(streaming=True)
+    decode.table.clear(decode.index)
+    await decode.after_step(1)
+    assert decode.period(1) == 1
+
+
 async def test_a_rest_lends_the_cores_and_ends_when_nobody_wants_them(pair):
     prefill, decode = pair(2, 0.25)
     prefill.claim(streaming=False)
