@@ -8,6 +8,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from baton.router.fleet import Fleet
+from baton.router.roster import Roster
 from baton.router.worker import Role, Worker
 from baton.shared.http.server import json_response, own_address, read_body
 from baton.shared.protocol.body import convert
@@ -32,7 +33,8 @@ class _Change(Struct, forbid_unknown_fields=True):
 
 
 class FleetAdmin:
-    def __init__(self, fleet: Fleet, has_key: bool) -> None:
+    def __init__(self, fleet: Fleet, has_key: bool, roster: Roster | None) -> None:
+        self._roster = roster
         self._fleet = fleet
         self._has_key = has_key
 
@@ -45,7 +47,7 @@ class FleetAdmin:
         ]
 
     async def _list(self, request: web.Request) -> web.Response:
-        return json_response([worker.describe() for worker in self._fleet.workers])
+        return json_response(self._fleet.describe(self._fleet.workers))
 
     async def _add(self, request: web.Request) -> web.Response:
         self._authorize(request)
@@ -53,13 +55,18 @@ class FleetAdmin:
         worker = Worker(asked.url.removesuffix("/"), asked.role)
         if not 0 < int(worker.url.rpartition(":")[2]) < 65536:
             raise ApiError("url must have a port from 1 to 65535.", "url")
+        if self._fleet.options.require_same_fingerprint:
+            await self._fleet.probe(worker)
+            if worker.refused:
+                raise ApiError(f"{worker.id} is refused: {worker.problem}.", "url", status=409)
         if any(other.id == worker.id for other in self._fleet.workers):
             raise ApiError(f"{worker.id} is in the fleet already.", "url", status=409)
         if len(self._fleet.workers) >= MOST_WORKERS:
             raise ApiError(f"A router has at most {MOST_WORKERS} workers.", status=409)
         self._fleet.add(worker)
+        self._save()
         log.info("The %s worker at %s was added", worker.role, worker.url)
-        return json_response(worker.describe(), 201)
+        return json_response(self._fleet.describe([worker])[0], 201)
 
     async def _change(self, request: web.Request) -> web.Response:
         """Changes a worker's role, or drains it. The requests that it has run to their end."""
@@ -69,18 +76,29 @@ class FleetAdmin:
             role, status = change.role or worker.role, worker.status
             if role != worker.role and not (status.produces and status.consumes):
                 raise ApiError("Only a kv_both worker can change its role.", "role", status=409)
+            if role != worker.role and worker.accepted:
+                if objection := self._fleet.objection(worker, role):
+                    raise ApiError(f"{worker.id} cannot {role}: {objection}.", "role", status=409)
+                worker.role = role
+                self._fleet.warn_if_unlike(worker)
             worker.role = role
             worker.drained = worker.drained if change.draining is None else change.draining
             state = "drains" if worker.drained else "takes requests"
             log.info("The %s worker at %s %s", worker.role, worker.url, state)
-        return json_response(workers[0].describe())
+        self._save()
+        return json_response(self._fleet.describe(workers)[0])
 
     async def _remove(self, request: web.Request) -> web.Response:
         self._authorize(request)
         for worker in self._named(request):
             self._fleet.remove(worker)
             log.info("The %s worker at %s was removed", worker.role, worker.url)
+        self._save()
         return web.Response(status=204)
+
+    def _save(self) -> None:
+        if self._roster:
+            self._roster.save(self._fleet.workers)
 
     def _named(self, request: web.Request) -> list[Worker]:
         """The workers with the id in the path: two, if the flags list an address in both roles."""

@@ -19,6 +19,7 @@ from baton.router.metrics import RouterMetrics
 from baton.router.options import RouterOptions
 from baton.router.relay import Relay, copy_of
 from baton.router.retries import Retries
+from baton.router.roster import Roster
 from baton.router.worker import Worker
 from baton.shared.dialects.dialect import Dialect
 from baton.shared.dialects.registry import DIALECTS
@@ -49,7 +50,7 @@ class RouterApi:
         with self._admission.admit():
             body = await read_bytes(request)
             prompt = Prefixes(prompt_text(body, dialect.prompt_field))
-            retries = Retries(self._fleet, self._metrics.failovers, prompt)
+            retries = Retries(self._fleet, self._metrics, prompt)
             relay = Relay(request, self._send_timeout)
             return await Dispatch(self._fleet, retries, relay, dialect, body).run()
 
@@ -62,7 +63,7 @@ class RouterApi:
 
         with self._admission.admit():
             body = await read_bytes(request) if request.method == "POST" else None
-            return await Retries(self._fleet, self._metrics.failovers).run(ask)
+            return await Retries(self._fleet, self._metrics).run(ask)
 
     async def _health(self, request: web.Request) -> web.Response:
         self._admission.check_open()
@@ -85,7 +86,11 @@ class RouterApi:
 
 
 async def run_router(
-    workers: Sequence[Worker], listener: socket.socket, http: HttpOptions, options: RouterOptions
+    workers: Sequence[Worker],
+    listener: socket.socket,
+    http: HttpOptions,
+    options: RouterOptions,
+    roster: Roster | None = None,
 ) -> None:
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
@@ -95,7 +100,7 @@ async def run_router(
     ) as session:
         fleet, admission = Fleet(session, options), Admission(options.max_concurrent_requests)
         routes = RouterApi(fleet, admission, http.send_timeout).routes()
-        routes += FleetAdmin(fleet, bool(http.api_key)).routes()
+        routes += FleetAdmin(fleet, bool(http.api_key), roster).routes()
         routes += LivePage(fleet).routes()
         http = replace(http, keyless_paths=(*http.keyless_paths, *FILES))
         for worker in workers:

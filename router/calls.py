@@ -3,13 +3,17 @@
 import contextlib
 import io
 from collections.abc import AsyncIterator
+from typing import TypeVar
 
 import aiohttp
 import msgspec
 
 from baton.router.worker import Worker, WorkerBusyError, WorkerDownError, WorkerError
 from baton.shared.http import request_log
+from baton.shared.protocol import routed
 from baton.shared.protocol.errors import ApiError
+
+T = TypeVar("T")
 
 
 class _Error(msgspec.Struct):
@@ -40,16 +44,45 @@ async def call(
             worker.suspected.set()
             if "Retry-After" in reply.headers:
                 raise WorkerError(worker, "is shutting down")
-            raise WorkerDownError(worker, "has lost a rank")
+            raise WorkerDownError(worker, await describe_error(reply))
+        if reply.status == routed.OTHER_FINGERPRINT and worker.is_baton:
+            raise restarted(worker)
         yield reply
+
+
+def restarted(worker: Worker) -> WorkerError:
+    """Has a worker checked at once that has changed since its last check, and returns the error."""
+    worker.suspected.set()
+    return WorkerError(worker, "has restarted with another fingerprint")
 
 
 async def raise_refusal(reply: aiohttp.ClientResponse) -> None:
     """If the worker has refused the request, raises its error as the router's own."""
     if reply.status == 200:
         return
+    if error := await error_in(reply):
+        raise error
+    raise ApiError(f"A worker answered with status {reply.status}.", status=502)
+
+
+async def error_in(reply: aiohttp.ClientResponse) -> ApiError | None:
+    """Returns the error in a reply's body, if it has OpenAI's shape."""
     try:
         error = msgspec.json.decode(await reply.read(), type=dict[str, _Error])["error"]
-    except (msgspec.DecodeError, KeyError):
-        raise ApiError(f"A worker answered with status {reply.status}.", status=502) from None
-    raise ApiError(error.message, error.param, reply.status)
+    except (msgspec.DecodeError, ValueError, KeyError):
+        return None
+    return ApiError(error.message, error.param, reply.status)
+
+
+async def describe_error(reply: aiohttp.ClientResponse) -> str:
+    """Says what a worker did, in words that follow its name in a line of the log."""
+    error = await error_in(reply)
+    return f"answered with status {reply.status}" + (f": {str(error)[:300]!a}" if error else "")
+
+
+async def read_msgpack(worker: Worker, reply: aiohttp.ClientResponse, kind: type[T]) -> T:
+    await raise_refusal(reply)
+    try:
+        return msgspec.msgpack.decode(await reply.read(), type=kind)
+    except (msgspec.DecodeError, ValueError):
+        raise WorkerDownError(worker, "sent a reply that cannot be read") from None

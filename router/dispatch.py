@@ -1,7 +1,8 @@
 """Takes one generation request through the fleet.
 
 A decode worker plans the request into a task. Prefill and decode then work on that task at once.
-If either fails, other workers get the same task, and the tokens that the client has had.
+If either fails, other workers of the same fingerprint get the same task, and the tokens that the
+client has had.
 """
 
 import contextlib
@@ -9,12 +10,12 @@ import contextlib
 import msgspec
 from aiohttp import web
 
-from baton.router.calls import call, raise_refusal
+from baton.router.calls import call, raise_refusal, read_msgpack, restarted
 from baton.router.fleet import Fleet
 from baton.router.leases import hold_leases
 from baton.router.relay import Relay
 from baton.router.retries import Retries
-from baton.router.worker import Worker
+from baton.router.worker import Worker, WorkerDownError, WorkerError
 from baton.shared.dialects.dialect import Dialect
 from baton.shared.http.request_log import log
 from baton.shared.protocol import routed
@@ -28,6 +29,7 @@ class Dispatch:
     def __init__(
         self, fleet: Fleet, retries: Retries, relay: Relay, dialect: Dialect, body: bytes
     ) -> None:
+        self._fleet = fleet
         self._session = fleet.session
         self._threshold = fleet.options.split_threshold
         self._retries = retries
@@ -52,19 +54,25 @@ class Dispatch:
         had = self._relay.tokens
         try:
             return await (self._generate if decoder.is_baton else self._pass_on)(decoder)
-        finally:
+        except WorkerError as error:
+            # A request that was only turned away may still be planned anew, by any worker.
+            lost = error.worker is decoder and isinstance(error, WorkerDownError)
+            if self._task and (lost or decoder.removed or self._relay.begun):
+                self._retries.fingerprint = self._task.fingerprint
             if self._relay.tokens > had:
-                self._retries.note_progress(decoder)
+                self._retries.note_progress()
+            raise
 
     async def _generate(self, decoder: Worker) -> web.StreamResponse:
         task, uncached = await self._prepare(decoder)
         worth_handing_off = [count >= self._threshold for count in uncached]
-        prefiller = self._retries.prefiller() if any(worth_handing_off) else None
+        splits = any(worth_handing_off) and decoder.status.consumes
+        prefiller = self._retries.prefiller(task.fingerprint) if splits else None
         log.info(
             "Decode at %s, prefill %s", decoder.url, f"at {prefiller.url}" if prefiller else "too"
         )
         leases: contextlib.AbstractAsyncContextManager[list[Ticket | None]] = (
-            hold_leases(self._session, prefiller, task, worth_handing_off)
+            hold_leases(self._fleet, prefiller, task, worth_handing_off)
             if prefiller
             else contextlib.nullcontext([])
         )
@@ -73,19 +81,23 @@ class Dispatch:
             path = routed.GENERATE + self._dialect.route
             async with call(self._session, decoder, path, assignment, routed.MSGPACK) as reply:
                 await raise_refusal(reply)
+                if prefiller:
+                    failure = reply.headers.get(routed.TRANSFER_FAILURE)
+                    self._retries.note_transfer(prefiller, failure)
                 return await self._relay.forward(reply)
 
     async def _prepare(self, decoder: Worker) -> tuple[Task, list[int]]:
         """The task, and how many tokens of each of its prompts `decoder` has not cached."""
-        if self._task:
+        if self._task and self._task.fingerprint == decoder.status.fingerprint:
             task = msgspec.msgpack.encode(self._task)
             async with call(self._session, decoder, routed.LOOKUP, task, routed.MSGPACK) as reply:
-                await raise_refusal(reply)
-                return self._task, msgspec.msgpack.decode(await reply.read(), type=list[int])
+                return self._task, await read_msgpack(decoder, reply, list[int])
         path = routed.PREPARE + self._dialect.route
         async with call(self._session, decoder, path, self._body) as reply:
-            await raise_refusal(reply)
-            prepared = msgspec.msgpack.decode(await reply.read(), type=routed.Prepared)
+            prepared = await read_msgpack(decoder, reply, routed.Prepared)
+        changed = prepared.task.fingerprint != decoder.status.fingerprint
+        if changed and self._fleet.options.require_same_fingerprint:
+            raise restarted(decoder)
         self._task = prepared.task
         return prepared.task, prepared.uncached_tokens
 

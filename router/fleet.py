@@ -5,13 +5,17 @@ import contextlib
 import contextvars
 import itertools
 import logging
-from collections.abc import Container
+from collections.abc import Container, Iterable
+from typing import Any
 
 import aiohttp
 import msgspec
 
 from baton.router.affinity import Prefixes, SeenPrefixes
+from baton.router.calls import describe_error
+from baton.router.likeness import Kind
 from baton.router.options import RouterOptions
+from baton.router.penalty import Penalty
 from baton.router.worker import UNHEARD, Role, Worker
 from baton.shared.protocol.routed import STATUS_HEADER, Status
 
@@ -23,6 +27,11 @@ FETCH_TIMEOUT = aiohttp.ClientTimeout(total=3)
 # A worker's load is its number of requests plus this. One that has seen a whole prompt is chosen
 # until its load is twice that of one that has not.
 IDLE_LOAD = 4
+_SILENT = "it does not answer"
+
+
+class _UnhealthyError(Exception):
+    """A worker has failed a health check. The message says how."""
 
 
 class Fleet:
@@ -42,6 +51,9 @@ class Fleet:
         worker.removed = True
         worker.interrupt()
 
+    def has(self, role: Role) -> bool:
+        return any(worker.role == role for worker in self.workers)
+
     def available(self, role: Role) -> list[Worker]:
         return [worker for worker in self.workers if worker.role == role and worker.available]
 
@@ -53,7 +65,8 @@ class Fleet:
         fingerprint: str | None = None,
     ) -> Worker | None:
         """The least loaded worker, with a discount for having seen the prompt. A tie goes to the
-        one that was chosen longest ago, so that new prompts spread over the caches."""
+        one that was chosen longest ago, so that new prompts spread over the caches. Its
+        fingerprint begins with `fingerprint`."""
 
         def cost(worker: Worker) -> tuple[float, int]:
             if self.options.policy == "round_robin":
@@ -61,8 +74,11 @@ class Fleet:
             known = worker.seen.share_of(prompt) if prompt else 0
             return (worker.requests + IDLE_LOAD) * (1 - known / 2), worker.last_chosen
 
-        alike = (w for w in self.available(role) if fingerprint in (None, w.status.fingerprint))
-        chosen = min((w for w in alike if w not in excluding), key=cost, default=None)
+        def fits(worker: Worker) -> bool:
+            alike = worker.status.fingerprint.startswith(fingerprint or "")
+            return alike and worker.has_room and worker not in excluding
+
+        chosen = min(filter(fits, self.available(role)), key=cost, default=None)
         if chosen and prompt:
             chosen.last_chosen = next(self._choices)
             chosen.seen.add(prompt)
@@ -81,33 +97,87 @@ class Fleet:
     async def _watch(self, worker: Worker) -> None:
         while True:
             worker.suspected.clear()
-            await self._probe(worker)
+            await self.probe(worker)
             await asyncio.sleep(UNHEALTHY_INTERVAL)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HEALTHY_INTERVAL if worker.healthy else 0):
                     await worker.suspected.wait()
 
-    async def _probe(self, worker: Worker) -> None:
+    async def probe(self, worker: Worker) -> None:
+        """Checks a worker's health and fingerprint, and notes the outcome in `worker`."""
+        try:
+            status = await self._status(worker)
+        except _UnhealthyError as error:
+            # A worker that has never answered, but accepts the connection, is still loading.
+            if worker.healthy or (worker.problem == UNHEARD and str(error) != _SILENT):
+                log.warning("The %s worker at %s is down: %s", worker.role, worker.url, error)
+            return worker.mark_down(str(error))
+        if status.instance != worker.status.instance:
+            worker.seen, worker.penalty = SeenPrefixes(), Penalty()
+        is_news = not worker.healthy or status.instance != worker.status.instance
+        worker.status = status
+        if is_news:
+            self._take_in(worker)
+
+    def objection(self, worker: Worker, role: Role) -> str | None:
+        """Says why --require-same-fingerprint rules out `worker` in that role, if it does. A
+        worker that is down still counts, so that it cannot come back as something else."""
+        if not self.options.require_same_fingerprint:
+            return None
+        kinds = {Kind.of(each.accepted, each.role) for each in self.workers if each.accepted}
+        if names := Kind.of(worker.status, role).differences(kinds):
+            return f"it differs from the fleet in its {', '.join(names)}"
+        return None
+
+    def describe(self, workers: Iterable[Worker]) -> list[dict[str, Any]]:
+        """Returns the entries of /workers."""
+        kinds = self._kinds()
+        return [
+            each.describe() | {"differs_in": each.kind.differences(kinds) if each.heard else []}
+            for each in workers
+        ]
+
+    def warn_if_unlike(self, worker: Worker) -> None:
+        if names := worker.kind.differences(self._kinds()):
+            log.warning(
+                "The %s worker at %s differs from other workers in its %s, so the same request "
+                "may get different answers. Each request stays among workers that are alike. "
+                "GET /workers shows the fingerprints, and --require-same-fingerprint refuses "
+                "such a worker.",
+                *(worker.role, worker.url, ", ".join(names)),
+            )
+
+    def _kinds(self) -> set[Kind]:
+        return {worker.kind for worker in self.workers if worker.healthy}
+
+    def _take_in(self, worker: Worker) -> None:
+        """Decides on a worker that has begun to answer."""
+        role, url = worker.role, worker.url
+        if objection := self.objection(worker, role):
+            if not worker.refused:
+                log.warning("The %s worker at %s is refused: %s", role, url, objection)
+            return worker.mark_down(objection, refused=True)
+        log.info("The %s worker at %s is up", role, url)
+        worker.healthy, worker.refused, worker.accepted = True, False, worker.status
+        self.warn_if_unlike(worker)
+        if role == "decode" and not worker.status.consumes and self.has("prefill"):
+            log.warning(
+                "The decode worker at %s computes every prompt itself, because its "
+                "--kv-transfer-config has neither the kv_role kv_consumer nor kv_both.",
+                url,
+            )
+
+    async def _status(self, worker: Worker) -> Status:
         """Asks for the list of models, which unlike /health also shows that the API key fits."""
         timeout = aiohttp.ClientTimeout(total=self.options.health_timeout, ceil_threshold=1e9)
         try:
             url = f"{worker.url}/v1/models"
             async with self.session.get(url, timeout=timeout, allow_redirects=False) as reply:
-                reply.raise_for_status()
+                if not reply.ok:
+                    raise _UnhealthyError(f"it {await describe_error(reply)}")
                 await reply.read()
-            status = msgspec.json.decode(reply.headers.get(STATUS_HEADER, "{}"), type=Status)
-        except (aiohttp.ClientError, TimeoutError, ValueError, msgspec.DecodeError) as error:
-            before, worker.problem = worker.problem, str(error) or "it does not answer"
-            # A worker that has never answered, but accepts the connection, is still loading.
-            if worker.healthy or (before == UNHEARD and not isinstance(error, TimeoutError)):
-                log.warning(
-                    "The %s worker at %s is down: %s", worker.role, worker.url, worker.problem
-                )
-            worker.healthy = False
-            worker.interrupt()
-        else:
-            if not worker.healthy:
-                log.info("The %s worker at %s is up", worker.role, worker.url)
-            if status.instance != worker.status.instance:
-                worker.seen = SeenPrefixes()
-            worker.healthy, worker.status = True, status
+            return msgspec.json.decode(reply.headers.get(STATUS_HEADER, "{}"), type=Status)
+        except TimeoutError:
+            raise _UnhealthyError(_SILENT) from None
+        except (aiohttp.ClientError, ValueError, msgspec.DecodeError) as error:
+            raise _UnhealthyError(str(error) or "its connection broke") from None

@@ -6,18 +6,19 @@ from collections.abc import AsyncIterator, Sequence
 
 import aiohttp
 import msgspec
+from aiohttp.http import HttpProcessingError
 
-from baton.router.calls import call, raise_refusal
-from baton.router.worker import Worker, WorkerBusyError
+from baton.router.calls import call, describe_error, error_in
+from baton.router.fleet import Fleet
+from baton.router.worker import HandoffError, PromptDeclinedError, Worker
 from baton.shared.protocol import routed
-from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.handoff import FIELD, Ticket
 from baton.shared.protocol.task import Task
 
 
 @contextlib.asynccontextmanager
 async def hold_leases(
-    session: aiohttp.ClientSession, prefiller: Worker, task: Task, wanted: Sequence[bool]
+    fleet: Fleet, prefiller: Worker, task: Task, wanted: Sequence[bool]
 ) -> AsyncIterator[list[Ticket | None]]:
     """Yields a ticket for each prompt that is `wanted`. The leases end with the block. If prefill
     fails before decode has collected a prompt, the block is interrupted with that error."""
@@ -25,7 +26,7 @@ async def hold_leases(
     try:
         async with asyncio.TaskGroup() as group:
             holdings = [
-                group.create_task(_hold(session, prefiller, task.for_prefill(number), ticket))
+                group.create_task(_hold(fleet, prefiller, _share_of(task, number), ticket))
                 for number, ticket in enumerate(tickets)
                 if ticket
             ]
@@ -38,17 +39,36 @@ async def hold_leases(
         raise errors.exceptions[0] from None
 
 
+def _share_of(task: Task, number: int) -> Task:
+    """Returns prefill's task for one prompt, with the half of the fingerprint that it must have."""
+    fingerprint = routed.kv_half(task.fingerprint)
+    return msgspec.structs.replace(task.for_prefill(number), fingerprint=fingerprint)
+
+
 async def _hold(
-    session: aiohttp.ClientSession, prefiller: Worker, task: Task, ticket: "asyncio.Future[Ticket]"
+    fleet: Fleet, prefiller: Worker, task: Task, ticket: "asyncio.Future[Ticket]"
 ) -> None:
-    """The lease lasts as long as this call."""
-    data = msgspec.msgpack.encode(task)
-    async with call(session, prefiller, routed.LEASES, data, routed.MSGPACK) as reply:
-        try:
-            await raise_refusal(reply)
-        except ApiError as error:
-            if error.param == FIELD:
-                raise ApiError(f"{prefiller.url} cannot prefill: {error}", status=502) from None
-            raise WorkerBusyError(prefiller, "has too small a pool") from None
-        ticket.set_result(msgspec.json.decode(await reply.content.readline(), type=Ticket))
-        await reply.read()
+    """The lease lasts as long as this call. A sound worker sends its ticket at once."""
+    data, seconds = msgspec.msgpack.encode(task), fleet.options.health_timeout
+    try:
+        async with (
+            asyncio.timeout(seconds) as patience,
+            call(fleet.session, prefiller, routed.LEASES, data, routed.MSGPACK) as reply,
+        ):
+            ticket.set_result(await _read_ticket(prefiller, reply))
+            patience.reschedule(None)
+            await reply.read()
+    except TimeoutError:
+        raise HandoffError(prefiller, f"sent no ticket within {seconds:g} s") from None
+
+
+async def _read_ticket(prefiller: Worker, reply: aiohttp.ClientResponse) -> Ticket:
+    if reply.status != 200:
+        error = await error_in(reply)
+        declined = error and error.status in (400, 413) and error.param != FIELD
+        kind = PromptDeclinedError if declined else HandoffError
+        raise kind(prefiller, await describe_error(reply))
+    try:
+        return msgspec.json.decode(await reply.content.readline(), type=Ticket)
+    except (msgspec.DecodeError, ValueError, HttpProcessingError):
+        raise HandoffError(prefiller, "sent something else in place of a ticket") from None

@@ -32,15 +32,17 @@ class LivePage:
         return [web.get(activity.ROUTE, self._activity), *(web.get(path, _file) for path in FILES)]
 
     async def _activity(self, request: web.Request) -> web.Response:
-        return json_response(await asyncio.gather(*map(self._describe, self._fleet.workers)))
+        workers = self._fleet.workers
+        entries = map(self._with_activity, workers, self._fleet.describe(workers))
+        return json_response(await asyncio.gather(*entries))
 
-    async def _describe(self, worker: Worker) -> Json:
+    async def _with_activity(self, worker: Worker, entry: Json) -> Json:
         text = await self._fleet.fetch(worker, activity.ROUTE) if worker.healthy else ""
         try:
             told = msgspec.json.decode(text, type=activity.Activity)
         except msgspec.DecodeError:
             told = None
-        return worker.describe() | {"activity": told}
+        return entry | {"activity": told}
 
 
 async def _file(request: web.Request) -> web.Response:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from functools import partial
 
 from prometheus_client import (
     CollectorRegistry,
@@ -30,8 +31,13 @@ class RouterMetrics:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._registry = CollectorRegistry()
-        self.failovers = Counter(
-            "baton:failovers", "Requests moved off a failed worker.", registry=self._registry
+        counter = partial(Counter, registry=self._registry)
+        self.failovers = counter("baton:failovers", "Requests moved off a failed worker.")
+        self.handoff_failures = counter(
+            "baton:handoff_failures", "Hand-offs that a prefill worker declined or did not finish."
+        )
+        self.handoffs_skipped = counter(
+            "baton:handoffs_skipped", "Requests for which no prefill worker was available."
         )
 
     async def render(self) -> bytes:

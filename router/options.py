@@ -13,3 +13,4 @@ class RouterOptions:
     max_retries: int = 2
     health_timeout: float = 10.0
     worker_wait: float = 0.0
+    require_same_fingerprint: bool = False

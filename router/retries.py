@@ -6,12 +6,19 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from prometheus_client import Counter
-
 from baton.router.affinity import Prefixes
 from baton.router.fleet import Fleet
-from baton.router.worker import Worker, WorkerBusyError, WorkerDownError, WorkerError
+from baton.router.metrics import RouterMetrics
+from baton.router.worker import (
+    HandoffError,
+    PromptDeclinedError,
+    Worker,
+    WorkerBusyError,
+    WorkerDownError,
+    WorkerError,
+)
 from baton.shared.http.admission import RETRY_SECONDS
+from baton.shared.protocol import routed
 from baton.shared.protocol.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -23,24 +30,43 @@ POLL_SECONDS = 0.1
 class Retries:
     """The workers that one request has tried, and how often it may try again."""
 
-    def __init__(self, fleet: Fleet, failovers: Counter, prompt: Prefixes | None = None) -> None:
+    def __init__(
+        self, fleet: Fleet, metrics: RouterMetrics, prompt: Prefixes | None = None
+    ) -> None:
         self.avoided: dict[Worker, WorkerError] = {}
-        self.fingerprint: str | None = (
-            None  # Set once the client has tokens, for a worker to match.
-        )
+        self.fingerprint: str | None = None  # which every further decode worker must have
         self._fleet = fleet
-        self._failovers = failovers
+        self._metrics = metrics
         self._prompt = prompt
         self._deaths = 0
+        self._prefiller: Worker | None = None  # of the current attempt
+        self._failed_handoffs = 0
 
-    def note_progress(self, worker: Worker) -> None:
-        """The client got tokens from `worker`. A request that gets further each time is not what
-        kills its workers, so the count of deaths starts again."""
-        self.fingerprint, self._deaths = worker.status.fingerprint, 0
+    def note_progress(self) -> None:
+        """The client got tokens. A request that gets further each time is not what kills its
+        workers, so the count of deaths starts again."""
+        self._deaths = 0
         self.avoided.clear()
 
-    def prefiller(self) -> Worker | None:
-        return self._fleet.pick("prefill", self._prompt, self.avoided)
+    def prefiller(self, fingerprint: str) -> Worker | None:
+        """Returns a prefill worker for a task with that fingerprint. After failed hand-offs, the
+        last try that a request has left goes to a decode worker alone."""
+        fleet, failed = self._fleet, self._failed_handoffs
+        if failed and failed >= fleet.options.max_retries:
+            return None
+        half = routed.kv_half(fingerprint)
+        self._prefiller = fleet.pick("prefill", self._prompt, self.avoided, half)
+        if not (self._prefiller or failed) and fleet.has("prefill"):
+            self._metrics.handoffs_skipped.inc()
+        return self._prefiller
+
+    def note_transfer(self, prefiller: Worker, failure: str | None) -> None:
+        """Takes a decode worker's word on how its KV transfer from `prefiller` went."""
+        if failure is None:
+            prefiller.penalty.lift()
+        else:
+            kind = PromptDeclinedError if failure == routed.NO_LEASE else HandoffError
+            self._note_failed_handoff(kind(prefiller, f"did not deliver the KV cache: {failure}"))
 
     async def run(self, attempt: Callable[[Worker], Awaitable[T]]) -> T:
         """Calls `attempt` with one decode worker after another, until it gives a result."""
@@ -51,6 +77,7 @@ class Retries:
                 deadline = deadline or time.monotonic() + self._fleet.options.worker_wait
                 await self._wait(deadline)
                 continue
+            self._prefiller = None
             try:
                 with decoder.claim():
                     return await attempt(decoder)
@@ -63,12 +90,26 @@ class Retries:
         self.avoided[error.worker] = error
         if isinstance(error, WorkerBusyError):
             return
-        log.warning("%s", error)
         self._deaths += isinstance(error, WorkerDownError)
-        if self._deaths > self._fleet.options.max_retries:
-            message = f"{error} It is not tried again: {self._deaths} failed while they had it."
-            raise ApiError(message, status=502)
-        self._failovers.inc()
+        if error.worker is self._prefiller:
+            self._note_failed_handoff(error)
+        else:
+            log.warning("%s", error)
+            if (
+                isinstance(error, WorkerDownError)
+                and self._deaths > self._fleet.options.max_retries
+            ):
+                message = f"{error} It is not tried again: {self._deaths} failed while they had it."
+                raise ApiError(message, status=502)
+        if not isinstance(error, PromptDeclinedError):
+            self._metrics.failovers.inc()
+
+    def _note_failed_handoff(self, error: WorkerError) -> None:
+        log.warning("A hand-off failed. %s", error)
+        self._failed_handoffs += 1
+        self._metrics.handoff_failures.inc()
+        if not isinstance(error, PromptDeclinedError):
+            error.worker.penalty.impose(str(error))
 
     async def _wait(self, deadline: float) -> None:
         """Waits a moment for a decode worker, or raises if all are full or the time is up."""
@@ -87,4 +128,6 @@ class Retries:
             return worker.problem
         if worker.draining:
             return "it is draining"
-        return "it failed" if worker in self.avoided else "it has other weights or precision"
+        if self.fingerprint not in (None, worker.status.fingerprint):
+            return "it has another fingerprint than the worker that began the request"
+        return "it failed"

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import aiohttp
 
 from baton.router.affinity import SeenPrefixes
+from baton.router.likeness import Kind
+from baton.router.penalty import Penalty
 from baton.shared.protocol.routed import Status
 
 Role = Literal["prefill", "decode"]
@@ -19,7 +21,7 @@ class WorkerError(Exception):
     """A worker could not serve a request, but another one may."""
 
     def __init__(self, worker: "Worker", what: str) -> None:
-        super().__init__(f"The {worker.role} worker at {worker.url} {what}.")
+        super().__init__(f"The {worker.role} worker at {worker.url} {what.rstrip('.')}.")
         self.worker = worker
 
 
@@ -31,13 +33,24 @@ class WorkerBusyError(WorkerError):
     """The worker has no room for the request."""
 
 
+class HandoffError(WorkerError):
+    """A prefill worker did not lend a prompt, although it still answers."""
+
+
+class PromptDeclinedError(HandoffError):
+    """A sound prefill worker cannot take this prompt, for instance because of its length."""
+
+
 @dataclass(eq=False)
 class Worker:
     url: str
     role: Role
-    healthy: bool = False
+    healthy: bool = False  # whether it has passed its last health check
     problem: str = UNHEARD
     status: Status = field(default_factory=Status)
+    refused: bool = False  # for its fingerprint
+    accepted: Status | None = None  # its last status that was not refused
+    penalty: Penalty = field(default_factory=Penalty)
     drained: bool = False  # by the operator
     removed: bool = False
     requests: int = 0
@@ -60,12 +73,36 @@ class Worker:
         return self.drained or self.status.draining
 
     @property
+    def heard(self) -> bool:
+        """Whether its status is current."""
+        return self.healthy or self.refused
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.of(self.status, self.role)
+
+    @property
+    def sick(self) -> bool:
+        """Whether it is set aside after a failed hand-off."""
+        return self.role == "prefill" and self.penalty.in_force
+
+    @property
     def available(self) -> bool:
-        return self.healthy and not self.draining
+        return self.healthy and not self.draining and not self.sick
+
+    @property
+    def has_room(self) -> bool:
+        """A prefill worker on probation gets one request at a time."""
+        return not (self.penalty.cause and self.role == "prefill" and self.requests)
 
     def describe(self) -> dict[str, Any]:
-        names = "id", "url", "role", "healthy", "draining", "requests"
-        described = {name: getattr(self, name) for name in names}
+        names = "id", "url", "role", "draining", "requests", "refused"
+        described = {name: getattr(self, name) for name in names} | {
+            "healthy": self.healthy and not self.sick,
+            "problem": (self.penalty.cause or None) if self.healthy else self.problem,
+            "fingerprint": self.status.fingerprint or None,
+            "fingerprint_parts": self.status.parts,
+        }
         return described | ({"pid": self.status.pid} if self.status.pid else {})
 
     @contextlib.contextmanager
@@ -98,9 +135,16 @@ class Worker:
                     self._calls.discard(call)
         except (aiohttp.ClientError, TimeoutError) as error:
             self.suspected.set()
-            if self.removed or isinstance(error, aiohttp.ClientConnectorError):
+            if self.removed:
                 raise WorkerError(self, "is gone") from error
-            raise WorkerDownError(self, "failed") from error
+            if isinstance(error, aiohttp.ClientConnectorError):
+                raise WorkerError(self, f"cannot be reached: {error.strerror}") from error
+            cause = "its connection broke" if self.healthy else self.problem
+            raise WorkerDownError(self, f"failed: {cause}") from error
+
+    def mark_down(self, problem: str, refused: bool = False) -> None:
+        self.healthy, self.problem, self.refused = False, problem, refused
+        self.interrupt()
 
     def interrupt(self) -> None:
         """Ends every wait for this worker, so that its requests move elsewhere."""

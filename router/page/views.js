@@ -20,7 +20,7 @@ const duration = (s) => (s < 1 ? `${Number((s * 1000).toPrecision(3))} ms` : `${
 
 export function showWorkers(body, workers) {
   const cell = (...children) => element("td", {}, ...children);
-  const row = ({ id, role, healthy, draining, activity }) => {
+  const row = ({ id, role, healthy, draining, problem, fingerprint, differs_in, activity }) => {
     const health = healthy ? (draining ? "draining" : "healthy") : "down";
     const usage = activity?.kv_usage;
     return element(
@@ -28,7 +28,10 @@ export function showWorkers(body, workers) {
       {},
       cell(id),
       cell(role),
-      element("td", { className: healthy ? "good" : "bad" }, health),
+      element("td", { className: healthy ? "good" : "bad", title: problem ?? "" }, health),
+      differs_in.length
+        ? element("td", { className: "bad", title: fingerprint ?? "" }, `differs in ${differs_in.join(", ")}`)
+        : cell(fingerprint ?? "–"),
       cell(activity?.running ?? "–"),
       cell(activity?.waiting ?? "–"),
       activity ? cell(element("meter", { value: usage }), `${(100 * usage).toFixed(1)}%`) : cell("–"),

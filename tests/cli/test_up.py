@@ -60,16 +60,6 @@ def test_no_process_outlives_the_launcher(servers, tiny, number, ready):
     wait_for(lambda: gone(children), seconds=10)
 
 
-def test_the_launcher_ends_with_its_router(servers, tiny):
-    fleet = servers.start("up", tiny)
-    workers = [worker["pid"] for worker in fleet.workers()]
-    children = children_of(fleet.process.pid)
-    next(child for child in children if child.pid not in workers).kill()
-    assert fleet.process.wait(10) == 1
-    assert "router process was ended by signal 9" in fleet.log
-    assert gone(children)
-
-
 async def test_two_launches_at_once_do_not_clash(servers, tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("BATON_CACHE_DIR", str(tmp_path / "fresh"))
     first, second = servers.start("up", tiny), servers.start("up", tiny, "--decode", 2)

@@ -86,7 +86,7 @@ async def test_a_stream_never_moves_to_other_weights(servers, tiny, tiny_of):
         await reply.content.readuntil(b"\n\n")
         own.process.kill()
         *_, last, done, _ = (await reply.text()).split("\n\n")
-    assert "other weights" in json.loads(last.removeprefix("data: "))["error"]["message"]
+    assert "another fingerprint" in json.loads(last.removeprefix("data: "))["error"]["message"]
     assert done == "data: [DONE]"
 
 

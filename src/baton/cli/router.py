@@ -10,21 +10,27 @@ from baton.cli import server_flags
 from baton.flags import parsing
 from baton.router.app import run_router
 from baton.router.options import RouterOptions
+from baton.router.roster import Roster
 from baton.router.worker import Role, Worker
 from baton.shared.errors import SetupError
 from baton.shared.http.server import http_url
+from baton.supervisor import child
 
 log = logging.getLogger(__name__)
 
 FLAG_PREFIXES: dict[Role, str] = {"prefill": "prefiller", "decode": "decoder"}
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORTS: dict[Role, int] = {"prefill": 8100, "decode": 8200}
 
 
 def define(parser: argparse.ArgumentParser) -> None:
     server_flags.define(parser)
     add = parser.add_argument_group("workers").add_argument
-    for kind, port in zip(FLAG_PREFIXES.values(), (8100, 8200), strict=True):
-        add(f"--{kind}-hosts", f"--{kind}-host", nargs="+", default=["127.0.0.1"], metavar="HOST")
-        add(f"--{kind}-ports", f"--{kind}-port", nargs="*", default=[port], type=parsing.port)
+    for role, kind in FLAG_PREFIXES.items():
+        hosts, ports = f"default: {DEFAULT_HOST}", f"default: {DEFAULT_PORTS[role]}"
+        ports += ", or none if only decode workers are given" if role == "prefill" else ""
+        add(f"--{kind}-hosts", f"--{kind}-host", nargs="+", metavar="HOST", help=hosts)
+        add(f"--{kind}-ports", f"--{kind}-port", nargs="*", type=parsing.port, help=ports)
     define_routing(parser, RouterOptions())
     parser.set_defaults(run=run)
 
@@ -42,16 +48,40 @@ def define_routing(parser: argparse.ArgumentParser, defaults: RouterOptions) -> 
     add("max-retries", "failovers in a row that bring no token", type=whole)
     add("health-timeout", "seconds until a silent worker is down", type=parsing.positive)
     add("worker-wait", "seconds to wait for a decode worker", type=parsing.bounded(float, 0))
+    group.add_argument(
+        "--require-same-fingerprint",
+        action="store_true",
+        help="refuse a worker that could give other answers than the rest",
+    )
 
 
 def routing_words(arguments: argparse.Namespace) -> list[str]:
-    return [f"--{each.name}={getattr(arguments, each.name)}" for each in fields(RouterOptions)]
+    values = {each.name: getattr(arguments, each.name) for each in fields(RouterOptions)}
+    return [
+        f"--{name}" if value is True else f"--{name}={value}"
+        for name, value in values.items()
+        if value is not False
+    ]
+
+
+def listed_workers(arguments: argparse.Namespace) -> list[Worker]:
+    """Returns the workers that the flags name. Flags for decode alone imply no prefill worker."""
+    only_decode = _given(arguments, "prefill") == (None, None) != _given(arguments, "decode")
+    return ([] if only_decode else _workers(arguments, "prefill")) + _workers(arguments, "decode")
+
+
+def _given(arguments: argparse.Namespace, role: Role) -> tuple[list[str] | None, list[int] | None]:
+    kind = FLAG_PREFIXES[role]
+    return getattr(arguments, f"{kind}_hosts"), getattr(arguments, f"{kind}_ports")
 
 
 def _workers(arguments: argparse.Namespace, role: Role) -> list[Worker]:
     """A single host or port stands for all."""
-    kind = FLAG_PREFIXES[role]
-    columns = [getattr(arguments, f"{kind}_{column}") for column in ("hosts", "ports")]
+    kind, (hosts, ports) = FLAG_PREFIXES[role], _given(arguments, role)
+    columns: list[list[Any]] = [
+        hosts or [DEFAULT_HOST],
+        [DEFAULT_PORTS[role]] if ports is None else ports,
+    ]
     if not all(columns):
         return []
     count = max(map(len, columns))
@@ -62,8 +92,12 @@ def _workers(arguments: argparse.Namespace, role: Role) -> list[Worker]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    workers = _workers(arguments, "prefill") + _workers(arguments, "decode")
+    roster = None if (file := child.inherited_state()) is None else Roster(file)
+    if not roster or (workers := roster.load()) is None:
+        workers = listed_workers(arguments)
     options = RouterOptions(*(getattr(arguments, each.name) for each in fields(RouterOptions)))
     listener = server_flags.listener(arguments)
     log.info("Routing at %s", http_url(*listener.getsockname()[:2]))
-    asyncio.run(run_router(workers, listener, server_flags.http_options(arguments), options))
+    asyncio.run(
+        run_router(workers, listener, server_flags.http_options(arguments), options, roster)
+    )

@@ -1,5 +1,5 @@
 """Both sides of a supervised process: how the supervisor starts a child, and how the child picks
-up its name, its listening socket and its share of the cores."""
+up its name, its listening socket, its share of the cores and its predecessor's state."""
 
 import contextlib
 import json
@@ -13,12 +13,15 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
+import psutil
+
 from baton.shared.cores import ClaimTable, CoreShare
 from baton.shared.machine import usable_cores
 
 _NAME = "BATON_CHILD_NAME"
 _LISTENER = "BATON_CHILD_LISTENER"
 _CORES = "BATON_CHILD_CORES"
+_STATE = "BATON_CHILD_STATE"
 _GRACE_SECONDS = 2
 
 
@@ -42,8 +45,11 @@ class Process(subprocess.Popen[bytes]):
         environment: Mapping[str, str],
         cores: BoardPlace | None = None,
         quiet: bool = False,
+        state: int | None = None,
     ) -> None:
         handed = {_NAME: child_name, _LISTENER: str(listener.fileno()), _CORES: json.dumps(cores)}
+        handed[_STATE] = json.dumps(state)
+        files = [listener.fileno(), cores.file if cores else None, state]
         self._channel, theirs = socket.socketpair()
         self._channel.setblocking(False)
         with listener, theirs:
@@ -53,7 +59,7 @@ class Process(subprocess.Popen[bytes]):
                 stdout=subprocess.DEVNULL if quiet else None,
                 stderr=subprocess.DEVNULL if quiet else None,
                 env={**os.environ, **environment, **handed},
-                pass_fds=[listener.fileno(), *([cores.file] if cores else [])],
+                pass_fds=[file for file in files if file is not None],
                 start_new_session=True,
             )
 
@@ -68,6 +74,14 @@ class Process(subprocess.Popen[bytes]):
         """Makes the child exit, as it would if the supervisor had died. A signal would not do:
         SIGTERM starts a drain, and SIGINT may interrupt an import."""
         self._channel.close()
+
+    def kill_tree(self) -> None:
+        """Kills the child and its ranks, which would not notice its end if they hung too."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for descendant in psutil.Process(self.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    descendant.kill()
+        self.kill()
 
     def reap(self, seconds: float) -> None:
         """Waits up to `seconds` for the child to exit, and then kills it."""
@@ -104,6 +118,12 @@ def inherited_cores() -> CoreShare | None:
         return None
     given = BoardPlace(*fields)
     return CoreShare(ClaimTable(given.file), given.place, usable_cores(), given.decode_share)
+
+
+def inherited_state() -> int | None:
+    """Returns a file in which a child may leave something for the one that replaces it."""
+    file: int | None = json.loads(os.environ.get(_STATE, "null"))
+    return file
 
 
 def exit_with_launcher() -> None:

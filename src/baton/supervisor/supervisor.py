@@ -1,7 +1,6 @@
-"""The supervisor of `baton up`, which starts the router and the workers and restarts workers."""
+"""The supervisor of `baton up`, which starts the router and the workers and keeps them alive."""
 
 import json
-import logging
 import os
 import signal
 import socket
@@ -9,86 +8,31 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from baton.shared.cores import ENTRY_BYTES, ClaimTable
+from baton.shared.cores import ENTRY_BYTES
 from baton.shared.errors import SetupError
-from baton.shared.http.server import API_KEY_VARIABLE, listen
+from baton.shared.http.server import listen
 from baton.supervisor import child
+from baton.supervisor.service import POLL_SECONDS, Service
 
-log = logging.getLogger(__name__)
-
-POLL_SECONDS = 0.1
 STOP_SECONDS = 3
-# Seconds before a dead worker is restarted. The first wait is long enough for the router to notice
-# the death. The wait doubles with each death, and resets once a worker has run for LAST_BACK_OFF.
-FIRST_BACK_OFF, LAST_BACK_OFF = 1, 30
-
-
-class _Child:
-    def __init__(
-        self,
-        name: str,
-        words: Sequence[str],
-        listener: socket.socket,
-        key: str,
-        cores: child.BoardPlace | None = None,
-    ) -> None:
-        self.name = name
-        self.port: int = listener.getsockname()[1]
-        self._words = words
-        self._cores = cores
-        self._environment = {API_KEY_VARIABLE: key}  # `ps` would show a key given as a flag.
-        self._back_off = 0
-        self._start(listener)
-
-    def _start(self, listener: socket.socket) -> None:
-        self.process = child.Process(
-            self.name, self._words, listener, self._environment, self._cores
-        )
-        self._started, self._restart_at = time.monotonic(), 0.0
-
-    @property
-    def exit_reason(self) -> str | None:
-        if (code := self.process.poll()) is None:
-            return None
-        how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
-        return f"The {self.name} process {how}"
-
-    def keep_alive(self) -> None:
-        """Restarts the child if it has died. It keeps its port, so the router need not be told."""
-        if not self._restart_at and self.exit_reason:
-            message = self.process.error_message()
-            self.process.stop()
-            if self._cores:
-                ClaimTable(self._cores.file).clear(self._cores.place)
-            if time.monotonic() - self._started >= LAST_BACK_OFF:
-                self._back_off = 0
-            self._postpone(f"{self.exit_reason}. {message}".strip())
-        elif self._restart_at and time.monotonic() >= self._restart_at:
-            try:
-                self._start(listen("127.0.0.1", self.port))
-            except (SetupError, OSError) as error:
-                self._postpone(f"The {self.name} process cannot start: {error}")
-
-    def _postpone(self, why: str) -> None:
-        self._back_off = min(2 * self._back_off or FIRST_BACK_OFF, LAST_BACK_OFF)
-        self._restart_at = time.monotonic() + self._back_off
-        log.warning("%s It restarts in %d s.", why, self._back_off)
 
 
 class Supervisor:
     """Owns the router's and the workers' processes. Leaving its `with` block in any way ends them
     all. After SIGTERM, running requests may finish first."""
 
-    def __init__(self, api_key: str | None) -> None:
+    def __init__(self, api_key: str | None, hang_timeout: float) -> None:
+        self._hang_timeout = hang_timeout
         self._api_key = api_key or ""
-        self._workers: list[_Child] = []
-        self._router: _Child | None = None
+        self._workers: list[Service] = []
+        self._router: Service | None = None
         self._draining = False
         self._places: Iterator[child.BoardPlace] = iter(())
 
     @property
-    def _children(self) -> list[_Child]:
+    def _children(self) -> list[Service]:
         return [self._router, *self._workers] if self._router else self._workers
 
     def __enter__(self) -> "Supervisor":
@@ -106,24 +50,36 @@ class Supervisor:
 
     def share_cores(self, workers: int, decode_share: float | None) -> None:
         """Makes the workers that are started after this call share the machine's cores."""
-        with tempfile.TemporaryFile() as board:
-            board.truncate(workers * ENTRY_BYTES)
-            file = os.dup(board.fileno())
+        file = _nameless_file(workers * ENTRY_BYTES)
         self._places = (child.BoardPlace(file, place, decode_share) for place in range(workers))
 
     def start_workers(self, role: str, count: int, words: Sequence[str]) -> list[int]:
         """Starts `count` workers, and returns their ports."""
         for name in [role] if count == 1 else [f"{role}{number}" for number in range(count)]:
             listener, cores = listen("127.0.0.1", 0), next(self._places, None)
-            self._workers.append(_Child(name, words, listener, self._api_key, cores))
+            self._workers.append(
+                Service(name, words, listener, self._api_key, self._hang_timeout, cores)
+            )
         return [worker.port for worker in self._workers[-count:]]
 
     def start_router(self, words: Sequence[str], listener: socket.socket) -> None:
-        self._router = _Child("router", words, listener, self._api_key)
+        """`listener` stays open while the router is replaced, so new clients wait for the next one,
+        and no other program can take the port."""
+        roster = _nameless_file(0)
+        self._router = Service(
+            "router",
+            words,
+            listener,
+            self._api_key,
+            self._hang_timeout,
+            holds_port=True,
+            state=roster,
+        )
 
     def wait_until_ready(self, url: str) -> None:
         while not self._all_healthy(url):
             for each in self._children:
+                each.end_if_hung()
                 if each.exit_reason:
                     raise SetupError(
                         each.process.error_message() or f"{each.exit_reason} during start-up."
@@ -131,15 +87,15 @@ class Supervisor:
             time.sleep(POLL_SECONDS)
 
     def supervise(self) -> None:
-        """Restarts dead workers until the router exits."""
+        """Replaces every process that dies or hangs, until the router has drained."""
         assert self._router is not None
         signal.signal(signal.SIGTERM, self._drain)
-        while not self._router.exit_reason:
-            for worker in self._workers:
-                worker.keep_alive()
+        while not (self._draining and self._router.exit_reason):
+            for each in self._children:
+                each.end_if_hung()
+            for each in self._workers if self._draining else self._children:
+                each.restart_if_dead()
             time.sleep(POLL_SECONDS)
-        if not self._draining:
-            raise SetupError(f"{self._router.exit_reason}.")
 
     def _drain(self, *signal_and_frame: object) -> None:
         assert self._router is not None
@@ -147,12 +103,29 @@ class Supervisor:
         self._router.process.terminate()
 
     def _all_healthy(self, url: str) -> bool:
+        workers = self._ask_router(url)
+        for worker in workers:
+            if worker["refused"]:
+                raise SetupError(
+                    f"--require-same-fingerprint refuses a {worker['role']} worker: "
+                    f"{worker['problem']}. Compare --prefill-args and --decode-args."
+                )
+        return bool(workers) and all(worker["healthy"] for worker in workers)
+
+    def _ask_router(self, url: str) -> list[dict[str, Any]]:
+        """Returns the router's list of workers, or none if it does not answer yet."""
         headers = {"Authorization": f"Bearer {self._api_key}".strip()}
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             with direct.open(
                 urllib.request.Request(f"{url}/workers", None, headers), None, 1
             ) as reply:
-                return all(worker["healthy"] for worker in json.load(reply))
+                return list(json.load(reply))
         except OSError:
-            return False
+            return []
+
+
+def _nameless_file(size: int) -> int:
+    with tempfile.TemporaryFile() as file:
+        file.truncate(size)
+        return os.dup(file.fileno())

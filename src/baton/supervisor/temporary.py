@@ -10,7 +10,7 @@ import aiohttp
 from baton.shared.errors import SetupError
 from baton.shared.http.server import API_KEY_VARIABLE, http_url, listen
 from baton.supervisor import child
-from baton.supervisor.supervisor import POLL_SECONDS
+from baton.supervisor.service import POLL_SECONDS
 
 _STOP_SECONDS = 10
 
