@@ -7,7 +7,7 @@ import pytest
 from tests.support.engines import LocalLLM
 from tests.support.kernels import KERNELS
 from tests.support.models import GRANITE, PRECISIONS, precision_flags
-from tests.support.sameness import assert_same_through_the_split, sixteen_requests
+from tests.support.sameness import SMALL_VOCABULARY, assert_same_through_the_split, sixteen_requests
 
 DRAFTED, ACCEPTED = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted"))
 
@@ -41,7 +41,9 @@ def assert_same_in_one_process(model, requests, **settings):
 @pytest.mark.parametrize("arch", ["granitemoe", "deepseek_v32"])
 def test_each_instruction_set(tiny_of, arch, precision, kernels):
     requests = sixteen_requests(longest=300, max_tokens=12)
-    assert_same_in_one_process(tiny_of(arch), requests, kernels=kernels, **PRECISIONS[precision])
+    assert_same_in_one_process(
+        tiny_of(arch, **SMALL_VOCABULARY), requests, kernels=kernels, **PRECISIONS[precision]
+    )
 
 
 @pytest.mark.slow
@@ -66,7 +68,7 @@ async def test_the_default_model_colocated_and_split(servers, precision):
     ],
 )
 async def test_each_family_with_and_without_speculation(servers, tiny_of, arch, method, precision):
-    model, settings = tiny_of(arch), PRECISIONS[precision]
+    model, settings = tiny_of(arch, **SMALL_VOCABULARY), PRECISIONS[precision]
     requests = sixteen_requests(longest=130, max_tokens=12)
     alone = assert_same_in_one_process(model, requests, **settings)
     speculation = {"method": method, "num_speculative_tokens": 2}

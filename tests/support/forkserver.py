@@ -7,6 +7,7 @@ gets a fork server of its own, for its workers or ranks. Any other command start
 the `baton` script, with which the tests of start-up and installation run.
 """
 
+import atexit
 import contextlib
 import ctypes
 import fcntl
@@ -117,7 +118,14 @@ def _become(request, files, link):
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
+def _exit(status):
+    """Runs after all other exit handlers. Tearing torch's modules down would take half a second."""
+    sys.stdout.flush()
+    os._exit(status[0])
+
+
 def main():
+    atexit.register(_exit, status := [1])
     link = socket.socket(fileno=os.dup(0))
     for module in _PRELOADED:
         importlib.import_module(module)
@@ -130,9 +138,15 @@ def main():
         ours, link = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if os.fork():
             link.close()
-            return _become(request, files, ours)
+            break
         for file in (ours.detach(), *files):  # This is the new process's own fork server.
             os.close(file)
+    try:
+        _become(request, files, ours)
+        sys.exit()
+    except SystemExit as exit:
+        status[0] = 1 if isinstance(exit.code, str) else exit.code or 0
+        raise
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ def precision_flags(precision):
     return [f"--{name}={value}" for name, value in PRECISIONS[precision].items()]
 
 
-def random_tokens(length, seed=0):
-    return random.Random(f"{length} {seed}").choices(range(100, 49_000), k=length)
+def random_tokens(length, seed=0, end=49_000):
+    return random.Random(f"{length} {seed}").choices(range(100, end), k=length)
 
 
 def one_real_layer(hidden, heads, **others):

@@ -5,6 +5,8 @@ import asyncio
 from tests.support.engines import greedy
 from tests.support.models import random_tokens
 
+# With the usual 49,152 tokens, the logits would take most of a tiny model's time.
+SMALL_VOCABULARY = {"vocab_size": 2051}
 STYLES = [
     {"temperature": 0},
     {"temperature": 1.0, "seed": 7},
@@ -20,7 +22,7 @@ STYLES = [
 def sixteen_requests(longest, max_tokens):
     lengths = [longest, 1, 15, 16, 17, *range(2, 13)]
     return [
-        (random_tokens(length), greedy(max_tokens, logprobs=3, **STYLES[i % len(STYLES)]))
+        (random_tokens(length, end=2000), greedy(max_tokens, logprobs=3, **STYLES[i % len(STYLES)]))
         for i, length in enumerate(lengths)
     ]
 
