@@ -1,4 +1,4 @@
-"""What balancing does for the default model's real routing, on 8 ranks with 8 redundant experts."""
+"""Measures expert balancing on the default model, with 8 ranks and 8 redundant experts."""
 
 import argparse
 from pathlib import Path
@@ -11,13 +11,14 @@ LENGTH = 512  # A prompt of this length is one step.
 
 
 def reference(half: int) -> str:
-    """The opening of every other long section of Python's language reference."""
+    """Returns the opening of every other long section of Python's language reference."""
     sections = [text[:2500] for _, text in sorted(topics.items()) if len(text) > 2500]
     return "\n".join(sections[half::2])
 
 
 def imbalance_after(texts: list[str], steps: int, redundant: int | None) -> float:
-    """The busiest rank's load over the mean, on the last text. Experts move between two texts."""
+    """Returns the busiest rank's load divided by the mean, on the last text. With `redundant`
+    experts, the balancer places the experts anew after each text."""
     flags = [DEFAULT_MODEL, "-q", "w8a8", "-tp", "8", "-ep"]
     if redundant is not None:
         config = {"window_size": steps, "step_interval": steps, "num_redundant_experts": redundant}

@@ -1,4 +1,5 @@
-"""What the hand-off costs on the default model: in time to the first token, and against ZeroMQ."""
+"""Measures the hand-off on the default model: the time to the first token, and the transfer rate
+compared with a bare ZeroMQ copy."""
 
 import argparse
 import asyncio
@@ -28,7 +29,8 @@ async def first_token_seconds(server: Client, seed: int) -> float:
 
 
 async def transfer_rate(prefill: Client, decode: Client, prompt: list[int]) -> tuple[float, int]:
-    """Bytes a second from blocks to blocks, of a prompt that is computed already, and the bytes."""
+    """Transfers a prompt that is already computed from prefill's blocks to decode's. Returns the
+    bytes a second, and the bytes."""
 
     async def totals() -> tuple[float, float]:
         size = await prefill.metric("baton:kv_sent_bytes_total")
@@ -41,7 +43,7 @@ async def transfer_rate(prefill: Client, decode: Client, prompt: list[int]) -> t
 
 
 def send_when_asked(port: int) -> None:
-    """The bare copy: as many bytes, in messages of the same size, with nothing done to them."""
+    """Serves the bare copy, which sends as many bytes in messages of the same size."""
     socket = zmq.Context().socket(zmq.PAIR)
     socket.bind(f"tcp://127.0.0.1:{port}")
     data = memoryview(b"x" * (1 << 28))

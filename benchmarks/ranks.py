@@ -1,4 +1,4 @@
-"""Two ranks of one thread over one process of two threads, on the default model."""
+"""Compares two ranks of one thread each with one process of two threads, on the default model."""
 
 import argparse
 from pydoc_data.topics import topics

@@ -1,4 +1,4 @@
-"""The router alone, on one core, between stub workers and clients that share the other cores."""
+"""Measures the router alone on one core. Stub workers and clients share the other cores."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""Single-stream decode speed with n-gram speculation over that without, on the default model."""
+"""Compares one stream's decode speed with and without n-gram speculation, on the default model."""
 
 import argparse
 import statistics

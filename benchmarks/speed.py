@@ -1,4 +1,4 @@
-"""Baton's engine beside llama.cpp and ik_llama.cpp: same weights, same cores, alternating runs.
+"""Compares Baton's engine with llama.cpp and ik_llama.cpp, on the same weights and cores.
 
 Every peer first runs once with each of its settings. The fastest then alternates with Baton.
 """
@@ -69,7 +69,8 @@ def experts_in_a_step(baton: InProcess, work: Work) -> float:
 
 
 def roofline(baton: InProcess, limits: Limits, work: Work, row: int, experts: float) -> float:
-    """Tokens a second, if matrix products and attention were all there is."""
+    """Returns the tokens a second that would be possible if a step were only matrix products and
+    attention."""
     decoder = baton.engine.model.decoder
     attention, moe = decoder.layers[0].attention, decoder.layers[0].feed_forward
     assert isinstance(attention, GroupedAttention) and isinstance(moe, MoE)

@@ -1,7 +1,7 @@
 """Starts the tests' `python -m baton…` processes quickly, by forking one that has done the imports.
 
 Importing torch and transformers takes most of a tiny worker's life, and the tests start hundreds.
-So `install` makes `subprocess.Popen` ask a fork server for such commands. The result is a real
+So `running` makes `subprocess.Popen` ask a fork server for such commands. The result is a real
 process and the caller's own child, with the files, environment and folder that it was given. It
 gets a fork server of its own, for its workers or ranks. Any other command starts as usual, such as
 the `baton` script, with which the tests of start-up and installation run.

@@ -18,7 +18,7 @@ def load_oracle(model):
 
 @torch.inference_mode()
 def expected_logprobs(oracle, prompt, answer):
-    """[len(answer), vocabulary]: what the oracle predicts before each token of the answer."""
+    """Returns the oracle's logprobs before each token of the answer: [len(answer), vocabulary]."""
     torch.set_num_threads(2)
     tokens = torch.tensor([prompt + answer[:-1]])
     return oracle(tokens, logits_to_keep=len(answer)).logits[0].log_softmax(-1)
@@ -37,7 +37,7 @@ def assert_sampled_greedily(oracle, prompt, answer, tolerance=1e-3):
 
 
 def divergences(llm, oracle, tokens):
-    """KL from the oracle at each position of `tokens`."""
+    """Returns the KL divergence from the oracle at each position of `tokens`."""
     model, size = llm.engine.model, llm.engine.executor.size.block_size
     batch = Batch(size, indexers=INDEXERS)
     batch.add(tokens, 0, range(len(tokens) // size + 1), outputs=len(tokens))

@@ -1,4 +1,4 @@
-"""The last thing that start-up prints."""
+"""Prints that a server is ready, with an example request."""
 
 import json
 import shlex

@@ -97,7 +97,7 @@ async def _measure(given: argparse.Namespace) -> tuple[str, list[Timing], float]
         source = given.tokenizer or given.model or card.get("root") or name
         tokenizer, endpoint = Tokenizer(locate(source, weights=False)), _endpoint(given, base, name)
         conversations = dataset.draw(tokenizer, given.num_prompts, rng)
-        if given.num_warmups:  # Other prompts than the run's, which must not find itself cached.
+        if given.num_warmups:  # They use other prompts, so that none of the run's is cached.
             first, other = conversations[0][0], random.Random(f"warm-up {given.seed}")
             alike = RandomDataset(first.prompt_tokens, first.output_tokens)
             warmups = alike.draw(tokenizer, given.num_warmups, other)

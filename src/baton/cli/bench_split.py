@@ -34,7 +34,7 @@ _SHARES_OF_CAPACITY = 0.4, 0.6, 0.8, 1.0
 
 
 def _define_own(parser: argparse.ArgumentParser) -> None:
-    """The flags that are not passed on to the servers."""
+    """Defines the flags that are not passed on to the servers."""
     add = parser.add_argument_group("load").add_argument
     for name, default in (("input", 1024), ("output", 128)):
         flags = f"--{name}-len", f"--random-{name}-len"

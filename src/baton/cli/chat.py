@@ -46,7 +46,7 @@ class _Conversation:
         return str(self.settings.setdefault("model", listed))
 
     async def ask(self, question: str) -> None:
-        """A question stays in the conversation if any of its answer came."""
+        """Asks a question. It joins the conversation only if at least part of an answer arrives."""
         asked, answer = [*self.turns, {"role": "user", "content": question}], ""
         url, body = f"{self.base}/v1/chat/completions", self.settings | {"messages": asked}
         try:

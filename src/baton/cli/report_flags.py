@@ -1,4 +1,4 @@
-"""What both benches take about targets and about the files that they write."""
+"""Parses and checks the flags for latency targets and output files."""
 
 import argparse
 import os
@@ -24,7 +24,7 @@ def picture(text: str) -> Path:
 
 
 def writable(path: Path) -> Path:
-    """Checked before the run, which may be long."""
+    """Raises unless `path` can be written. Call it before a run, which may be long."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
