@@ -1,6 +1,8 @@
 """Guesses what each worker has cached, from the prompts that it was sent."""
 
+import functools
 from collections import OrderedDict
+from typing import Any
 
 import msgspec
 import xxhash
@@ -9,12 +11,18 @@ SHORTEST_STEP = 64  # bytes
 REMEMBERED = 30_000  # prefixes for each worker
 
 
+@functools.cache
+def _skimmer(field: str) -> msgspec.json.Decoder[Any]:
+    """It skips all other fields without building anything, however many they are."""
+    fields = [(name, msgspec.Raw, msgspec.Raw(b"null")) for name in ("cache_salt", field)]
+    return msgspec.json.Decoder(msgspec.defstruct("Skimmed", fields))
+
+
 def prompt_text(body: bytes, field: str) -> bytes:
     """A request's cache salt and its prompt, as JSON without white space. The body is only
     skimmed: a worker parses it, and says what is wrong with it."""
     try:
-        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-        salt, prompt = (bytes(fields.get(name, b"null")) for name in ("cache_salt", field))
+        salt, prompt = map(bytes, msgspec.structs.astuple(_skimmer(field).decode(body)))
         return (b'""' if salt == b"null" else salt) + msgspec.json.format(prompt, indent=-1)
     except (msgspec.DecodeError, ValueError, RecursionError):
         return body

@@ -17,7 +17,7 @@ from baton.router.fleet import Fleet
 from baton.router.live import FILES, LivePage
 from baton.router.metrics import RouterMetrics
 from baton.router.options import RouterOptions
-from baton.router.relay import Relay, copy_of
+from baton.router.relay import Relay, WholeReply
 from baton.router.retries import Retries
 from baton.router.roster import Roster
 from baton.router.worker import Worker
@@ -47,8 +47,8 @@ class RouterApi:
         ]
 
     async def _generate(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:
-        with self._admission.admit():
-            body = await read_bytes(request)
+        with self._admission.admit() as hold:
+            body = await read_bytes(request, hold=hold)
             prompt = Prefixes(prompt_text(body, dialect.prompt_field))
             retries = Retries(self._fleet, self._metrics, prompt)
             relay = Relay(request, self._send_timeout)
@@ -57,13 +57,14 @@ class RouterApi:
     async def _forward(self, request: web.Request) -> web.StreamResponse:
         """For a request that any decode worker can answer."""
 
-        async def ask(worker: Worker) -> web.Response:
+        async def ask(worker: Worker) -> WholeReply:
             async with call(self._fleet.session, worker, request.path, body) as reply:
-                return await copy_of(reply)
+                return await WholeReply.of(reply)
 
-        with self._admission.admit():
-            body = await read_bytes(request) if request.method == "POST" else None
-            return await Retries(self._fleet, self._metrics).run(ask)
+        with self._admission.admit() as hold:
+            body = await read_bytes(request, hold=hold) if request.method == "POST" else None
+            whole = await Retries(self._fleet, self._metrics).run(ask)
+            return await whole.send(request, self._send_timeout)
 
     async def _health(self, request: web.Request) -> web.Response:
         self._admission.check_open()

@@ -10,8 +10,10 @@ import msgspec
 
 from baton.router.worker import Worker, WorkerBusyError, WorkerDownError, WorkerError
 from baton.shared.http import request_log
+from baton.shared.http.server import LARGE_BYTES
 from baton.shared.protocol import routed
 from baton.shared.protocol.errors import ApiError
+from baton.shared.protocol.pacing import pause
 
 T = TypeVar("T")
 
@@ -83,6 +85,9 @@ async def describe_error(reply: aiohttp.ClientResponse) -> str:
 async def read_msgpack(worker: Worker, reply: aiohttp.ClientResponse, kind: type[T]) -> T:
     await raise_refusal(reply)
     try:
-        return msgspec.msgpack.decode(await reply.read(), type=kind)
+        value = msgspec.msgpack.decode(data := await reply.read(), type=kind)
     except (msgspec.DecodeError, ValueError):
         raise WorkerDownError(worker, "sent a reply that cannot be read") from None
+    if len(data) > LARGE_BYTES:
+        await pause()
+    return value

@@ -19,9 +19,10 @@ from baton.router.worker import Worker, WorkerDownError, WorkerError
 from baton.shared.dialects.dialect import Dialect
 from baton.shared.http.request_log import log
 from baton.shared.protocol import routed
-from baton.shared.protocol.body import parse_body
+from baton.shared.protocol.body import parse_body_in_steps
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.handoff import FIELD, Ticket
+from baton.shared.protocol.pacing import paced
 from baton.shared.protocol.task import Task
 
 
@@ -40,20 +41,20 @@ class Dispatch:
 
     async def run(self) -> web.StreamResponse:
         try:
-            response = await self._retries.run(self._attempt)
+            await self._retries.run(self._attempt)
         except ApiError as error:
             if not self._relay.begun:
                 raise
             return await self._relay.finish(self._dialect.stream_error(error))
-        return await self._relay.finish() if self._relay.begun else response
+        return await self._relay.finish()
 
-    async def _attempt(self, decoder: Worker) -> web.StreamResponse:
+    async def _attempt(self, decoder: Worker) -> None:
         if self._relay.begun and not (self._task and decoder.is_baton):
             message = "The worker failed. Only a Baton worker's stream can be resumed."
             raise ApiError(message, status=502)
         had = self._relay.tokens
         try:
-            return await (self._generate if decoder.is_baton else self._pass_on)(decoder)
+            await (self._generate if decoder.is_baton else self._pass_on)(decoder)
         except WorkerError as error:
             # A request that was only turned away may still be planned anew, by any worker.
             lost = error.worker is decoder and isinstance(error, WorkerDownError)
@@ -63,7 +64,7 @@ class Dispatch:
                 self._retries.note_progress()
             raise
 
-    async def _generate(self, decoder: Worker) -> web.StreamResponse:
+    async def _generate(self, decoder: Worker) -> None:
         task, uncached = await self._prepare(decoder)
         worth_handing_off = [count >= self._threshold for count in uncached]
         splits = any(worth_handing_off) and decoder.status.consumes
@@ -84,7 +85,7 @@ class Dispatch:
                 if prefiller:
                     failure = reply.headers.get(routed.TRANSFER_FAILURE)
                     self._retries.note_transfer(prefiller, failure)
-                return await self._relay.forward(reply)
+                await self._relay.forward(reply)
 
     async def _prepare(self, decoder: Worker) -> tuple[Task, list[int]]:
         """The task, and how many tokens of each of its prompts `decoder` has not cached."""
@@ -101,12 +102,13 @@ class Dispatch:
         self._task = prepared.task
         return prepared.task, prepared.uncached_tokens
 
-    async def _pass_on(self, server: Worker) -> web.StreamResponse:
+    async def _pass_on(self, server: Worker) -> None:
         """Another kind of OpenAI server gets the client's request, and answers it alone."""
-        body, self._task = parse_body(self._body), None  # Its stream cannot be resumed.
+        self._task = None  # Its stream cannot be resumed.
+        body = await paced(parse_body_in_steps(self._body))
         body.pop(FIELD, None)  # With it, a client could make the server connect anywhere.
         log.info("Decode at %s, prefill too", server.url)
         data = msgspec.json.encode(body)
         async with call(self._session, server, self._dialect.route, data) as reply:
             await raise_refusal(reply)
-            return await self._relay.forward(reply)
+            await self._relay.forward(reply)

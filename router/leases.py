@@ -15,6 +15,8 @@ from baton.shared.protocol import routed
 from baton.shared.protocol.handoff import FIELD, Ticket
 from baton.shared.protocol.task import Task
 
+_CALLS_AT_ONCE = 32  # Beginning more in one turn would hold up both event loops.
+
 
 @contextlib.asynccontextmanager
 async def hold_leases(
@@ -25,13 +27,14 @@ async def hold_leases(
     tickets = [asyncio.Future[Ticket]() if each else None for each in wanted]
     try:
         async with asyncio.TaskGroup() as group:
-            holdings = [
-                group.create_task(_hold(fleet, prefiller, _share_of(task, number), ticket))
-                for number, ticket in enumerate(tickets)
-                if ticket
-            ]
-            for holding in holdings:
-                prefiller.claim_for(holding)
+            holdings: list[asyncio.Task[None]] = []
+            for number, ticket in enumerate(tickets):
+                if ticket:
+                    work = _hold(fleet, prefiller, _share_of(task, number), ticket)
+                    holdings.append(group.create_task(work))
+                    prefiller.claim_for(holdings[-1])
+                    if len(holdings) % _CALLS_AT_ONCE == 0:
+                        await asyncio.shield(ticket)
             yield [await asyncio.shield(ticket) if ticket else None for ticket in tickets]
             for holding in holdings:
                 holding.cancel()

@@ -1,10 +1,30 @@
 """Passes a worker's reply on to the client, without looking into it."""
 
+import asyncio
+from typing import NamedTuple
+
 import aiohttp
 from aiohttp import web
 
-from baton.shared.http.server import EventStream
+from baton.shared.http.server import LARGE_BYTES, EventStream, send_whole
 from baton.shared.protocol.routed import CLOSING, FRAME_HEADER, FRAMES
+
+
+class WholeReply(NamedTuple):
+    """A reply that is not streamed. The client gets none of it until the router has all of it, so
+    that another worker can still take over."""
+
+    status: int
+    content_type: str
+    pieces: list[bytes]
+
+    @classmethod
+    async def of(cls, reply: aiohttp.ClientResponse) -> "WholeReply":
+        pieces = [piece async for piece in reply.content.iter_any()]
+        return cls(reply.status, reply.content_type, pieces)
+
+    async def send(self, request: web.Request, send_timeout: float) -> web.StreamResponse:
+        return await send_whole(request, self.pieces, send_timeout, self.status, self.content_type)
 
 
 class Relay:
@@ -14,6 +34,9 @@ class Relay:
         self.sent: list[list[int]] = []  # the tokens of each choice that the client has had
         self._stream = EventStream(request, send_timeout)
         self._closing = b""
+        self._request = request
+        self._send_timeout = send_timeout
+        self._whole: WholeReply | None = None
 
     @property
     def tokens(self) -> int:
@@ -23,29 +46,51 @@ class Relay:
     def begun(self) -> bool:
         return self._stream.response.prepared
 
-    async def forward(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
+    async def forward(self, reply: aiohttp.ClientResponse) -> None:
         """Passes on whole frames only, and keeps the closing one for `finish`. So wherever the
         reply breaks off, another worker can go on from there."""
         takers = {FRAMES: self._take_frames, "text/event-stream": self._take_events}
         if not (take := takers.get(reply.content_type)):
-            return await copy_of(reply)
+            self._whole = await WholeReply.of(reply)
+            return
         await self._stream.begin()
         held = b""
         async for data in reply.content.iter_any():
             ready, held = take(held + data)
             if ready:
                 await self._stream.send(ready)
+            if len(held) > LARGE_BYTES and reply.content_type == FRAMES:
+                await self._pass_long_frame(held, reply)
+                held = b""
         self._closing += held
-        return self._stream.response
+
+    async def _pass_long_frame(self, start: bytes, reply: aiohttp.ClientResponse) -> None:
+        """A chunk with a prompt's logprobs may be too long to be copied in one go."""
+        choice, token, size = FRAME_HEADER.unpack_from(start)
+        pieces = [start[FRAME_HEADER.size :]]
+        for at in range(len(pieces[0]), size, LARGE_BYTES):
+            try:
+                pieces.append(await reply.content.readexactly(min(LARGE_BYTES, size - at)))
+            except asyncio.IncompleteReadError as error:
+                raise aiohttp.ClientPayloadError("The reply ends inside a frame.") from error
+        if choice == CLOSING:
+            self._closing = b"".join(pieces)
+        else:
+            self.sent += [[] for _ in range(len(self.sent), choice + 1)]
+            self.sent[choice].append(token)
+            await self._stream.send(*pieces)
 
     async def finish(self, closing: bytes | None = None) -> web.StreamResponse:
-        """Ends the stream with `closing`, or else as the last worker ended it."""
+        """Ends the stream with `closing`, or else as the last worker ended it. A whole reply is
+        sent only now."""
+        if self._whole and not self.begun:
+            return await self._whole.send(self._request, self._send_timeout)
         await self._stream.send(self._closing if closing is None else closing)
         return self._stream.response
 
     def _take_frames(self, data: bytes) -> tuple[bytes, bytes]:
-        """The contents of the whole frames, and the rest. The caller sends the former before it
-        next waits, so `sent` is exactly what the client gets."""
+        """The contents of the whole frames, and the rest. The caller hands the former to the
+        stream before it next waits, so `sent` is exactly what the client gets."""
         contents, at, sent = [], 0, self.sent
         while (start := at + FRAME_HEADER.size) <= len(data):
             choice, token, size = FRAME_HEADER.unpack_from(data, at)
@@ -65,9 +110,3 @@ class Relay:
         """The same for a server that is not Baton: its whole server-sent events, and the rest."""
         events, separator, rest = data.rpartition(b"\n\n")
         return events + separator, rest
-
-
-async def copy_of(reply: aiohttp.ClientResponse) -> web.Response:
-    return web.Response(
-        body=await reply.read(), status=reply.status, content_type=reply.content_type
-    )

@@ -1,6 +1,7 @@
 """How many cores, sockets and bytes this process may use."""
 
 import contextlib
+import ctypes
 import math
 import os
 import resource
@@ -27,6 +28,8 @@ def usable_cores() -> int:
 def total_memory() -> int:
     """Returns the machine's memory in bytes, or the cgroup's limit if that is lower."""
     limits = [int(limit) for (limit,) in _cgroup_limits("memory.max")]
+    with contextlib.suppress(OSError):  # A container's limit under version 1 of cgroups is here.
+        limits.append(int((CGROUP_ROOT / "memory/memory.limit_in_bytes").read_text()))
     return min([psutil.virtual_memory().total, *limits])
 
 
@@ -35,6 +38,12 @@ def allow_many_sockets() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def return_free_memory() -> None:
+    """Gives the system the freed pages that glibc's malloc would keep for later."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def _cgroup_limits(name: str) -> list[list[str]]:

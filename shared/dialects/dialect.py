@@ -5,9 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from baton.shared.protocol.body import Body
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import Event
+from baton.shared.protocol.pacing import Steps, at_once
 from baton.shared.protocol.request import GenerationRequest
 from baton.shared.protocol.task import Task
 
@@ -20,19 +23,43 @@ class Reply(ABC):
 
     After a failover, a new worker renders the earlier tokens again and discards the result. So what
     is rendered must depend on the task and its events alone, and only a token may yield a chunk.
+
+    Whatever takes time in proportion to a prompt or to a whole answer is done in `Steps`.
     """
+
+    @abstractmethod
+    def repeated_bytes(self) -> int:
+        """About how much of the reply repeats the prompts: their text, ids or logprobs."""
+
+    @abstractmethod
+    def repeats_prompt(self, event: Event) -> bool:
+        """Whether `event` brings a prompt into the reply, which may take long."""
 
     @abstractmethod
     def chunk(self, event: Event) -> bytes:
         """The server-sent events that a stream gets for `event`."""
 
     @abstractmethod
+    def chunk_in_steps(self, event: Event) -> Steps[list[bytes]]:
+        """The pieces of `chunk(event)`."""
+
+    @abstractmethod
     def closing(self) -> bytes:
         """What ends a stream that went well."""
 
     @abstractmethod
+    def add(self, event: Event) -> Steps[None]:
+        """Takes the next event of a request that is not streamed."""
+
+    @abstractmethod
+    def body(self) -> Steps[list[bytes]]:
+        """The pieces of the reply's JSON, once every event has been added."""
+
     def whole(self, events: list[Event]) -> Json:
-        """The reply to a request that is not streamed."""
+        """The reply to a request that is not streamed, for a caller that holds up nobody."""
+        for event in events:
+            at_once(self.add(event))
+        return msgspec.json.decode(b"".join(at_once(self.body())), type=Json)
 
 
 @dataclass(frozen=True)

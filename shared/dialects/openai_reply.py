@@ -1,22 +1,26 @@
 """What OpenAI's completions and chat replies have in common: the envelope, usage and chunks."""
 
 from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import msgspec
 
+from baton.shared.dialects.choice_draft import ChoiceDraft
 from baton.shared.dialects.dialect import Json, Reply, TokenBytes
 from baton.shared.dialects.logprobs import LogprobFormats
-from baton.shared.protocol import handoff
+from baton.shared.dialects.long_json import encode_in_steps
+from baton.shared.protocol import cost, handoff
 from baton.shared.protocol.body import convert
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import Event, NewToken, PromptComputed
 from baton.shared.protocol.limits import TopCount
+from baton.shared.protocol.pacing import Steps, at_once
 from baton.shared.protocol.sampling import TokenLogprobs
 from baton.shared.protocol.task import Task
 
 DONE = b"data: [DONE]\n\n"
+BATCH = 32  # tokens, or logprobs, that are rendered in one go
 
 
 def server_sent_event(payload: Json) -> bytes:
@@ -53,12 +57,20 @@ class OpenAIReply(Reply):
         }
         self._computed: dict[int, PromptComputed] = {}
         self._begun: set[int] = set()  # choices
+        self._drafts: dict[int, ChoiceDraft] = {}  # of a whole reply's choices
+        self._batch = max(1, BATCH // (1 + (task.sampling.logprobs or 0)))
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in task.prompts)
         self._cached_tokens = self._completion_tokens = 0
+        self._repeats = self.repeated_bytes() > 0
 
     @abstractmethod
     def content(self, choice: int, tokens: Sequence[NewToken], first: bool) -> Json:
-        """The dialect's own fields of a choice, for all of its tokens or for one chunk's."""
+        """The dialect's own fields of a choice, for its next tokens. A whole reply merges them as
+        `ChoiceDraft` does, and there all of a choice's parts come with its last token."""
+
+    def opening(self, choice: int) -> Iterable[Json]:
+        """What a choice has before its first token, in small pieces like those of `content`."""
+        return ()
 
     def envelope(self, choices: list[Json]) -> Json:
         return self._head | {"choices": choices}
@@ -68,31 +80,78 @@ class OpenAIReply(Reply):
         computed = self._computed.get(choice // self.task.samples)
         return computed.logprobs if computed else ()
 
+    def repeated_bytes(self) -> int:
+        task, scored = self.task, self.task.sampling.prompt_logprobs
+        each = cost.TOKEN_BYTES * self.options.token_ids
+        each += 0 if scored is None else cost.token_bytes(scored)
+        texts = sum(len(prompt.text) + 1 for prompt in task.prompts if prompt.text is not None)
+        return task.samples * (texts + each * self._prompt_tokens)
+
+    def repeats_prompt(self, event: Event) -> bool:
+        return self._repeats and isinstance(event, NewToken) and event.choice not in self._begun
+
     def chunk(self, event: Event) -> bytes:
         if isinstance(event, PromptComputed):
             self._note(event)
             return b""
-        chunk = self.envelope([self._choice([event])])
-        return server_sent_event(chunk | self._usage() if self.options.continuous_usage else chunk)
+        if self.repeats_prompt(event):
+            return b"".join(at_once(self.chunk_in_steps(event)))
+        return server_sent_event(self._as_chunk(self._choice([event])))
+
+    def chunk_in_steps(self, event: Event) -> Steps[list[bytes]]:
+        if not (isinstance(event, NewToken) and self.repeats_prompt(event)):
+            return [self.chunk(event)]
+        draft = yield from self._begin(event.choice)
+        draft.merge(self._choice([event]))
+        return [b"data: ", *(yield from encode_in_steps(self._as_chunk(draft.fields))), b"\n\n"]
 
     def closing(self) -> bytes:
         if not self.options.include_usage:
             return DONE
         return server_sent_event(self.envelope([]) | self._usage()) + DONE
 
-    def whole(self, events: list[Event]) -> Json:
-        answers: defaultdict[int, list[NewToken]] = defaultdict(list)
-        for event in events:
-            if isinstance(event, PromptComputed):
-                self._note(event)
-            else:
-                answers[event.choice].append(event)
-        choices = [self._choice(answers[choice]) for choice in sorted(answers)]
+    def add(self, event: Event) -> Steps[None]:
+        if isinstance(event, PromptComputed):
+            self._note(event)
+            return
+        if (draft := self._drafts.get(event.choice)) is None:
+            draft = self._drafts[event.choice] = yield from self._begin(event.choice)
+        draft.unrendered.append(event)
+        if event.finish_reason or len(draft.unrendered) >= self._batch:
+            draft.keep_parts(part for token in draft.unrendered for part in token.parts)
+            tokens = [replace(token, parts=()) for token in draft.unrendered]
+            tokens[-1].parts = draft.parts if event.finish_reason else ()
+            draft.merge(self._choice(tokens))
+            draft.unrendered.clear()
+
+    def body(self) -> Steps[list[bytes]]:
+        choices = [self._drafts[choice].fields for choice in sorted(self._drafts)]
         reply = self.envelope(choices) | self._usage()
         computed = (self._computed[number] for number in sorted(self._computed))
         if tickets := [each.ticket for each in computed if each.ticket]:
             reply[handoff.FIELD] = handoff.Ticket.joined(tickets)
-        return reply
+        return encode_in_steps(reply)
+
+    def _as_chunk(self, choice: Json) -> Json:
+        chunk = self.envelope([choice])
+        return chunk | self._usage() if self.options.continuous_usage else chunk
+
+    def _begin(self, choice: int) -> Steps[ChoiceDraft]:
+        draft = ChoiceDraft(choice)
+        for pieces in (self.opening(choice), self._prompt_fields(choice)):
+            for piece in pieces:
+                draft.merge(piece)
+                yield
+        return draft
+
+    def _prompt_fields(self, choice: int) -> Iterator[Json]:
+        if self.options.token_ids:
+            yield {"prompt_token_ids": self.task.prompts[choice // self.task.samples].tokens}
+        if (alternatives := self.options.prompt_logprobs) is not None:
+            rows = self.prompt_logprobs(choice)
+            for start in range(0, len(rows) or 1, BATCH):
+                entries = self.formats.for_prompt(rows[start : start + BATCH], alternatives)
+                yield {"prompt_logprobs": entries[1:] if start else entries}
 
     def _note(self, event: PromptComputed) -> None:
         self._computed[event.prompt] = event
@@ -109,11 +168,6 @@ class OpenAIReply(Reply):
         choice = {"index": index} | ending | self.content(index, tokens, first)
         if options.token_ids:
             choice["token_ids"] = [each.token for each in tokens]
-        if options.token_ids and first:
-            choice["prompt_token_ids"] = self.task.prompts[index // self.task.samples].tokens
-        if options.prompt_logprobs is not None and first:
-            rows = self.prompt_logprobs(index)
-            choice["prompt_logprobs"] = self.formats.for_prompt(rows, options.prompt_logprobs)
         return choice
 
     def _usage(self) -> Json:

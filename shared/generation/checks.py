@@ -1,9 +1,11 @@
-"""Checks against a model's vocabulary and context, which the types of a request cannot express."""
+"""The checks of a request or a task that their types cannot express."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 
+from baton.shared.protocol import limits
 from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.limits import MAX_CHOICES
+from baton.shared.protocol.messages import Conversation
+from baton.shared.protocol.request import GenerationRequest, PromptInputs
 from baton.shared.protocol.task import Task
 from baton.shared.text.tool_formats import TOOL_FORMATS
 
@@ -26,17 +28,58 @@ def check_length(prompt_length: int, max_tokens: int, context: int, field: str) 
         )
 
 
+def check_total(prompt_tokens: int, field: str) -> None:
+    """For the tokens of all of a request's prompts together."""
+    if prompt_tokens > limits.MAX_PROMPT_TOKENS:
+        raise ApiError(
+            f"{field} holds more than {limits.MAX_PROMPT_TOKENS:,} tokens. Send several requests.",
+            field,
+        )
+
+
+def check_inputs(inputs: PromptInputs) -> None:
+    for prompt in inputs.prompts:
+        if isinstance(prompt, Conversation):
+            _check_size(prompt.messages, limits.MAX_MESSAGES, inputs.field, "messages")
+
+
+def check_request(request: GenerationRequest) -> None:
+    """Refuses sizes past their limits before any work is spent on them."""
+    check_inputs(request.inputs)
+    _check_settings(request.sampling.logit_bias, request.cache_salt)
+
+
+def _check_settings(logit_bias: Sized, salt: str) -> None:
+    _check_size(logit_bias, limits.MAX_LOGIT_BIASES, "logit_bias", "entries")
+    _check_size(salt, limits.MAX_SALT_LENGTH, "cache_salt", "characters")
+
+
+def _check_size(value: Sized, most: int, field: str, unit: str) -> None:
+    if len(value) > most:
+        raise ApiError(f"{field} holds {len(value):,} {unit}, but it may hold {most:,}.", field)
+
+
 def check_task(task: Task, sent: list[list[int]], vocabulary: int, context: int) -> None:
     """A task may have been planned on another worker, whose pool is larger. And whatever comes
     from a socket must not reach the kernels unchecked."""
     sampling = task.sampling
-    if task.choices > MAX_CHOICES or len(sent) > task.choices:
+    if task.choices > limits.MAX_CHOICES or len(sent) > task.choices:
         raise ApiError("The task has too many choices, or tokens for more than it has.")
+    if any(len(tokens) > sampling.max_tokens for tokens in sent):
+        raise ApiError("The tokens that were sent go past the end of an answer.")
+    _check_settings(sampling.logit_bias, task.cache_salt)
+    _check_size(sampling.stop_tokens, limits.MAX_STOP_TOKENS, "stop_token_ids", "ids")
+    check_total(total := sum(len(prompt.tokens) for prompt in task.prompts), "prompt")
+    scored = 0 if sampling.prompt_logprobs is None else 1 + sampling.prompt_logprobs
+    if task.samples * total * scored > limits.MAX_PROMPT_LOGPROBS:
+        raise ApiError("The task asks for too many prompt logprobs.")
     for prompt in task.prompts:
-        check_ids(prompt.tokens, vocabulary, "prompt")
         check_length(len(prompt.tokens), max(1, sampling.max_tokens), context, "prompt")
+        check_ids(prompt.tokens, vocabulary, "prompt")
     for tokens in (*sent, sampling.logit_bias, sampling.end_tokens, sampling.stop_tokens):
         check_ids(tokens, vocabulary, "task")
+    if sampling.min_tokens > sampling.max_tokens:
+        raise ApiError("The task's min_tokens is above its max_tokens.")
     if sampling.top_k >= vocabulary or sampling.seed >= 2**64:
         raise ApiError("The task's top_k or seed is out of range.")
     if task.text.format.tool_format not in (None, *TOOL_FORMATS):

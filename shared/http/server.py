@@ -5,6 +5,7 @@ import hmac
 import logging
 import signal
 import socket
+from collections import deque
 from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass
 from importlib import metadata
@@ -12,18 +13,24 @@ from typing import Any, NoReturn
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from baton.shared.errors import SetupError
-from baton.shared.http import request_log
-from baton.shared.http.admission import Admission
-from baton.shared.protocol.body import MAX_BODY_BYTES, Body, parse_body
+from baton.shared.http import connections, faults, request_log
+from baton.shared.http.admission import Admission, Hold
+from baton.shared.http.housekeeping import keep_house
+from baton.shared.http.inflater import Inflater
+from baton.shared.protocol.body import MAX_BODY_BYTES, Body, parse_body_in_steps
 from baton.shared.protocol.errors import ApiError
+from baton.shared.protocol.pacing import Steps, paced, pause
 
 log = logging.getLogger(__name__)
 
 API_KEY_VARIABLE = "VLLM_API_KEY"
 BODY_SECONDS = 60
+LARGE_BYTES = 256 << 10  # Handling more than this takes long enough to let others go first.
+_LEAST_WRITE = 4 << 10  # A shorter write takes as long as one of this size.
 
 
 @dataclass(frozen=True)
@@ -61,24 +68,47 @@ def own_address(request: web.Request) -> str:
     return str(request.get_extra_info("sockname", [""])[0])
 
 
-async def read_body(request: web.Request) -> Body:
-    return parse_body(await read_bytes(request))
+async def read_body(request: web.Request, hold: Hold | None = None) -> Body:
+    data = await read_bytes(request, hold=hold)
+    body = await paced(parse_body_in_steps(data))
+    if len(data) > LARGE_BYTES:
+        await pause()
+    return body
 
 
-async def read_bytes(request: web.Request, limit: int = MAX_BODY_BYTES) -> bytes:
+async def read_bytes(
+    request: web.Request, limit: int = MAX_BODY_BYTES, hold: Hold | None = None
+) -> bytes:
+    """Reads a body and inflates it, both only as far as `limit`. It counts towards `hold`."""
+    body, received = bytearray(), 0
+
+    def check(size: int) -> None:
+        if size > limit:
+            raise ApiError(f"The body is larger than {limit:,} bytes.", status=413)
+
+    def take(data: bytes) -> Steps[None]:
+        for piece in inflater.feed(data):
+            body.extend(piece)
+            check(len(body))
+            if hold:
+                hold.need(body_bytes=len(body))
+            yield
+
+    check(request.content_length or 0)
+    inflater = Inflater(request.headers.get("Content-Encoding", ""))
     try:
-        if (request.content_length or 0) > limit:
-            raise web.HTTPRequestEntityTooLarge(limit, request.content_length or 0)
         async with asyncio.timeout(BODY_SECONDS):
-            if limit == MAX_BODY_BYTES:  # That is the application's own.
-                return await request.read()
-            return await request.clone(client_max_size=limit + 1).read()
-    except web.HTTPRequestEntityTooLarge:
-        raise ApiError(f"The body is larger than {limit:,} bytes.", status=413) from None
-    except web.RequestPayloadError:
+            async for data in request.content.iter_any():
+                check(received := received + len(data))
+                await paced(take(data))
+    except (web.RequestPayloadError, HttpProcessingError):
         raise ApiError("The body does not match its length or its encoding.") from None
     except TimeoutError:
         raise ApiError(f"The body took more than {BODY_SECONDS} s to arrive.", status=408) from None
+    inflater.finish()
+    if len(body) > LARGE_BYTES:
+        await pause()
+    return bytes(body)
 
 
 class ClientGoneError(Exception):
@@ -97,17 +127,28 @@ class EventStream:
         self.response = web.StreamResponse(headers=headers)
         self._request = request
         self._send_timeout = send_timeout
+        self._unsent: deque[bytes | memoryview] = deque()
 
     async def begin(self) -> None:
         await self.send(b"")
 
-    async def send(self, data: bytes) -> None:
-        """Once the stream has begun, `data` is queued before this first waits. So cancelling
-        the call cannot lose it."""
+    async def send(self, *pieces: bytes) -> None:
+        """Cancelling the call loses nothing: the next call first sends what is left."""
+        unsent, written = self._unsent, 0
+        unsent += pieces
         try:
-            async with asyncio.timeout(self._send_timeout):
-                await self.response.prepare(self._request)  # This does nothing the second time.
-                await self.response.write(data)
+            while unsent:
+                if written >= LARGE_BYTES:
+                    written = 0
+                    await pause()
+                async with asyncio.timeout(self._send_timeout):
+                    await self.response.prepare(self._request)  # It does nothing the second time.
+                    if len(data := unsent.popleft()) > LARGE_BYTES:
+                        data = memoryview(data)
+                        unsent.appendleft(data[LARGE_BYTES:])
+                        data = data[:LARGE_BYTES]
+                    await self.response.write(data)  # It queues the data before it first waits.
+                written += max(len(data), _LEAST_WRITE)
         except (TimeoutError, ConnectionError):
             self.abort()
 
@@ -117,11 +158,32 @@ class EventStream:
         raise ClientGoneError from None
 
 
+async def send_whole(
+    request: web.Request,
+    pieces: list[bytes],
+    send_timeout: float,
+    status: int = 200,
+    content_type: str = "application/json",
+    headers: dict[str, str] | None = None,
+) -> web.StreamResponse:
+    """Replies with a body of any size. A large one is sent here, a slice at a time."""
+    if (size := sum(map(len, pieces))) <= LARGE_BYTES:
+        body = b"".join(pieces)
+        return web.Response(body=body, status=status, headers=headers, content_type=content_type)
+    stream = EventStream(request, send_timeout, content_type)
+    stream.response.set_status(status)
+    stream.response.headers.update(headers or {})
+    stream.response.content_length = size
+    await stream.send(*pieces)
+    return stream.response
+
+
 def _new_app(options: HttpOptions) -> web.Application:
-    expected = f"Bearer {options.api_key}".encode()
+    expected = (options.api_key or "").encode(errors="replace")
 
     def authorize(request: web.Request) -> None:
-        given = request.headers.get("Authorization", "").encode(errors="replace")
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        given = key.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
         if request.path not in options.keyless_paths and not hmac.compare_digest(given, expected):
             raise ApiError("The API key is missing or wrong.", status=401)
 
@@ -139,15 +201,15 @@ def _new_app(options: HttpOptions) -> web.Application:
             failure = ApiError(f"{error.reason}: {route}", status=error.status)
         except (ClientGoneError, ConnectionResetError):
             return web.Response(status=499)  # Nobody is left to read it.
-        except Exception:
-            log.exception("A request failed")
+        except Exception as error:
+            faults.log_failure(error)
             failure = ApiError("The server failed. Its log has the cause.", status=500)
         response = json_response(failure.body(), failure.status)
         if failure.retry_after:
             response.headers["Retry-After"] = str(failure.retry_after)
         return response
 
-    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES + 1)
+    app = web.Application(middlewares=[guard])
     app.router.add_get("/version", _version)
     app.on_response_prepare.append(_echo_request_id)
     return app
@@ -171,16 +233,27 @@ async def serve(
     """Serves until a signal says to stop, or until one of `services` fails."""
     app = _new_app(options)
     app.add_routes(routes)
-    tasks = [asyncio.create_task(work) for work in (*services, _until_stopped(admission, options))]
-    # Without handler_cancellation, aiohttp keeps working for a client that has left.
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.2)
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,  # Otherwise aiohttp keeps working for a client that has left.
+        auto_decompress=False,  # It would inflate even a body that has been refused.
+        logger=faults.protocol_logger(),
+        access_log=None,
+        shutdown_timeout=0.2,
+    )
     await runner.setup()
+    assert runner.server is not None
+    accepting = asyncio.create_task(connections.accept(listener, runner.server))
+    others = *services, keep_house(admission), _until_stopped(admission, options)
+    tasks = [accepting, *map(asyncio.create_task, others)]
     try:
-        await web.SockSite(runner, listener, backlog=2048).start()
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
             task.result()
     finally:
+        accepting.cancel()
+        await asyncio.wait([accepting])
+        listener.close()
         await runner.cleanup()
         for task in tasks:
             task.cancel()

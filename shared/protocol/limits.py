@@ -7,7 +7,14 @@ from msgspec import Meta
 MAX_SAMPLES = 128
 MAX_CHOICES = 1024  # samples times prompts
 MAX_LOGPROBS = 20
-MAX_PROMPT_LOGPROBS = 1 << 20  # in one reply, because writing them holds up the event loop
+MAX_PROMPT_LOGPROBS = 1 << 20  # in one reply
+MAX_PROMPT_TOKENS = 2_500_000  # in all the prompts of a request
+MAX_LIST_LENGTH = 1 << 20  # of any list in a body, such as one prompt's token ids
+MAX_MESSAGES = 20_000
+MAX_LOGIT_BIASES = 1 << 16
+MAX_STOP_TOKENS = 1024
+MAX_SALT_LENGTH = 4096
+MAX_REPLY_BYTES = 256 << 20  # that a server holds at once, as protocol/cost.py estimates them
 
 Count = Annotated[int, Meta(ge=1)]
 NonNegative = Annotated[int, Meta(ge=0)]
@@ -24,4 +31,4 @@ LogitBias = Annotated[float, Meta(ge=-100, le=100)]
 
 StopText = Annotated[str, Meta(max_length=1024)]
 StopTexts = Annotated[tuple[StopText, ...], Meta(max_length=64)]
-StopTokens = Annotated[tuple[TokenId, ...], Meta(max_length=1024)]
+StopTokens = Annotated[tuple[TokenId, ...], Meta(max_length=MAX_STOP_TOKENS)]

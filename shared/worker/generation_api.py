@@ -3,24 +3,36 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 
 from baton.shared.dialects.dialect import Dialect
 from baton.shared.dialects.registry import DIALECTS
+from baton.shared.generation.checks import check_request, check_total
 from baton.shared.generation.core import Core
 from baton.shared.http import request_log
-from baton.shared.http.admission import Admission
-from baton.shared.http.server import EventStream, own_address, read_body, read_bytes
+from baton.shared.http.admission import ORDINARY, Admission, Hold
+from baton.shared.http.server import (
+    LARGE_BYTES,
+    EventStream,
+    own_address,
+    read_body,
+    read_bytes,
+    send_whole,
+)
 from baton.shared.protocol import routed
 from baton.shared.protocol.handoff import RemoteDecode, Ticket, parse_handoff
+from baton.shared.protocol.pacing import Steps, paced, pause
 from baton.shared.protocol.request import GenerationRequest
 from baton.shared.protocol.task import Task
 from baton.shared.worker.responder import Responder
 from baton.shared.worker.roles import Handoff, Roles
 
 _LINES = "application/jsonl"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -47,46 +59,76 @@ class GenerationApi:
 
     async def _answer(self, dialect: Dialect, http: web.Request) -> web.StreamResponse:
         """Serves a client directly, or an outside proxy that arranges hand-offs itself."""
-        body = await read_body(http)
-        request, handoff = dialect.parse(body), parse_handoff(body)
-        if isinstance(handoff, RemoteDecode):
-            request = _first_token_only(request)
-        with self.admission.admit():
-            task = await self.core.planner.plan(request)
+        with self.admission.admit() as hold:
+            body = await read_body(http, hold)
+            request, handoff = dialect.parse(body), parse_handoff(body)
+            if isinstance(handoff, RemoteDecode):
+                request = _first_token_only(request)
+            task = await self._plan(request, hold)
+            del body, request  # They are larger than the task, and answering may take long.
             handoffs: Sequence[Handoff] = [handoff] * len(task.prompts)
             if isinstance(handoff, Ticket):
                 handoffs = handoff.for_each_prompt()
-            return await self.responder.respond(http, dialect, task, handoffs)
+            return await self.responder.respond(http, hold, dialect, task, handoffs)
 
-    async def _prepare(self, dialect: Dialect, http: web.Request) -> web.Response:
+    async def _prepare(self, dialect: Dialect, http: web.Request) -> web.StreamResponse:
         """Plans a client's request for the router. Its `kv_transfer_params` are ignored, or else
         any client could make a worker connect to an address of its choice."""
-        request = dialect.parse(await read_body(http))
-        with self.admission.admit():
-            task = await self.core.planner.plan(request)
-        return _msgpack_response(routed.Prepared(task, self.core.generator.uncached_tokens(task)))
+        with self.admission.admit() as hold:
+            task = await self._plan(dialect.parse(await read_body(http, hold)), hold)
+            self.responder.reserve(dialect, task, hold)  # A refusal then comes before any lease.
+            prepared = routed.Prepared(task, await paced(self._uncached_tokens(task)))
+            return await self._send(http, prepared)
 
-    async def _look_up(self, http: web.Request) -> web.Response:
-        task = routed.decode(await read_bytes(http, routed.MAX_CALL_BYTES), Task)
+    async def _plan(self, request: GenerationRequest, hold: Hold) -> Task:
+        check_request(request)
+        hold.need(samples=request.sampling.n * len(request.inputs.prompts))
+        if hold.drawn:
+            await pause()
+        task = await self.core.planner.plan(request)
+        check_total(total := sum(len(each.tokens) for each in task.prompts), request.inputs.field)
+        if total > ORDINARY.prompt_tokens:
+            await pause()
+        return task
+
+    async def _look_up(self, http: web.Request) -> web.StreamResponse:
+        task = await _read_call(http, Task)
+        self.core.identity.check(task.fingerprint)
         self.core.generator.check(task)
-        return _msgpack_response(self.core.generator.uncached_tokens(task))
+        return await self._send(http, await paced(self._uncached_tokens(task)))
+
+    def _uncached_tokens(self, task: Task) -> Steps[list[int]]:
+        counts = []
+        for prompt in task.prompts:
+            yield
+            alone = msgspec.structs.replace(task, prompts=[prompt])
+            counts += self.core.generator.uncached_tokens(alone)
+        return counts
+
+    async def _send(self, http: web.Request, payload: object) -> web.StreamResponse:
+        data = msgspec.msgpack.encode(payload)
+        return await send_whole(http, [data], self.send_timeout, content_type=routed.MSGPACK)
 
     async def _generate(self, dialect: Dialect, http: web.Request) -> web.StreamResponse:
-        asked = routed.decode(await read_bytes(http, routed.MAX_CALL_BYTES), routed.Assignment)
-        handoffs = asked.tickets or [None] * len(asked.task.prompts)
-        with self.admission.admit(under_way=bool(asked.sent)):
-            return await self.responder.respond(http, dialect, asked.task, handoffs, asked.sent)
+        asked = await _read_call(http, routed.Assignment)
+        task, sent = asked.task, asked.sent
+        self.core.identity.check(task.fingerprint)
+        handoffs = asked.tickets or [None] * len(task.prompts)
+        with self.admission.admit(under_way=bool(sent)) as hold:
+            return await self.responder.respond(http, hold, dialect, task, handoffs, sent)
 
     async def _lend(self, http: web.Request) -> web.StreamResponse:
         """Sends a ticket at once, and keeps the reply open. When either the reply or the lease
         ends, so does the other."""
-        task = routed.decode(await read_bytes(http, routed.MAX_CALL_BYTES), Task)
+        task = await _read_call(http, Task)
+        self.core.identity.check(task.fingerprint)
         producer, stream = self.roles.need_producer(), EventStream(http, self.send_timeout, _LINES)
         with (
-            self.admission.admit(),
+            self.admission.admit() as hold,
             self.core.generator.prompt_only(task) as group,
             producer.promise(group, own_address(http)) as ended,
         ):
+            hold.need(prompt_tokens=len(group.prompt))
             request_log.log.info("%d prompt tokens", len(group.prompt))
             await stream.send(msgspec.json.encode(group.ticket) + b"\n")
             await ended.wait()
@@ -104,5 +146,10 @@ def _first_token_only(request: GenerationRequest) -> GenerationRequest:
     return replace(request, sampling=sampling, stream=False)
 
 
-def _msgpack_response(payload: object) -> web.Response:
-    return web.Response(body=msgspec.msgpack.encode(payload), content_type=routed.MSGPACK)
+async def _read_call(http: web.Request, kind: type[T]) -> T:
+    """Reads one of the router's calls."""
+    data = await read_bytes(http, routed.MAX_CALL_BYTES)
+    asked = routed.decode(data, kind)
+    if len(data) > LARGE_BYTES:
+        await pause()
+    return asked

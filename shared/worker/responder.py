@@ -11,13 +11,19 @@ from baton.shared.engine.sequence_group import SequenceGroup
 from baton.shared.engine.timeline import Timeline
 from baton.shared.generation.core import Core
 from baton.shared.http import request_log
-from baton.shared.http.server import EventStream, json_response, own_address
-from baton.shared.protocol import activity, routed
+from baton.shared.http.admission import Hold
+from baton.shared.http.server import EventStream, own_address, send_whole
+from baton.shared.protocol import activity, cost, routed
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import Event, NewToken
 from baton.shared.protocol.handoff import FIELD, RemoteDecode
+from baton.shared.protocol.limits import MAX_REPLY_BYTES
+from baton.shared.protocol.pacing import paced, pause
 from baton.shared.protocol.task import Task
 from baton.shared.worker.roles import Handoff, Roles
+
+# Events that are ready, as in a replay, come without a wait. So many are rendered between pauses.
+_EVENTS_A_TURN = 128
 
 
 class Responder:
@@ -28,9 +34,23 @@ class Responder:
         self._roles = roles
         self._send_timeout = send_timeout
 
+    def reserve(self, dialect: Dialect, task: Task, hold: Hold) -> Reply:
+        """Counts what the task will cost towards `hold`, and returns the reply to render it."""
+        reply = dialect.reply(task, self._core.text.tokenizer.token_bytes)
+        size = reply.repeated_bytes()
+        if task.stream:
+            size = min(size, MAX_REPLY_BYTES)
+        else:
+            tokens = cost.expected_tokens(task, self._core.engine.max_model_len)
+            cost.check_reply_size(size := size + tokens * cost.token_bytes(task.sampling.logprobs))
+        prompt_tokens = sum(len(prompt.tokens) for prompt in task.prompts)
+        hold.need(prompt_tokens=prompt_tokens, samples=task.choices, reply_bytes=size)
+        return reply
+
     async def respond(
         self,
         http: web.Request,
+        hold: Hold,
         dialect: Dialect,
         task: Task,
         handoffs: Sequence[Handoff],
@@ -41,17 +61,25 @@ class Responder:
         if len(handoffs) != len(task.prompts):
             raise ApiError(f"{FIELD} is for another number of prompts.", FIELD)
 
+        headers: dict[str, str] = {}
+
+        def note_failure(cause: str) -> None:
+            headers.update(routed.transfer_failure(cause))
+
         def start(number: int, group: SequenceGroup) -> None:
-            self._roles.start(group, handoffs[number], own_address(http))
+            self._roles.start(group, handoffs[number], own_address(http), note_failure)
             if not isinstance(handoffs[number], RemoteDecode):
                 self.recent.append((request_log.current(), group.timeline))
 
+        reply = self.reserve(dialect, task, hold)
         request_log.log.info("%d prompt tokens", sum(len(each.tokens) for each in task.prompts))
-        reply = dialect.reply(task, self._core.text.tokenizer.token_bytes)
         async with contextlib.aclosing(self._core.generator.generate(task, start, sent)) as events:
-            if not task.stream:
-                return json_response(reply.whole([event async for event in events]))
-            return await self._stream(http, dialect, reply, events, framed=sent is not None)
+            if task.stream:
+                return await self._stream(http, dialect, reply, events, headers, sent is not None)
+            await _add_all(reply, events, cost.token_bytes(task.sampling.logprobs), hold)
+        return await send_whole(
+            http, await paced(reply.body()), self._send_timeout, headers=headers
+        )
 
     async def _stream(
         self,
@@ -59,17 +87,26 @@ class Responder:
         dialect: Dialect,
         reply: Reply,
         events: AsyncIterator[Event],
+        headers: dict[str, str],
         framed: bool,
     ) -> web.StreamResponse:
         """The headers wait for the first token, so that an earlier failure gets its own status."""
         stream = EventStream(http, self._send_timeout, routed.FRAMES if framed else None)
+        rendered = 0
         try:
             async for event in events:
-                chunk = reply.chunk(event)
+                long = reply.repeats_prompt(event)
+                pieces = await paced(reply.chunk_in_steps(event)) if long else [reply.chunk(event)]
                 if isinstance(event, NewToken) and not event.replayed:
-                    await stream.send(
-                        routed.frame(chunk, event.choice, event.token) if framed else chunk
-                    )
+                    if framed:
+                        size = sum(map(len, pieces))
+                        header = routed.FRAME_HEADER.pack(event.choice, event.token, size)
+                        pieces[0] = header + pieces[0]
+                    if headers and not stream.response.prepared:
+                        stream.response.headers.update(headers)
+                    await stream.send(*pieces)
+                if (rendered := rendered + 1) % _EVENTS_A_TURN == 0 or long:
+                    await pause()
             closing = reply.closing()
         except ApiError as error:
             if not stream.response.prepared:
@@ -79,3 +116,18 @@ class Responder:
             closing = dialect.stream_error(error)
         await stream.send(routed.frame(closing) if framed else closing)
         return stream.response
+
+
+async def _add_all(
+    reply: Reply, events: AsyncIterator[Event], token_bytes: int, hold: Hold
+) -> None:
+    """Builds a whole reply. One that grows past what was reserved must find room as it goes."""
+    rendered, size = 0, reply.repeated_bytes()
+    async for event in events:
+        long = reply.repeats_prompt(event)
+        await paced(reply.add(event))
+        size += token_bytes * isinstance(event, NewToken)
+        if (rendered := rendered + 1) % _EVENTS_A_TURN == 0 or long:
+            cost.check_reply_size(size)
+            hold.need(reply_bytes=size)
+            await pause()

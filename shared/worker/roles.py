@@ -1,10 +1,12 @@
 """A role is a policy for getting a prompt into the engine. A worker may have both, or neither."""
 
 import asyncio
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+from baton.shared.engine.kv_source import KVSource, KVUnavailableError
 from baton.shared.engine.sequence_group import SequenceGroup, Source
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.handoff import FIELD, RemoteDecode, Ticket
@@ -39,14 +41,18 @@ class Roles:
     producer: Producer | None = None
     consumer: Consumer | None = None
 
-    def start(self, group: SequenceGroup, handoff: Handoff, host: str) -> None:
+    def start(
+        self, group: SequenceGroup, handoff: Handoff, host: str, on_failure: Callable[[str], None]
+    ) -> None:
+        """`on_failure` gets the cause if a transfer fails. The prompt is then computed here."""
         match handoff:
             case None:
                 group.start()
             case RemoteDecode():
                 self.need_producer().prefill(group, host)
             case Ticket() if self.consumer:
-                group.start(self.consumer.source(handoff, group.prompt_hash))
+                source = self.consumer.source(handoff, group.prompt_hash)
+                group.start(_reporting(source, on_failure))
             case _:
                 raise _lacking("kv_consumer")
 
@@ -54,6 +60,16 @@ class Roles:
         if self.producer is None:
             raise _lacking("kv_producer")
         return self.producer
+
+
+@asynccontextmanager
+async def _reporting(source: Source, on_failure: Callable[[str], None]) -> AsyncIterator[KVSource]:
+    try:
+        async with source as opened:
+            yield opened
+    except KVUnavailableError as error:
+        on_failure(str(error))
+        raise
 
 
 def _lacking(role: str) -> ApiError:

@@ -6,11 +6,14 @@ from aiohttp import web
 from msgspec import Struct
 
 from baton.shared.dialects import chat, completions, openai_request
+from baton.shared.dialects.long_json import encode_in_steps
+from baton.shared.generation.checks import check_inputs
 from baton.shared.generation.core import Core
 from baton.shared.http.admission import Admission
-from baton.shared.http.server import json_response, read_body
+from baton.shared.http.server import read_body, send_whole
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.limits import TokenId
+from baton.shared.protocol.pacing import paced
 
 
 class DetokenizeBody(Struct, frozen=True):
@@ -22,23 +25,33 @@ class DetokenizeBody(Struct, frozen=True):
 class TokenizerApi:
     core: Core
     admission: Admission
+    send_timeout: float
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post("/tokenize", self._tokenize), web.post("/detokenize", self._detokenize)]
 
-    async def _tokenize(self, http: web.Request) -> web.Response:
-        body = await read_body(http)
-        with self.admission.admit():
+    async def _tokenize(self, http: web.Request) -> web.StreamResponse:
+        with self.admission.admit() as hold:
+            body = await read_body(http, hold)
             asked = chat.read(body) if "messages" in body else completions.read(body)
             self.core.planner.model_name(asked.model)
-            prompt, *others = await self.core.text.encode(asked.inputs())
-        if others:
-            raise ApiError("prompt must be one prompt. Send a request for each.", "prompt")
-        tokens, limit = prompt.tokens, self.core.engine.max_model_len
-        return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
+            check_inputs(inputs := asked.inputs())
+            if len(inputs.prompts) > 1:
+                raise ApiError("prompt must be one prompt. Send a request for each.", "prompt")
+            # The tokens have yet to be counted. Most text has at least two bytes for each.
+            hold.need(prompt_tokens=hold.drawn.get("body_bytes", 0) // 2)
+            (prompt,) = await self.core.text.encode(inputs)
+            tokens, limit = prompt.tokens, self.core.engine.max_model_len
+            counted = {"count": len(tokens), "max_model_len": limit, "tokens": tokens}
+            return await self._send(http, counted)
 
-    async def _detokenize(self, http: web.Request) -> web.Response:
-        asked = openai_request.read(await read_body(http), DetokenizeBody, completions.UNSUPPORTED)
-        self.core.planner.model_name(asked.model)
-        with self.admission.admit():
-            return json_response({"prompt": await self.core.text.decode(asked.tokens)})
+    async def _detokenize(self, http: web.Request) -> web.StreamResponse:
+        with self.admission.admit() as hold:
+            body = await read_body(http, hold)
+            asked = openai_request.read(body, DetokenizeBody, completions.UNSUPPORTED)
+            self.core.planner.model_name(asked.model)
+            hold.need(prompt_tokens=len(asked.tokens))
+            return await self._send(http, {"prompt": await self.core.text.decode(asked.tokens)})
+
+    async def _send(self, http: web.Request, payload: object) -> web.StreamResponse:
+        return await send_whole(http, await paced(encode_in_steps(payload)), self.send_timeout)

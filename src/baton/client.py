@@ -7,6 +7,7 @@ from typing import Any
 import aiohttp
 
 from baton.shared.errors import SetupError
+from baton.shared.http.keys import clean_key
 
 _SILENCE_SECONDS = 6 * 3600  # An overloaded server may queue a request for very long.
 # The exceptions that a call raises if the server is down, refuses it, or speaks another API.
@@ -14,6 +15,7 @@ FAILURES = aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError
 
 
 def new_session(key: str | None) -> aiohttp.ClientSession:
+    key = clean_key(key or "", "The API key")
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(sock_connect=60, sock_read=_SILENCE_SECONDS),

@@ -5,8 +5,17 @@ import os
 import socket
 
 from baton.flags import parsing
+from baton.shared.errors import SetupError
+from baton.shared.http.keys import clean_key
 from baton.shared.http.server import API_KEY_VARIABLE, HttpOptions, listen
 from baton.supervisor import child
+
+
+def _api_key(given: str) -> str:
+    try:
+        return clean_key(given, f"it (or ${API_KEY_VARIABLE})")
+    except SetupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +24,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--port", type=parsing.port, default=8000, help="0 takes a free one (default: %(default)s)")
     add(
         "--api-key",
+        type=_api_key,
         default=os.environ.get(API_KEY_VARIABLE),
         help=f"required on every route but /health (default: ${API_KEY_VARIABLE})",
     )

@@ -1,7 +1,6 @@
 """Puts a worker together: an engine, its roles and its routes."""
 
 import asyncio
-import gc
 import os
 import socket
 import threading
@@ -12,11 +11,13 @@ from baton.flags.engine_flags import WorkerOptions
 from baton.prefill.role import PrefillRole
 from baton.runtime.core import running_core
 from baton.shared.engine.engine import Engine
+from baton.shared.engine.watchdog import StepHungError
 from baton.shared.generation.core import Core
 from baton.shared.http.admission import Admission
 from baton.shared.http.server import HttpOptions, http_url, serve
 from baton.shared.ops.native.backend import NativeBackend
 from baton.shared.parallel.heartbeat import RankLostError
+from baton.shared.protocol.health import HANG_TIMEOUT
 from baton.shared.worker.generation_api import GenerationApi
 from baton.shared.worker.responder import Responder
 from baton.shared.worker.roles import Roles
@@ -27,8 +28,14 @@ from baton.supervisor import child
 GRACE_SECONDS = 1  # How long a worker that has lost a rank keeps answering, with a 503.
 
 
-def run_worker(options: WorkerOptions, listener: socket.socket, http: HttpOptions) -> None:
+def run_worker(
+    options: WorkerOptions,
+    listener: socket.socket,
+    http: HttpOptions,
+    hang_timeout: float = HANG_TIMEOUT,
+) -> None:
     with running_core(options) as core:
+        core.engine.watch_steps(hang_timeout)
         _share_cores(core.engine)
         asyncio.run(_serve(core, options, listener, http))
 
@@ -41,10 +48,11 @@ def _share_cores(engine: Engine) -> None:
 
 
 async def _run_engine(engine: Engine) -> None:
-    """Runs the engine. If it loses a rank, the process exits once the clients have been told."""
+    """Runs the engine. If it loses a rank or a step hangs, the process exits once the clients have
+    been told."""
     try:
         await engine.run()
-    except RankLostError:
+    except (RankLostError, StepHungError):
         threading.Timer(GRACE_SECONDS, os._exit, [1]).start()
         await asyncio.Future()
 
@@ -62,10 +70,9 @@ async def _serve(
     pid = os.getpid() if child.is_child() else None
     routes = [
         *GenerationApi(core, roles, admission, responder, http.send_timeout).routes(),
-        *TokenizerApi(core, admission).routes(),
+        *TokenizerApi(core, admission, http.send_timeout).routes(),
         *StatusApi(core, roles, admission, responder, options.model.model, pid).routes(),
     ]
-    gc.freeze()  # A full collection over torch's objects would stall every stream.
     if not child.is_child():
         announce(http_url(host, port), core.identity.names[0], bool(http.api_key))
     exporters = [producer.exporter.run()] if producer else []

@@ -107,6 +107,12 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
         type=parsing.bounded(float, 0, 1, open_below=True),
         help=f"the share of memory for weights and KV (default: {CacheOptions.memory_fraction})",
     )
+    add(
+        "--workers-on-host",
+        type=parsing.count,
+        metavar="N",
+        help="that divide the default prefix cache (default: 1)",
+    )
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
     add("--max-num-batched-tokens", type=parsing.count, default=StepLimits.tokens, help="in a step")
     add("--max-num-seqs", type=parsing.count, default=StepLimits.sequences, help="in a step")
@@ -154,6 +160,7 @@ def worker_options(given: argparse.Namespace) -> WorkerOptions:
             max_model_len=given.max_model_len,
             memory_fraction=given.gpu_memory_utilization or CacheOptions.memory_fraction,
             prefix_caching=given.enable_prefix_caching,
+            workers_on_host=given.workers_on_host or 1,
         ),
         limits=StepLimits(
             given.max_num_batched_tokens, given.max_num_seqs, given.max_prefill_batch

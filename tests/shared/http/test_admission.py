@@ -1,0 +1,67 @@
+"""Admission counts what a request costs, and memory returns when large requests have left."""
+
+import asyncio
+import contextlib
+import gc
+from unittest import mock
+
+import pytest
+
+from baton.shared.http import housekeeping
+from baton.shared.http.admission import BUDGET, ORDINARY, Admission
+from baton.shared.protocol.errors import ApiError
+
+
+@pytest.mark.parametrize("name", BUDGET._fields)
+def test_large_requests_crowd_out_each_other_but_not_ordinary_ones(name):
+    admission, quarter = Admission(100), {name: getattr(BUDGET, name) // 4}
+    with contextlib.ExitStack() as stack:
+        for _ in range(4):
+            stack.enter_context(admission.admit()).need(**quarter)
+        with pytest.raises(ApiError, match=name.replace("_", " ")) as refusal:
+            stack.enter_context(admission.admit()).need(**{name: getattr(ORDINARY, name) + 1})
+        assert (refusal.value.status, refusal.value.retry_after) == (429, 1)
+        stack.enter_context(admission.admit()).need(**ORDINARY._asdict())
+        stack.enter_context(admission.admit(under_way=True)).need(**quarter)
+    assert not admission.has_large_requests
+    with admission.admit() as hold:
+        hold.need(**BUDGET._asdict())
+
+
+def test_a_cost_that_grows_is_counted_once():
+    admission = Admission(100)
+    with admission.admit() as first, admission.admit() as second:
+        for part in (8, 4, 2, 4):
+            first.need(reply_bytes=BUDGET.reply_bytes // part)
+        second.need(reply_bytes=BUDGET.reply_bytes // 2)
+        with pytest.raises(ApiError):
+            second.need(reply_bytes=BUDGET.reply_bytes // 2 + 1)
+
+
+async def test_memory_is_returned_after_large_requests_and_when_idle(monkeypatch):
+    monkeypatch.setattr(housekeeping, "TICK_SECONDS", 0)
+    monkeypatch.setattr(housekeeping, "return_free_memory", mock.Mock())
+    collector = mock.Mock(get_threshold=gc.get_threshold)
+    monkeypatch.setattr(housekeeping, "gc", collector)
+
+    async def returns():
+        for _ in range(10):
+            await asyncio.sleep(0.001)
+        while housekeeping.return_free_memory.call_count < collector.collect.call_count:
+            await asyncio.sleep(0.001)
+        return housekeeping.return_free_memory.call_count
+
+    admission = Admission(100)
+    keeping = asyncio.create_task(housekeeping.keep_house(admission))
+    with admission.admit():
+        with admission.admit() as hold:
+            hold.need(samples=128)
+            assert await returns() == 0
+            assert collector.set_threshold.call_args.args > gc.get_threshold()
+        assert await returns() == 1
+        assert collector.set_threshold.call_args.args == gc.get_threshold()
+        with admission.admit():
+            pass
+        assert await returns() == 1
+    assert await returns() == await returns() == 2
+    keeping.cancel()
