@@ -25,11 +25,11 @@ class NgramDrafter:
         self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor | None
     ) -> list[list[int]]:
         return [
-            self.lookup([*span.tokens, *tokens]) if tokens else []
+            self.lookup(span.tokens[:] + array("i", tokens)) if tokens else []
             for span, tokens in zip(plan.spans, accepted, strict=True)
         ]
 
-    def lookup(self, tokens: list[int]) -> list[int]:
+    def lookup(self, tokens: Sequence[int]) -> list[int]:
         """Returns a draft from the longest suffix of `tokens` that has occurred before."""
         data, matched, end = array("i", tokens).tobytes(), 0, 0
         for length in range(self.shortest, min(self.longest, len(tokens) - 1) + 1):

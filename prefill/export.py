@@ -47,7 +47,7 @@ class Exporter:
             case wire.Await() if lease := self._leases.renew(message.lease):
                 if lease in self._waits:
                     raise wire.WireError("somebody is waiting for this lease already")
-                lease.start()
+                lease.claim()
                 self._waits[lease] = asyncio.create_task(self._report(peer, lease, message))
             case wire.Pull() if lease := self._leases.renew(message.lease):
                 payload = await self._read(lease, message.start, message.end)

@@ -13,22 +13,23 @@ from baton.shared.options import TransferOptions
 
 class PrefillRole:
     def __init__(self, engine: Engine, options: TransferOptions, host: str) -> None:
-        self._engine = engine
         self._leases = Leases(engine, options.lease_seconds)
         self.exporter = Exporter(engine, self._leases, host, options)
         self._port = options.public_port or self.exporter.port
 
     def prefill(self, group: SequenceGroup, host: str) -> None:
-        """For an outside proxy. The lease opens, and its time starts, once the prompt is ready."""
-        Lease(self._engine, group, host, self._port, on_ready=self._leases.open).start()
+        """For an outside proxy. The lease opens once the prompt is ready, and its time starts when
+        the whole request has been answered."""
+        Lease(self._leases, group, host, self._port).start()
 
     @contextlib.contextmanager
     def promise(self, group: SequenceGroup, host: str) -> Iterator[asyncio.Event]:
         """For Baton's router. Decode asks for the prompt once it has reserved its own blocks. So a
         prompt never takes blocks here that it cannot pass on, and two full pools cannot wait for
         each other."""
-        lease = Lease(self._engine, group, host, self._port)
+        lease = Lease(self._leases, group, host, self._port)
         self._leases.open(lease)
+        self._leases.renew(lease.name)
         try:
             yield lease.ended
         finally:

@@ -17,6 +17,7 @@ from baton.shared.engine.numerics import describe_kernels
 from baton.shared.engine.scheduler import Scheduler
 from baton.shared.engine.sequence import Sequence
 from baton.shared.engine.step_thread import StepThread
+from baton.shared.engine.trimmer import Trimmer
 from baton.shared.engine.watchdog import StepHungError, Watchdog
 from baton.shared.kv.pool import BlockHashes, BlockPool, BlockTable
 from baton.shared.kv.wire import Fingerprint
@@ -48,13 +49,15 @@ class Engine:
         self.cores: CoreShare | None = None  # if it shares them with other workers
         self.on_failure: set[Callable[[ApiError], None]] = set()
         mtp = bool(model.decoder.mtp)
-        pools = (
+        pools = [
             BlockPool(size.num_blocks, size.block_size, size.idle_limit, int(mtp), replica)
             for replica in range(executor.layout.dp)
-        )
+        ]
         spare_slots = drafter.depth if drafter and mtp else 0
-        self.schedulers = [Scheduler(pool, limits, metrics, spare_slots) for pool in pools]
         self._changed = asyncio.Event()
+        wake = self._changed.set
+        self.schedulers = [Scheduler(pool, limits, metrics, spare_slots, wake) for pool in pools]
+        self._trimmer = Trimmer(pools, size.block_size * executor.driver.store.token_bytes, wake)
         self._thread = StepThread(model.backend.torch_threads)
         self._watchdog: Watchdog | None = None
         self._describe(cache)
@@ -95,9 +98,8 @@ class Engine:
     def kv_usage(self) -> float:
         return sum(scheduler.pool.usage for scheduler in self.schedulers) / len(self.schedulers)
 
-    def cached_tokens(self, prompt: list[int], salt: str) -> int:
-        hashes = BlockHashes(prompt, salt)
-        return max(each.pool.cached_tokens(hashes, len(prompt)) for each in self.schedulers)
+    def cached_tokens(self, hashes: BlockHashes, tokens: int) -> int:
+        return max(each.pool.cached_tokens(hashes, tokens) for each in self.schedulers)
 
     def watch_steps(self, timeout: float) -> None:
         """Makes a step that hangs fail the engine. Such an engine cannot be closed, so this is for
@@ -130,6 +132,8 @@ class Engine:
 
     async def step(self) -> bool:
         """False if there was nothing to run."""
+        if trims := self._trimmer.due():
+            await self._thread.run(lambda: self.executor.trim(trims))
         plans = [scheduler.schedule() for scheduler in self.schedulers]
         if not any(plan.spans for plan in plans):
             return False
@@ -161,6 +165,10 @@ class Engine:
         table.release()
         self._changed.set()
 
+    def wake(self) -> None:
+        """Schedules again, if the engine is idle."""
+        self._changed.set()
+
     def close(self) -> None:
         """Waits for work that has begun, then ends the other ranks and frees every thread."""
         self._thread.close()
@@ -180,5 +188,5 @@ class Engine:
 
 
 def _cost(scheduler: Scheduler, sequence: Sequence) -> int:
-    cached = scheduler.pool.cached_tokens(sequence.hashes, len(sequence.tokens))
+    cached = scheduler.cached_tokens(sequence)
     return SEQUENCE_WEIGHT * (scheduler.running + scheduler.waiting) - cached

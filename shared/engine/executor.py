@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from baton.shared.engine.plan import SequenceResult, StepPlan
 from baton.shared.engine.rank import Rank
 from baton.shared.engine.step_messages import StepEncoder, StepReply
+from baton.shared.kv.pool import Trim
 from baton.shared.kv.sizing import PoolSize
 from baton.shared.moe.balancer import Balancer, RebalanceAction, SwitchExperts
+from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import CacheSpec
 from baton.shared.options import Balancing
 from baton.shared.parallel.communicators import StoreServer
@@ -75,6 +77,11 @@ class Executor:
             self.balancer.record(self.expert_loads())
         results = [reply.results for reply in replies[:: self.layout.tp]]
         return results, actions.count(SwitchExperts())
+
+    def trim(self, trims: Sequence[Trim]) -> None:
+        """Carries out each replica's trim on all its ranks, between two steps."""
+        with self.guard():
+            self._step([StepPlan(Batch(self.size.block_size), trim=trim) for trim in trims], [])
 
     def close(self) -> None:
         """Ends the other ranks and frees this one's resources. No step may be running."""

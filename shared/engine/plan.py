@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from baton.shared.engine.tokens import Tokens
+from baton.shared.kv.pool import Trim
 from baton.shared.ops.batch import Batch
 from baton.shared.protocol.sampling import Sampled, Sampling, TokenLogprobs
 
@@ -11,7 +13,7 @@ from baton.shared.protocol.sampling import Sampled, Sampling, TokenLogprobs
 class ScheduledSequence:
     """One sequence's share of a step: `count` of its tokens from `start`, then its drafts."""
 
-    tokens: list[int]  # the sequence's own list, which does not change during the step
+    tokens: Tokens  # the sequence's own, which do not change during the step
     start: int
     count: int
     drafts: list[int]
@@ -22,6 +24,8 @@ class ScheduledSequence:
     prompt_length: int
     scored: range = range(0)  # the positions whose logits give the prompt's logprobs
     masks: Sequence[bytes] = ()  # under a grammar: for each output, a bit for each allowed token
+    # Before the step, the positions before `start` in its block are copied from this block.
+    copied_block: int | None = None
 
     @property
     def outputs(self) -> int:
@@ -40,9 +44,10 @@ class StepPlan:
 
     batch: Batch
     spans: list[ScheduledSequence] = field(default_factory=list)  # in the batch's order
+    trim: Trim | None = None  # With this, the step runs no model, on any replica.
 
     def add(self, span: ScheduledSequence) -> None:
-        tokens = span.tokens[span.start : span.start + span.count] + span.drafts
+        tokens = [*span.tokens[span.start : span.start + span.count], *span.drafts]
         self.batch.add(tokens, span.start, span.blocks, span.outputs, span.scored)
         self.spans.append(span)
 

@@ -7,6 +7,7 @@ import torch
 from baton.shared.engine.plan import StepPlan
 from baton.shared.engine.runner import RolePolicy, Runner
 from baton.shared.engine.step_messages import StepReply
+from baton.shared.kv.pool import Trim
 from baton.shared.kv.store import KVStore
 from baton.shared.models.loader import Model
 from baton.shared.moe.balancer import RebalanceAction
@@ -46,12 +47,25 @@ class Rank:
         for action in actions:
             assert self._mover is not None
             self._mover.apply(action)
+        if plan.trim:
+            self._trim(plan.trim, plan.batch.block_size)
+            return StepReply([], b"", True)
+        for span in plan.spans:
+            if span.copied_block is not None:
+                index, filled = divmod(span.start, size := span.block_size)
+                self.store.copy(span.copied_block * size, span.blocks[index] * size, filled)
         results = self.runner.run(plan)
         return StepReply(
             results=results if self.model.rank_info.tp_group.index == 0 else [],
             loads=self.loads() if self.model.rank_info.layout.ranks > 1 else b"",
             fetched=self._mover is None or self._mover.fetched,
         )
+
+    def _trim(self, trim: Trim, size: int) -> None:
+        for source, target in trim.moves:
+            self.store.copy(source * size, target * size, size)
+        for start, end in trim.emptied:
+            self.store.empty(start * size, end * size)
 
     def abort(self) -> None:
         """Makes a step that waits for another rank raise. Any thread may call it."""

@@ -2,11 +2,13 @@
 
 import hashlib
 import struct
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from baton.shared.engine.logprobs import logprobs_at
@@ -78,21 +80,33 @@ def _adjust(logits: Tensor, slot: SamplingSlot) -> None:
     """Applies the bias, the penalties, the grammar's mask and `min_tokens`, in place."""
     params = slot.params
     if params.logit_bias:
-        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
+        tokens, biases = (_tensor(each, logits) for each in params.bias_arrays)
+        logits.index_add_(0, tokens, biases)
     if params.penalized:
-        history = torch.tensor(
-            slot.span.tokens + slot.span.drafts[: slot.ahead], device=logits.device
-        )
-        seen, factor = logits[history], params.repetition_penalty
-        logits[history] = torch.where(seen > 0, seen / factor, seen * factor)
-        tokens, counts = history[slot.span.prompt_length :].unique(return_counts=True)
-        logits[tokens] -= counts * params.frequency_penalty + params.presence_penalty
+        _penalize(logits, slot)
     if slot.span.masks:
         mask = np.frombuffer(slot.span.masks[slot.ahead], np.uint8)
         banned = np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool)
         logits.masked_fill_(torch.from_numpy(banned).to(logits.device), -torch.inf)
-    if _too_short(slot):
-        endings = list(params.end_tokens | params.stop_tokens)
+    if _too_short(slot) and params.endings:
+        endings = _tensor(params.endings, logits)
         held_back, logits[endings] = logits[endings], -torch.inf
         if logits.max() == -torch.inf:  # The grammar allows nothing else.
             logits[endings] = held_back
+
+
+def _penalize(logits: Tensor, slot: SamplingSlot) -> None:
+    params, tokens = slot.params, slot.span.tokens
+    answer = np.array(tokens.answer + array("i", slot.span.drafts[: slot.ahead]), np.int64)
+    answered, counts = np.unique(answer, return_counts=True)
+    if (factor := params.repetition_penalty) != 1:
+        history = _tensor(np.concatenate([tokens.prompt.distinct, answered]), logits)
+        seen = logits[history]
+        logits[history] = torch.where(seen > 0, seen / factor, seen * factor)
+    penalties = _tensor(counts, logits) * params.frequency_penalty + params.presence_penalty
+    logits[_tensor(answered, logits)] -= penalties
+
+
+def _tensor(values: ArrayLike, beside: Tensor) -> Tensor:
+    """On a CPU, it is a view and not a copy."""
+    return torch.from_numpy(np.asarray(values)).to(beside.device)

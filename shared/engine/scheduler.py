@@ -1,35 +1,67 @@
 """Continuous batching: which sequences run next, and how many tokens of each."""
 
-from collections import OrderedDict
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 from baton.shared.engine.metrics import Metrics
 from baton.shared.engine.plan import ScheduledSequence, SequenceResult, StepPlan
+from baton.shared.engine.request import Request
 from baton.shared.engine.sequence import Sequence
-from baton.shared.kv.pool import BlockPool
+from baton.shared.engine.tokens import SharedPrompt
+from baton.shared.engine.waiting import WaitingQueue
+from baton.shared.kv.pool import BlockPool, SharedPrefix
 from baton.shared.ops.batch import Batch
 from baton.shared.options import StepLimits
 
+K = TypeVar("K", bound=Hashable)
+
+# A prompt may run beside an earlier one that has this many times its work left, and this many
+# steps' work at least.
+OVERTAKING_RATIO = 8
+# Past its second prompt, a request loads at most this many steps' worth of tokens at a time.
+LOADING_STEPS = 8
+# Admitting a block is work on the event loop, so a step admits no more after this many.
+ADMITTED_BLOCKS = 1 << 14
+
 
 class Scheduler:
-    """First come, first served. When the pool runs out, the youngest sequence is preempted: it
-    gives up its blocks and is recomputed later.
+    """Requests are served in order, and one with several prompts takes turns with the others. A
+    request that has much more than its share of the running sequences is served last, and makes
+    way for others. When the pool runs out, a young sequence is preempted: it gives up its blocks
+    and is recomputed later.
 
     Only `schedule` hands out blocks. So a sequence may be removed while a step still writes its
     blocks, because nobody else can get them before that step is over.
     """
 
     def __init__(
-        self, pool: BlockPool, limits: StepLimits, metrics: Metrics, spare_slots: int = 0
+        self,
+        pool: BlockPool,
+        limits: StepLimits,
+        metrics: Metrics,
+        spare_slots: int = 0,
+        wake: Callable[[], None] = lambda: None,
     ) -> None:
-        """A drafter may write into `spare_slots` past a step's tokens, if the pool has them."""
+        """A drafter may write into `spare_slots` past a step's tokens, if the pool has them. `wake`
+        makes an idle engine schedule again."""
         self.pool = pool
+        # It is called when a sequence cannot be admitted although nothing runs. It returns whether
+        # it has freed blocks or removed a sequence.
+        self.on_stall: Callable[[Scheduler], bool] = lambda scheduler: False
         self._spare_slots = spare_slots
         self._limits = limits
+        self._for_prompts = limits.tokens // 4  # Drafts and dominant requests leave them this.
         self._metrics = metrics
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._wake = wake
+        self._waiting = WaitingQueue()
         self._running: dict[Sequence, None] = {}  # oldest first
         self._paused: set[Sequence] = set()  # They have blocks, which a `KVSource` is filling.
         self._scheduled: list[Sequence] = []  # in the order of the last plan
+        self._active: Counter[Request] = Counter()  # its running and paused sequences
+        self._samples: Counter[SharedPrompt] = Counter()  # its sequences, in any state
+        # The KV cache of all but the last token of each prompt that has several samples here.
+        self._prefixes: dict[SharedPrompt, SharedPrefix] = {}
 
     @property
     def running(self) -> int:
@@ -39,8 +71,20 @@ class Scheduler:
     def waiting(self) -> int:
         return len(self._waiting) + len(self._paused)
 
+    @property
+    def borrows(self) -> bool:
+        """Whether another worker may be holding blocks for a request that waits here."""
+        return any(head.request.borrows for head in self._waiting.heads())
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """Returns how many of a new sequence's tokens need not be computed here."""
+        if prefix := self._prefixes.get(sequence.prompt):
+            return prefix.tokens
+        return self.pool.cached_tokens(sequence.hashes, len(sequence.tokens))
+
     def add(self, sequence: Sequence) -> None:
-        self._waiting[sequence] = None
+        self._waiting.add(sequence)
+        self._samples[sequence.prompt] += 1
 
     def resume(self, sequence: Sequence) -> None:
         """Ends a sequence's wait for KV. Whatever has not been loaded by now is computed."""
@@ -51,25 +95,39 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Frees a sequence's blocks, whatever its state. It may be called more than once."""
-        self._waiting.pop(sequence, None)
-        self._running.pop(sequence, None)
-        self._paused.discard(sequence)
-        sequence.release()
+        if sequence.table:
+            self._deactivate(sequence)
+        elif sequence in self._waiting:
+            self._waiting.discard(sequence)
+        else:
+            return
+        if not _count_down(self._samples, sequence.prompt):
+            self._drop_prefix(sequence.prompt)
 
     def schedule(self) -> StepPlan:
-        if self._grow_running():
-            self._admit()
+        if self._grow_running() or not self._running:
+            while not self._admit() and not self._running and self._unblock():
+                pass
         plan, self._scheduled = StepPlan(Batch(self.pool.block_size)), []
+        ready = list(self._running)
         # Decodes go before prefills, so that a long prompt delays them by one chunk at most.
-        decodes = [sequence for sequence in self._running if sequence.decoding]
-        prefills = [sequence for sequence in self._running if not sequence.decoding]
+        decodes, prefills = list[Sequence](), list[Sequence]()
+        for sequence in ready:
+            (decodes if sequence.decoding else prefills).append(sequence)
+        for_prompts = min(self._for_prompts, sum(each.pending for each in prefills))
         for place, sequence in enumerate(decodes + prefills):
             budget = self._limits.tokens - len(plan.batch.tokens)
             if budget == 0:
                 break
-            for_drafts = max(0, budget - (len(decodes) - place)) if sequence.decoding else 0
-            plan.add(self._span(sequence, min(sequence.pending, budget), for_drafts))
-            plan.batch.streams += sequence.decoding
+            if place < len(decodes):
+                for_drafts = max(0, budget - for_prompts - (len(decodes) - place))
+                span = self._span(sequence, 1, for_drafts)
+                plan.batch.streams += 1
+            else:
+                if sequence is prefills[0] and sequence.pending > budget:
+                    budget -= min(budget // 2, sum(later.pending for later in prefills[1:]))
+                span = self._span(sequence, min(sequence.pending, budget), 0)
+            plan.add(span)
             self._scheduled.append(sequence)
         return plan
 
@@ -86,6 +144,8 @@ class Scheduler:
             )
             sequence.drafts = result.drafts
             self._count(span, result)
+            if self._samples[sequence.prompt] > 1 and sequence.prompt not in self._prefixes:
+                self._share_prefix(sequence)
             if finished or not sequence.pending:  # The latter if it was to generate nothing.
                 self.remove(sequence)
 
@@ -98,57 +158,187 @@ class Scheduler:
             metrics.draft_tokens.inc(len(span.drafts))
             metrics.accepted_tokens.inc(len(result.sampled) - 1)
 
+    def _share_prefix(self, sequence: Sequence) -> None:
+        if sequence.table and sequence.computed >= (tokens := sequence.prompt_length - 1) > 0:
+            self._prefixes[sequence.prompt] = SharedPrefix(sequence.table, tokens)
+
+    def _drop_prefix(self, prompt: SharedPrompt) -> None:
+        if prefix := self._prefixes.pop(prompt, None):
+            prefix.release()
+
     def _grow_running(self) -> bool:
         """Gives each running sequence room for its tokens. Returns False if that preempted any."""
-        running = len(self._running)
+        roomy = True
         for sequence in list(self._running):
+            if sequence.request.lagging and sequence.table:
+                self._preempt(sequence)
+                self._drop_prefix(sequence.prompt)
             while sequence.table and not sequence.table.grow(len(sequence.tokens)):
-                self._preempt(next(reversed(self._running)))
-        return len(self._running) == running
+                self._preempt((self._surplus(keep=1) or list(self._running))[-1])
+                roomy = False
+        return roomy
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.remove(sequence)
-        self.add(sequence)
-        self._waiting.move_to_end(sequence, last=False)
+        self._deactivate(sequence)
+        self._waiting.add(sequence, front=True)
         self._metrics.preemptions.inc()
 
-    def _admit(self) -> None:
-        """A prompt is admitted only when the step has room for it, and only with all its blocks."""
-        limits = self._limits
-        budget = limits.tokens - sum(
-            sequence.pending + len(sequence.drafts) for sequence in self._running
+    def _deactivate(self, sequence: Sequence) -> None:
+        self._running.pop(sequence, None)
+        self._paused.discard(sequence)
+        _count_down(self._active, sequence.request)
+        sequence.release()
+
+    def _dominates(self, request: Request) -> bool:
+        """Whether it has over half of the sequences that run, or an eighth of those that may."""
+        return self._active[request] > max(1, min(self.running // 2, self._limits.sequences // 8))
+
+    def _surplus(self, keep: int) -> list[Sequence]:
+        """If the largest request dominates, returns its running sequences but the `keep` oldest."""
+        largest = max(self._active, key=self._active.__getitem__, default=None)
+        if largest is None or not self._dominates(largest):
+            return []
+        return [sequence for sequence in self._running if sequence.request is largest][keep:]
+
+    def _admit(self, next_in_turn: Callable[[], Sequence | None] | None = None) -> bool:
+        """Admits sequences while the step has room for them, each with all its blocks. Returns
+        False if one is left waiting for room."""
+        if not self._waiting:
+            return True
+        budget = self._limits.tokens - sum(
+            each.pending + len(each.drafts) for each in self._running
         )
-        prompts = sum(not sequence.decoding for sequence in self._running)
-        while self._waiting and len(self._running) + len(self._paused) < limits.sequences:
-            sequence = next(iter(self._waiting))
-            step_is_full = budget <= 0 or prompts >= (limits.prompts or limits.sequences)
-            if (step_is_full and not sequence.awaits_kv) or not self._reserve(sequence):
-                return
-            del self._waiting[sequence]
-            sequence.owner.admitted(sequence)
-            if sequence.awaits_kv:
-                self._paused.add(sequence)
-            else:
-                self._running[sequence] = None
+        prompts = [sequence for sequence in self._running if not sequence.decoding]
+        blocks = 0
+        while sequence := (next_in_turn or self._next_in_turn)():
+            if blocks > ADMITTED_BLOCKS:
+                self._wake()
+                return True
+            if not sequence.awaits_kv and self._waits_for(prompts, sequence, budget):
+                sequence = self._overtaker(prompts)
+            if not sequence:
+                return False
+            crowded = budget <= 0 and not prompts and not sequence.awaits_kv
+            if crowded or not self._reserve(sequence):
+                if not self._displace_for(sequence, self._for_prompts if crowded else 1):
+                    return False
+                prompts = [each for each in prompts if each.table]
+            blocks += self._activate(sequence)
+            if not sequence.awaits_kv:
                 budget -= sequence.pending
-                prompts += 1
+                if not sequence.decoding or not sequence.forked:
+                    prompts.append(sequence)
+        return True
+
+    def _next_in_turn(self) -> Sequence | None:
+        dominant = []
+        for head in self._waiting.heads():
+            if head.request.lagging or (head.awaits_kv and self._loads_enough(head.request)):
+                continue
+            if not self._dominates(head.request):
+                return head
+            dominant.append(head)
+        return min(dominant, key=lambda head: self._active[head.request], default=None)
+
+    def _next_with_prefix(self) -> Sequence | None:
+        heads = (head for head in self._waiting.heads() if not head.request.lagging)
+        return next((head for head in heads if head.prompt in self._prefixes), None)
+
+    def _loads_enough(self, request: Request) -> bool:
+        """Paused sequences cannot make way for others, here or in their source's queue."""
+        limits = self._limits
+        lengths = [each.prompt_length for each in self._paused if each.request is request]
+        return len(lengths) >= max(1, limits.sequences // 2) or (
+            len(lengths) >= 2 and sum(lengths) >= LOADING_STEPS * limits.tokens
+        )
+
+    def _waits_for(self, prompts: list[Sequence], sequence: Sequence, budget: int) -> bool:
+        """Whether the `prompts` that are being computed must go first."""
+        if len(prompts) >= (self._limits.prompts or self._limits.sequences):
+            return True
+        unshared = sequence.prompt not in self._prefixes and sequence.prompt_length > 1
+        if unshared and any(other.prompt is sequence.prompt for other in prompts):
+            return True  # That sample will share its work.
+        return budget <= 0 and bool(prompts)
+
+    def _overtaker(self, prompts: list[Sequence]) -> Sequence | None:
+        """If one long prompt has the steps to itself, returns a far shorter one to share them."""
+        if len(prompts) > 1 or self._limits.prompts == 1:
+            return None
+        if (longest := prompts[0].pending // OVERTAKING_RATIO) < self._limits.tokens:
+            return None
+        heads = (head for head in self._waiting.heads() if len(head.tokens) <= longest)
+        return next((head for head in heads if not (head.awaits_kv or head.request.lagging)), None)
+
+    def _displace_for(self, sequence: Sequence, at_least: int) -> bool:
+        """Preempts `at_least` so many sequences of a dominant request, and more until this one has
+        its blocks, if they can free enough. Returns whether it has them."""
+        if self._dominates(sequence.request):
+            return False
+        surplus = self._surplus(keep=self._active[sequence.request] + 1)
+        if not surplus:
+            return False
+        pool = self.pool
+        needed = pool.blocks_for(len(sequence.tokens) - self.cached_tokens(sequence))
+        # The blocks of a sample that computed its own prompt stay, if other samples share them.
+        freed = sum(
+            pool.blocks_for(each.generated) if each.prompt in self._prefixes else each.own_blocks
+            for each in surplus
+        )
+        if needed + self._spare_for(sequence) > pool.available + freed:
+            return False
+        for count, victim in enumerate(reversed(surplus), 1):
+            self._preempt(victim)
+            if count >= min(at_least, len(surplus)) and self._reserve(sequence):
+                return True
+        return False
+
+    def _unblock(self) -> bool:
+        """Nothing runs, so no blocks will be freed by a sequence's end. Returns whether it is worth
+        trying to admit again."""
+        self._admit(self._next_with_prefix)
+        if self._running:
+            return False
+        if self._prefixes:
+            self._drop_prefix(next(reversed(self._prefixes)))
+            return True
+        return self.on_stall(self)
+
+    def _spare_for(self, sequence: Sequence) -> int:
+        """Paused sequences may wait long and cannot be preempted, so they must leave the running
+        ones some room to grow."""
+        return self.pool.num_blocks // 10 if sequence.awaits_kv and self._active else 0
 
     def _reserve(self, sequence: Sequence) -> bool:
-        # Paused sequences may wait long and cannot be preempted, so they must leave the running
-        # ones some room to grow.
-        crowding = sequence.awaits_kv and (self._running or self._paused)
-        spare = self.pool.num_blocks // 10 if crowding else 0
-        reusable = sequence.unscored.start if sequence.unscored else None
-        sequence.table = self.pool.reserve(sequence.hashes, len(sequence.tokens), spare, reusable)
-        if sequence.table is None:
+        if len(self._running) + len(self._paused) >= self._limits.sequences:
             return False
-        sequence.computed = sequence.table.cached_tokens
+        prefix = self._prefixes.get(sequence.prompt)
+        reusable = sequence.unscored.start if sequence.unscored else None
+        table = self.pool.reserve(
+            sequence.hashes, len(sequence.tokens), self._spare_for(sequence), reusable, prefix
+        )
+        if table is not None:
+            sequence.attach(table, prefix)
+        return table is not None
+
+    def _activate(self, sequence: Sequence) -> int:
+        """Takes a sequence that has its blocks out of the queue. Returns how many are its own."""
+        request = sequence.request
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             if self.pool.prefix_caching:
                 self._metrics.prefix_cache_queries.inc(sequence.prompt_length)
                 self._metrics.prefix_cache_hits.inc(sequence.computed)
-        return True
+        self._waiting.discard(sequence)
+        if not (sequence.forked and request in self._active):  # Samples go in together.
+            self._waiting.end_turn(request)
+        self._active[request] += 1
+        if sequence.awaits_kv:
+            self._paused.add(sequence)
+        else:
+            self._running[sequence] = None
+        sequence.owner.admitted(sequence)
+        return sequence.own_blocks
 
     def _span(self, sequence: Sequence, count: int, for_drafts: int) -> ScheduledSequence:
         """Schedules `count` tokens and up to `for_drafts` drafts. Drafts take only blocks that
@@ -163,6 +353,7 @@ class Scheduler:
             masks = sequence.grammar.masks(drafts)
             drafts = drafts[: max(0, len(masks) - 1)]
         unscored = sequence.unscored
+        copied_block, sequence.copied_block = sequence.copied_block, None
         return ScheduledSequence(
             tokens=sequence.tokens,
             start=sequence.computed,
@@ -175,4 +366,11 @@ class Scheduler:
             prompt_length=sequence.prompt_length,
             scored=range(unscored.start, min(unscored.stop, sequence.computed + count)),
             masks=masks,
+            copied_block=copied_block,
         )
+
+
+def _count_down(counts: Counter[K], key: K) -> int:
+    """Returns the count that is left. A key goes when it reaches 0."""
+    counts[key] -= 1
+    return counts[key] or counts.pop(key)

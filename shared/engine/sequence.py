@@ -2,7 +2,9 @@
 
 from typing import Protocol
 
-from baton.shared.kv.pool import BlockHashes, BlockTable
+from baton.shared.engine.request import Request
+from baton.shared.engine.tokens import Tokens
+from baton.shared.kv.pool import BlockHashes, BlockTable, SharedPrefix
 from baton.shared.protocol.sampling import Sampled, Sampling, TokenLogprobs
 from baton.shared.text.grammar_matcher import GrammarMatcher
 
@@ -27,24 +29,30 @@ class Sequence:
 
     def __init__(
         self,
-        prompt: list[int],
+        tokens: Tokens,
+        hashes: BlockHashes,
         params: Sampling,
         owner: Owner,
-        index: int = 0,
-        salt: str = "",
-        grammar: GrammarMatcher | None = None,
+        request: Request,
+        index: int,
+        choice: int,
     ) -> None:
-        """The owner advances `grammar`. The scheduler only asks it for masks."""
-        self.tokens = list(prompt)
-        self.prompt_length = len(prompt)
+        self.tokens = tokens
+        self.prompt = tokens.prompt
+        self.prompt_length = len(tokens.prompt)
+        self.hashes = hashes
         self.params = params
         self.owner = owner
+        self.request = request
         self.index = index  # among its prompt's samples
-        self.grammar = grammar
-        self.hashes = BlockHashes(self.tokens, salt)
+        self.choice = choice  # among its request's
+        # The owner sets this on admission, and advances it. The scheduler only asks it for masks.
+        self.grammar: GrammarMatcher | None = None
         self.replica = 0
         self.table: BlockTable | None = None
         self.computed = 0
+        self.forked = False  # whether `table` begins with the blocks of another sample
+        self.copied_block: int | None = None  # for its next `ScheduledSequence`
         self.drafts: list[int] = []  # guesses at what follows `tokens`
         self.cached_tokens: int | None = None  # its prefix-cache hits when it was first admitted
         # The logprobs of the prompt's tokens from the second on, if this sample collects them.
@@ -54,12 +62,12 @@ class Sequence:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - self.prompt_length
+        return len(self.tokens.answer)
 
     @property
     def pending(self) -> int:
         """How many of its tokens have yet to be computed."""
-        return len(self.tokens) - self.computed
+        return self.prompt_length + len(self.tokens.answer) - self.computed
 
     @property
     def decoding(self) -> bool:
@@ -73,9 +81,20 @@ class Sequence:
             return range(0)
         return range(len(self.prompt_logprobs), self.prompt_length - 1)
 
+    @property
+    def own_blocks(self) -> int:
+        return self.table.own_blocks if self.table else 0
+
+    def attach(self, table: BlockTable, prefix: SharedPrefix | None) -> None:
+        """Takes blocks that were reserved with `prefix`. A block that the prefix fills only in part
+        cannot be shared, so the sequence's first step copies that part."""
+        self.table, self.computed, self.forked = table, table.cached_tokens, prefix is not None
+        if prefix and prefix.tokens > self.computed:
+            self.computed, self.copied_block = prefix.tokens, prefix.blocks[-1]
+
     def append(self, sampled: Sampled) -> bool:
         """Returns whether the token ends the answer."""
-        self.tokens.append(sampled.token)
+        self.tokens.answer.append(sampled.token)
         return self.owner.sampled(self, sampled)
 
     def advance(self, computed: int) -> None:
@@ -87,4 +106,4 @@ class Sequence:
     def release(self) -> None:
         if self.table is not None:
             self.table.release()
-        self.table, self.computed, self.drafts = None, 0, []
+        self.table, self.computed, self.drafts, self.copied_block = None, 0, [], None

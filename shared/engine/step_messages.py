@@ -1,10 +1,14 @@
 """The messages that the leader and each follower exchange for a step."""
 
+import itertools
 from array import array
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from baton.shared.engine.plan import ScheduledSequence, SequenceResult, StepPlan
+from baton.shared.engine.tokens import SharedPrompt, Tokens
+from baton.shared.kv.pool import Trim
 from baton.shared.moe.balancer import RebalanceAction
 from baton.shared.ops.batch import Batch
 from baton.shared.protocol.sampling import Sampling
@@ -13,16 +17,18 @@ from baton.shared.protocol.sampling import Sampling
 class _SequenceDelta(Struct, array_like=True):
     """A `ScheduledSequence` without the tokens and parameters that the follower has already."""
 
-    origin: int | Sampling  # its index in the previous plan or, if it is new, its parameters
-    new_tokens: list[int]
+    earlier: int | None  # its index in the previous plan, unless it is new
+    prompt: int | bytes  # see `_Shared`
+    params: int | Sampling
+    new_tokens: list[int]  # of its answer
     start: int
     count: int
     drafts: list[int]
     blocks: bytes
     index: int
-    prompt_length: int
     scored: tuple[int, int]
     masks: list[bytes]
+    copied_block: int | None
 
 
 class StepRequest(Struct, array_like=True):
@@ -32,6 +38,7 @@ class StepRequest(Struct, array_like=True):
     block_size: int
     streams: int
     spans: list[_SequenceDelta]
+    trim: Trim | None
 
 
 class StepReply(Struct, array_like=True):
@@ -42,33 +49,60 @@ class StepReply(Struct, array_like=True):
     fetched: bool  # False while the rank is still fetching experts
 
 
+class _Shared:
+    """Prompts or parameters, which many sequences may share. A sequence carries one only if no
+    other has brought it, and otherwise that other's index in the previous plan and this one, end to
+    end."""
+
+    def __init__(self, previous: Sequence[object]) -> None:
+        self._places = {id(value): place for place, value in enumerate(previous)}
+        self._next = itertools.count(len(previous))
+
+    def place_of(self, value: object) -> int | None:
+        """Must be called once for each sequence of the plan, in order."""
+        own = next(self._next)
+        place = self._places.setdefault(id(value), own)
+        return None if place == own else place
+
+
 class StepEncoder:
     """Turns one replica's successive plans into requests, on the leader."""
 
     def __init__(self) -> None:
-        # Sequences are recognised by the id of their token list, which this keeps alive.
+        # Things are recognised by their ids, which stay valid because this keeps them alive.
         self._previous: list[ScheduledSequence] = []
-        self._sent: dict[int, tuple[int, int]] = {}  # id -> (index in the plan, tokens sent)
+        self._sent: dict[int, tuple[int, int]] = {}  # tokens' id -> (index, answer's tokens sent)
 
     def encode(self, plan: StepPlan, actions: list[RebalanceAction]) -> StepRequest:
-        spans = [self._sequence(span) for span in plan.spans]
-        self._previous = plan.spans
-        self._sent = {id(s.tokens): (index, len(s.tokens)) for index, s in enumerate(plan.spans)}
-        return StepRequest(actions, plan.batch.block_size, plan.batch.streams, spans)
+        prompts = _Shared([span.tokens.prompt for span in self._previous])
+        params = _Shared([span.params for span in self._previous])
+        spans = [self._sequence(span, prompts, params) for span in plan.spans]
+        if not plan.trim:
+            self._previous = plan.spans
+            self._sent = {id(s.tokens): (i, len(s.tokens.answer)) for i, s in enumerate(plan.spans)}
+        return StepRequest(actions, plan.batch.block_size, plan.batch.streams, spans, plan.trim)
 
-    def _sequence(self, span: ScheduledSequence) -> _SequenceDelta:
-        origin, known = self._sent.get(id(span.tokens)) or (span.params, 0)
+    def _sequence(
+        self, span: ScheduledSequence, prompts: _Shared, params: _Shared
+    ) -> _SequenceDelta:
+        earlier, known = self._sent.get(id(span.tokens), (None, 0))
+        same_prompt, same_params = (
+            prompts.place_of(span.tokens.prompt),
+            params.place_of(span.params),
+        )
         return _SequenceDelta(
-            origin,
-            span.tokens[known:],
+            earlier,
+            span.tokens.prompt.ids.tobytes() if same_prompt is None else same_prompt,
+            span.params if same_params is None else same_params,
+            span.tokens.answer[known:].tolist(),
             span.start,
             span.count,
             span.drafts,
             array("i", span.blocks).tobytes(),
             span.index,
-            span.prompt_length,
             (span.scored.start, span.scored.stop),
             list(span.masks),
+            span.copied_block,
         )
 
 
@@ -79,29 +113,37 @@ class StepDecoder:
         self._previous: list[ScheduledSequence] = []
 
     def decode(self, request: StepRequest) -> StepPlan:
-        plan = StepPlan(Batch(request.block_size, streams=request.streams))
+        plan = StepPlan(Batch(request.block_size, streams=request.streams), trim=request.trim)
+        known = self._previous[:]
         for span in request.spans:
-            plan.add(self._sequence(span, request.block_size))
-        self._previous = plan.spans
+            known.append(_restore(span, known, request.block_size))
+            plan.add(known[-1])
+        if not plan.trim:
+            self._previous = plan.spans
         return plan
 
-    def _sequence(self, span: _SequenceDelta, block_size: int) -> ScheduledSequence:
-        if isinstance(span.origin, int):
-            earlier = self._previous[span.origin]
-            tokens, params = earlier.tokens, earlier.params
-            tokens += span.new_tokens
-        else:
-            tokens, params = span.new_tokens, span.origin
-        return ScheduledSequence(
-            tokens=tokens,
-            start=span.start,
-            count=span.count,
-            drafts=span.drafts,
-            blocks=array("i", span.blocks),
-            block_size=block_size,
-            params=params,
-            index=span.index,
-            prompt_length=span.prompt_length,
-            scored=range(*span.scored),
-            masks=span.masks,
-        )
+
+def _restore(
+    span: _SequenceDelta, known: list[ScheduledSequence], block_size: int
+) -> ScheduledSequence:
+    if span.earlier is not None:
+        tokens = known[span.earlier].tokens
+    elif isinstance(span.prompt, int):
+        tokens = Tokens(known[span.prompt].tokens.prompt)
+    else:
+        tokens = Tokens(SharedPrompt(span.prompt))
+    tokens.answer.extend(span.new_tokens)
+    return ScheduledSequence(
+        tokens=tokens,
+        start=span.start,
+        count=span.count,
+        drafts=span.drafts,
+        blocks=array("i", span.blocks),
+        block_size=block_size,
+        params=known[span.params].params if isinstance(span.params, int) else span.params,
+        index=span.index,
+        prompt_length=len(tokens.prompt),
+        scored=range(*span.scored),
+        masks=span.masks,
+        copied_block=span.copied_block,
+    )

@@ -43,7 +43,7 @@ class Timeline:
 
     def note_end(self) -> None:
         """The request is over, whether it finished, failed or was abandoned."""
-        self._end = time.monotonic()
+        self._end = self._end or time.monotonic()
 
     def phases(self, request: str) -> Phases:
         now = time.monotonic()

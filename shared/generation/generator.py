@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 
 from baton.shared.engine.engine import Engine
-from baton.shared.engine.sequence_group import SequenceGroup
+from baton.shared.engine.request import Request
+from baton.shared.engine.sequence_group import SequenceGroup, TaskContext
 from baton.shared.generation.checks import check_task
+from baton.shared.generation.event_queue import EventQueue
 from baton.shared.generation.model_text import ModelText
+from baton.shared.kv.pool import BlockHashes, Salt
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import Event, NewToken
 from baton.shared.protocol.task import Task
@@ -16,6 +19,10 @@ from baton.shared.text.output import OutputProcessor
 
 # Starts the group of a task's prompt, given the prompt's number. This is where a role steps in.
 Starter = Callable[[int, SequenceGroup], None]
+
+# One turn of the event loop starts prompts of about this many tokens in all. Each counts for at
+# least PROMPT_TOKENS, because it may open a socket.
+TURN_TOKENS, PROMPT_TOKENS = 1 << 16, 1 << 11
 
 
 def compute_here(number: int, group: SequenceGroup) -> None:
@@ -40,19 +47,24 @@ class Generator:
         if task.sampling.max_tokens == 0:
             raise ApiError("max_tokens must be at least 1.", "max_tokens")
         grammar = await self._text.grammars.matcher(task.grammar) if task.grammar else None
-        events: asyncio.Queue[Event | BaseException] = asyncio.Queue()
-        with self._groups(task, grammar, events.put_nowait) as groups:
-            for number, group in enumerate(groups):
-                for token in group.replay(sent[number * samples : (number + 1) * samples]):
-                    yield token
-            for number, group in enumerate(groups):
-                start(number, group)
-            unfinished = sum(len(group.unfinished) for group in groups)
-            while unfinished:
-                if isinstance(event := await events.get(), BaseException):
-                    raise event
-                unfinished -= isinstance(event, NewToken) and event.finish_reason is not None
-                yield event
+        events, unfinished = EventQueue(self._engine.wake), task.choices
+        groups: list[SequenceGroup] = []
+        with self._context(task, grammar, events.request, events.put) as context:
+            try:
+                async for number in _in_turns(task):
+                    groups.append(SequenceGroup(context, number, task.prompts[number].tokens))
+                    for index, tokens in enumerate(sent[number * samples : (number + 1) * samples]):
+                        for token in groups[-1].replay(index, tokens):
+                            unfinished -= token.finish_reason is not None
+                            yield token
+                    start(number, groups[-1])
+                while unfinished:
+                    event = await events.get()
+                    unfinished -= isinstance(event, NewToken) and event.finish_reason is not None
+                    yield event
+            finally:
+                for group in groups:
+                    group.close(answered=not unfinished)
 
     @contextlib.contextmanager
     def prompt_only(self, task: Task) -> Iterator[SequenceGroup]:
@@ -61,7 +73,10 @@ class Generator:
         self.check(task)
         if task.choices != 1 or task.sampling.max_tokens:
             raise ApiError("A lease is for one prompt, and for no answer.")
-        with self._groups(task, None, lambda event: None) as (group,):
+        with (
+            self._context(task, None, Request(), lambda event: None) as context,
+            contextlib.closing(SequenceGroup(context, 0, task.prompts[0].tokens)) as group,
+        ):
             yield group
 
     def uncached_tokens(self, task: Task) -> list[int]:
@@ -69,30 +84,43 @@ class Generator:
         prompts = [prompt.tokens for prompt in task.prompts]
         if task.sampling.prompt_logprobs is not None:  # The prefix cache holds no logprobs.
             return list(map(len, prompts))
-        return [len(each) - self._engine.cached_tokens(each, task.cache_salt) for each in prompts]
+        salt, cached = Salt(task.cache_salt), self._engine.cached_tokens
+        return [len(each) - cached(BlockHashes(each, salt), len(each)) for each in prompts]
 
     def check(self, task: Task, sent: list[list[int]] | None = None) -> None:
         """Raises an `ApiError` unless this engine can run the task."""
         check_task(task, sent or [], self._text.vocabulary, self._engine.max_model_len)
 
     @contextlib.contextmanager
-    def _groups(
+    def _context(
         self,
         task: Task,
         grammar: GrammarMatcher | None,
+        request: Request,
         emit: Callable[[Event | BaseException], None],
-    ) -> Iterator[list[SequenceGroup]]:
-        """A group for each prompt. On any exit, their sequences leave the engine."""
+    ) -> Iterator[TaskContext]:
+        """Within the block, a failure of the engine is emitted too."""
         engine, tokenizer = self._engine, self._text.tokenizer
         if engine.failure:
             raise engine.failure
-        with contextlib.ExitStack() as stack:
-            engine.on_failure.add(emit)
-            stack.callback(engine.on_failure.discard, emit)
-            groups = []
-            for number in range(len(task.prompts)):
-                choices = range(number * task.samples, (number + 1) * task.samples)
-                outputs = [OutputProcessor(task, choice, tokenizer, grammar) for choice in choices]
-                groups.append(SequenceGroup(engine, task, number, outputs, emit))
-                stack.callback(groups[-1].close)
-            yield groups
+
+        def new_output(choice: int) -> OutputProcessor:
+            return OutputProcessor(task, choice, tokenizer, grammar)
+
+        salt = Salt(task.cache_salt)
+        engine.on_failure.add(emit)
+        try:
+            yield TaskContext(engine, request, task.sampling, task.samples, salt, new_output, emit)
+        finally:
+            engine.on_failure.discard(emit)
+
+
+async def _in_turns(task: Task) -> AsyncIterator[int]:
+    """Yields the number of each prompt, and lets the event loop run now and then."""
+    tokens = 0
+    for number, prompt in enumerate(task.prompts):
+        if tokens >= TURN_TOKENS:
+            await asyncio.sleep(0)
+            tokens = 0
+        tokens += max(len(prompt.tokens), PROMPT_TOKENS)
+        yield number

@@ -1,40 +1,65 @@
 """Allocates KV blocks, counts their references, and keeps the prefix cache."""
 
 import hashlib
+import heapq
+import itertools
 import math
 from array import array
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Sequence
-
-
-def chain_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Hashes `tokens` together with the hash of all tokens before them. It is SHA-256, because a
-    collision would serve one user another's cache."""
-    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+from typing import NamedTuple
 
 
 class BlockHashes:
-    """The hashes of a growing sequence's full blocks."""
+    """The hashes of a growing sequence's full blocks. Each also covers all tokens before its block.
+    They are SHA-256, because a collision would serve one user another's cache."""
 
-    def __init__(self, tokens: Sequence[int], salt: str) -> None:
+    def __init__(self, tokens: Sequence[int], salt: "str | Salt") -> None:
         self._tokens = tokens
-        self._chain = [hashlib.sha256(salt.encode()).digest()]
+        self._chain = [(Salt(salt) if isinstance(salt, str) else salt).hash()]
 
     def of(self, index: int, pool: "BlockPool") -> bytes:
         """Returns the hash of block `index`. It also covers the pool's `lookahead` tokens."""
         while (known := len(self._chain) - 1) <= index:
             start = known * pool.block_size
-            block = self._tokens[start : start + pool.block_size + pool.lookahead]
-            self._chain.append(chain_hash(self._chain[-1], block))
+            block = array("i", self._tokens[start : start + pool.block_size + pool.lookahead])
+            self._chain.append(hashlib.sha256(self._chain[-1] + block.tobytes()).digest())
         return self._chain[index + 1]
+
+    def continued(self, tokens: Sequence[int]) -> "BlockHashes":
+        """Returns the hashes of `tokens`, which begin with these tokens. None is computed again."""
+        hashes = BlockHashes(tokens, "")
+        hashes._chain = self._chain[:]
+        return hashes
+
+
+class Salt:
+    """A request's `cache_salt`. It is read once, however many prompts it is hashed with."""
+
+    def __init__(self, text: str) -> None:
+        self._state = hashlib.sha256(text.encode())
+
+    def hash(self, data: bytes = b"") -> bytes:
+        """Returns the hash of the salt followed by `data`."""
+        state = self._state.copy()
+        state.update(data)
+        return state.digest()
+
+
+class Trim(NamedTuple):
+    """What every rank of a replica must do to give memory back, before the next step."""
+
+    moves: list[tuple[int, int]]  # First, the contents of each block are copied to the other.
+    emptied: list[tuple[int, int]]  # Then the blocks from each start up to its end lose theirs.
 
 
 class BlockPool:
     """One replica's KV blocks, with their reference counts and the prefix cache.
 
-    Memory is touched as late as possible: a freed block is reused before one that was never used.
-    Cached blocks are evicted, least recently used first, when there are no other blocks or when
-    more than `idle_limit` of them are held by nobody.
+    A block takes memory from its first use. The lowest free block is always used next, so that the
+    memory in use is one stretch, whose end `trim` can give back. Cached blocks are evicted, least
+    recently used first, when there are no other blocks or when more than `idle_limit` of them are
+    held by nobody.
     """
 
     def __init__(
@@ -51,14 +76,16 @@ class BlockPool:
         self.replica = replica
         self.num_blocks = num_blocks
         self.block_size = block_size
+        self.idle_limit = idle_limit
         self.prefix_caching = idle_limit > 0
-        self._idle_limit = idle_limit
-        self._holders: Counter[int] = Counter()
-        self._freed: list[int] = []
+        self.extent = 0  # From this block on, only those that are held take memory.
+        self._holders: dict[int, int] = {}
+        self._freed: list[int] = []  # a heap
         self._touched = 0
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached, and held by nobody
+        self._idle: OrderedDict[bytes, None] = OrderedDict()  # cached, and held by nobody
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._peak = 0
 
     @property
     def available(self) -> int:
@@ -69,6 +96,11 @@ class BlockPool:
     def usage(self) -> float:
         return len(self._holders) / self.num_blocks
 
+    @property
+    def occupied(self) -> int:
+        """The number of blocks that are held or cached."""
+        return self._touched - len(self._freed)
+
     def blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.block_size)
 
@@ -76,74 +108,124 @@ class BlockPool:
         """Returns how many of a sequence's first `tokens` tokens the prefix cache could supply."""
         return len(self._cached_blocks(hashes, tokens)) * self.block_size
 
-    def _cached_blocks(self, hashes: BlockHashes, tokens: int) -> list[int]:
+    def _cached_blocks(self, hashes: BlockHashes, tokens: int, first: int = 0) -> list[int]:
         hits: list[int] = []
         # The last token is always computed, for its logits, and so needs a block of its own.
-        for index in range((tokens - 1) // self.block_size if self.prefix_caching else 0):
+        for index in range(first, (tokens - 1) // self.block_size if self.prefix_caching else 0):
             if (block := self._block_of.get(hashes.of(index, self))) is None:
                 break
             hits.append(block)
         return hits
 
     def reserve(
-        self, hashes: BlockHashes, tokens: int, spare: int = 0, reusable: int | None = None
+        self,
+        hashes: BlockHashes,
+        tokens: int,
+        spare: int = 0,
+        reusable: int | None = None,
+        prefix: "SharedPrefix | None" = None,
     ) -> "BlockTable | None":
         """Returns blocks for `tokens` tokens, or None if fewer than `spare` blocks would be left.
-        The first blocks, up to `reusable` tokens, may come from the prefix cache."""
-        hits = self._cached_blocks(hashes, tokens if reusable is None else reusable + 1)
-        needed = self.blocks_for(tokens) - sum(block in self._holders for block in hits)
+        The first blocks are those of `prefix`. The next, up to `reusable` tokens, may come from the
+        prefix cache."""
+        shared = prefix.full_blocks if prefix else 0
+        hits = self._cached_blocks(hashes, tokens if reusable is None else reusable + 1, shared)
+        needed = self.blocks_for(tokens) - shared - sum(block in self._holders for block in hits)
         if needed + spare > self.available:
             return None
-        table = BlockTable(self, hits)
+        table = BlockTable(self, hits, prefix)
         table.grow(tokens)
         return table
 
     def hold(self, block: int) -> None:
         """Adds a reference to a block."""
-        self._holders[block] += 1
-        self._idle.pop(block, None)
+        self._holders[block] = holders = self._holders.get(block, 0) + 1
+        if holders == 1 and block in self._hash_of:
+            del self._idle[self._hash_of[block]]
 
     def take(self) -> int:
         """Allocates a block, and evicts a cached one if it must. One must be available."""
+        if not self._freed and self._touched == self.num_blocks:
+            self._evict()
         if self._freed:
-            block = self._freed.pop()
-        elif self._touched < self.num_blocks and len(self._idle) <= self._idle_limit:
-            block, self._touched = self._touched, self._touched + 1
+            block = heapq.heappop(self._freed)
         else:
-            block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
-        self.hold(block)
+            block, self._touched = self._touched, self._touched + 1
+        self._holders[block] = 1
+        self._peak = max(self._peak, self.occupied)
         return block
 
     def drop(self, block: int) -> None:
         """Removes a reference. After the last, a block is freed or stays in the prefix cache."""
-        self._holders[block] -= 1
-        if self._holders[block] > 0:
+        if holders := self._holders.pop(block) - 1:
+            self._holders[block] = holders
             return
-        del self._holders[block]
-        if block in self._hash_of:
-            self._idle[block] = None
-        else:
-            self._freed.append(block)
+        self.extent = max(self.extent, block + 1)
+        if block not in self._hash_of:
+            return heapq.heappush(self._freed, block)
+        self._idle[self._hash_of[block]] = None
+        if len(self._idle) > self.idle_limit:
+            self._evict()
 
     def publish(self, block: int, content: bytes) -> None:
         """Enters a full block in the prefix cache, unless its hash `content` is there already."""
         if content not in self._block_of:
             self._block_of[content], self._hash_of[block] = block, content
 
+    def recent_peak(self) -> int:
+        """Returns the most blocks that have been occupied since the last call."""
+        peak, self._peak = self._peak, self.occupied
+        return peak
+
+    def trim(self, keep: int, most: int) -> Trim:
+        """Lowers `extent` by up to `most` blocks, but not below `keep` or `occupied`. Cached blocks
+        in that stretch move to free ones below it."""
+        end = self.extent
+        self.extent = min(end, max(keep, self.occupied, end - most))
+        trim = Trim([], [])
+        for held, run in itertools.groupby(range(self.extent, end), self._holders.__contains__):
+            if not held:
+                blocks = list(run)
+                trim.moves.extend((b, self._move_down(b)) for b in blocks if b in self._hash_of)
+                trim.emptied.append((blocks[0], blocks[-1] + 1))
+        return trim
+
+    def _move_down(self, block: int) -> int:
+        lowest, content = heapq.heapreplace(self._freed, block), self._hash_of.pop(block)
+        self._block_of[content], self._hash_of[lowest] = lowest, content
+        return lowest
+
+    def _evict(self) -> None:
+        block = self._block_of.pop(self._idle.popitem(last=False)[0])
+        del self._hash_of[block]
+        heapq.heappush(self._freed, block)
+
 
 class BlockTable:
     """A sequence's blocks in order. The table holds a reference to each until `release`."""
 
-    def __init__(self, pool: BlockPool, filled: Sequence[int]) -> None:
-        self.blocks = array("i", filled)
+    def __init__(
+        self, pool: BlockPool, filled: Sequence[int], prefix: "SharedPrefix | None" = None
+    ) -> None:
+        """The table begins with the full blocks of `prefix`, and `filled` follows them."""
+        self.blocks = prefix.blocks[: prefix.full_blocks] if prefix else array("i")
         self.block_size = pool.block_size
         self.replica = pool.replica
-        self.cached_tokens = len(filled) * pool.block_size
         self._pool = pool
-        self._published = len(filled)
+        self._prefix = prefix
+        self._shared = len(self.blocks)
+        self.blocks.extend(filled)
+        self.cached_tokens = len(self.blocks) * pool.block_size
+        self._published = len(self.blocks)
+        if prefix:
+            prefix.hold()
         for block in filled:
             pool.hold(block)
+
+    @property
+    def own_blocks(self) -> int:
+        """The number of its blocks that are not those of a `SharedPrefix`."""
+        return len(self.blocks) - self._shared
 
     def grow(self, tokens: int) -> bool:
         """Makes room for `tokens` tokens in all, or changes nothing and returns False."""
@@ -169,5 +251,30 @@ class BlockTable:
 
     def release(self) -> None:
         """Drops all blocks, the last first, so that a shared prefix is evicted last. Idempotent."""
-        while self.blocks:
-            self._pool.drop(self.blocks.pop())
+        for block in reversed(self.blocks[self._shared :]):
+            self._pool.drop(block)
+        if self._prefix:
+            self._prefix.release()
+        del self.blocks[:]
+        self._prefix, self._shared = None, 0
+
+
+class SharedPrefix:
+    """The KV cache of a table's first `tokens` tokens, with which other tables can begin. A table
+    holds it with one reference, so joining and leaving take the same time for any length."""
+
+    def __init__(self, table: BlockTable, tokens: int) -> None:
+        """Whoever makes it holds it."""
+        self._table = table.share(0, tokens)
+        self._holders = 1
+        self.tokens = tokens
+        self.blocks: array[int] = self._table.blocks  # The last may be filled only in part.
+        self.full_blocks: int = tokens // table.block_size
+
+    def hold(self) -> None:
+        self._holders += 1
+
+    def release(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self._table.release()

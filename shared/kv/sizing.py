@@ -9,10 +9,12 @@ from baton.shared.options import CacheOptions
 
 log = logging.getLogger(__name__)
 
-# Default limits on a CPU, where other programs need memory too. The prefix cache would fill a pool
-# of any size.
-CPU_POOL_BYTES = 4 << 30
-CPU_IDLE_CACHE_BYTES = 2 << 30
+# On a CPU other programs need memory too, and the prefix cache would fill a pool of any size. So
+# the pools of a host's workers keep only a share of its spare memory while they are idle. The share
+# is small of the first SMALL_HOST_BYTES, which may be all that a desktop has.
+SMALL_HOST_BYTES = 32 << 30
+SMALL_IDLE_SHARE, LARGE_IDLE_SHARE = 1 / 8, 1 / 3
+CPU_POOL_BYTES = 4 << 30  # A worker's pool is at least this large, where memory allows.
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,10 @@ def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
             "--gpu-memory-utilization."
         )
     host_block_bytes = block_bytes * model.sharers
-    wanted = max(needed, CPU_POOL_BYTES // host_block_bytes) if model.on_cpu else affordable
+    idle_bytes = _idle_bytes(affordable * host_block_bytes) / options.workers_on_host
+    idle_blocks = math.ceil(idle_bytes / host_block_bytes)
+    least = max(needed, CPU_POOL_BYTES // host_block_bytes, 2 * idle_blocks)
+    wanted = least if model.on_cpu else affordable
     num_blocks = options.num_blocks or min(wanted, affordable)
     if needed > num_blocks:
         if options.max_model_len:
@@ -77,5 +82,12 @@ def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
             "The KV pool limits a request to %d of the model's %d tokens", context, model.context
         )
     modest = model.on_cpu and not options.num_blocks
-    idle_limit = math.ceil(CPU_IDLE_CACHE_BYTES / host_block_bytes) if modest else num_blocks
+    idle_limit = idle_blocks if modest else num_blocks
     return PoolSize(num_blocks, block_size, context, idle_limit if options.prefix_caching else 0)
+
+
+def _idle_bytes(spare: int) -> float:
+    """Returns what all the idle prefix caches of a host may take, of the memory that the weights
+    leave `spare`."""
+    small = min(spare, SMALL_HOST_BYTES)
+    return small * SMALL_IDLE_SHARE + (spare - small) * LARGE_IDLE_SHARE

@@ -1,5 +1,6 @@
 """One rank's KV storage for every layer, and its contents as bytes."""
 
+import ctypes
 import mmap
 import weakref
 from collections import deque
@@ -13,6 +14,7 @@ from baton.shared.kv.wire import CHUNK_BYTES
 from baton.shared.ops.interface import PAGE_SLOTS, Backend, Cache, CacheSpec
 from baton.shared.ops.memory import lazy_memory
 
+_libc = ctypes.CDLL(None)
 _spare: deque[mmap.mmap] = deque(maxlen=8)
 
 
@@ -50,7 +52,7 @@ class KVStore:
         self.dtype = dtype
         self.caches: dict[CacheSpec, Cache] = {}
         self._joined: list[tuple[CacheSpec, Cache, Tensor]] = []  # with each layer's first slot
-        slots += -slots % PAGE_SLOTS
+        self._slots = slots = slots + -slots % PAGE_SLOTS
         for group in by_shape(specs):
             cache = backend.new_cache(group[0], len(group) * slots, dtype)
             self.caches.update(zip(group, cache.split(len(group)), strict=True))
@@ -67,6 +69,19 @@ class KVStore:
         for cache, indices, rows in self._pieces(slots, data):
             cache.write(indices, rows)
 
+    def copy(self, source: int, target: int, count: int) -> None:
+        """Copies `count` consecutive slots."""
+        self.write(range(target, target + count), self.read(range(source, source + count)))
+
+    def empty(self, start: int, end: int) -> None:
+        """Gives the memory of the slots from `start` up to `end` back to the system, as far as it
+        lies in whole pages. They take memory again when they are next written."""
+        start, end = _whole(start, end, PAGE_SLOTS)
+        for cache in self.caches.values():
+            if (storage := cache.storage).is_cpu:
+                address, slot_bytes = storage.data_ptr(), storage.nbytes // self._slots
+                _give_back(address + start * slot_bytes, address + end * slot_bytes)
+
     def _pieces(
         self, slots: Sequence[int], data: memoryview
     ) -> Iterator[tuple[Cache, Tensor, Tensor]]:
@@ -75,6 +90,18 @@ class KVStore:
             indices = (firsts + own).flatten()
             piece, rest = rest.tensor_split([len(indices) * spec.heads * spec.width])
             yield cache, indices, piece.view(len(indices), spec.heads, spec.width)
+
+
+def _whole(start: int, end: int, unit: int) -> tuple[int, int]:
+    """Narrows a range to whole units. If it holds none, its end may come before its start."""
+    return start + -start % unit, end - end % unit
+
+
+def _give_back(start: int, end: int) -> None:
+    """Frees the pages between two addresses. Unlike `mmap.madvise`, ctypes releases the GIL."""
+    start, end = _whole(start, end, mmap.PAGESIZE)
+    if start < end:
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def empty_buffer(size: int) -> memoryview:

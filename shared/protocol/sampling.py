@@ -1,6 +1,8 @@
 """How tokens are chosen from logits, and what the choice yields."""
 
+from array import array
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -8,7 +10,7 @@ from msgspec import Meta, Struct
 from baton.shared.protocol import limits
 
 
-class Sampling(Struct, frozen=True):
+class Sampling(Struct, frozen=True, dict=True):
     """Everything besides the prompt and the grammar that decides an answer's tokens."""
 
     max_tokens: limits.NonNegative  # With 0, only the prompt's KV cache is computed.
@@ -30,6 +32,18 @@ class Sampling(Struct, frozen=True):
     @property
     def penalized(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    # Every sample needs these in every step, so they are made once.
+
+    @cached_property
+    def bias_arrays(self) -> tuple["array[int]", "array[float]"]:
+        """The tokens of `logit_bias`, and their biases."""
+        return array("q", self.logit_bias), array("f", self.logit_bias.values())
+
+    @cached_property
+    def endings(self) -> "array[int]":
+        """The tokens that end an answer."""
+        return array("q", self.end_tokens | self.stop_tokens)
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):

@@ -82,6 +82,23 @@ async def test_n_samples_share_one_prefill(split, colocated):
     await split.until_empty()
 
 
+async def test_samples_that_fill_both_pools_need_no_lease_to_expire(servers, tiny, colocated):
+    small = ["--num-gpu-blocks-override", 64]
+    tight, ask = servers.split(tiny, small, small, lease_seconds=3600), {"n": 2, "max_tokens": 4}
+
+    async def through_proxy(prompt, **ask):
+        ticket = await ticket_for(tight.prefill, prompt)
+        return await tight.decode.choices(prompt, kv_transfer_params=ticket, **ask)
+
+    for route in (tight.router.choices, through_proxy):
+        prompts = [random_tokens(400, (route.__name__, seed)) for seed in range(6)]
+        async with Growth(tight.decode) as grown, asyncio.timeout(120):
+            answers = await asyncio.gather(*(route(prompt, **ask) for prompt in prompts))
+        assert answers == [await colocated.choices(prompt, **ask) for prompt in prompts]
+        assert (grown[FAILURES], grown[RECEIVED]) == (0, 6 * 399)
+        await tight.until_empty()
+
+
 async def test_an_answer_may_end_at_its_first_token(split):
     prompt = random_tokens(30, "first")
     (first,) = await split.router.choices(prompt, max_tokens=1)

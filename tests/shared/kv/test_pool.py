@@ -1,9 +1,11 @@
+import hashlib
 import random
+from dataclasses import replace
 
 import pytest
 
 from baton.shared.errors import SetupError
-from baton.shared.kv.pool import BlockHashes, BlockPool
+from baton.shared.kv.pool import BlockHashes, BlockPool, Salt
 from baton.shared.kv.sizing import Footprint, size_pool
 from baton.shared.options import CacheOptions
 
@@ -52,6 +54,42 @@ def test_an_idle_cache_does_not_touch_the_whole_pool():
         touched.update(table.blocks)
         table.release()
     assert len(touched) <= 12
+
+
+def test_a_salt_hashes_as_the_transfer_protocol_says():
+    assert Salt("é").hash(b"ids") == hashlib.sha256("é".encode() + b"ids").digest()
+
+
+def test_a_burst_leaves_only_the_limit_cached_and_trims_pack_it():
+    pool = BlockPool(1000, 4, idle_limit=10)
+    tables = [fill(pool, [token] * 8) for token in range(100)]
+    held = tables.pop(60)
+    contents = {block: token for token, table in enumerate(tables) for block in table.blocks}
+    for table in tables:
+        table.release()
+    assert pool.occupied == 10 + 2
+    while (trim := pool.trim(keep=10, most=16)).emptied:
+        contents.update((target, contents[source]) for source, target in trim.moves)
+        for start, end in trim.emptied:
+            assert not set(range(start, end)) & set(held.blocks)
+            contents = {b: token for b, token in contents.items() if not start <= b < end}
+    assert pool.extent == len(contents) == 12
+    assert fill(pool, [94] * 9).cached_tokens == 0
+    assert [contents[block] for block in fill(pool, [99] * 9).blocks[:2]] == [98, 98]
+
+
+R1 = Footprint(1536 << 30, True, 44 * 10**9, 70_272, 163_840, sharers=16)
+GRANITE = Footprint(24 << 30, True, 15 * 10**8, 49_152, 131_072)
+
+
+@pytest.mark.parametrize(
+    ("model", "workers", "thousand_tokens"),
+    [(R1, 1, 224), (R1, 2, 112), (GRANITE, 2, 27), (replace(GRANITE, memory=8 << 30), 2, 7)],
+)
+def test_the_default_prefix_cache_grows_with_the_machine(model, workers, thousand_tokens):
+    size = size_pool(CacheOptions(workers_on_host=workers), model)
+    assert size.idle_limit * size.block_size // 1000 == thousand_tokens
+    assert size.num_blocks >= 2 * size.idle_limit
 
 
 MODEL = Footprint(memory=10_000, on_cpu=True, weight_bytes=1000, token_bytes=10, context=4096)

@@ -16,6 +16,7 @@ from baton.shared.engine import startup
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.metrics import Metrics
 from baton.shared.engine.plan import ScheduledSequence, StepPlan
+from baton.shared.engine.tokens import SharedPrompt, Tokens
 from baton.shared.errors import SetupError
 from baton.shared.kv.pool import BlockHashes
 from baton.shared.models.loader import ModelPlan
@@ -62,7 +63,8 @@ def start(model, launcher, shared_memory=True, balancing=None):
 
 def step(engine):
     plan = StepPlan(Batch(16))
-    plan.add(ScheduledSequence([5, 6, 7], 0, 3, [], [0], 16, Sampling(1, temperature=0), 0, 3))
+    tokens = Tokens(SharedPrompt([5, 6, 7]))
+    plan.add(ScheduledSequence(tokens, 0, 3, [], [0], 16, Sampling(1, temperature=0), 0, 3))
     return engine.executor.run([plan])[0]
 
 

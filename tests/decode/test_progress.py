@@ -1,0 +1,133 @@
+"""No pool waits for a lease that waits for it. No lease can expire in these simulations."""
+
+import asyncio
+import random
+from collections import Counter
+
+import pytest
+
+from baton.shared.engine import trimmer
+from baton.shared.options import StepLimits
+from tests.support.simulation import ToyWorker, toy_answers, toy_task, until
+
+FAILURES, RECEIVED = "baton:kv_transfer_failures_total", "baton:kv_received_tokens_total"
+PREEMPTIONS = "vllm:num_preemptions_total"
+
+
+def random_worker(rng):
+    block_size = rng.choice([1, 3, 4, 16])
+    blocks = rng.randint(64, 128) // block_size + 1
+    limits = StepLimits(rng.choice([8, 32, 512]), rng.choice([1, 4, 128]), rng.choice([None, 1]))
+    idle_limit = rng.choice([0, blocks // 4, blocks])
+    return ToyWorker(blocks, block_size, idle_limit, rng.choice([1, 1, 2]), limits)
+
+
+def random_task(rng):
+    """A sample may need nearly all of the smallest pool. Many prompts begin alike."""
+    lengths = [rng.choice([1, 9, 30, 50]) + rng.randrange(3) for _ in range(rng.choice([1, 1, 4]))]
+    prompts = [
+        [rng.choice([5, 6])] * (n // 2) + rng.choices(range(99), k=n - n // 2) for n in lengths
+    ]
+    samples = rng.choice([1, 2, 2, 5, 128 if len(prompts) == 1 and rng.random() < 0.3 else 3])
+    return toy_task(prompts, samples, rng.randint(1, 2 if samples == 128 else 12))
+
+
+async def client(rng, task, route, prefill, decode):
+    """Some clients leave: after some tokens, or wherever the request is after some time."""
+    me, leaves = asyncio.current_task(), rng.random()
+    countdown = iter(range(rng.randrange(10), -1, -1))
+    await asyncio.sleep(rng.random() * 0.01)
+    if leaves < 0.12:
+        asyncio.get_running_loop().call_later(rng.random() * 0.02, me.cancel)
+
+    def on_token():
+        if leaves > 0.88 and next(countdown, None) == 0:
+            me.cancel()
+
+    if route == "alone":
+        answers = await decode.answer(task, None, on_token)
+    else:
+        async with getattr(prefill, f"tickets_for_{route}")(task) as tickets:
+            answers = await decode.answer(task, tickets, on_token)
+    assert answers == toy_answers(task)
+
+
+async def simulate(seed, routes, both_ways):
+    rng = random.Random(seed)
+    async with random_worker(rng) as one, random_worker(rng) as other:
+        clients = []
+        for _ in range(8):
+            pair = rng.choices([one, other], k=2) if both_ways else (one, other)
+            own = random.Random(rng.random())
+            clients.append(
+                asyncio.create_task(client(own, random_task(rng), rng.choice(routes), *pair))
+            )
+        ended, stuck = await asyncio.wait(clients, timeout=60)
+        assert not stuck, f"seed {seed}"
+        for each in ended:
+            assert each.cancelled() or each.result() is None
+        await until(lambda: one.empty and other.empty)
+        counts = {n: one.metric(n) + other.metric(n) for n in (FAILURES, RECEIVED, PREEMPTIONS)}
+        moves = one.executor.moves + other.executor.moves
+        return Counter(counts, left=sum(each.cancelled() for each in ended), moves=moves)
+
+
+TRAFFIC = {
+    "router": (["router"], False),
+    "proxy": (["proxy"], False),
+    "everything": (["router", "proxy", "alone"], True),
+}
+
+
+@pytest.mark.parametrize("traffic", TRAFFIC)
+@pytest.mark.parametrize(
+    "seeds", [range(8), pytest.param(range(8, 48), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+async def test_random_traffic_on_small_pools_always_ends(monkeypatch, caplog, traffic, seeds):
+    monkeypatch.setattr(trimmer, "PERIOD_SECONDS", 0.001)
+    met = Counter()
+    for seed in seeds:
+        met += await simulate(seed, *TRAFFIC[traffic])
+    assert all(met[case] for case in (RECEIVED, PREEMPTIONS, "left", "moves")), met
+    assert ("A lease ends early" in caplog.text) == (traffic != "router")
+
+
+async def through(route, prefill, decode, task):
+    async with getattr(prefill, f"tickets_for_{route}")(task) as tickets:
+        assert await decode.answer(task, tickets) == toy_answers(task)
+
+
+@pytest.mark.parametrize("route", ["router", "proxy"])
+@pytest.mark.parametrize("idle_limit", [0, 64])
+async def test_every_prompt_with_two_samples_is_handed_off(route, idle_limit):
+    tasks = [toy_task([[number] * 400], samples=2, max_tokens=16) for number in range(6)]
+    async with ToyWorker(64, 16, idle_limit) as prefill, ToyWorker(64, 16, idle_limit) as decode:
+        async with asyncio.timeout(60):
+            await asyncio.gather(*(through(route, prefill, decode, task) for task in tasks))
+        assert (decode.metric(RECEIVED), decode.metric(FAILURES)) == (6 * 399, 0)
+
+
+async def test_decode_computes_what_a_proxys_batch_cannot_keep_at_prefill():
+    task = toy_task([[number] * 400 for number in range(5)])
+    async with ToyWorker(64, 16) as prefill, ToyWorker(64, 16) as decode:
+        await asyncio.wait_for(through("proxy", prefill, decode, task), 60)
+        assert (decode.metric(RECEIVED), decode.metric(FAILURES)) == (2 * 399, 3)
+
+
+@pytest.mark.parametrize("route", ["router", "proxy"])
+async def test_two_full_workers_that_prefill_for_each_other_both_answer(route):
+    tasks = [toy_task([[number] * 600]) for number in range(2)]
+    async with ToyWorker(64, 16) as one, ToyWorker(64, 16) as other:
+        async with asyncio.timeout(60):
+            await asyncio.gather(
+                through(route, one, other, tasks[0]), through(route, other, one, tasks[1])
+            )
+
+
+async def test_a_proxy_that_leaves_before_its_tickets_frees_their_blocks():
+    task = toy_task([[5] * 10, [6] * 50_000])
+    async with ToyWorker(4096, 16, limits=StepLimits(tokens=16)) as prefill:
+        asking = asyncio.create_task(prefill.tickets_for_proxy(task).__aenter__())
+        await until(prefill.producer.has_leases)
+        assert asking.cancel()
+        await until(lambda: prefill.empty)
