@@ -1,16 +1,14 @@
 """The decode role: it loads a prompt's KV cache from a prefill worker and generates from there."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import AsyncIterator
 
-from baton.decode.transfer import IncompatibleError, Transfer
+from baton.decode.transfer import Transfer
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.kv_source import KVSource, KVUnavailableError
 from baton.shared.kv import wire
 from baton.shared.options import TransferOptions
-from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.handoff import Ticket
 
 log = logging.getLogger(__name__)
@@ -29,23 +27,11 @@ class DecodeRole:
         try:
             with Transfer(ticket, hello, engine, self._options) as transfer:
                 welcome = await transfer.greet()
-                _compare_kernels(welcome.kernels, engine.model.backend.name)
+                if welcome.kernels != engine.kernels:  # Their KV cache has other bits.
+                    kernels = f"{welcome.kernels[:200]} against {engine.kernels}"
+                    raise KVUnavailableError(f"prefill and decode differ in kernels ({kernels})")
                 yield transfer
-        except IncompatibleError as error:
-            engine.metrics.kv_transfer_failures.inc()
-            log.error("A hand-off was refused: %r", str(error))
-            raise ApiError(f"The hand-off was refused: {error}.", status=502) from None
         except KVUnavailableError as error:
             engine.metrics.kv_transfer_failures.inc()
             log.warning("A hand-off failed, so the prompt is computed here: %r", str(error))
             raise
-
-
-@functools.lru_cache(16)  # so that it warns only once
-def _compare_kernels(theirs: str, ours: str) -> None:
-    if theirs != ours:
-        log.warning(
-            "Prefill runs the %r kernels and decode %r, so answers may differ in their last bits "
-            "from a single worker's. Give both the same --kernels.",
-            *(theirs, ours),
-        )

@@ -23,10 +23,6 @@ RELEASE_LINGER_MS = 1000
 M = TypeVar("M", bound=wire.Message)
 
 
-class IncompatibleError(Exception):
-    """The other worker runs a different model."""
-
-
 @contextlib.contextmanager
 def _failures_as_unavailable() -> Iterator[None]:
     try:
@@ -143,9 +139,7 @@ class Transfer:
                 frames = await self._socket.recv_multipart(copy=False)
             message, payload = wire.decode([frame.buffer for frame in frames])
         if isinstance(message, wire.Refusal):
-            raise (IncompatibleError if message.incompatible else KVUnavailableError)(
-                message.reason
-            )
+            raise KVUnavailableError(message.reason)
         if not isinstance(message, kind):
             raise KVUnavailableError(
                 f"a {type(message).__name__} came in place of a {kind.__name__}"

@@ -10,8 +10,9 @@ from baton.prefill.leases import Lease, Leases
 from baton.shared.engine.engine import Engine
 from baton.shared.kv import transport, wire
 from baton.shared.options import TransferOptions
+from baton.shared.protocol import routed
 
-_NO_LEASE = wire.Refusal("the lease has ended or never existed")
+_NO_LEASE = wire.Refusal(routed.NO_LEASE)
 
 
 class Exporter:
@@ -65,7 +66,7 @@ class Exporter:
             return wire.Refusal(reason[:1000], incompatible=True)
         if hello.prompt_hash != lease.prompt_hash:
             return wire.Refusal("the lease is for another prompt")
-        return wire.Welcome(self._leases.seconds, self._engine.model.backend.name)
+        return wire.Welcome(self._leases.seconds, self._engine.kernels)
 
     async def _report(self, peer: bytes, lease: Lease, asked: wire.Await) -> None:
         await lease.wait_beyond(asked.beyond, min(asked.seconds, self._leases.seconds / 3))

@@ -168,18 +168,19 @@ async def test_a_busy_decode_keeps_the_lease_alive(servers, tiny):
 
 @pytest.mark.parametrize(
     ("seed", "flags", "named"),
-    [(1, [], "weights"), (0, ["--quantization=w8a8"], "precision (float32-w8a8 against float32)")],
+    [
+        (1, [], "weights"),
+        (0, ["--quantization=w8a8"], "precision (float32-w8a8 against float32)"),
+        (0, ["--kernels=torch"], "kernels (torch"),
+    ],
 )
-async def test_unlike_workers_are_refused_by_name(servers, tiny_of, split, seed, flags, named):
-    prefill, prompt = servers.worker(tiny_of("granitemoe", seed), "kv_producer", *flags), [5] * 20
-    body = {
-        "prompt": prompt,
-        "stream": True,
-        "kv_transfer_params": await ticket_for(prefill, prompt),
-    }
-    status, reply = await split.decode.call(COMPLETIONS, body)
-    assert status == 502
-    assert f"differ in {named}" in reply["error"]["message"]
+async def test_the_kv_cache_of_an_unlike_worker_is_not_used(
+    servers, tiny_of, split, colocated, seed, flags, named
+):
+    prefill = servers.worker(tiny_of("granitemoe", seed), "kv_producer", *flags)
+    prompt = random_tokens(20, named)
+    await assert_recomputed(split.decode, colocated, prompt, await ticket_for(prefill, prompt))
+    assert f"differ in {named}" in split.decode.log
     await prefill.until_empty()
 
 

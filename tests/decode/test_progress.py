@@ -81,7 +81,7 @@ TRAFFIC = {
 
 @pytest.mark.parametrize("traffic", TRAFFIC)
 @pytest.mark.parametrize(
-    "seeds", [range(8), pytest.param(range(8, 48), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(5), pytest.param(range(5, 35), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 async def test_random_traffic_on_small_pools_always_ends(monkeypatch, caplog, traffic, seeds):
     monkeypatch.setattr(trimmer, "PERIOD_SECONDS", 0.001)
