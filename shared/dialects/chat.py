@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from baton.shared.dialects import openai_request
 from baton.shared.dialects.dialect import Dialect, Json, TokenBytes
 from baton.shared.dialects.openai_reply import OpenAIReply, stream_error
-from baton.shared.protocol.body import Body
+from baton.shared.protocol.body import Body, convert
 from baton.shared.protocol.constraints import ToolUse
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import NewToken, Part
 from baton.shared.protocol.limits import TopCount
-from baton.shared.protocol.messages import Conversation, Messages, Tools
+from baton.shared.protocol.messages import Conversation, Messages, ToolObjects, Tools
 from baton.shared.protocol.request import GenerationRequest, PromptInputs
 from baton.shared.protocol.task import Task
 
@@ -37,14 +37,14 @@ class ChatBody(openai_request.OpenAIBody, frozen=True, kw_only=True):
     add_special_tokens: bool = False
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: Tools = field(default_factory=list)
+    tools: ToolObjects = field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     echo: Literal[False] = False
 
     @property
-    def offered_tools(self) -> Tools:
+    def offered_tools(self) -> ToolObjects:
         return [] if self.tool_choice == "none" else self.tools
 
     def inputs(self) -> PromptInputs:
@@ -59,7 +59,8 @@ class ChatBody(openai_request.OpenAIBody, frozen=True, kw_only=True):
         )
 
     def tool_use(self) -> ToolUse | None:
-        choice, functions = self.tool_choice, [tool.function for tool in self.offered_tools]
+        choice, tools = self.tool_choice, convert(self.tools, Tools, "tools")
+        functions = [] if choice == "none" else [tool.function for tool in tools]
         if len({function.name for function in functions}) < len(functions):
             raise ApiError("tools holds two functions of the same name.", "tools")
         if named := isinstance(choice, NamedTool):
@@ -106,11 +107,13 @@ class ChatReply(OpenAIReply):
         self._calls: Counter[int] = Counter()  # how many each choice has begun
 
     def envelope(self, choices: list[Json]) -> Json:
-        """As in vLLM, a chat has its prompt's logprobs at the top level."""
+        """As in vLLM, a chat has its prompt's logprobs and token ids at the top level."""
         body = super().envelope(choices)
         for choice in choices:
             if "prompt_logprobs" in choice:
                 body["prompt_logprobs"] = choice.pop("prompt_logprobs")
+            if "prompt_token_ids" in choice:
+                body["prompt_token_ids"] = choice["prompt_token_ids"]
         return body
 
     def content(self, choice: int, tokens: Sequence[NewToken], first: bool) -> Json:

@@ -4,6 +4,7 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, field
 
+from baton.shared.dialects import other_servers
 from baton.shared.protocol import constraints
 from baton.shared.protocol.body import Body, convert
 from baton.shared.protocol.constraints import Choices, Constraint
@@ -30,15 +31,23 @@ UNSUPPORTED: Unsupported = {
     "priority": (0,),
     "suffix": ("",),
     "vllm_xargs": ({},),
+    **other_servers.UNSUPPORTED,
 }
 
 
 def read(body: Body, kind: type[T], unsupported: Unsupported) -> T:
     """Validates a body. Fields that Baton does not know are ignored, as vLLM ignores them."""
-    for name in body.keys() & unsupported.keys():
-        if body[name] not in unsupported[name]:
-            raise ApiError(f"{name} is not supported.", name)
-    return convert(body, kind)
+    body, renamed = other_servers.translated(body)
+    try:
+        for name in sorted(body.keys() & unsupported.keys()):
+            if body[name] not in unsupported[name]:
+                raise ApiError(f"{name} is not supported.", name)
+        return convert(body, kind)
+    except ApiError as error:
+        if error.param not in renamed:
+            raise
+        path = renamed[error.param]
+        raise ApiError(str(error).replace(error.param, path, 1), path.partition(".")[0]) from None
 
 
 class StreamOptions(Struct, frozen=True):
@@ -48,20 +57,27 @@ class StreamOptions(Struct, frozen=True):
 
 class JsonSchemaFormat(Struct, frozen=True):
     json_schema: Schema | None = field(name="schema", default=None)
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct, frozen=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
+    schema: Schema | None = None  # llama.cpp's place for the schema
+    value: Schema | None = None  # TGI's
 
     def constraints(self) -> list[Constraint]:
         if self.type == "text":
             return []
+        inner = self.json_schema or JsonSchemaFormat()
+        given = [each for each in (inner.json_schema, self.schema, self.value) if each is not None]
         if self.type == "json_object":
-            return [Constraint("response_format", constraints.ANY_OBJECT)]
-        if not self.json_schema or self.json_schema.json_schema is None:
+            given = [each for each in given if each] or [constraints.ANY_OBJECT]
+        if not given:
             raise ApiError("response_format needs json_schema.schema.", "response_format")
-        return [Constraint("response_format", self.json_schema.json_schema)]
+        if any(each != given[0] for each in given):
+            raise ApiError("response_format holds two schemas. Keep one.", "response_format")
+        return [Constraint("response_format", given[0], strict=bool(inner.strict))]
 
 
 class OpenAIBody(SamplingFields, frozen=True, kw_only=True):
@@ -76,6 +92,9 @@ class OpenAIBody(SamplingFields, frozen=True, kw_only=True):
     guided_json: Schema | str | None = None  # These three are older spellings of the above.
     guided_regex: str | None = None
     guided_choice: Choices | None = None
+    json_schema: Schema | str = ""  # llama.cpp's and SGLang's
+    regex: str = ""  # SGLang's
+    format: Schema | Literal["json", ""] = ""  # Ollama's
     cache_salt: str = ""
 
     def constraint(self) -> Constraint | None:
@@ -87,6 +106,13 @@ class OpenAIBody(SamplingFields, frozen=True, kw_only=True):
             found.append(Constraint("guided_regex", regex=self.guided_regex))
         if self.guided_choice:
             found.append(Constraint("guided_choice", choices=tuple(self.guided_choice)))
+        if self.json_schema != "":
+            found.append(constraints.json_constraint("json_schema", self.json_schema))
+        if self.regex:
+            found.append(Constraint("regex", regex=self.regex))
+        if self.format:
+            schema = self.format if isinstance(self.format, dict) else constraints.ANY_OBJECT
+            found.append(Constraint("format", schema))
         return constraints.only_constraint(found)
 
     def reply_options(self) -> dict[str, Any]:

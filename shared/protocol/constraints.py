@@ -21,6 +21,7 @@ class Constraint:
     schema: Schema | None = None
     regex: str | None = None
     choices: tuple[str, ...] = ()
+    strict: bool = True  # If not, what cannot be enforced of the schema is passed over.
 
 
 @dataclass(frozen=True)
