@@ -34,7 +34,7 @@ class ModelText:
         own_end = self.tokenizer.token_id(special_tokens(folder).get("eos_token", ""))
         ends = {*end_tokens(folder), own_end}
         self.end_tokens = frozenset(t for t in ends if t is not None and t < vocabulary)
-        self.grammars = GrammarCompiler(folder, self.tokenizer, vocabulary, self.end_tokens)
+        self.grammars = GrammarCompiler(self.tokenizer, vocabulary, self.end_tokens)
         self._thread = ThreadPoolExecutor(1, "tokenizer")
 
     async def encode(self, inputs: PromptInputs, context: int | None = None) -> list[Prompt]:

@@ -2,93 +2,127 @@
 
 import asyncio
 import functools
-import re
-from collections.abc import Collection
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import TypeVar
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+import msgspec
+from llguidance import LLMatcher, LLTokenizer
 
 from baton.shared.protocol.constraints import Constraint, ToolUse
+from baton.shared.protocol.messages import Function
 from baton.shared.protocol.task import Grammar, OutputFormat
 from baton.shared.text import vetting
-from baton.shared.text.grammar_builder import GrammarBuilder
 from baton.shared.text.grammar_matcher import GrammarMatcher, refusal
+from baton.shared.text.reasoning import END_THINK, THINK
 from baton.shared.text.tokenizer import Tokenizer
+from baton.shared.text.tool_formats import TOOL_FORMATS
 
+MAX_REGEX = 64 << 10  # characters
+MAX_SCHEMA_BYTES = 2 << 20  # of a request's schemas and choices together, as JSON
 _CACHED_GRAMMARS = 32
-_LIMITS = LLParserLimits(verbose_errors=False)
+_AT_ONCE = 4  # new grammars
+
+_MARKERS = THINK + END_THINK + "".join(each.markers for each in TOOL_FORMATS.values())
+
+T = TypeVar("T")
+_Compiled = tuple[str, LLMatcher]  # a source, and a matcher at its start
 
 
 class GrammarCompiler:
-    """Compiling may take a second, so it happens on a thread and not on the event loop."""
+    """A grammar in the cache is there at once, whatever else is being compiled. A new one takes a
+    process and a thread, and the work on it stops when the last request that wants it has left."""
 
-    def __init__(
-        self, folder: Path, tokenizer: Tokenizer, vocabulary: int, end_tokens: Collection[int]
-    ) -> None:
-        self._file = folder / "tokenizer.json"
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._end_tokens = sorted(end_tokens)
-        self._compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile_anew)
-        self._thread = ThreadPoolExecutor(1, "grammar")
+        # These three are keyed by a subject of `vetting.vetted`.
+        self._cache: OrderedDict[bytes, _Compiled] = OrderedDict()
+        self._compiling: dict[bytes, asyncio.Task[_Compiled]] = {}
+        self._waiting: Counter[bytes] = Counter()
+        self._places = asyncio.Semaphore(_AT_ONCE)
+        self._threads = ThreadPoolExecutor(_AT_ONCE, "grammar")
+        self._loader = ThreadPoolExecutor(1, "grammar")
 
     async def build(
         self, field: str, form: OutputFormat, constraint: Constraint | None, tools: ToolUse | None
     ) -> Grammar:
         """The grammar of such an answer. It raises an `ApiError` unless it can be enforced."""
-
-        def build() -> Grammar:
-            if not self._end_tokens:
-                raise refusal(field, "the model has no token that ends an answer")
-            try:
-                grammar = Grammar(
-                    GrammarBuilder(self._pieces).source(form, constraint, tools), field
-                )
-            except ValueError as error:
-                raise refusal(field, str(error)) from None
-            self._matcher(grammar)
-            return grammar
-
-        return await asyncio.wrap_future(self._thread.submit(build))
+        if constraint and len(constraint.regex or "") > MAX_REGEX:
+            raise refusal(field, f"a regex may have {MAX_REGEX:,} characters at most")
+        if tools:  # Descriptions do not matter.
+            bare = (Function(f.name, None, f.parameters, f.strict) for f in tools.functions)
+            tools = ToolUse(tuple(bare), tools.required, tools.parallel)
+        subject = msgspec.json.encode(vetting.Wanted(form, constraint, tools))
+        if len(subject) > MAX_SCHEMA_BYTES:
+            raise refusal(
+                field, f"schemas and choices may take {MAX_SCHEMA_BYTES >> 20} MiB at most"
+            )
+        source, _ = await self._compiled(subject, field)
+        return Grammar(source, field)
 
     async def matcher(self, grammar: Grammar) -> GrammarMatcher:
-        """A matcher at the grammar's start. Other requests share it, so advance only copies."""
-        return await asyncio.wrap_future(self._thread.submit(self._matcher, grammar))
+        """A matcher at the grammar's start, for one request."""
+        _, start = await self._compiled(msgspec.json.encode(grammar.source), grammar.field)
+        return GrammarMatcher(start, grammar.field)
+
+    async def load(self) -> None:
+        """Does now what the first grammar would do otherwise. llguidance holds the GIL for some
+        tenths of a second while it reads the vocabulary, which would stall a server's streams."""
+        if self._end_tokens:
+            await _on(self._loader, lambda: self._model)
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._threads.shutdown(cancel_futures=True)
+        self._loader.shutdown(cancel_futures=True)
 
-    def _matcher(self, grammar: Grammar) -> GrammarMatcher:
+    async def _compiled(self, subject: bytes, field: str) -> _Compiled:
+        if found := self._cache.get(subject):
+            self._remember(subject, found)
+            return found
+        if subject not in self._compiling:
+            self._compiling[subject] = asyncio.create_task(self._compile(subject))
+        self._waiting[subject] += 1
         try:
-            matcher = GrammarMatcher(self._compile(grammar.source), grammar.field)
+            return await asyncio.shield(self._compiling[subject])
         except ValueError as error:
-            raise refusal(grammar.field, str(error)) from None
-        if failure := matcher.failure:
-            raise failure
-        return matcher
+            raise refusal(field, str(error)) from None
+        finally:
+            self._waiting[subject] -= 1
+            if not self._waiting[subject]:
+                del self._waiting[subject]
+                self._compiling.pop(subject).cancel()
+
+    async def _compile(self, subject: bytes) -> _Compiled:
+        if not self._end_tokens:
+            raise ValueError("the model has no token that ends an answer")
+        tokens, special = await _on(self._loader, lambda: self._model)
+        async with self._places:
+            source = await vetting.vetted(subject, tokens.vocab_size, special)
+            found = source, await _on(self._threads, lambda: vetting.compiled(source, tokens))
+        self._remember(subject, found)
+        return found
+
+    def _remember(self, subject: bytes, found: _Compiled) -> None:
+        """A grammar is kept under its source too, which is how a task asks for it."""
+        for key in (subject, msgspec.json.encode(found[0])):
+            self._cache[key] = found
+            self._cache.move_to_end(key)
+        while len(self._cache) > 2 * _CACHED_GRAMMARS:
+            self._cache.popitem(last=False)
 
     @functools.cached_property
-    def _tokens(self) -> LLTokenizer:
+    def _model(self) -> tuple[LLTokenizer, dict[str, int]]:
+        """llguidance's view of the vocabulary, and the ids of the special tokens in markers."""
         size = max(self._vocabulary, self._tokenizer.size)
-        return LLTokenizer(self._file.read_text(encoding="utf-8"), size, self._end_tokens)
-
-    def _compile_anew(self, lark: str) -> LLMatcher:
-        source = LLMatcher.grammar_from_lark(lark)
-        if not vetting.is_safe(source, self._tokens.vocab_size):
-            raise ValueError("it is too large or too deep to compile")
-        matcher = LLMatcher(self._tokens, source, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # Only this reveals a grammar that nothing matches.
-        return matcher
-
-    @functools.cached_property
-    def _special(self) -> tuple[re.Pattern[str], dict[str, int]]:
-        """A pattern that finds the special tokens in a text, and their ids."""
+        tokens = LLTokenizer(self._tokenizer.to_json(), size, self._end_tokens)
         added = self._tokenizer.added_tokens().items()
-        ids = {text: token for text, token in added if self._tokens.is_special_token(token)}
-        longest_first = sorted(ids, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})"), ids
+        return tokens, {
+            text: t for text, t in added if text in _MARKERS and tokens.is_special_token(t)
+        }
 
-    def _pieces(self, text: str) -> list[str | int]:
-        pattern, ids = self._special
-        return [ids.get(piece, piece) for piece in pattern.split(text) if piece]
+
+async def _on(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(threads.submit(work))

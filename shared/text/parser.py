@@ -47,7 +47,10 @@ class OutputParser:
         if form.reasoning == "begun" or (
             form.reasoning == "possible" and (yield from self._skips(THINK))
         ):
-            yield from self._until(partial(self._emit, "reasoning"), END_THINK)
+            endings = END_THINK, *(calls.triggers if calls else ())
+            ending = yield from self._until(partial(self._emit, "reasoning"), *endings)
+            if calls and ending != END_THINK:
+                yield from self._calls(calls)
             while not (rest := self._text.lstrip(" \n")):
                 yield
             self._text = rest
@@ -62,40 +65,67 @@ class OutputParser:
 
     def _calls(self, form: ToolFormat) -> Reading[None]:
         """Reads tool calls. It never returns, because nothing may follow them."""
-        yield from self._word(form.after_trigger)
+        before, emit = form.after_trigger, partial(self._emit, "arguments")
         while True:
-            self._emit("name", (yield from self._word(form.middle)))
-            yield from self._parameters() if form.dsml else self._object()
-            yield from self._word(form.head)
+            if form.enveloped:
+                yield from self._envelope()
+                continue
+            for word in form.words(before):
+                yield from self._word(word)
+            self._emit("name", (yield from self._word(form.words(form.middle)[0])).strip())
+            yield from self._parameters() if form.dsml else self._object(emit)
+            before = form.head
 
-    def _object(self) -> Reading[None]:
-        """Passes on one JSON object as arguments."""
+    def _envelope(self) -> Reading[None]:
+        """Reads a call that is a JSON object. Arguments that come before the name wait for it."""
+        early: list[str] = []
+        yield from self._word('"')
+        if (yield from self._word('"')) != "name":
+            yield from self._object(early.append)
+            yield from self._word('"name"')
+        yield from self._word('"')
+        self._emit("name", (yield from self._word('"')))
+        if early:
+            self._emit("arguments", "".join(early))
+        else:
+            yield from self._object(partial(self._emit, "arguments"))
+
+    def _object(self, emit: Callable[[str], None]) -> Reading[None]:
+        """Passes on the next JSON object."""
+        yield from self._word("{")
+        emit("{")
+        yield from self._json(emit, "}")
+        emit("}")
+
+    def _json(self, emit: Callable[[str], None], end: str) -> Reading[None]:
+        """Passes on JSON up to the character `end`, outside any string or object."""
         depth, in_string, escaped = 0, False, False
         while True:
             for at, letter in enumerate(self._text):
                 if in_string:
                     in_string, escaped = escaped or letter != '"', not escaped and letter == "\\"
                     continue
+                if letter == end and depth == 0:
+                    return emit(self._take(at + 1)[:-1])
                 in_string, depth = letter == '"', depth + (letter == "{") - (letter == "}")
-                if letter == "}" and depth == 0:
-                    return self._emit("arguments", self._take(at + 1))
-            self._emit("arguments", self._take(len(self._text)))
+            emit(self._take(len(self._text)))
             yield
 
     def _parameters(self) -> Reading[None]:
         """Reads DSML parameters, and passes them on as the arguments of a JSON object."""
-        emit, lead, comma = partial(self._emit, "arguments"), PARAMETER, ""
+        emit, comma = partial(self._emit, "arguments"), ""
         emit("{")
-        while (yield from self._skips(lead)):
+        # A call that was cut short stays here, so its arguments do not look complete.
+        while (yield from self._until(lambda _: None, PARAMETER, "</")) == PARAMETER:
             name = yield from self._word('" string="')
             is_text = AS_TEXT.endswith((yield from self._word(">")) + ">")
             emit(f"{comma}{to_json(name)}: " + '"' * is_text)
-            escaping = (lambda text: emit(to_json(text)[1:-1])) if is_text else emit
-            yield from self._until(escaping, END_PARAMETER)
-            emit('"' * is_text)
-            lead, comma = "\n" + PARAMETER, ", "
-        if self._ended and lead.startswith(self._text):
-            yield  # The call was cut short, so its arguments must not look complete.
+            if is_text:
+                yield from self._until(lambda text: emit(to_json(text)[1:-1]), END_PARAMETER)
+                emit('"')
+            else:
+                yield from self._json(emit, END_PARAMETER[0])
+            comma = ", "
         emit("}")
 
     def _take(self, length: int) -> str:
@@ -120,19 +150,27 @@ class OutputParser:
 
     def _until(
         self, emit: Callable[[str], None], *markers: str, trim: bool = False
-    ) -> Reading[None]:
-        """Emits the text up to the first marker, and consumes the marker. It holds back whatever
-        may be a marker's beginning. With `trim`, white space before the marker is dropped."""
+    ) -> Reading[str]:
+        """Emits the text up to the first marker, and consumes and returns the marker. It holds back
+        whatever may be a marker's beginning. With `trim`, white space before the marker is dropped.
+        """
+        blanks: list[str] = []  # held back apart from the text, so that they are searched once
         while True:
-            text, cut = self._text, str.rstrip if trim else str
-            if found := [(text.index(marker), len(marker)) for marker in markers if marker in text]:
-                start, length = min(found)
-                emit(cut(self._take(start)))
-                self._take(length)
-                return
+            text = self._text
+            found = min(((text.index(m), m) for m in markers if m in text), default=None)
             starts = range(max(0, len(text) - max(map(len, markers))), len(text) + 1)
-            held = next(at for at in starts if _may_begin(text[at:], markers))
-            emit(self._take(len(text if self._ended else cut(text[:held]))))
+            if found:
+                free = self._take(found[0])
+            elif self._ended:
+                free, trim = self._take(len(text)), False
+            else:
+                free = self._take(next(at for at in starts if _may_begin(text[at:], markers)))
+            if (kept := free.rstrip() if trim else free) or not trim:
+                emit("".join(blanks) + kept)
+                blanks.clear()
+            blanks.append(free[len(kept) :])
+            if found:
+                return self._take(len(found[1]))
             yield
 
 

@@ -2,6 +2,7 @@
 parser, and the text of earlier calls in a conversation."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,9 @@ _DSML = f"{_BAR}DSML{_BAR}"
 # or the same with AS_JSON.
 PARAMETER, END_PARAMETER = f'<{_DSML}parameter name="', f"</{_DSML}parameter>"
 AS_TEXT, AS_JSON = '" string="true">', '" string="false">'
+
+# A format whose `head` ends in this writes each call as one JSON object.
+NAME_KEY = '"name": "'
 
 
 def deepseek_tag(name: str) -> str:
@@ -44,6 +48,20 @@ class ToolFormat:
     def after_trigger(self) -> str:
         """The text between the trigger and the first function's name."""
         return (self.opening + self.head).removeprefix(self.triggers[0])
+
+    @property
+    def enveloped(self) -> bool:
+        """Whether the name and the arguments are members of a JSON object, in either order."""
+        return self.head.endswith(NAME_KEY)
+
+    @property
+    def markers(self) -> str:
+        """A text that holds every marker of the format."""
+        return "".join(self.triggers) + self.write([FunctionCall("", {"": ""})] * 2)
+
+    def words(self, text: str) -> list[str]:
+        """Splits the format's own text wherever a model may vary the white space."""
+        return re.findall(r"[][{},:]|[^][{},:\s]+" if self.enveloped else "[^\n]+", text)
 
     def write(self, calls: Sequence[FunctionCall]) -> str:
         written = (

@@ -1,35 +1,89 @@
-"""Compiles a client's grammar on trial, in a process of its own.
+"""Writes a client's grammar and compiles it on trial, in a process of its own.
 
 A long chain of references overflows llguidance's stack, and some regexes take it minutes. In a
-worker's process either would end or stall every other request.
+worker's process either would end or stall every other request, and neither could be stopped.
 
-Usage: python -m baton.shared.text.vetting VOCABULARY_SIZE <grammar
+Usage: python -m baton.shared.text.vetting <job >verdict
 """
 
+import asyncio
 import contextlib
 import resource
-import subprocess
 import sys
 import threading
+from collections.abc import Iterable
 
+import msgspec
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-CPU_SECONDS = 2
-_WAIT_SECONDS = 30  # on a busy machine
-_MEMORY_BYTES = 2 << 30
-_STACK_BYTES = 1 << 20  # less than a worker's threads have
+from baton.shared.protocol.constraints import Constraint, ToolUse
+from baton.shared.protocol.task import OutputFormat
+from baton.shared.text.grammar_builder import sources
+from baton.shared.text.grammar_rules import LIMITS
+
+MAX_SOURCE_BYTES = 4 << 20
+_WAIT_SECONDS = 60  # on a busy machine
+_MEMORY_BYTES = 1 << 30
+_STACK_BYTES = 2 << 20  # less than a worker's threads have
 
 
-def is_safe(grammar: str, vocabulary: int) -> bool:
-    """Whether compiling the grammar ends within the limits, be it with an error."""
+class Wanted(msgspec.Struct, frozen=True):
+    """What decides a grammar, besides the model."""
+
+    form: OutputFormat
+    constraint: Constraint | None
+    tools: ToolUse | None
+
+
+class _Job(msgspec.Struct, frozen=True):
+    vocabulary: int
+    special: dict[str, int]
+    subject: msgspec.Raw
+
+
+class _Verdict(msgspec.Struct, frozen=True):
+    source: str = ""
+    fault: str = ""
+
+
+def cpu_seconds(subject_bytes: int) -> int:
+    """Hundreds of ordinary tools take seconds, but a short grammar that does so is of no use."""
+    return min(2 + (subject_bytes >> 16), 8)
+
+
+async def vetted(subject: bytes, vocabulary: int, special: dict[str, int]) -> str:
+    """The source of a grammar that compiles within the limits, or else a `ValueError`. `subject`
+    is the JSON of a `Wanted`, or of a source. Cancelling this ends the process."""
+    job = msgspec.json.encode(_Job(vocabulary, special, msgspec.Raw(subject)))
+    pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-P", "-m", __name__, stdin=pipe, stdout=pipe, stderr=nowhere
+    )
     try:
-        command = [sys.executable, "-P", "-m", __name__, str(vocabulary)]
-        done = subprocess.run(
-            command, input=grammar.encode(), capture_output=True, timeout=_WAIT_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        return False
-    return done.returncode == 0
+        reply, _ = await asyncio.wait_for(process.communicate(job), _WAIT_SECONDS)
+    except TimeoutError:
+        reply = b""
+    finally:
+        if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            await process.communicate()
+    if process.returncode or not reply:
+        limits = f"{cpu_seconds(len(subject))} s and {_MEMORY_BYTES >> 30} GiB"
+        raise ValueError(f"it is too large or too deep to compile within {limits}")
+    verdict = msgspec.json.decode(reply, type=_Verdict)
+    if verdict.fault:
+        raise ValueError(verdict.fault)
+    return verdict.source
+
+
+def compiled(source: str, tokenizer: LLTokenizer) -> LLMatcher:
+    """A matcher at the grammar's start, or else a `ValueError`."""
+    matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(source), log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()  # Only this reveals a grammar that nothing matches.
+    if matcher.is_error():
+        raise ValueError(matcher.get_error())
+    return matcher
 
 
 class _Bytes:
@@ -44,18 +98,52 @@ class _Bytes:
         return list(text)
 
 
-def _compile(grammar: str, vocabulary: int) -> None:
+def first_that_compiles(candidates: Iterable[str | ValueError], tokenizer: LLTokenizer) -> str:
+    """It raises the last one's `ValueError` if none does."""
+    fault, tried = ValueError(), set()
+    for source in candidates:
+        if isinstance(source, ValueError):
+            fault = source
+        elif len(source) > MAX_SOURCE_BYTES:
+            fault = ValueError(f"its grammar is larger than {MAX_SOURCE_BYTES >> 20} MiB")
+        elif source not in tried:
+            tried.add(source)
+            try:
+                compiled(source, tokenizer)
+            except ValueError as error:
+                fault = error
+            else:
+                return source
+    raise fault
+
+
+def _judge(job: _Job) -> None:
+    subject = msgspec.json.decode(job.subject, type=Wanted | str)
+    candidates: Iterable[str | ValueError] = (
+        [subject]
+        if isinstance(subject, str)
+        else sources(subject.form, subject.constraint, subject.tools, job.special)
+    )
+    tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(job.vocabulary)), slices=[])
+    try:
+        verdict = _Verdict(source=first_that_compiles(candidates, tokenizer))
+    except ValueError as error:
+        verdict = _Verdict(fault=str(error)[:2000])
+    sys.stdout.buffer.write(msgspec.json.encode(verdict))
+
+
+def _main() -> None:
+    job = msgspec.json.decode(sys.stdin.buffer.read(), type=_Job)
     for kind, limit in (
-        (resource.RLIMIT_CPU, CPU_SECONDS),
+        (resource.RLIMIT_CPU, cpu_seconds(len(job.subject))),
         (resource.RLIMIT_AS, _MEMORY_BYTES),
         (resource.RLIMIT_CORE, 0),
     ):
         with contextlib.suppress(ValueError):  # The limit is lower already.
             resource.setrlimit(kind, (limit, limit))
-    tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(vocabulary)), slices=[])
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=lambda: LLMatcher(tokenizer, grammar).compute_bitmask()).start()
+    threading.Thread(target=_judge, args=[job]).start()
 
 
 if __name__ == "__main__":
-    _compile(sys.stdin.buffer.read().decode(), int(sys.argv[1]))
+    _main()

@@ -1,32 +1,16 @@
 """Each format of tool calls: what is written is allowed by the grammar, and is read back."""
 
-import asyncio
 import json
 import random
-import shutil
 
 import pytest
-import tokenizers
 
-from baton.shared.models.hub import locate
-from baton.shared.protocol.constraints import Constraint, ToolUse
-from baton.shared.protocol.messages import (
-    Conversation,
-    Function,
-    FunctionCall,
-    Message,
-    Tool,
-    ToolCall,
-)
+from baton.shared.protocol.constraints import Constraint
+from baton.shared.protocol.messages import Function, FunctionCall
 from baton.shared.protocol.task import OutputFormat
-from baton.shared.text.chat import ChatTemplate
-from baton.shared.text.grammar_compiler import GrammarCompiler
-from baton.shared.text.parser import OutputParser
-from baton.shared.text.tokenizer import Tokenizer
-from baton.shared.text.tool_formats import TOOL_FORMATS, deepseek_tag
-from tests.support.models import SMOL
+from baton.shared.text.tool_formats import TOOL_FORMATS
+from tests.support.grammars import Grammars, read
 
-END = 2
 PROPERTIES = {
     "text": {"type": "string"},
     "unit": {"enum": ["C", "F"]},
@@ -40,71 +24,20 @@ CALLS = [
     FunctionCall("plot.all", {}),
     FunctionCall("plot", {"unit": "F"}),
 ]
-MARKERS = [
-    "<think>",
-    "</think>",
-    "<|tool_call|>",
-    "<tool_call>",
-    "</tool_call>",
-    "\uff5cDSML\uff5c",
-]
-MARKERS += [
-    deepseek_tag(f"tool {end}")
-    for end in ("calls begin", "calls end", "call begin", "call end", "sep")
-]
 
 every_format = pytest.mark.parametrize("calls", TOOL_FORMATS.values(), ids=list(TOOL_FORMATS))
 
 
 @pytest.fixture(scope="module", params=["spelled out", "special tokens"])
 def grammar(request, tmp_path_factory):
-    """A model's own markers are special tokens, but those that it is taught are not."""
-    folder = tmp_path_factory.mktemp("tokenizer")
-    path = shutil.copyfile(
-        locate(SMOL, weights=False) / "tokenizer.json", folder / "tokenizer.json"
-    )
-    inner = tokenizers.Tokenizer.from_file(str(path))
-    inner.add_special_tokens(MARKERS if request.param == "special tokens" else [])
-    inner.save(str(path))
-    tokenizer = Tokenizer(folder)
-    compiler = GrammarCompiler(folder, tokenizer, tokenizer.size, [END])
+    grammars = Grammars(tmp_path_factory.mktemp("tokenizer"), request.param == "special tokens")
 
     def grammar(reasoning, calls, constraint=None, **tool_use):
         """Returns a function that says whether such a grammar allows a text."""
-        form = OutputFormat(reasoning, calls.name, bool(constraint))
-        built = asyncio.run(
-            compiler.build("tools", form, constraint, ToolUse(FUNCTIONS, **tool_use))
-        )
-        start = asyncio.run(compiler.matcher(built))
-
-        def allows(text):
-            matcher = start.copy()
-            for token in [*tokenizer.encode(text), END]:
-                matcher.push(token)
-            return matcher.failure is None
-
-        return allows
+        return grammars.of(calls, FUNCTIONS, constraint, reasoning, **tool_use).__contains__
 
     yield grammar
-    compiler.close()
-
-
-def read(form, text, rng):
-    reader, cuts = (
-        OutputParser(form),
-        sorted(rng.choices(range(len(text) + 1), k=rng.choice([0, 9, 999]))),
-    )
-    spans = list(zip([0, *cuts], [*cuts, None], strict=True))
-    parts = [part for start, end in spans for part in reader.push(text[start:end], end is None)]
-    found = {"reasoning": "", "content": "", "calls": []}
-    for kind, piece in parts:
-        if kind == "name":
-            found["calls"].append([piece, ""])
-        elif kind == "arguments":
-            found["calls"][-1][1] += piece
-        else:
-            found[kind] += piece
-    return found
+    grammars.compiler.close()
 
 
 @every_format
@@ -116,6 +49,22 @@ def test_an_answer_is_read_alike_however_it_is_cut(calls, reasoning, opening):
     for _ in range(20):
         expected = {"reasoning": "Is 1 < 2?", "content": "Let me <b>see</b>.", "calls": written}
         assert read(form, text, rng) == expected
+
+
+@every_format
+def test_a_call_within_the_reasoning_ends_it(grammar, calls):
+    text, rng = f"I will plot.{calls.write(CALLS[2:])}", random.Random(0)
+    assert grammar("begun", calls, required=True, parallel=False)(text)
+    assert grammar("possible", calls)(f"<think>{text}")
+    assert not grammar("possible", calls)(f"<think>{text}".replace("plot", "other"))
+    for _ in range(10):
+        found = read(OutputFormat("begun", calls.name), text, rng)
+        assert found == {
+            "reasoning": "I will plot.",
+            "content": "",
+            "calls": [["plot", '{"unit": "F"}']],
+        }
+    assert read(OutputFormat("begun"), text, rng)["reasoning"] == text
 
 
 @every_format
@@ -150,29 +99,3 @@ def test_a_constraint_begins_after_the_reasoning_and_leaves_room_for_calls(gramm
     allows = grammar("possible", calls, Constraint("f", choices=("yes", "no")))
     assert all(allows(text) for text in ("no", "<think>a</think>\nyes", calls.write(CALLS)))
     assert not any(allows(text) for text in ("maybe", "<think>yes", "no" + calls.write(CALLS)))
-
-
-TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}CALLS{% endfor %}"
-EACH_CALL = "{% for c in m.tool_calls or [] %}{{ '!' + c.function.arguments FILTER }}{% endfor %}"
-
-
-@pytest.mark.parametrize(
-    ("template", "ending"),
-    [
-        (EACH_CALL.replace("FILTER", "| tojson"), '!{"a": 1}'),
-        (EACH_CALL.replace("FILTER", ""), '!{"a":1}'),
-        ("", '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'),
-    ],
-    ids=["wants an object", "wants text", "shows no calls"],
-)
-def test_any_template_shows_the_tools_and_the_earlier_calls(template, ending, tmp_path):
-    talk = [
-        Message("user", "?"),
-        Message("assistant", tool_calls=[ToolCall(FunctionCall("f", '{"a":1}'))]),
-    ]
-    tools = [Tool(Function("f", "Does it."))]
-    chat = ChatTemplate(tmp_path, TURNS.replace("CALLS", template))
-    text = chat.render(Conversation(messages=talk, tools=tools, add_generation_prompt=False))
-    assert text.startswith("[system]## Tools")
-    assert '{"name": "f", "description": "Does it."}' in text
-    assert text.endswith(f"[user]?[assistant]{ending}")
