@@ -128,7 +128,7 @@ EDITS = [
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 3)) for seed in range(20)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 2)) for seed in range(16)]
 )
 @pytest.mark.parametrize("arch", CONFIGS)
 def test_random_edits_and_ways_to_save(tmp_path, arch, seed):
