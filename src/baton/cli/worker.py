@@ -60,6 +60,7 @@ async def _run_engine(engine: Engine) -> None:
 async def _serve(
     core: Core, options: WorkerOptions, listener: socket.socket, http: HttpOptions
 ) -> None:
+    await core.text.grammars.load()  # It holds the GIL for long, so nobody may be served yet.
     engine, transfer, (host, port) = core.engine, options.transfer, listener.getsockname()[:2]
     producer = PrefillRole(engine, transfer, host) if transfer and transfer.produces else None
     consumer = DecodeRole(engine, transfer) if transfer and transfer.consumes else None

@@ -189,7 +189,7 @@ async def test_bad_input_gets_a_400_that_names_the_field(fleet, fields, param):
         (b"[]", 400, "object"),
         (b'{"prompt": ' + b"[" * 100_000, 400, "nested"),
         (b'{"prompt": "' + b"a" * (9 << 20) + b'"}', 413, "larger"),
-        (b'{"prompt": "' + b"a b " * (1 << 20) + b'"}', 400, "first 20000 characters of prompt"),
+        (b'{"prompt": "' + b"a b " * (1 << 20) + b'"}', 400, "characters of prompt already take"),
     ],
     ids=["cut", "binary", "list", "deep", "huge", "long"],
 )
