@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -22,6 +23,7 @@ from baton.shared.machine import total_memory, usable_cores
 from baton.shared.models.loader import Model, ModelPlan
 from baton.shared.models.rope import context_length
 from baton.shared.models.sliding_window import check_window
+from baton.shared.models.snapshot import Snapshot
 from baton.shared.options import CacheOptions, ModelOptions, ParallelOptions, Speculation
 from baton.shared.parallel.communicators import (
     SINGLE_RANK,
@@ -54,6 +56,7 @@ class RankConfig:
     options: RankOptions
     topology: Topology
     store: tuple[str, int] | None  # the address of the `StoreServer`, if one is needed
+    snapshot: str  # where the leader's snapshot of the model is, for the ranks on its host
 
 
 def start_alone(
@@ -89,7 +92,8 @@ def lead(
         store = StoreServer(followers.launcher.host) if topology.needs_torch else None
         if store:
             on_error.callback(store.close)
-        config = RankConfig(options, topology, store.address if store else None)
+        address = store.address if store else None
+        config = RankConfig(options, topology, address, str(plan.snapshot.home))
         followers.broadcast(config)
         setup = RankSetup(config, 0, followers.launcher.gpu)
         on_error.callback(setup.plan.backend.close)
@@ -151,7 +155,8 @@ class RankSetup:
         self.config = config
         self._may_spin = threads * rivals <= usable_cores()
         rank_info = RankInfo(options.parallel.layout, rank)
-        self.plan = ModelPlan(replace(options.model, threads=threads), rank_info)
+        snapshot = Snapshot.at(Path(config.snapshot))
+        self.plan = ModelPlan(replace(options.model, threads=threads), rank_info, snapshot)
         self.footprint = footprint(self.plan, len(neighbours))
 
     def load(self, check: Callable[[], None]) -> Model:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import xxhash
 from torch import Tensor
 
 from baton.shared.errors import SetupError
@@ -104,18 +103,3 @@ class Checkpoint:
         if name not in self:
             raise SetupError(f"The checkpoint in {self.folder} lacks the tensor {name}.")
         return self.index.tensors[name]
-
-    def stamp(self) -> str:
-        """Returns a hash of the files' names, sizes and times, which is quick and changes with
-        them."""
-        stats = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in self.files]
-        return xxhash.xxh3_128_hexdigest(repr(stats).encode())
-
-    def digest(self) -> str:
-        """Returns a hash of the files' contents, which is slow but the same on every machine."""
-        digest = xxhash.xxh3_128()
-        for file in self.files:
-            with file.open("rb") as stream:
-                while piece := stream.read(1 << 20):
-                    digest.update(piece)
-        return digest.hexdigest()

@@ -1,28 +1,25 @@
 """Loads a model: checks the checkpoint, packs its weights once, and maps the packed file."""
 
 import logging
-import os
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-import xxhash
-from filelock import FileLock
 from torch import Tensor
 
 from baton.shared.errors import SetupError
 from baton.shared.layers.decoder import Decoder
 from baton.shared.layers.mlp import MLP
-from baton.shared.machine import usable_cores
+from baton.shared.machine import total_memory, usable_cores
 from baton.shared.models import deepseek, granitemoe, llama, mixtral, qwen3_moe
 from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.config import ModelConfig
-from baton.shared.models.hub import locate
-from baton.shared.models.packed_file import PackedFile, open_packed, write_packed
-from baton.shared.models.quantized import scheme_of
-from baton.shared.models.weights import PackTask, Precision, Weights
+from baton.shared.models.packed_weights import PackedWeights
+from baton.shared.models.packing import PackTask
+from baton.shared.models.quantized import Scheme, scheme_of
+from baton.shared.models.snapshot import Snapshot
+from baton.shared.models.weights import Precision, Weights
 from baton.shared.ops.interface import Backend
 from baton.shared.ops.selection import select_backend
 from baton.shared.options import ModelOptions
@@ -42,6 +39,7 @@ FAMILIES: dict[str, Family] = {
     "mixtral": mixtral.build,
     "qwen3_moe": qwen3_moe.build,
 }
+_PACKING_SHARE = 1 / 8  # of the machine's memory, for the pieces that all ranks have under way
 
 
 @dataclass(frozen=True)
@@ -60,36 +58,50 @@ class ModelPlan:
     started before `load`.
 
     `full_decoder` has the shapes of the whole model and `local_decoder` those of this rank. Both
-    hold placeholders for their weights.
+    hold placeholders for their weights. Everything is read from `snapshot`, which is the launch's
+    own unless one is given.
     """
 
-    def __init__(self, options: ModelOptions, rank_info: RankInfo | None = None) -> None:
+    def __init__(
+        self,
+        options: ModelOptions,
+        rank_info: RankInfo | None = None,
+        snapshot: Snapshot | None = None,
+    ) -> None:
         self.rank_info = rank_info or RankInfo()
+        self._mtp, self._threads = options.mtp, options.threads or usable_cores()
         self.backend = select_backend(options.device, options.kernels)
-        self.backend.set_threads(options.threads or usable_cores())
-        description = locate(options.model, weights=False)
-        self.config = ModelConfig.read(description)
-        self._family = _family(self.config, options.mtp)
-        self._scheme = scheme_of(self.config, description)
-        self.checkpoint = Checkpoint(locate(options.model))
+        self.backend.set_threads(self._threads)
+        self.snapshot = snapshot or Snapshot.of(options.model, lambda at: _describe(at, self._mtp))
+        self.checkpoint = self.snapshot.checkpoint
+        with self.snapshot.naming_origin():
+            self.config, self._family, self._scheme = _describe(self.snapshot.folder, self._mtp)
         self.precision = _precision(options, self.config, self.checkpoint)
-        self.full_decoder, self._pack_tasks = self._build(RankInfo())
+        self.full_decoder, self._parts = self._build(RankInfo())
         self.local_decoder = self.full_decoder
         if self.rank_info != RankInfo():
             check_layout(self.rank_info.layout, _dimensions(self.full_decoder))
-            self.local_decoder, self._pack_tasks = self._build(self.rank_info)
+            self.local_decoder, self._parts = self._build(self.rank_info)
 
     def _build(
         self, rank_info: RankInfo, packed: Mapping[str, Tensor] | None = None
-    ) -> tuple[Decoder, dict[str, PackTask]]:
-        weights = Weights(
-            self.checkpoint, self._scheme, self.precision, self.backend, rank_info, packed
+    ) -> tuple[Decoder, dict[str, list[PackTask]]]:
+        """Returns the model, and the tasks of each packed file by the ending of its name. The MTP
+        layer has a file of its own, so that the rest is packed once with or without it."""
+        main, mtp = (
+            Weights(self.checkpoint, self._scheme, self.precision, self.backend, rank_info, packed)
+            for _ in range(2)
         )
-        return self._family(self.config, weights), weights.pack_tasks
+        decoder = self._family(self.config, main)
+        parts = {"": list(main.pack_tasks.values())}
+        if self._mtp:
+            decoder = replace(decoder, mtp=deepseek.build_mtp(self.config, mtp))
+            parts["-mtp"] = list(mtp.pack_tasks.values())
+        return decoder, parts
 
     @property
     def weight_bytes(self) -> int:
-        return sum(task.size for task in self._pack_tasks.values())
+        return sum(task.size for tasks in self._parts.values() for task in tasks)
 
     def load(
         self, movable_experts: bool = False, check: Callable[[], None] = lambda: None
@@ -97,92 +109,42 @@ class ModelPlan:
         """Maps the packed weights, and packs them first if no valid file exists.
 
         With `movable_experts`, this process may overwrite its view of them. `check` is called
-        between tensors while packing, and may raise to give up.
+        often while packing, and may raise to give up.
         """
-        path = self._packed_path()
-        stamp = self.checkpoint.stamp()
-        try:
-            with limited_torch_threads(self.backend.torch_threads):
-                packed = self._packed(path, stamp, movable_experts, check)
-        except OSError as error:
-            raise SetupError(
-                f"Cannot keep {self.weight_bytes / 1e9:.1f} GB of packed weights in {path.parent}: "
-                f"{error.strerror}. Set BATON_CACHE_DIR to another folder."
-            ) from None
-        log.info(
-            "Mapped %.2f GB of %s weights for the %s kernels from %s",
-            *(packed.size / 1e9, self.precision, self.backend.name, path),
+        memory = int(total_memory() * _PACKING_SHARE) // self.rank_info.layout.ranks
+        weights = PackedWeights(
+            self.snapshot, self._variant(), self._threads, memory, movable_experts, check
         )
-        decoder, _ = self._build(self.rank_info, packed.tensors)
-        return Model(decoder, self.backend, self.precision, packed.digest, self.rank_info)
+        tensors: dict[str, Tensor] = {}
+        self.backend.set_threads(1)  # Packing runs a piece on each of its own threads.
+        try:
+            for part, tasks in self._parts.items():
+                with limited_torch_threads(1):
+                    path, packed = weights.map(tasks, part)
+                tensors |= packed.tensors
+                log.info(
+                    "Mapped %.2f GB of %s weights for the %s kernels from %s",
+                    *(packed.size / 1e9, self.precision, self.backend.name, path),
+                )
+        finally:
+            self.checkpoint.release()
+            self.backend.set_threads(self._threads)
+        decoder, _ = self._build(self.rank_info, tensors)
+        return Model(decoder, self.backend, self.precision, self.snapshot.digest(), self.rank_info)
 
-    def _packed_path(self) -> Path:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder = Path(os.environ.get("BATON_CACHE_DIR") or home / "baton")
-        contents = repr((str(self.checkpoint.folder), list(self._pack_tasks)))
-        origin = xxhash.xxh3_64_hexdigest(contents.encode())
-        name = f"{origin}-{self.precision}-{self.backend.layout}"
+    def _variant(self) -> str:
+        name = f"{self.precision}-{self.backend.layout}"
         if (layout := self.rank_info.layout).ranks > 1:
             name += (
                 f"-{layout.tp}x{layout.dp}x{layout.etp}+{layout.redundant}-{self.rank_info.rank}"
             )
-        return folder / f"{name}.packed"
-
-    def _packed(
-        self, path: Path, stamp: str, writable: bool, check: Callable[[], None]
-    ) -> PackedFile:
-        def pack() -> None:
-            log.info("Packing %.2f GB of weights, once", self.weight_bytes / 1e9)
-            with write_packed(path, stamp, self._digest(path.parent, stamp)) as writer:
-                progress = _Progress(self.weight_bytes)
-                for task in self._pack_tasks.values():
-                    check()
-                    task.write(writer)
-                    progress.add(task)
-
-        return _open_or_write(path, stamp, pack, writable)
-
-    def _digest(self, folder: Path, stamp: str) -> str:
-        """Returns the checkpoint's digest. Computing it reads the whole checkpoint, so a host's
-        ranks share it through a file."""
-        origin = xxhash.xxh3_64_hexdigest(str(self.checkpoint.folder).encode())
-        path = folder / f"{origin}.digest"
-
-        def write() -> None:
-            with write_packed(path, stamp, self.checkpoint.digest()):
-                pass
-
-        return _open_or_write(path, stamp, write).digest
+        return name
 
 
-def _open_or_write(
-    path: Path, stamp: str, write: Callable[[], None], writable: bool = False
-) -> PackedFile:
-    """Opens a packed file. If it is missing or stale, one process writes it while others wait."""
-    if packed := open_packed(path, stamp, writable):
-        return packed
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        # Another process may have written it meanwhile.
-        if not (packed := open_packed(path, stamp, writable)):
-            write()
-            packed = open_packed(path, stamp, writable)
-    assert packed is not None
-    return packed
-
-
-class _Progress:
-    """Reports the progress of packing in log lines. A bar would not do, because several processes
-    share the terminal."""
-
-    def __init__(self, total: int) -> None:
-        self._total, self._done, self._shown = total, 0, time.monotonic()
-
-    def add(self, task: PackTask) -> None:
-        self._done += task.size
-        if time.monotonic() - self._shown > 2:
-            self._shown = time.monotonic()
-            log.info("Packing: %d%%", 100 * self._done // self._total)
+def _describe(folder: Path, mtp: bool) -> tuple[ModelConfig, Family, Scheme]:
+    """Reads what a model's small files say, and refuses a model that is not supported."""
+    config = ModelConfig.read(folder)
+    return config, _family(config, mtp), scheme_of(config, folder)
 
 
 def _family(config: ModelConfig, mtp: bool) -> Family:
@@ -196,7 +158,7 @@ def _family(config: ModelConfig, mtp: bool) -> Family:
     layers = config.integer("num_nextn_predict_layers", "num_mtp_layers", default=0, minimum=0)
     if FAMILIES[kind] is not deepseek.build or not layers:
         raise SetupError("This checkpoint has no MTP layer. Try --speculative-config.method=ngram.")
-    return _with_mtp
+    return deepseek.build
 
 
 def _dimensions(full_decoder: Decoder) -> Dimensions:
@@ -216,10 +178,6 @@ def _dimensions(full_decoder: Decoder) -> Dimensions:
         ),
         expert_width=min([hidden, *(each.down.format.inputs for each in experts)]),
     )
-
-
-def _with_mtp(config: ModelConfig, weights: Weights) -> Decoder:
-    return replace(deepseek.build(config, weights), mtp=deepseek.build_mtp(config, weights))
 
 
 def _precision(options: ModelOptions, config: ModelConfig, checkpoint: Checkpoint) -> Precision:

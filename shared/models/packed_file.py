@@ -4,7 +4,7 @@ import contextlib
 import math
 import mmap
 import os
-import struct
+import secrets
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
@@ -16,58 +16,52 @@ import msgspec
 import torch
 from torch import Tensor
 
-from baton.shared.ops.memory import forget_pages, read_in
+from baton.shared.models.hashing import hash_files, hash_memory
+from baton.shared.models.holds import hold
+from baton.shared.models.packed_index import (
+    CHECKSUM_BYTES,
+    HEADER,
+    MAGIC,
+    VERSION,
+    PackedIndex,
+    TensorEntry,
+    UnusableFileError,
+    read_index,
+)
+from baton.shared.ops.memory import forget_pages, prefer_huge_pages
 
-VERSION = 1
-_MAGIC = b"BATONPAK"
-_HEADER = struct.Struct("<8sQQ")  # magic, version, offset of the index
 _ALIGNMENT = 64
 _WARNINGS_LOCK = threading.Lock()  # Overlapping `catch_warnings` would leave their filter in place.
 
 
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: list[int]
-    offset: int
-
-
-class _Index(msgspec.Struct):
-    stamp: str
-    digest: str
-    tensors: dict[str, _Entry]
-
-
 @dataclass(frozen=True)
 class PackedFile:
-    """A mapped file's tensors by key, with its size and the digest of its checkpoint."""
+    """A mapped file's size, and its tensors by key. The file is held while any of them lives."""
 
-    digest: str
     size: int
     tensors: dict[str, Tensor]
 
 
-def open_packed(path: Path, stamp: str, writable: bool = False) -> PackedFile | None:
-    """Maps a packed file. Returns None if it is missing, damaged, or has another `stamp`. A
-    `writable` mapping is copy-on-write, so changes stay in this process."""
-    try:
-        with path.open("rb") as file:
-            memory = mmap.mmap(
-                file.fileno(), 0, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ
-            )
-        magic, version, index_offset = _HEADER.unpack_from(memory)
-        if (magic, version) != (_MAGIC, VERSION):
-            return None
-        index = msgspec.json.decode(memory[index_offset:], type=_Index)
-        if index.stamp != stamp:
-            return None
-        read_in(memory)
-        tensors = {key: _mapped(memory, entry) for key, entry in index.tensors.items()}
-    except (FileNotFoundError, ValueError, struct.error, msgspec.DecodeError):
-        return None
-    return PackedFile(index.digest, len(memory), tensors)
+def open_packed(path: Path, writable: bool = False) -> PackedFile:
+    """Maps a packed file and verifies every byte, which also spares the first request the page
+    faults. A `writable` mapping is copy-on-write, so changes stay in this process.
+
+    Raises `FileNotFoundError` or `UnusableFileError` if the weights have to be packed.
+    """
+    with path.open("rb") as file:
+        hold(file.fileno())
+        index = read_index(file)
+        access = mmap.ACCESS_COPY if writable else mmap.ACCESS_READ
+        memory = mmap.mmap(file.fileno(), 0, access=access)
+    prefer_huge_pages(memory)
+    if hash_memory(memoryview(memory)[:-CHECKSUM_BYTES]) != memory[-CHECKSUM_BYTES:]:
+        raise UnusableFileError("is damaged")
+    if index.name != path.name:
+        raise UnusableFileError(f"was written as {index.name}")
+    return PackedFile(len(memory), {key: _mapped(memory, e) for key, e in index.tensors.items()})
 
 
-def _mapped(memory: mmap.mmap, entry: _Entry) -> Tensor:
+def _mapped(memory: mmap.mmap, entry: TensorEntry) -> Tensor:
     with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
         dtype, count = getattr(torch, entry.dtype), math.prod(entry.shape)
         flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=entry.offset)
@@ -79,35 +73,42 @@ class PackedWriter:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self.entries: dict[str, _Entry] = {}
+        self.entries: dict[str, TensorEntry] = {}
 
-    def add(self, key: str, pieces: Iterable[Tensor]) -> None:
-        """Stores the pieces joined along their first dimension, holding one at a time."""
+    def add(self, key: str, pieces: Iterable[Tensor], stack: int | None = None) -> None:
+        """Stores the pieces joined along their first dimension, holding one at a time. With
+        `stack`, the result is divided into that many equal parts along a new first dimension."""
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
         offset, length = self._file.tell(), 0
         for piece in pieces:
             self._file.write(piece.contiguous().view(torch.uint8).numpy().data)
             length += len(piece)
-            dtype = str(piece.dtype).removeprefix("torch.")
-            self.entries[key] = _Entry(dtype, [length, *piece.shape[1:]], offset)
+            dtype, others = str(piece.dtype).removeprefix("torch."), piece.shape[1:]
+        leading = [stack, length // stack] if stack else [length]
+        self.entries[key] = TensorEntry(dtype, [*leading, *others], offset)
 
 
 @contextlib.contextmanager
-def write_packed(path: Path, stamp: str, digest: str) -> Iterator[PackedWriter]:
-    """Writes a packed file, which appears whole or not at all. The caller must hold its lock."""
-    partial = path.with_suffix(".partial")
+def write_packed(path: Path, source: Path, digest: str) -> Iterator[PackedWriter]:
+    """Writes a packed file, which appears whole or not at all."""
+    partial = path.with_suffix(f".{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(bytes(_HEADER.size))
+        with partial.open("w+b") as file:
+            hold(file.fileno())
+            file.write(bytes(HEADER.size))
             writer = PackedWriter(file)
             yield writer
             index_offset = file.tell()
-            file.write(msgspec.json.encode(_Index(stamp, digest, writer.entries)))
+            index = PackedIndex(path.name, str(source), digest, writer.entries)
+            file.write(msgspec.json.encode(index))
             file.seek(0)
-            file.write(_HEADER.pack(_MAGIC, VERSION, index_offset))
+            file.write(HEADER.pack(MAGIC, VERSION, index_offset))
+            file.seek(0, os.SEEK_END)
+            file.flush()
+            file.write(hash_files([partial]))
             file.flush()
             os.fsync(file.fileno())
             forget_pages(file.fileno())
-        partial.replace(path)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

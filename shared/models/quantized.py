@@ -13,7 +13,7 @@ from baton.shared.errors import SetupError
 from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.config import ModelConfig
 from baton.shared.models.hub import ascend_descriptions, read_json
-from baton.shared.models.lazy_tensor import LazyTensor
+from baton.shared.models.lazy_tensor import LazyTensor, computed_by_rows
 from baton.shared.ops.interface import Int8Rows
 
 
@@ -73,42 +73,45 @@ class _Fp8Blocks:
         blocks = math.ceil(outputs / self.rows), math.ceil(inputs / self.columns)
         scales = checkpoint.tensor(f"{layer}.weight_scale_inv", *blocks)
 
-        def read() -> Tensor:  # Despite its name, the scale multiplies. Edge blocks are partial.
-            by_row = scales.read().float().repeat_interleave(self.rows, 0)[:outputs]
-            return values.read().float() * by_row.repeat_interleave(self.columns, 1)[:, :inputs]
+        def read(rows: slice) -> Tensor:
+            """Despite its name, the scale multiplies. The blocks at the edges are partial."""
+            by_row = scales.read()[torch.arange(rows.start, rows.stop) // self.rows].float()
+            by_value = by_row.repeat_interleave(self.columns, 1)[:, :inputs]
+            return values.read()[rows].float() * by_value
 
-        return LazyTensor(values.name, values.shape, read, quantized=True)
+        return computed_by_rows(values, read)
 
 
 def _int8(
-    values: LazyTensor, scales_and_bias: Callable[[Tensor], tuple[Tensor, Tensor]]
+    values: LazyTensor, scales_and_bias: Callable[[Tensor, slice], tuple[Tensor, Tensor]]
 ) -> LazyTensor:
-    """Wraps int8 values so that they can be read either as they are stored or as floats."""
+    """Wraps int8 values so that they can be read either as they are stored or as floats.
+    `scales_and_bias` gets some rows' values, and which rows they are."""
 
-    def read_int8() -> Int8Rows:
-        stored = values.read()
-        parts = (part.float().expand(len(stored), 1) for part in scales_and_bias(stored))
-        return Int8Rows(stored, *parts)
+    def read_int8(rows: slice) -> Int8Rows:
+        stored = values.read()[rows]
+        return Int8Rows(stored, *(part.float() for part in scales_and_bias(stored, rows)))
 
-    def read() -> Tensor:
-        rows = read_int8()
-        if rows.bias.any():
+    def read(rows: slice) -> Tensor:
+        stored, scales, bias = read_int8(rows)
+        if bias.any():
             raise SetupError(f"{values.name} has a bias, which is not supported in its place.")
-        return rows.values * rows.scales
+        return stored * scales
 
-    return LazyTensor(values.name, values.shape, read, quantized=True, read_int8=read_int8)
+    return computed_by_rows(values, read, read_int8)
 
 
 def _column(
     checkpoint: Checkpoint, name: str, outputs: int, optional: bool = False
-) -> Callable[[], Tensor]:
-    """Returns a reader of a tensor with a value for each output, or one for all, as a column."""
+) -> Callable[[slice], Tensor]:
+    """Returns a reader of some rows of a column that has a value for each output. The checkpoint
+    may store one value for all."""
     if optional and name not in checkpoint:
-        return lambda: torch.zeros(1, 1)
+        return lambda rows: torch.zeros(rows.stop - rows.start, 1)
     shape = checkpoint.shape(name)
     shape = shape if math.prod(shape) in (1, outputs) else (outputs, 1)
     source = checkpoint.tensor(name, *shape, dtypes=None)
-    return lambda: source.read().reshape(-1, 1)
+    return lambda rows: source.read().reshape(-1, 1).expand(outputs, 1)[rows]
 
 
 def _check_compressed_tensors(settings: ModelConfig) -> None:
@@ -133,10 +136,10 @@ def _dynamic_int8(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int)
     bias = _column(checkpoint, f"{layer}.bias", outputs, optional=True)
     offset = _column(checkpoint, f"{layer}.weight_offset", outputs, optional=True)
 
-    def scales_and_bias(stored: Tensor) -> tuple[Tensor, Tensor]:
-        if offset().any():
+    def scales_and_bias(stored: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        if offset(rows).any():
             raise SetupError(f"{layer}.weight_offset is not zero. Weights must be symmetric.")
-        return scales(), bias()
+        return scales(rows), bias(rows)
 
     return _int8(values, scales_and_bias)
 
@@ -151,13 +154,13 @@ def _ascend(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> La
         for name in ("deq_scale", "quant_bias", "input_scale", "input_offset")
     )
 
-    def without_static_input(stored: Tensor) -> tuple[Tensor, Tensor]:
+    def without_static_input(stored: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
         """Returns the weights' own scales and bias. In the checkpoint, `deq_scale` includes the
         input's scale, and `quant_bias` also cancels the input's offset."""
-        scale = product()
+        scale = product(rows)
         if scale.dtype == torch.int64:  # fp32 bits
             scale = scale.to(torch.int32).view(torch.float32)
-        bias = quant_bias() + input_offset().double() * stored.sum(1, keepdim=True)
-        return scale.float() / input_scale().float(), bias * scale
+        bias = quant_bias(rows) + input_offset(rows).double() * stored.sum(1, keepdim=True)
+        return scale.float() / input_scale(rows).float(), bias * scale
 
     return _int8(values, without_static_input)

@@ -1,7 +1,7 @@
 """The interface through which a model family asks for its weights."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +11,7 @@ from baton.shared.errors import SetupError
 from baton.shared.layers.linear import SplitLinear
 from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.lazy_tensor import LazyTensor, rows_of
-from baton.shared.models.packed_file import PackedWriter
+from baton.shared.models.packing import PackTask
 from baton.shared.models.quantized import Scheme
 from baton.shared.ops.interface import Backend, Matrices, MatrixFormat
 from baton.shared.parallel.layout import RankInfo
@@ -32,14 +32,6 @@ class Precision:
 
     def __str__(self) -> str:
         return str(self.dtype).removeprefix("torch.") + ("-w8a8" if self.quantized else "")
-
-
-@dataclass(frozen=True)
-class PackTask:
-    """How to write one weight to the packed file."""
-
-    size: int  # in bytes, near enough
-    write: Callable[[PackedWriter], None]
 
 
 class Weights:
@@ -115,22 +107,16 @@ class Weights:
         keys = [f"{sources[0].name}:{part}" for part in parts]
         sources = sources if kept is None else [sources[number] for number in kept]
 
-        def write(writer: PackedWriter) -> None:
-            small: list[list[Tensor]] = []  # Scales and biases wait until the data is written.
+        backend = self._backend  # Through `self`, a cycle would keep the file mapped and held.
 
-            def pieces() -> Iterator[Tensor]:
-                for source in sources:
-                    stored = None if form.rotated else source.read_int8
-                    data, *rest = self._backend.pack((stored or source.read)(), form)
-                    small.append(rest)
-                    yield data[None]
-
-            writer.add(keys[0], pieces())
-            for key, tensors in zip(keys[1:], zip(*small, strict=True), strict=True):
-                writer.add(key, [torch.stack(tensors)])
+        def pack(source: LazyTensor) -> list[Tensor]:
+            stored = None if form.rotated else source.read_int8
+            return backend.pack((stored or source.read)(), form)
 
         size = len(sources) * math.prod(sources[0].shape) * form.dtype.itemsize
-        self.pack_tasks[keys[0]] = PackTask(size, write)
+        self.pack_tasks[keys[0]] = PackTask(
+            keys, sources, pack, repr(form), size, stacked=True, divisible=not gated
+        )
         return Matrices(form, *map(self._get, keys))
 
     def _format(self, sources: Sequence[LazyTensor], gated: bool, exact: bool) -> MatrixFormat:
@@ -147,9 +133,9 @@ class Weights:
         return MatrixFormat(outputs, inputs, torch.int8, gated, group, rotated=not as_stored)
 
     def _plain(self, source: LazyTensor, dtype: torch.dtype) -> Tensor:
+        size = math.prod(source.shape) * dtype.itemsize
         self.pack_tasks[source.name] = PackTask(
-            math.prod(source.shape) * dtype.itemsize,
-            lambda writer: writer.add(source.name, [source.read().to(dtype)]),
+            [source.name], [source], lambda piece: [piece.read().to(dtype)], str(dtype), size
         )
         return self._get(source.name)
 

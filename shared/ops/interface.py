@@ -17,6 +17,7 @@ from baton.shared.ops.collectives import Collectives
 from baton.shared.parallel.communicators import SINGLE_RANK, Communicators
 
 PAGE_SLOTS = 16  # A back end may keep this many consecutive slots of a cache together.
+PACK_ROWS = 64  # A matrix that is not gated may be packed in runs of any multiple of these rows.
 
 
 @dataclass(frozen=True)

@@ -9,30 +9,23 @@ import sys
 import torch
 from torch import Tensor
 
-# MAP_NORESERVE and MADV_POPULATE_READ, which Python's mmap module lacks.
+# MAP_NORESERVE, which Python's mmap module lacks.
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
-_POPULATE_READ = 22 if sys.platform == "linux" else mmap.MADV_WILLNEED
 
 
 def lazy_memory(size: int) -> mmap.mmap:
     """Maps zeroed memory that is allocated when touched, in huge pages where the system has
     them."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
-    _prefer_huge_pages(memory)
+    prefer_huge_pages(memory)
     return memory
 
 
-def _prefer_huge_pages(memory: mmap.mmap) -> None:
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    """Asks for huge pages for the parts of a mapping that have not been touched yet. Where the file
+    system can cache a file that way, weights read about 5% faster."""
     with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-
-
-def read_in(memory: mmap.mmap) -> None:
-    """Faults in a mapped file's pages now and in order, so that the first request need not. Where
-    the file system can cache them in huge pages, the weights then read about 5% faster."""
-    _prefer_huge_pages(memory)
-    with contextlib.suppress(OSError):
-        memory.madvise(_POPULATE_READ)
+        memory.madvise(mmap.MADV_HUGEPAGE)  # It holds the GIL, so it must not be made to read.
 
 
 def forget_pages(file: int) -> None:

@@ -5,11 +5,12 @@ import pytest
 
 from tests.released import packed
 from tests.released.surface import DATA, recorded
+from tests.support.packed import tensors_in
 
 
 @pytest.mark.parametrize("precision", packed.PRECISIONS)
 @pytest.mark.parametrize("family", packed.FAMILIES)
-async def test_the_releases_packed_weights_are_used_and_give_its_bits(
+async def test_the_releases_packed_file_is_replaced_by_the_same_bytes_with_a_checksum(
     servers, tmp_path, family, precision
 ):
     released = recorded(f"{family}/{precision}")
@@ -17,7 +18,6 @@ async def test_the_releases_packed_weights_are_used_and_give_its_bits(
     (cache := tmp_path / "baton").mkdir()
     file = cache / packed.packed_name(checkpoint, released["tensors"], precision)
     shutil.copyfile(DATA / family / f"{precision}.packed", file)
-    before = file.stat()
     # The precisions take turns with the two variables that name the cache's folder.
     variables = {"BATON_CACHE_DIR": str(cache)}
     if precision == "bfloat16":
@@ -26,6 +26,7 @@ async def test_the_releases_packed_weights_are_used_and_give_its_bits(
     server = packed.serve(servers, checkpoint, precision, os.environ | variables)
 
     assert await packed.answers(server) == released["answers"]
-    assert str(file) in server.log
-    assert list(cache.glob("*.packed")) == [file]
-    assert (file.stat().st_ino, file.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+    (migrated,) = cache.glob("*.packed")
+    assert str(migrated) in server.log
+    assert not file.exists()
+    assert tensors_in(migrated) == tensors_in(DATA / family / f"{precision}.packed")

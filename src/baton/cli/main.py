@@ -7,7 +7,17 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from baton.cli import bench, bench_split, bench_throughput, chat, router, run_batch, serve, up
+from baton.cli import (
+    bench,
+    bench_split,
+    bench_throughput,
+    cache,
+    chat,
+    router,
+    run_batch,
+    serve,
+    up,
+)
 from baton.flags.parsing import Parser, UsageError, normalize
 from baton.shared.errors import SetupError
 from baton.shared.http import request_log
@@ -24,6 +34,7 @@ def build_parser() -> Parser:
     router.define(commands.add_parser("router", help="start a router for running workers"))
     chat.define(commands.add_parser("chat", help="talk to a running server"))
     run_batch.define(commands.add_parser("run-batch", help="answer a file of requests offline"))
+    cache.define(commands.add_parser("cache", help="list and prune files of packed weights"))
     benches = commands.add_parser("bench", help="measure a server or the engine")
     kinds = benches.add_subparsers(required=True, dest="kind")
     bench.define(kinds.add_parser("serve", help="put load on an OpenAI server"))

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+from dataclasses import replace
 
 from baton.cli import server_flags
 from baton.flags import engine_flags
@@ -27,5 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     engine_flags.log_mappings(arguments)
     log.info("Loading %s", options.model.model)
     from baton.cli.worker import run_worker
+    from baton.shared.models.snapshot import with_kept_files
 
+    options = replace(options, prompts=with_kept_files(options.prompts))
     run_worker(options, listener, server_flags.http_options(arguments))

@@ -12,6 +12,7 @@ from baton.router.worker import Role
 from baton.shared.errors import SetupError
 from baton.shared.http.server import http_url
 from baton.shared.models.hub import locate
+from baton.shared.models.launch import keeping_models
 from baton.shared.options import CacheOptions
 from baton.shared.protocol.health import HANG_TIMEOUT
 from baton.supervisor.supervisor import Supervisor
@@ -94,7 +95,7 @@ def run(arguments: argparse.Namespace) -> None:
     for model in {worker.model.model for worker in options.values()}:
         locate(model, weights=False)  # A wrong name is then one error, not one for each worker.
     shared = server_flags.shared_words(arguments)
-    with Supervisor(arguments.api_key, HANG_TIMEOUT) as supervisor:
+    with keeping_models(), Supervisor(arguments.api_key, HANG_TIMEOUT) as supervisor:
         if not obstacle:
             workers = arguments.prefill + arguments.decode
             supervisor.share_cores(workers, arguments.decode_share)

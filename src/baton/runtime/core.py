@@ -25,9 +25,10 @@ def running_core(options: WorkerOptions) -> Iterator[Core]:
     """Yields a core for an event loop on this thread. Everything that can be checked quickly is
     checked before the weights are loaded."""
     plan = ModelPlan(options.model, RankInfo(options.parallel.layout))
-    folder = plan.checkpoint.folder
-    text = ModelText(folder, plan.full_decoder.vocabulary, options.prompts)
-    defaults = Defaults.read(folder, options.prompts)
+    folder = plan.snapshot.folder
+    with plan.snapshot.naming_origin():
+        text = ModelText(folder, plan.full_decoder.vocabulary, options.prompts)
+        defaults = Defaults.read(folder, options.prompts)
     try:
         with contextlib.closing(text), running_engine(plan, options) as engine:
             identity = Identity.of(options.names, engine, text, defaults, options.prompts)

@@ -1,15 +1,11 @@
 import json
 import shutil
-import struct
 
 import pytest
-import torch
 
 from baton.shared.errors import SetupError
 from baton.shared.models.loader import ModelPlan
-from baton.shared.models.packed_file import open_packed
 from baton.shared.options import ModelOptions
-from tests.support.tiny import make_tiny
 
 
 @pytest.fixture
@@ -20,11 +16,6 @@ def model(tiny, tmp_path, monkeypatch):
 
 def load(model):
     return ModelPlan(ModelOptions(str(model))).load()
-
-
-def packed_file(model):
-    (path,) = (model.parent / "cache").glob("*.packed")
-    return path
 
 
 @pytest.mark.parametrize(
@@ -53,37 +44,6 @@ def test_a_cut_shard_is_named(model):
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(SetupError, match=shard.name):
         load(model)
-
-
-def test_packed_weights_are_reused_until_the_checkpoint_changes(model):
-    first, inode = load(model), packed_file(model).stat().st_ino
-    assert load(model).digest == first.digest
-    assert packed_file(model).stat().st_ino == inode
-    make_tiny("granitemoe", model, seed=1)
-    second = load(model)
-    assert second.digest != first.digest
-    assert not torch.equal(second.decoder.head.shard.data, first.decoder.head.shard.data)
-
-
-def test_a_copy_of_a_checkpoint_has_the_same_digest(model, tiny):
-    assert load(model).digest == load(tiny).digest
-
-
-@pytest.mark.parametrize("keep", [0, 10, 100_000, -1])
-def test_a_damaged_packed_file_is_packed_again(model, keep):
-    load(model)
-    whole = packed_file(model).read_bytes()
-    packed_file(model).write_bytes(whole[:keep])
-    load(model)
-    assert packed_file(model).read_bytes() == whole
-
-
-def test_version_1_of_the_packed_file_opens(tmp_path):
-    entry = {"dtype": "float32", "shape": [2], "offset": 64}
-    index = json.dumps({"stamp": "s", "digest": "d", "tensors": {"w": entry}}).encode()
-    header = struct.pack("<8sQQ", b"BATONPAK", 1, 72).ljust(64, b"\0")
-    (tmp_path / "file").write_bytes(header + struct.pack("<2f", 1.5, -2) + index)
-    assert open_packed(tmp_path / "file", "s").tensors["w"].tolist() == [1.5, -2]
 
 
 def test_a_cache_folder_that_cannot_be_written_is_named(model, monkeypatch):

@@ -1,0 +1,80 @@
+"""Finds a rank's packed weights in the cache, and packs those that are missing or damaged."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from baton.shared.errors import SetupError
+from baton.shared.models.hashing import short_hash
+from baton.shared.models.packed_cache import cache_folder, note_use, remove_superseded
+from baton.shared.models.packed_file import PackedFile, open_packed, write_packed
+from baton.shared.models.packed_index import UnusableFileError
+from baton.shared.models.packing import PackTask, pack
+from baton.shared.models.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PackedWeights:
+    """One rank's packed files. `threads`, `memory` and `check` are as for `packing.pack`."""
+
+    snapshot: Snapshot
+    variant: str  # the precision, the back end's layout and the rank, for the files' names
+    threads: int
+    memory: int
+    writable: bool
+    check: Callable[[], None]
+
+    def map(self, tasks: Sequence[PackTask], part: str = "") -> tuple[Path, PackedFile]:
+        """Maps the file that holds the tasks' tensors, and gives its path too. The name stands
+        for the contents, so a file is never replaced by other weights."""
+        recipe = [(t.keys, t.encoding, len(t.sources), t.sources[0].shape) for t in tasks]
+        folder = cache_folder()
+        try:
+            key = short_hash(self.snapshot.digest(), recipe)
+            path = folder / f"{key}-{self.variant}{part}.packed"
+            self.snapshot.keep(path)
+            packed = self._open_or_pack(path, tasks)
+        except OSError as error:
+            raise SetupError(
+                f"Cannot keep {sum(task.size for task in tasks) / 1e9:.1f} GB of packed weights in "
+                f"{folder}: {error.strerror}. Set BATON_CACHE_DIR to another folder, or make room "
+                "with baton cache prune."
+            ) from None
+        note_use(path)
+        return path, packed
+
+    def _open_or_pack(self, path: Path, tasks: Sequence[PackTask]) -> PackedFile:
+        """If the file is missing or damaged, one process packs it while the others wait."""
+        with contextlib.suppress(FileNotFoundError, UnusableFileError):
+            return open_packed(path, self.writable)
+        with FileLock(path.with_suffix(".lock")):
+            try:
+                return open_packed(path, self.writable)  # Another process may have packed it.
+            except UnusableFileError as problem:
+                log.warning("%s %s, so the weights are packed again", path, problem)
+            except FileNotFoundError:
+                pass
+            self._pack(path, tasks)
+            try:
+                return open_packed(path, self.writable)
+            except UnusableFileError as problem:
+                raise SetupError(
+                    f"{path} {problem} just after it was written. Check the disk, or set "
+                    "BATON_CACHE_DIR to another folder."
+                ) from None
+
+    def _pack(self, path: Path, tasks: Sequence[PackTask]) -> None:
+        origin, digest = self.snapshot.origin, self.snapshot.digest()
+        with write_packed(path, origin, digest) as writer, self.snapshot.reading_weights():
+            log.info("Packing %.2f GB of weights, once", sum(task.size for task in tasks) / 1e9)
+            remove_superseded(path.parent, origin, digest)
+            # Version 1 of the same weights has no checksum, so it cannot be used.
+            earlier = short_hash(str(origin), [task.keys[0] for task in tasks])
+            path.with_name(f"{earlier}-{self.variant}.packed").unlink(missing_ok=True)
+            pack(tasks, writer, self.threads, self.memory, self.check)

@@ -1,0 +1,159 @@
+"""A model as it was when its launch started, whatever has happened to its folder since."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock
+
+from baton.shared.errors import SetupError
+from baton.shared.models.checkpoint import Checkpoint, CheckpointIndex
+from baton.shared.models.digests import Stamp, checkpoint_digest, stamp
+from baton.shared.models.hub import DESCRIPTION, locate, model_files
+from baton.shared.models.launch import LaunchFolder
+from baton.shared.models.packed_cache import cache_folder
+from baton.shared.options import PromptOptions
+
+_MANIFEST = "manifest.json"
+_MOST_COPIED_BYTES = 256 << 20  # No tokenizer is this large, but a data set beside it may be.
+
+
+class _Manifest(msgspec.Struct):
+    origin: str
+    stamp: Stamp  # of the files that decide the model
+    index: CheckpointIndex
+
+
+class Snapshot:
+    """Copies of a checkpoint's small files, the shapes of its tensors, and its digest. With the
+    packed weights, that is all that a worker needs.
+
+    Configuration, tokenizer and templates are read from `folder`. Only hashing and packing read
+    `origin`, the checkpoint's own folder.
+    """
+
+    def __init__(self, home: Path, launch: LaunchFolder | None = None) -> None:
+        self._launch = launch  # The folder lasts as long as this reference.
+        self._manifest = msgspec.json.decode((home / _MANIFEST).read_bytes(), type=_Manifest)
+        self.home, self.folder, self.origin = home, home / "files", Path(self._manifest.origin)
+        self.checkpoint = Checkpoint(self.origin, self._manifest.index)
+
+    @classmethod
+    def of(cls, model: str, check: Callable[[Path], object]) -> "Snapshot":
+        """Returns this launch's snapshot of a model, and takes it if there is none yet. In that
+        case `check` gets the model's folder first, and may raise before weights are downloaded."""
+        launch = LaunchFolder.inherited() or LaunchFolder.create()
+        with launch.place_for("model", model) as home:
+            if not (home / _MANIFEST).exists():
+                check(locate(model, weights=False))
+                _take(locate(model), home)
+        return cls(home, launch)
+
+    @classmethod
+    def at(cls, home: Path) -> "Snapshot | None":
+        """Returns the snapshot that another rank has taken, if that rank is on this host."""
+        return cls(home) if (home / _MANIFEST).exists() else None
+
+    @contextlib.contextmanager
+    def naming_origin(self) -> Iterator[None]:
+        """Makes errors about the copies name the files that the user knows."""
+        try:
+            yield
+        except SetupError as error:
+            raise SetupError(str(error).replace(str(self.folder), str(self.origin))) from None
+
+    def digest(self) -> str:
+        """Returns the checkpoint's digest, which the launch's first caller computes."""
+        path = self.home / "digest"
+        with FileLock(path.with_suffix(".lock")):
+            if not (path.exists() and path.stat().st_size):
+                with self._unchanged(self._manifest.stamp):
+                    digest = self._present_digest()
+                path.write_text(digest)
+            return path.read_text()
+
+    @contextlib.contextmanager
+    def reading_weights(self) -> Iterator[None]:
+        """Wraps the reading of `origin`'s weights, and raises unless they are the snapshot's."""
+        before = stamp(self.checkpoint.files)
+        if before != self._manifest.stamp:  # The files may only have been touched or copied back.
+            exist = all(file.exists() for file in self.checkpoint.files)
+            if not exist or self._present_digest() != self.digest():
+                raise SetupError(
+                    f"The checkpoint in {self.origin} has changed since this launch started, and "
+                    "there is no usable packed file of its earlier weights. Put the earlier "
+                    "checkpoint back, or start again to serve the new one."
+                )
+        with self._unchanged(before):
+            yield
+
+    def keep(self, packed: Path) -> None:
+        """Asks the launch to hold a packed file for as long as it runs."""
+        with contextlib.suppress(FileExistsError):
+            (self.home / packed.name).symlink_to(packed)
+
+    def _present_digest(self) -> str:
+        return checkpoint_digest(self.origin, self.checkpoint.files, cache_folder())
+
+    @contextlib.contextmanager
+    def _unchanged(self, expected: Stamp) -> Iterator[None]:
+        """Raises if the files end the block with another stamp. That explains any other error."""
+        try:
+            yield
+        finally:
+            if stamp(self.checkpoint.files).times != expected.times:
+                raise SetupError(
+                    f"The checkpoint in {self.origin} changed while it was being loaded. "
+                    "Start again once it is complete."
+                ) from None
+
+
+def _take(origin: Path, home: Path) -> None:
+    before = stamp(model_files(origin))
+    manifest = _Manifest(str(origin), before, Checkpoint(origin).index)
+    shutil.rmtree(home, ignore_errors=True)  # A worker may have been killed at this step.
+    for file in {file for pattern in DESCRIPTION for file in origin.glob(pattern)}:
+        if file.is_file():
+            _copy(file, home / "files" / file.relative_to(origin))
+    (partial := home / "manifest.partial").write_bytes(msgspec.json.encode(manifest))
+    partial.replace(home / _MANIFEST)
+
+
+def _copy(file: Path, copy: Path) -> None:
+    """Copies a file. One that is too large or unreadable is linked, so that it matters only if it
+    turns out to be needed."""
+    try:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if file.stat().st_size <= _MOST_COPIED_BYTES and os.access(file, os.R_OK):
+            shutil.copyfile(file, copy)
+        else:
+            copy.symlink_to(file.absolute())
+    except OSError as error:
+        raise SetupError(
+            f"Cannot copy {file} to {copy.parent}: {error.strerror}. TMPDIR chooses the folder."
+        ) from None
+
+
+def with_kept_files(options: PromptOptions) -> PromptOptions:
+    """Under `baton up`, points --chat-template and --generation-config at copies of the files as
+    the launch's first worker found them."""
+    if not (launch := LaunchFolder.inherited()):
+        return options
+
+    def kept(file: Path) -> Path | None:
+        with launch.place_for("file", str(file)) as folder:
+            if not folder.exists() and os.path.isfile(file):
+                _copy(file, folder / file.name)
+            return folder / file.name if folder.exists() else None
+
+    if options.chat_template and (copy := kept(Path(options.chat_template))):
+        options = replace(options, chat_template=str(copy))
+    if options.generation_config not in ("auto", "vllm") and (
+        copy := kept(Path(options.generation_config).expanduser() / "generation_config.json")
+    ):
+        options = replace(options, generation_config=str(copy.parent))
+    return options
