@@ -7,7 +7,7 @@ import torch
 from baton.shared.errors import SetupError
 from baton.shared.ops.interface import Backend
 from baton.shared.ops.native.backend import NativeBackend
-from baton.shared.ops.native.library import usable_instruction_sets
+from baton.shared.ops.native.library import unbuilt_instruction_sets, usable_instruction_sets
 from baton.shared.ops.pytorch.backend import TorchBackend
 
 log = logging.getLogger(__name__)
@@ -23,13 +23,23 @@ def select_backend(device: str, kernels: str) -> Backend:
         return TorchBackend(torch.device("cuda", torch.cuda.current_device()))
     if kernels == "torch":
         return TorchBackend(torch.device(device))
-    usable = usable_instruction_sets()
+    usable, unbuilt = usable_instruction_sets(), unbuilt_instruction_sets()
     if kernels == "auto" and not usable:
         log.warning(
             "THE NATIVE KERNELS ARE NOT BUILT. Falling back to the torch back end, which is much "
             "slower and not bit-exact. Install a C++20 compiler, then install Baton again."
         )
         return TorchBackend(torch.device(device))
+    advice = "Install a newer C++20 compiler, then install Baton again."
+    if kernels in unbuilt:
+        raise SetupError(
+            f"--kernels {kernels} was not built, though this processor runs it. {advice}"
+        )
+    if kernels == "auto" and unbuilt:
+        log.warning(
+            "THE %s KERNELS ARE NOT BUILT, though this processor runs them. Using %s. %s",
+            *(" AND ".join(unbuilt).upper(), usable[0], advice),
+        )
     if kernels != "auto" and kernels not in usable:
         choices = ", ".join([*usable, "torch"])
         raise SetupError(f"--kernels {kernels} is not available on this machine. It has {choices}.")

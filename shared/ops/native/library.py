@@ -112,13 +112,21 @@ def _open(instruction_set: str) -> ctypes.CDLL | None:
 
 def usable_instruction_sets() -> list[str]:
     """Returns the instruction sets that were built and that this processor runs, best first."""
+    return [name for name in _instruction_sets_here() if _open(name)]
+
+
+def unbuilt_instruction_sets() -> list[str]:
+    """Returns the instruction sets that this processor runs but whose build failed, best first."""
+    return [name for name in _instruction_sets_here() if not _open(name)]
+
+
+def _instruction_sets_here() -> list[str]:
+    """The portable library examines the processor. Without it, no other set is known to run."""
     portable = _open("portable")
-    if portable is None:
-        return []
     return [
         name
         for name in INSTRUCTION_SETS
-        if name == "portable" or (portable.baton_cpu_runs(name.encode()) and _open(name))
+        if name == "portable" or (portable and portable.baton_cpu_runs(name.encode()))
     ]
 
 

@@ -128,9 +128,7 @@ def test_a_running_engine_never_reads_its_folder_again(tiny, tmp_path):
 
 
 @pytest.mark.slow
-async def test_restarted_workers_answer_as_before(
-    servers, tiny, tiny_of, tmp_path, cache
-):
+async def test_restarted_workers_answer_as_before(servers, tiny, tiny_of, tmp_path, cache):
     model = shutil.copytree(tiny, tmp_path / "model")
     (template := tmp_path / "chat.jinja").write_text("Q: {{ messages[0].content }} A:")
     (model / "generation_config.json").write_text('{"temperature": 0, "max_new_tokens": 6}')
