@@ -18,6 +18,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None  # for each token: itself, then the most likely ones
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    lora_request: None = None  # for scripts written for vLLM
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -34,3 +35,5 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool = True
     num_cached_tokens: int = 0
+    metrics: None = None  # This and the next are for scripts written for vLLM.
+    lora_request: None = None

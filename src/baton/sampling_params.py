@@ -43,6 +43,14 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None
     logit_bias: dict[int, float] | None = None
+    bad_words: list[str] | None = None  # Baton lacks this and the next, so they must stay empty.
+    allowed_token_ids: list[int] | None = None
+
+    def __post_init__(self) -> None:
+        """As in vLLM, the stops are always lists, and a seed of -1 is no seed."""
+        self.stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        self.stop_token_ids = [] if self.stop_token_ids is None else self.stop_token_ids
+        self.seed = None if self.seed == -1 else self.seed
 
     def clone(self) -> "SamplingParams":
         return copy.deepcopy(self)

@@ -101,6 +101,11 @@ def test_outputs_keep_their_order_and_their_own_parameters(llm):
     assert (len(long.token_ids), long.finish_reason) == (10, "length")
 
 
+def test_a_seed_of_minus_one_is_no_seed(llm):
+    first, second = llm.generate(["a", "a"], SamplingParams(seed=-1, temperature=100))
+    assert first.outputs[0].token_ids != second.outputs[0].token_ids
+
+
 def test_ranks_of_logprobs_are_those_of_transformers(llm, tiny):
     prompt = random_tokens(5)
     (answer,) = llm.generate(prompt, SamplingParams(max_tokens=4, logprobs=2, seed=0))[0].outputs
@@ -144,6 +149,7 @@ def test_the_progress_bar_counts_prompts(llm, capsys):
         ("a", SamplingParams(temperature=-1), "temperature"),
         ("a", SamplingParams(temperature=float("nan")), "temperature"),
         ("a", SamplingParams(max_tokens=0), "max_tokens"),
+        ("a", SamplingParams(bad_words=["x"]), "bad_words is not supported"),
         ("a", SamplingParams(stop="x", detokenize=False), "detokenize"),
         ({"prompt": "a", "multi_modal_data": {}}, None, "multi_modal_data"),
         (["a", "b"], [greedy(1)], "2 prompts, but 1 sampling_params"),
@@ -164,6 +170,7 @@ def test_a_bad_call_runs_nothing_and_harms_nothing(llm, prompts, params, message
         ({"dtype": "int4"}, ValueError, "dtype"),
         ({"max_model_len": 10**9}, ValueError, "max-model-len"),
         ({"enable_lora": True}, ValueError, "enable_lora=True is not supported"),
+        ({"hf_token": "secret"}, ValueError, "^hf_token is not supported. Set HF_TOKEN.$"),
         ({"kv_cache_dtype": "fp8"}, ValueError, "kv_cache_dtype"),
         ({"tensor_parallel_size": 5}, ValueError, "5"),
         ({"kv_transfer_config": {"kv_role": "kv_both"}}, ValueError, "baton serve"),

@@ -7,6 +7,7 @@ import sys
 import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import psutil
 import pytest
@@ -37,6 +38,8 @@ SCRIPT = """
         enforce_eager=True,
         trust_remote_code=True,
         disable_log_stats=False,
+        revision="main",
+        compilation_config={"level": 0},
     )
     for output in llm.generate(prompts, sampling_params):
         print(f"Prompt: {output.prompt!r}, Generated text: {output.outputs[0].text!r}")
@@ -100,6 +103,11 @@ def test_deleting_an_llm_ends_its_threads(tiny):
     assert thread_ids() - before
     del llm
     wait_for(lambda: thread_ids() <= before, 10)
+
+
+def test_a_forked_child_gets_an_error_and_does_not_hang(llm):
+    with mock.patch("os.getpid", return_value=1), pytest.raises(RuntimeError, match="fork"):
+        llm.generate("a")
 
 
 def test_a_lost_rank_raises_and_the_program_goes_on(llm, tiny):

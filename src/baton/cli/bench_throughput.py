@@ -5,6 +5,7 @@ import gc
 import json
 import random
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,13 +29,15 @@ def define(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("run").add_argument
     add("--input-len", type=parsing.count, help="the same as --random-input-len")
     add("--output-len", type=parsing.count, help="tokens in each answer, for any dataset")
+    add("--prefix-len", type=parsing.bounded(int, 0), help="the same as --random-prefix-len")
+    add("--disable-detokenize", action="store_true", help="leave the text out of the outputs")
     add("--n", type=parsing.bounded(int, 1, MAX_SAMPLES), default=1, help="answers to each prompt")
     add("--num-warmups", type=parsing.bounded(int, 0), default=0, help="prompts that do not count")
     add("--backend", choices=["vllm"], help="accepted for vLLM's sake")
     add("--disable-tqdm", action="store_true", help="no progress bar")
     add("--output-json", type=Path, metavar="FILE", help="write the result as JSON")
     engine_flags.define(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, dataset_name=None)
 
 
 def run(given: argparse.Namespace) -> None:
@@ -47,9 +50,9 @@ def run(given: argparse.Namespace) -> None:
     try:
         with LLM(model, **engine_flags.as_keywords(given)) as llm:
             gc.freeze()  # as a worker does
-            _generate(llm, warmups, given.n, use_tqdm=False)
+            _generate(llm, warmups, given, use_tqdm=False)
             start = time.perf_counter()
-            prompt, output = _generate(llm, samples, given.n, not given.disable_tqdm)
+            prompt, output = _generate(llm, samples, given, not given.disable_tqdm)
             seconds = time.perf_counter() - start
     except (ValueError, RuntimeError) as error:
         raise SetupError(str(error)) from None
@@ -75,10 +78,13 @@ def run(given: argparse.Namespace) -> None:
 
 def _draw(given: argparse.Namespace, tokenizer: Tokenizer) -> tuple[list[Sample], list[Sample]]:
     """The run's prompts, and others for the warm-up, which must not fill the cache for the run."""
-    if given.input_len and given.dataset_name != "random":
-        raise SetupError("--input-len needs --dataset-name random.")
-    for short, own in (("input_len", "random"), ("output_len", given.dataset_name)):
-        if vars(given)[f"{own}_{short}"] is None:  # As in vLLM, the dataset's own flag goes first.
+    given.dataset_name = given.dataset_name or ("sharegpt" if given.dataset_path else "random")
+    if (given.input_len or given.prefix_len) and given.dataset_name != "random":
+        raise SetupError("--input-len and --prefix-len need --dataset-name random.")
+    aliases = {"input_len": "random", "prefix_len": "random", "output_len": given.dataset_name}
+    for short, own in aliases.items():
+        # As in vLLM, the dataset's own flag goes first.
+        if vars(given)[f"{own}_{short}"] is None and vars(given)[short]:
             vars(given)[f"{own}_{short}"] = vars(given)[short]
     drawn = dataset_flags.dataset(given).draw(
         tokenizer, given.num_prompts, random.Random(given.seed or 0)
@@ -89,9 +95,12 @@ def _draw(given: argparse.Namespace, tokenizer: Tokenizer) -> tuple[list[Sample]
     return samples, [sample for (sample,) in warmups]
 
 
-def _generate(llm: "LLM", samples: list[Sample], n: int, use_tqdm: bool) -> tuple[int, int]:
+def _generate(
+    llm: "LLM", samples: list[Sample], given: argparse.Namespace, use_tqdm: bool
+) -> tuple[int, int]:
     """Returns the numbers of prompt tokens and of generated ones."""
-    params = [SamplingParams(n=n, max_tokens=s.output_tokens, ignore_eos=True) for s in samples]
+    common = SamplingParams(n=given.n, ignore_eos=True, detokenize=not given.disable_detokenize)
+    params = [replace(common, max_tokens=sample.output_tokens) for sample in samples]
     outputs = llm.generate([sample.prompt for sample in samples], params, use_tqdm=use_tqdm)
     generated = sum(len(answer.token_ids) for output in outputs for answer in output.outputs)
     return sum(len(output.prompt_token_ids) for output in outputs), generated

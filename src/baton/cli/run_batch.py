@@ -23,7 +23,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--input-file", "-i", type=Path, required=True, help="JSONL, with a request on each line")
     add("--output-file", "-o", type=Path, required=True, help="JSONL, in the same order")
     engine_flags.define(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, seed=0)
 
 
 def run(given: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@ import re
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -20,7 +20,7 @@ class _Request(msgspec.Struct):
     custom_id: str | int
     url: str
     body: dict[str, Any]
-    method: Literal["POST"] = "POST"
+    method: str = "POST"
 
 
 @dataclass
@@ -45,6 +45,8 @@ class Line:
         body = fields.get("body")
         body = checked_body(body) if isinstance(body, dict) else body
         request = convert(checked_body(fields | {"body": None}) | {"body": body}, _Request)
+        if request.method != "POST":
+            raise ApiError("method must be POST.", "method")
         if request.url not in DIALECTS:
             raise ApiError(f"url must be {' or '.join(DIALECTS)}.", "url", status=404)
         return DIALECTS[request.url], request.body

@@ -1,5 +1,5 @@
-"""Turns the arguments of `LLM.generate` and `LLM.chat` into requests. It is to `LLM` what a
-dialect's `parse` is to an HTTP route, and makes the same checks."""
+"""Turns the arguments of `LLM.generate` and `LLM.chat` into requests, with the same checks that
+a dialect makes of an HTTP request."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -37,6 +37,9 @@ class PromptFields(msgspec.Struct, forbid_unknown_fields=True):
 def read_params(params: SamplingParams) -> Params:
     if not isinstance(params, SamplingParams):
         raise TypeError(f"sampling_params holds {type(params).__name__}, not SamplingParams")
+    for name in ("bad_words", "allowed_token_ids"):
+        if getattr(params, name):
+            raise ApiError(f"{name} is not supported.", name)
     checked = _read(vars(params), Params)
     if checked.stop and not checked.detokenize:
         raise ApiError("stop needs detokenize to be true.", "stop")

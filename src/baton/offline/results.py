@@ -1,4 +1,4 @@
-"""Turns a task's events into the output of `LLM`. It is to `LLM` what a `Reply` is to a route."""
+"""Turns a task's events into the output of `LLM`."""
 
 from collections.abc import Callable
 
@@ -45,6 +45,6 @@ def _completion(answer: list[NewToken], token_text: TokenText) -> CompletionOutp
 
 def _by_token(row: TokenLogprobs, token_text: TokenText) -> dict[int, Logprob]:
     return {
-        token: Logprob(logprob, place or row.rank, token_text(token) if token_text else None)
-        for place, (token, logprob) in enumerate(row.entries)
+        token: Logprob(logprob, position or row.rank, token_text(token) if token_text else None)
+        for position, (token, logprob) in enumerate(row.entries)
     }

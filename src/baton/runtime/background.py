@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
@@ -31,7 +32,7 @@ class BackgroundCore:
         except BaseException:
             stop.cancel()
             raise
-        self._thread = thread
+        self._thread, self._pid = thread, os.getpid()
         self._stop = weakref.finalize(self, _stop, stop, thread)
 
     @property
@@ -61,6 +62,8 @@ class BackgroundCore:
     def _open(self) -> tuple[Core, asyncio.AbstractEventLoop]:
         if self._running is None:
             raise RuntimeError("The engine has been closed.")
+        if os.getpid() != self._pid:
+            raise RuntimeError("The engine's threads did not survive a fork. Create it after one.")
         return self._running
 
 
