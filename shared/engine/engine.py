@@ -7,13 +7,15 @@ leaves the loop, for a thread that releases the GIL and for the other ranks.
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from baton.shared.cores import CoreShare
 from baton.shared.engine.executor import Executor
 from baton.shared.engine.kv_access import KVAccess
 from baton.shared.engine.metrics import Metrics
 from baton.shared.engine.numerics import describe_kernels
+from baton.shared.engine.plan import StepPlan
 from baton.shared.engine.scheduler import Scheduler
 from baton.shared.engine.sequence import Sequence
 from baton.shared.engine.step_thread import StepThread
@@ -26,6 +28,8 @@ from baton.shared.parallel.heartbeat import RankLostError
 from baton.shared.protocol.errors import ApiError
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # In choosing a replica, each sequence that it has weighs as much as this many prompt tokens.
 SEQUENCE_WEIGHT = 64
@@ -133,14 +137,13 @@ class Engine:
     async def step(self) -> bool:
         """False if there was nothing to run."""
         if trims := self._trimmer.due():
-            await self._thread.run(lambda: self.executor.trim(trims))
+            await self._on_thread(lambda: self.executor.trim(trims), [])
         plans = [scheduler.schedule() for scheduler in self.schedulers]
         if not any(plan.spans for plan in plans):
             return False
         if self.cores:
             self.cores.claim(streaming=any(plan.batch.streams for plan in plans))
-        step = self._thread.run(lambda: self.executor.run(plans))
-        results, switches = await (self._watchdog.guard(step, plans) if self._watchdog else step)
+        results, switches = await self._on_thread(lambda: self.executor.run(plans), plans)
         for scheduler, plan, result in zip(self.schedulers, plans, results, strict=True):
             scheduler.commit(plan, result)
         self.metrics.expert_rebalances.inc(switches)
@@ -174,6 +177,10 @@ class Engine:
         self._thread.close()
         self.kv.close()
         self.executor.close()
+
+    def _on_thread(self, work: Callable[[], T], plans: list[StepPlan]) -> Awaitable[T]:
+        result = self._thread.run(work)
+        return self._watchdog.guard(result, plans) if self._watchdog else result
 
     def _release_cores(self) -> None:
         if self.cores:

@@ -23,9 +23,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _LOOKS = 20  # at a running step, in one timeout
-_ASLEEP = 0.01  # A sleeping thread uses less than this share of a core, even if it polls.
+_IDLE = 0.001  # A thread that uses less than this share of a core computes nothing.
 # A step's work is its tokens, each of which counts once more for so many tokens of context.
-_CONTEXT = 1024
+_CONTEXT = 4096
 # A step may take some timeouts, plus _MARGIN times what its work would take at the last step's
 # pace. With several ranks it may take more timeouts, because it may have to move experts.
 _TIMEOUTS_ALONE, _TIMEOUTS_WITH_RANKS, _MARGIN = 3, 15, 50
@@ -75,7 +75,9 @@ class Watchdog:
         try:
             return await result
         finally:
-            self._step, self._pace = None, (time.monotonic() - began) / max(1, work)
+            self._step = None
+            if work:
+                self._pace = (time.monotonic() - began) / work
 
     def _look_later(self) -> None:
         self._looking = True
@@ -97,9 +99,10 @@ class Watchdog:
         if before is None:
             return
         used = step.cpu_seconds - before
-        step.spent += used if self._alone else self._interval
         # A thread that waits for a core or for the disk has another status than sleeping.
-        idle = used < _ASLEEP * self._interval and self._task.status() == psutil.STATUS_SLEEPING
+        sleeps = self._task.status() == psutil.STATUS_SLEEPING
+        step.spent += self._interval if sleeps or not self._alone else used
+        idle = sleeps and used < _IDLE * self._interval
         step.sleeping_looks = step.sleeping_looks + 1 if idle and self._alone else 0
         if step.sleeping_looks:
             self._on_sleep()

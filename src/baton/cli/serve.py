@@ -5,7 +5,7 @@ import logging
 import os
 from dataclasses import replace
 
-from baton.cli import server_flags
+from baton.cli import hang_flag, server_flags
 from baton.flags import engine_flags
 
 log = logging.getLogger(__name__)
@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 def define(parser: argparse.ArgumentParser) -> None:
     server_flags.define(parser)
+    hang_flag.define(parser)
     engine_flags.define(parser)
     parser.set_defaults(run=run)
 
@@ -31,4 +32,4 @@ def run(arguments: argparse.Namespace) -> None:
     from baton.shared.models.snapshot import with_kept_files
 
     options = replace(options, prompts=with_kept_files(options.prompts))
-    run_worker(options, listener, server_flags.http_options(arguments))
+    run_worker(options, listener, server_flags.http_options(arguments), arguments.hang_timeout)

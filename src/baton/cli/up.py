@@ -3,7 +3,7 @@
 import argparse
 import shlex
 
-from baton.cli import server_flags
+from baton.cli import hang_flag, server_flags
 from baton.cli.banner import announce
 from baton.cli.router import FLAG_PREFIXES, define_routing, routing_words
 from baton.flags import engine_flags, parsing
@@ -14,7 +14,6 @@ from baton.shared.http.server import http_url
 from baton.shared.models.hub import locate
 from baton.shared.models.launch import keeping_models
 from baton.shared.options import CacheOptions
-from baton.shared.protocol.health import HANG_TIMEOUT
 from baton.supervisor.supervisor import Supervisor
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -41,6 +40,7 @@ def _define_own(parser: argparse.ArgumentParser) -> None:
 
 def define(parser: argparse.ArgumentParser) -> None:
     _define_own(parser)
+    hang_flag.define(parser)
     engine_flags.define(parser)
     parser.set_defaults(run=run)
 
@@ -54,6 +54,8 @@ def _worker_words(arguments: argparse.Namespace, role: Role) -> list[str]:
     # With both roles a worker can be switched, but a given kv_port is one worker's alone.
     has_port = "kv_port" in (arguments.kv_transfer_config or {})
     words += [f"--kv-transfer-config.kv_role={KV_ROLES[role] if has_port else 'kv_both'}"]
+    if not arguments.workers_on_host:
+        words += [f"--workers-on-host={arguments.prefill + arguments.decode}"]
     if arguments.device == "cuda" and not arguments.gpu_memory_utilization:
         part = CacheOptions.memory_fraction / (arguments.prefill + arguments.decode)
         words += [f"--gpu-memory-utilization={part}"]
@@ -66,6 +68,7 @@ def _worker_words(arguments: argparse.Namespace, role: Role) -> list[str]:
 
 def _checked(words: list[str], role: Role) -> engine_flags.WorkerOptions:
     parser = parsing.Parser(prog=f"baton up --{role}-args")
+    hang_flag.define(parser)
     engine_flags.define(parser)
     options = engine_flags.worker_options(parser.parse_args(words))
     if options.parallel.launcher == "external_launcher":
@@ -95,7 +98,7 @@ def run(arguments: argparse.Namespace) -> None:
     for model in {worker.model.model for worker in options.values()}:
         locate(model, weights=False)  # A wrong name is then one error, not one for each worker.
     shared = server_flags.shared_words(arguments)
-    with keeping_models(), Supervisor(arguments.api_key, HANG_TIMEOUT) as supervisor:
+    with keeping_models(), Supervisor(arguments.api_key, arguments.hang_timeout) as supervisor:
         if not obstacle:
             workers = arguments.prefill + arguments.decode
             supervisor.share_cores(workers, arguments.decode_share)
