@@ -1,8 +1,7 @@
 """OpenAI's completions API."""
 
 import itertools
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 from baton.shared.dialects import openai_request
 from baton.shared.dialects.dialect import Dialect, Json, TokenBytes
 from baton.shared.dialects.logprobs import Entries
-from baton.shared.dialects.openai_reply import OpenAIReply, stream_error
+from baton.shared.dialects.openai_reply import BATCH, OpenAIReply, stream_error
 from baton.shared.protocol.body import Body, convert
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import NewToken
@@ -75,22 +74,29 @@ def parse(body: Body) -> GenerationRequest:
 class CompletionReply(OpenAIReply):
     def __init__(self, task: Task, token_bytes: TokenBytes) -> None:
         super().__init__(task, token_bytes, "cmpl", "text_completion")
-        self._offsets: Counter[int] = Counter()  # each choice's characters so far
+
+    def opening(self, choice: int) -> Iterator[Json]:
+        """With `echo`, the prompt comes first."""
+        prompt, count = self.task.prompts[choice // self.task.samples], self.task.sampling.logprobs
+        if prompt.text is None:
+            return
+        yield {"text": prompt.text}
+        if count is None:
+            return
+        scored = (each.entries[: count + 1] for each in self.prompt_logprobs(choice))
+        rows = itertools.chain([None], scored)  # Nothing predicts a prompt's first token.
+        for start in range(0, len(prompt.tokens), BATCH):
+            part, batch = slice(start, start + BATCH), list(itertools.islice(rows, BATCH))
+            tokens, offsets = prompt.tokens[part], prompt.offsets[part]
+            yield {"logprobs": self.formats.for_completion(tokens, batch, offsets)}
 
     def content(self, choice: int, tokens: Sequence[NewToken], first: bool) -> Json:
-        prompt, count = self.task.prompts[choice // self.task.samples], self.task.sampling.logprobs
-        echo = prompt.text if first else None
-        text = (echo or "") + "".join(each.text for each in tokens)
-        if count is None:
+        text = "".join(each.text for each in tokens)
+        if self.task.sampling.logprobs is None:
             return {"text": text, "logprobs": None}
-        ids = [each.token for each in tokens]
+        echoed = len(self.task.prompts[choice // self.task.samples].text or "")
+        ids, offsets = [each.token for each in tokens], [echoed + each.offset for each in tokens]
         rows: list[Entries | None] = [t.logprobs.entries if t.logprobs else None for t in tokens]
-        if echo is not None:  # Nothing predicts a prompt's first token.
-            echoed = (each.entries[: count + 1] for each in self.prompt_logprobs(choice))
-            ids, rows = prompt.tokens + ids, [None, *echoed, *rows]
-        lengths = map(self.formats.characters, ids)
-        *offsets, end = itertools.accumulate(lengths, initial=self._offsets[choice])
-        self._offsets[choice] = end
         return {"text": text, "logprobs": self.formats.for_completion(ids, rows, offsets)}
 
 

@@ -24,10 +24,6 @@ class LogprobFormats:
     def text(self, token: int) -> str:
         return _spelling(self.token_bytes(token))
 
-    def characters(self, token: int) -> int:
-        """How many characters begin in the token."""
-        return sum(byte & 0xC0 != 0x80 for byte in self.token_bytes(token))
-
     def for_completion(
         self, tokens: Sequence[int], rows: Sequence[Entries | None], offsets: Sequence[int]
     ) -> Json:

@@ -1,5 +1,6 @@
 """Plans a request: checks it against the model, and decides all that it leaves open."""
 
+import hashlib
 import random
 import secrets
 import time
@@ -12,7 +13,6 @@ from baton.shared.generation.model_text import ModelText
 from baton.shared.options import PromptOptions
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.limits import MAX_PROMPT_LOGPROBS
-from baton.shared.protocol.messages import FunctionCall
 from baton.shared.protocol.request import GenerationRequest, SamplingFields
 from baton.shared.protocol.sampling import Sampling
 from baton.shared.protocol.task import Grammar, OutputFormat, Prompt, Reasoning, Task, TextOptions
@@ -50,16 +50,21 @@ class Planner:
 
     async def plan(self, request: GenerationRequest) -> Task:
         model = self.model_name(request.model)
-        prompts = await self._text.encode(request.inputs, self._context)
+        prompts = await self._text.encode(
+            request.inputs,
+            self._context,
+            with_text=request.keeps_prompt_text,
+            with_offsets=request.keeps_prompt_text and request.logprobs is not None,
+        )
         sampling = self._sampling(request, prompts)
         text = self._text_options(request, prompts[0])
         return Task(
             grammar=await self._grammar(request, text.format),
-            prompts=[await self._as_sent(each, request.keeps_prompt_text) for each in prompts],
+            prompts=prompts,
             sampling=sampling,
             samples=request.sampling.n,
             text=text,
-            cache_salt=request.cache_salt,
+            cache_salt=_digest(request.cache_salt),
             id=secrets.token_hex(16),
             created=int(time.time()),
             model=model,
@@ -112,9 +117,9 @@ class Planner:
         reasoning: Reasoning = "none"
         if self._parses_reasoning and request.parses_reasoning:
             reasoning = reasoning_after(tokenizer.decode(prompt.tokens[-_PROMPT_ENDING:]))
-        calls = self._text.template.tool_format if request.tool_use else None
+        calls = self._text.tool_format() if request.tool_use else None
         markers = THINK + END_THINK if reasoning != "none" else ""
-        markers += calls.write([FunctionCall("")] * 2) if calls else ""
+        markers += calls.markers if calls else ""
         stops = (asked.stop,) if isinstance(asked.stop, str) else asked.stop
         return TextOptions(
             stop=tuple(filter(None, stops)),
@@ -132,13 +137,10 @@ class Planner:
             raise ApiError(f"ignore_eos cannot go with {field}, which ends answers.", "ignore_eos")
         return await self._text.grammars.build(field, form, request.constraint, request.tool_use)
 
-    async def _as_sent(self, prompt: Prompt, with_text: bool) -> Prompt:
-        """The prompt as the task carries it."""
-        if not with_text:
-            return Prompt(prompt.tokens)
-        if prompt.text is None:
-            return Prompt(prompt.tokens, await self._text.decode(prompt.tokens))
-        return prompt
+
+def _digest(salt: str) -> str:
+    """A salt goes with each prompt to a prefill worker, so a long one must not travel as it is."""
+    return hashlib.sha256(salt.encode()).hexdigest() if salt else ""
 
 
 def _given_or(given: T | None, default: T) -> T:

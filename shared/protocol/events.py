@@ -41,6 +41,7 @@ class NewToken:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the request's own stop token or stop string
     replayed: bool = False  # True if the client has had it already, before a failover
+    offset: int = 0  # where the token begins in the choice's text, unless a stop string cuts it off
 
 
 Event = PromptComputed | NewToken

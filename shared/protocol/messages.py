@@ -31,18 +31,35 @@ class ToolCall(Struct, frozen=True):
 
 
 class TextPart(Struct, frozen=True):
-    type: Literal["text"]
+    """As in vLLM, a refusal or a thought in a message's content counts as text."""
+
+    type: Literal["text", "input_text", "output_text", "refusal", "thinking"]
     text: str = ""
+    refusal: str | None = None
+    thinking: str | None = None
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[TextPart | str] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None  # the older name of `reasoning`
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        """The text of each part of the content."""
+        parts = [self.content] if isinstance(self.content, str) else self.content or []
+        return [
+            part if isinstance(part, str) else part.text or part.refusal or part.thinking or ""
+            for part in parts
+        ]
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.texts)
 
 
 Messages = Annotated[list[Message], Meta(min_length=1)]

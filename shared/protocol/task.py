@@ -18,6 +18,7 @@ Reasoning = Literal["none", "possible", "begun"]
 class Prompt(Struct, frozen=True):
     tokens: Annotated[list[limits.TokenId], Meta(min_length=1)]
     text: str | None = None  # only if the reply repeats the prompt
+    offsets: list[int] = []  # where each token begins in `text`, if the reply has logprobs too
 
 
 class Grammar(Struct, frozen=True):
@@ -51,7 +52,7 @@ class Task(Struct, frozen=True):
     samples: limits.Samples = 1
     text: TextOptions = TextOptions()
     grammar: Grammar | None = None
-    cache_salt: str = ""
+    cache_salt: str = ""  # a digest of the request's own
     id: str = ""
     created: int = 0
     model: str = ""

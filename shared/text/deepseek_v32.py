@@ -4,17 +4,19 @@ from dataclasses import dataclass
 
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.messages import Conversation, Message
-from baton.shared.text.chat import plain_message, with_calls_as_text, with_instructions
 from baton.shared.text.reasoning import END_THINK, THINK
+from baton.shared.text.rewriting import tool_objects, with_calls_as_text, with_instructions
 from baton.shared.text.tool_formats import TOOL_FORMATS, ToolFormat, deepseek_tag
 
 
 @dataclass(frozen=True)
 class DeepseekV32Chat:
     tool_format: ToolFormat = TOOL_FORMATS["deepseek_v32"]
+    has_foreign_calls = False
+    sources = ("deepseek_v32",)
 
     def render(self, conversation: Conversation) -> str:
-        messages, tools = conversation.messages, conversation.tools
+        messages, tools = conversation.messages, tool_objects(conversation)
         options = conversation.chat_template_kwargs
         if not conversation.add_generation_prompt:
             raise ApiError("This encoding needs add_generation_prompt.", "add_generation_prompt")
@@ -37,7 +39,7 @@ class DeepseekV32Chat:
 
 
 def _turn(message: Message, thinking: bool, role_before: str, role_after: str) -> str:
-    text: str = plain_message(message)["content"]
+    text = message.text
     cue = THINK if thinking else END_THINK
     if message.role == "system":
         return text

@@ -1,41 +1,55 @@
-"""Decodes tokens that arrive one at a time."""
+"""Decodes tokens that arrive one at a time, or a slice at a time."""
 
-from collections.abc import Container, Sequence
+import codecs
+from collections.abc import Iterable
 
 from baton.shared.text.tokenizer import Tokenizer
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\N{REPLACEMENT CHARACTER}")
 
 
 class Detokenizer:
-    """Decodes a short window of the latest tokens, because a token's text can depend on
-    the token before it."""
+    """Decodes the tokens' bytes as UTF-8. It keeps at most the three bytes of an unfinished
+    character, so every token costs the same however many came before it."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], skipped: Container[int]
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, opens_text: bool) -> None:
+        """`opens_text` says that no text comes before the first token."""
         self._tokenizer = tokenizer
-        self._skipped = skipped
-        self._window = list(prompt[-4:])
-        if self._decode(self._window).endswith(_INCOMPLETE):
-            self._window = []
-        self._context = len(self._window)  # how many of the window's tokens are fully returned
-        self._sent = len(self._decode(self._window))  # how many of its characters are
+        self._opens_text = opens_text
+        self._unfinished = b""
+        self.length = 0  # of the text so far
 
-    def _decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode([token for token in tokens if token not in self._skipped])
+    def push(self, token: int) -> tuple[str, int]:
+        """Returns the text that this token completes, and the place in the whole text of the
+        character in which the token begins. Half a character waits for its other half."""
+        data = self._bytes(token)
+        is_broken_off = self._unfinished and data and data[0] & 0xC0 != 0x80
+        text = self.flush() if is_broken_off else ""
+        offset = self.length
+        return text + self._decode(data), offset
 
-    def push(self, token: int) -> str:
-        """The text that this token completes. Half a character waits for its other half."""
-        self._window.append(token)
-        text = self._decode(self._window)
-        new = text.rstrip(_INCOMPLETE)[self._sent :]
-        self._sent += len(new)
-        if new and self._sent == len(text):
-            del self._window[: self._context]
-            self._context, self._sent = len(self._window), len(self._decode(self._window))
-        return new
+    def extend(self, tokens: Iterable[int]) -> str:
+        """Returns the text that these tokens complete."""
+        return self._decode(b"".join(map(self._bytes, tokens)))
 
     def flush(self) -> str:
-        """The text that is still held back, for the end of an answer."""
-        return self._decode(self._window)[self._sent :]
+        """Gives up on an unfinished character, as at the end of an answer."""
+        return self._decode(b"", final=True)
+
+    def _bytes(self, token: int) -> bytes:
+        data = self._tokenizer.token_bytes(token)
+        if self._opens_text and data:
+            self._opens_text = False
+            return self._tokenizer.opening_bytes(token)
+        return data
+
+    def _decode(self, data: bytes, final: bool = False) -> str:
+        data = self._unfinished + data
+        if self._tokenizer.byte_level:
+            text, used = codecs.utf_8_decode(data, "replace", final)
+        else:  # SentencePiece replaces each byte of a broken character.
+            text, used = codecs.utf_8_decode(data, "surrogateescape", final)
+            text = text.translate(_ESCAPED_BYTES)
+        self._unfinished = data[used:]
+        self.length += len(text)
+        return text

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -82,7 +83,7 @@ class LLM:
         """Answers one conversation, or a list of them, through the model's chat template."""
         text = self._background.core.text
         with _public_errors():
-            template = chat_template and ChatTemplate(text.folder, chat_template)
+            template = chat_template and ChatTemplate(text.tokenizer, chat_template)
         shared = {
             "add_generation_prompt": add_generation_prompt,
             "tools": tools,
@@ -110,11 +111,8 @@ class LLM:
         )
 
     def get_tokenizer(self) -> Any:
-        """The model's tokenizer from transformers, which must be installed for this."""
-        from transformers import AutoTokenizer
-
-        folder = self._background.core.text.folder
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        """A copy of the model's tokenizer, as transformers has read it."""
+        return copy.deepcopy(self._background.core.text.tokenizer.pretrained)
 
     def close(self) -> None:
         """Frees the model and ends its threads and ranks, as deleting the `LLM` also does."""

@@ -1,0 +1,48 @@
+"""Tells an answer's reasoning from the rest of it, before the text is searched for stop strings.
+
+The parser does the same later, but it may only see text that no stop string can take back.
+"""
+
+from typing import Literal
+
+from baton.shared.protocol.task import OutputFormat
+from baton.shared.text.reasoning import END_THINK, THINK
+from baton.shared.text.tool_formats import TOOL_FORMATS
+
+_Stage = Literal["opening", "thought", "gap", "answer"]
+_FIRST_STAGE: dict[str, _Stage] = {"none": "answer", "possible": "opening", "begun": "thought"}
+
+
+class ThoughtSplitter:
+    def __init__(self, form: OutputFormat) -> None:
+        triggers = TOOL_FORMATS[form.tool_format].triggers if form.tool_format else ()
+        self.endings = (END_THINK, *triggers)
+        self._stage = _FIRST_STAGE[form.reasoning]
+        self._held = ""  # what may be the beginning of the opening tag
+        self._recent = ""  # the end of the thought, in which an ending may have begun
+
+    def split(self, text: str, last: bool) -> tuple[str, str]:
+        """Returns the text's reasoning, with its tags and the white space after them, and the rest.
+        Nothing is held back after the `last` text."""
+        if self._stage == "opening":
+            text, self._held = self._held + text, ""
+            if text.startswith(THINK):
+                self._stage = "thought"
+            elif THINK.startswith(text) and not last:
+                self._held, text = text, ""
+            else:
+                self._stage = "answer"
+        end = self._end_of_thought(text) if self._stage == "thought" else 0
+        if self._stage == "gap":
+            end = len(text) - len(text[end:].lstrip(" \n"))
+            self._stage = "gap" if end == len(text) else "answer"
+        return text[:end], text[end:]
+
+    def _end_of_thought(self, text: str) -> int:
+        seen = self._recent + text
+        if found := [(seen.index(each), each) for each in self.endings if each in seen]:
+            start, ending = min(found)
+            self._stage = "gap" if ending == END_THINK else "answer"
+            return start + len(ending) - len(self._recent)
+        self._recent = seen[-max(map(len, self.endings)) :]
+        return len(text)
