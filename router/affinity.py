@@ -23,7 +23,7 @@ def prompt_text(body: bytes, field: str) -> bytes:
     skimmed: a worker parses it, and says what is wrong with it."""
     try:
         salt, prompt = map(bytes, msgspec.structs.astuple(_skimmer(field).decode(body)))
-        return (b'""' if salt == b"null" else salt) + msgspec.json.format(prompt, indent=-1)
+        return (b'""' if salt == b"null" else salt) + prompt.translate(None, b" \t\n\r")
     except (msgspec.DecodeError, ValueError, RecursionError):
         return body
 

@@ -13,7 +13,8 @@ from baton.shared.http import request_log
 from baton.shared.http.server import LARGE_BYTES
 from baton.shared.protocol import routed
 from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.pacing import pause
+from baton.shared.protocol.long_calls import decode_in_steps
+from baton.shared.protocol.pacing import paced, pause
 
 T = TypeVar("T")
 
@@ -84,9 +85,10 @@ async def describe_error(reply: aiohttp.ClientResponse) -> str:
 
 async def read_msgpack(worker: Worker, reply: aiohttp.ClientResponse, kind: type[T]) -> T:
     await raise_refusal(reply)
+    data = await reply.read()
     try:
-        value = msgspec.msgpack.decode(data := await reply.read(), type=kind)
-    except (msgspec.DecodeError, ValueError):
+        value = await paced(decode_in_steps(data, kind))
+    except ApiError:
         raise WorkerDownError(worker, "sent a reply that cannot be read") from None
     if len(data) > LARGE_BYTES:
         await pause()

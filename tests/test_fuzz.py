@@ -10,6 +10,7 @@ import tracemalloc
 
 import msgpack
 import msgspec
+import pytest
 import xxhash
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
@@ -21,6 +22,8 @@ from baton.shared.kv import wire
 from baton.shared.protocol import handoff, routed
 from baton.shared.protocol.body import parse_body
 from baton.shared.protocol.errors import ApiError
+from baton.shared.protocol.long_calls import decode_in_steps
+from baton.shared.protocol.pacing import at_once
 from baton.shared.protocol.sampling import Sampling
 from baton.shared.protocol.task import Grammar, Prompt, Task, TextOptions
 
@@ -150,3 +153,19 @@ assignments = altered(msgspec.to_builtins(ASSIGNMENT), packable).map(msgpack.pac
 def test_a_call_from_the_router(data):
     with harmless(ApiError, len(data)):
         msgspec.msgpack.encode(routed.decode(data, routed.Assignment))
+
+
+LONG = msgspec.structs.replace(TASK, prompts=[Prompt([300] * 1000, "Hi")] * 40)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [LONG, routed.Prepared(LONG, [1] * 40), routed.Assignment(LONG, ASSIGNMENT.tickets, [[2], []])],
+    ids=lambda message: type(message).__name__,
+)
+def test_a_long_call_is_decoded_a_prompt_at_a_time(message):
+    data, kind = msgspec.msgpack.encode(message), type(message)
+    assert at_once(decode_in_steps(data, kind)) == message
+    assert len(list(decode_in_steps(data, kind))) > 40
+    with pytest.raises(ApiError, match="not what a Baton router sends"):
+        at_once(decode_in_steps(data.replace(b"\xcd\x01\x2c", b"\xd1\xff\x2c", 1), kind))

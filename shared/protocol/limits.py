@@ -20,6 +20,7 @@ Count = Annotated[int, Meta(ge=1)]
 NonNegative = Annotated[int, Meta(ge=0)]
 Samples = Annotated[int, Meta(ge=1, le=MAX_SAMPLES)]
 TokenId = Annotated[int, Meta(ge=0)]
+PromptTokens = Annotated[list[TokenId], Meta(min_length=1, max_length=MAX_PROMPT_TOKENS)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 
 Temperature = Annotated[float, Meta(ge=0, le=1e6)]

@@ -16,7 +16,7 @@ Reasoning = Literal["none", "possible", "begun"]
 
 
 class Prompt(Struct, frozen=True):
-    tokens: Annotated[list[limits.TokenId], Meta(min_length=1)]
+    tokens: limits.PromptTokens
     text: str | None = None  # only if the reply repeats the prompt
     offsets: list[int] = []  # where each token begins in `text`, if the reply has logprobs too
 

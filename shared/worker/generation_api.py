@@ -24,6 +24,7 @@ from baton.shared.http.server import (
 )
 from baton.shared.protocol import routed
 from baton.shared.protocol.handoff import RemoteDecode, Ticket, parse_handoff
+from baton.shared.protocol.long_calls import decode_in_steps
 from baton.shared.protocol.pacing import Steps, paced, pause
 from baton.shared.protocol.request import GenerationRequest
 from baton.shared.protocol.task import Task
@@ -149,7 +150,7 @@ def _first_token_only(request: GenerationRequest) -> GenerationRequest:
 async def _read_call(http: web.Request, kind: type[T]) -> T:
     """Reads one of the router's calls."""
     data = await read_bytes(http, routed.MAX_CALL_BYTES)
-    asked = routed.decode(data, kind)
+    asked = await paced(decode_in_steps(data, kind))
     if len(data) > LARGE_BYTES:
         await pause()
     return asked

@@ -1,5 +1,6 @@
 """Answers a task over HTTP: whole, as a client's stream, or as frames for the router."""
 
+import asyncio
 import contextlib
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
@@ -72,6 +73,8 @@ class Responder:
                 self.recent.append((request_log.current(), group.timeline))
 
         reply = self.reserve(dialect, task, hold)
+        if sent:  # After a failover, many replays arrive at once.
+            await pause()
         request_log.log.info("%d prompt tokens", sum(len(each.tokens) for each in task.prompts))
         async with contextlib.aclosing(self._core.generator.generate(task, start, sent)) as events:
             if task.stream:
@@ -105,8 +108,8 @@ class Responder:
                     if headers and not stream.response.prepared:
                         stream.response.headers.update(headers)
                     await stream.send(*pieces)
-                if (rendered := rendered + 1) % _EVENTS_A_TURN == 0 or long:
-                    await pause()
+                if long or (rendered := rendered + 1) % _EVENTS_A_TURN == 0:
+                    await _give_way(long or (isinstance(event, NewToken) and event.replayed))
             closing = reply.closing()
         except ApiError as error:
             if not stream.response.prepared:
@@ -130,4 +133,9 @@ async def _add_all(
         if (rendered := rendered + 1) % _EVENTS_A_TURN == 0 or long:
             cost.check_reply_size(size)
             hold.need(reply_bytes=size)
-            await pause()
+            await _give_way(long)
+
+
+async def _give_way(long_work: bool) -> None:
+    """An answer that only keeps up with the engine need not queue behind others' long work."""
+    await (pause() if long_work else asyncio.sleep(0))
