@@ -10,7 +10,7 @@ import msgspec
 
 from baton.router.worker import Worker, WorkerBusyError, WorkerDownError, WorkerError
 from baton.shared.http import request_log
-from baton.shared.http.server import LARGE_BYTES
+from baton.shared.http.server import SMALL_BYTES
 from baton.shared.protocol import routed
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.long_calls import decode_in_steps
@@ -90,6 +90,6 @@ async def read_msgpack(worker: Worker, reply: aiohttp.ClientResponse, kind: type
         value = await paced(decode_in_steps(data, kind))
     except ApiError:
         raise WorkerDownError(worker, "sent a reply that cannot be read") from None
-    if len(data) > LARGE_BYTES:
+    if len(data) > SMALL_BYTES:
         await pause()
     return value

@@ -46,11 +46,10 @@ def check_inputs(inputs: PromptInputs) -> None:
 def check_request(request: GenerationRequest) -> None:
     """Refuses sizes past their limits before any work is spent on them."""
     check_inputs(request.inputs)
-    _check_settings(request.sampling.logit_bias, request.cache_salt)
+    _check_salt(request.cache_salt)
 
 
-def _check_settings(logit_bias: Sized, salt: str) -> None:
-    _check_size(logit_bias, limits.MAX_LOGIT_BIASES, "logit_bias", "entries")
+def _check_salt(salt: str) -> None:
     _check_size(salt, limits.MAX_SALT_LENGTH, "cache_salt", "characters")
 
 
@@ -67,7 +66,8 @@ def check_task(task: Task, sent: list[list[int]], vocabulary: int, context: int)
         raise ApiError("The task has too many choices, or tokens for more than it has.")
     if any(len(tokens) > sampling.max_tokens for tokens in sent):
         raise ApiError("The tokens that were sent go past the end of an answer.")
-    _check_settings(sampling.logit_bias, task.cache_salt)
+    _check_salt(task.cache_salt)
+    _check_size(sampling.logit_bias, limits.MAX_LOGIT_BIASES, "logit_bias", "entries")
     _check_size(sampling.stop_tokens, limits.MAX_STOP_TOKENS, "stop_token_ids", "ids")
     check_total(total := sum(len(prompt.tokens) for prompt in task.prompts), "prompt")
     scored = 0 if sampling.prompt_logprobs is None else 1 + sampling.prompt_logprobs

@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 
 API_KEY_VARIABLE = "VLLM_API_KEY"
 BODY_SECONDS = 60
-LARGE_BYTES = 256 << 10  # Handling more than this takes long enough to let others go first.
+SMALL_BYTES = 16 << 10  # A larger body takes long enough to handle that others may go first.
+LARGE_BYTES = 256 << 10  # A larger reply is written in slices of this size.
 _LEAST_WRITE = 4 << 10  # A shorter write takes as long as one of this size.
 
 
@@ -71,7 +72,7 @@ def own_address(request: web.Request) -> str:
 async def read_body(request: web.Request, hold: Hold | None = None) -> Body:
     data = await read_bytes(request, hold=hold)
     body = await paced(parse_body_in_steps(data))
-    if len(data) > LARGE_BYTES:
+    if len(data) > SMALL_BYTES:
         await pause()
     return body
 
@@ -106,7 +107,7 @@ async def read_bytes(
     except TimeoutError:
         raise ApiError(f"The body took more than {BODY_SECONDS} s to arrive.", status=408) from None
     inflater.finish()
-    if len(body) > LARGE_BYTES:
+    if len(body) > SMALL_BYTES:
         await pause()
     return bytes(body)
 

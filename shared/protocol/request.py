@@ -13,6 +13,7 @@ from baton.shared.protocol.messages import Conversation
 
 PromptInput = str | list[int] | Conversation
 _TokenKey = Annotated[str, Meta(pattern=r"\A[0-9]{1,9}\Z")]  # The keys of a JSON object are text.
+_Biases = Annotated[dict[_TokenKey, limits.LogitBias], Meta(max_length=limits.MAX_LOGIT_BIASES)]
 
 
 class SamplingFields(Struct, frozen=True, kw_only=True):
@@ -29,7 +30,7 @@ class SamplingFields(Struct, frozen=True, kw_only=True):
     presence_penalty: limits.Penalty = 0.0
     frequency_penalty: limits.Penalty = 0.0
     repetition_penalty: limits.RepetitionPenalty | None = None
-    logit_bias: dict[_TokenKey, limits.LogitBias] = {}
+    logit_bias: _Biases = {}
     stop: limits.StopText | limits.StopTexts = ()
     stop_token_ids: limits.StopTokens = ()
     include_stop_str_in_output: bool = False

@@ -15,7 +15,7 @@ from baton.shared.generation.core import Core
 from baton.shared.http import request_log
 from baton.shared.http.admission import ORDINARY, Admission, Hold
 from baton.shared.http.server import (
-    LARGE_BYTES,
+    SMALL_BYTES,
     EventStream,
     own_address,
     read_body,
@@ -151,6 +151,6 @@ async def _read_call(http: web.Request, kind: type[T]) -> T:
     """Reads one of the router's calls."""
     data = await read_bytes(http, routed.MAX_CALL_BYTES)
     asked = await paced(decode_in_steps(data, kind))
-    if len(data) > LARGE_BYTES:
+    if len(data) > SMALL_BYTES:
         await pause()
     return asked

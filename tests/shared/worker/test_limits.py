@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 import json
+import re
 
 import msgspec
 import pytest
@@ -42,7 +43,7 @@ async def test_a_size_past_its_limit_is_refused_before_any_work(tiny_fleet, case
     before = await tiny_fleet.metric("baton:prefill_computed_tokens_total")
     status, reply = await tiny_fleet.call(route, data=upload(body))
     assert (status, reply["error"]["param"]) == (400, param)
-    assert ", but it may " in reply["error"]["message"]
+    assert re.search(", but it may | of length <= ", reply["error"]["message"])
     assert await tiny_fleet.metric("baton:prefill_computed_tokens_total") == before
 
 
