@@ -61,4 +61,5 @@ def _filled(outline: Any) -> Steps[Task]:
         if (total := total + len(prompts[-1].tokens)) > MAX_PROMPT_TOKENS:
             raise ApiError(f"The task holds more than {MAX_PROMPT_TOKENS:,} tokens.", "prompt")
         yield
-    return Task(**asdict(outline) | {"prompts": prompts})
+    fields: dict[str, Any] = asdict(outline) | {"prompts": prompts}
+    return Task(**fields)

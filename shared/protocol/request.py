@@ -62,3 +62,4 @@ class GenerationRequest:
     cache_salt: str = ""
     stream: bool = False
     reply_options: dict[str, Any] = field(default_factory=dict)  # see `Task.reply_options`
+    clamps_max_tokens: bool = False  # to the room in the context, instead of refusing the request
