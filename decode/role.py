@@ -1,5 +1,6 @@
 """The decode role: it loads a prompt's KV cache from a prefill worker and generates from there."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
@@ -10,6 +11,7 @@ from baton.shared.engine.kv_source import KVSource, KVUnavailableError
 from baton.shared.kv import wire
 from baton.shared.options import TransferOptions
 from baton.shared.protocol.handoff import Ticket
+from baton.shared.protocol.pacing import pause
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,11 @@ class DecodeRole:
                 if welcome.kernels != engine.kernels:  # Their KV cache has other bits.
                     kernels = f"{welcome.kernels[:200]} against {engine.kernels}"
                     raise KVUnavailableError(f"prefill and decode differ in kernels ({kernels})")
-                yield transfer
+                try:
+                    yield transfer
+                except asyncio.CancelledError:
+                    await pause()  # An abandoned batch has a socket to close for each prompt.
+                    raise
         except KVUnavailableError as error:
             engine.metrics.kv_transfer_failures.inc()
             log.warning("A hand-off failed, so the prompt is computed here: %r", str(error))

@@ -17,6 +17,7 @@ from baton.shared.kv.pool import BlockHashes, Salt
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import Event, NewToken, PromptComputed
 from baton.shared.protocol.handoff import Ticket
+from baton.shared.protocol.pacing import pause
 from baton.shared.protocol.sampling import Sampled, Sampling, TokenLogprobs
 from baton.shared.text.output import OutputProcessor
 
@@ -212,7 +213,7 @@ class SequenceGroup:
         blocks = (len(self.prompt) - 1) // pool.block_size if pool.prefix_caching else 0
         for start in range(0, blocks, HASHED_BLOCKS):
             if start:
-                await asyncio.sleep(0)
+                await pause()
             self._hashes.of(min(start + HASHED_BLOCKS, blocks) - 1, pool)
 
     async def _load(self, sequence: Sequence, source: KVSource) -> None:

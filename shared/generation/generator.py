@@ -1,6 +1,5 @@
 """Runs tasks on the engine and yields their events. It knows nothing of HTTP or of any dialect."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 
@@ -13,6 +12,7 @@ from baton.shared.generation.model_text import ModelText
 from baton.shared.kv.pool import BlockHashes, Salt
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import Event, NewToken
+from baton.shared.protocol.pacing import pause
 from baton.shared.protocol.task import Task
 from baton.shared.text.grammar_matcher import GrammarMatcher
 from baton.shared.text.output import OutputProcessor
@@ -120,7 +120,7 @@ async def _in_turns(task: Task) -> AsyncIterator[int]:
     tokens = 0
     for number, prompt in enumerate(task.prompts):
         if tokens >= TURN_TOKENS:
-            await asyncio.sleep(0)
+            await pause()
             tokens = 0
         tokens += max(len(prompt.tokens), PROMPT_TOKENS)
         yield number
