@@ -68,7 +68,8 @@ class Transfer:
     async def keep_until(self, admitted: asyncio.Event) -> None:
         while not admitted.is_set():
             try:
-                await asyncio.wait_for(admitted.wait(), self._lease_seconds / 3)
+                async with asyncio.timeout(self._lease_seconds / 3):
+                    await admitted.wait()
             except TimeoutError:
                 await self.greet()
 

@@ -30,7 +30,7 @@ class ScheduledSequence:
     @property
     def outputs(self) -> int:
         """How many tokens are sampled: none in the middle of a prompt, or if none are wanted."""
-        at_end = self.start + self.count == len(self.tokens)
+        at_end = self.start + self.count == self.prompt_length + len(self.tokens.answer)
         return 1 + len(self.drafts) if at_end and self.params.max_tokens else 0
 
     @property

@@ -1,9 +1,10 @@
-"""Continuous batching: which sequences run next, and how many tokens of each."""
+"""Continuous batching: which sequences have blocks and run, and which wait."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
+from baton.shared.engine.batching import Batcher
 from baton.shared.engine.metrics import Metrics
 from baton.shared.engine.plan import ScheduledSequence, SequenceResult, StepPlan
 from baton.shared.engine.request import Request
@@ -11,8 +12,8 @@ from baton.shared.engine.sequence import Sequence
 from baton.shared.engine.tokens import SharedPrompt
 from baton.shared.engine.waiting import WaitingQueue
 from baton.shared.kv.pool import BlockPool, SharedPrefix
-from baton.shared.ops.batch import Batch
 from baton.shared.options import StepLimits
+from baton.shared.text.grammar_matcher import prepare_masks
 
 K = TypeVar("K", bound=Hashable)
 
@@ -43,15 +44,13 @@ class Scheduler:
         spare_slots: int = 0,
         wake: Callable[[], None] = lambda: None,
     ) -> None:
-        """A drafter may write into `spare_slots` past a step's tokens, if the pool has them. `wake`
-        makes an idle engine schedule again."""
+        """`spare_slots` is for the `Batcher`. `wake` makes an idle engine schedule again."""
         self.pool = pool
         # It is called when a sequence cannot be admitted although nothing runs. It returns whether
         # it has freed blocks or removed a sequence.
         self.on_stall: Callable[[Scheduler], bool] = lambda scheduler: False
-        self._spare_slots = spare_slots
+        self._batcher = Batcher(pool.block_size, limits.tokens, spare_slots)
         self._limits = limits
-        self._for_prompts = limits.tokens // 4  # Drafts and dominant requests leave them this.
         self._metrics = metrics
         self._wake = wake
         self._waiting = WaitingQueue()
@@ -108,27 +107,11 @@ class Scheduler:
         if self._grow_running() or not self._running:
             while not self._admit() and not self._running and self._unblock():
                 pass
-        plan, self._scheduled = StepPlan(Batch(self.pool.block_size)), []
         ready = list(self._running)
-        # Decodes go before prefills, so that a long prompt delays them by one chunk at most.
-        decodes, prefills = list[Sequence](), list[Sequence]()
-        for sequence in ready:
-            (decodes if sequence.decoding else prefills).append(sequence)
-        for_prompts = min(self._for_prompts, sum(each.pending for each in prefills))
-        for place, sequence in enumerate(decodes + prefills):
-            budget = self._limits.tokens - len(plan.batch.tokens)
-            if budget == 0:
-                break
-            if place < len(decodes):
-                for_drafts = max(0, budget - for_prompts - (len(decodes) - place))
-                span = self._span(sequence, 1, for_drafts)
-                plan.batch.streams += 1
-            else:
-                if sequence is prefills[0] and sequence.pending > budget:
-                    budget -= min(budget // 2, sum(later.pending for later in prefills[1:]))
-                span = self._span(sequence, min(sequence.pending, budget), 0)
-            plan.add(span)
-            self._scheduled.append(sequence)
+        if wanted := {each.grammar: each.drafts for each in ready if each.grammar}:
+            late = prepare_masks(wanted, self._wake)  # These sit the step out.
+            ready = [each for each in ready if each.grammar not in late]
+        plan, self._scheduled = self._batcher.plan(ready)
         return plan
 
     def commit(self, plan: StepPlan, results: list[SequenceResult]) -> None:
@@ -220,7 +203,7 @@ class Scheduler:
                 return False
             crowded = budget <= 0 and not prompts and not sequence.awaits_kv
             if crowded or not self._reserve(sequence):
-                if not self._displace_for(sequence, self._for_prompts if crowded else 1):
+                if not self._displace_for(sequence, self._batcher.prompt_share if crowded else 1):
                     return False
                 prompts = [each for each in prompts if each.table]
             blocks += self._activate(sequence)
@@ -339,35 +322,6 @@ class Scheduler:
             self._running[sequence] = None
         sequence.owner.admitted(sequence)
         return sequence.own_blocks
-
-    def _span(self, sequence: Sequence, count: int, for_drafts: int) -> ScheduledSequence:
-        """Schedules `count` tokens and up to `for_drafts` drafts. Drafts take only blocks that
-        are free, so they never cause a preemption."""
-        table, length = sequence.table, len(sequence.tokens)
-        assert table is not None
-        room = sequence.params.max_tokens - sequence.generated - 1
-        drafts = sequence.drafts[: min(for_drafts, room)]
-        table.grow(length + min(room, len(drafts) + self._spare_slots))
-        drafts, masks = drafts[: len(table.blocks) * table.block_size - length], []
-        if sequence.grammar and count == sequence.pending:
-            masks = sequence.grammar.masks(drafts)
-            drafts = drafts[: max(0, len(masks) - 1)]
-        unscored = sequence.unscored
-        copied_block, sequence.copied_block = sequence.copied_block, None
-        return ScheduledSequence(
-            tokens=sequence.tokens,
-            start=sequence.computed,
-            count=count,
-            drafts=drafts,
-            blocks=table.blocks[:],
-            block_size=table.block_size,
-            params=sequence.params,
-            index=sequence.index,
-            prompt_length=sequence.prompt_length,
-            scored=range(unscored.start, min(unscored.stop, sequence.computed + count)),
-            masks=masks,
-            copied_block=copied_block,
-        )
 
 
 def _count_down(counts: Counter[K], key: K) -> int:

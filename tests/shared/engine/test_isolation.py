@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import threading
 import tracemalloc
 import weakref
 
@@ -14,6 +15,8 @@ from baton.shared.kv import pool
 from baton.shared.options import StepLimits
 from baton.shared.protocol.events import NewToken
 from baton.shared.protocol.sampling import Sampling
+from baton.shared.protocol.task import Grammar
+from baton.shared.text.grammar_matcher import GrammarMatcher
 from tests.support.simulation import ToyWorker, toy_answers, toy_task, until
 
 COMPUTED = "baton:prefill_computed_tokens_total"
@@ -137,3 +140,22 @@ async def test_a_replay_resumes_samples_that_are_at_different_points():
         async with prefill.tickets_for_router(task) as tickets:
             assert await decode.answer(task, tickets, sent=sent) == whole
         assert decode.metric("vllm:generation_tokens_total") == 16
+
+
+async def test_steps_go_on_while_a_grammars_mask_is_late(monkeypatch):
+    began, go, compute = threading.Event(), threading.Event(), GrammarMatcher._compute
+
+    def held(matcher, drafts):
+        began.set()
+        assert go.wait(30)
+        return compute(matcher, drafts)
+
+    monkeypatch.setattr(GrammarMatcher, "_compute", held)
+    slow, small = toy_task([[5]], grammar=Grammar("start: /.+/", "f")), toy_task([[6]], 1, 5)
+    async with ToyWorker(100) as worker:
+        late = asyncio.create_task(worker.answer(slow))
+        await until(began.is_set)
+        assert await worker.answer(small) == toy_answers(small)
+        assert not late.done()
+        go.set()
+        assert await asyncio.wait_for(late, 30) == toy_answers(slow)

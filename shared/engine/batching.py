@@ -1,0 +1,77 @@
+"""Divides one step's tokens among the running sequences."""
+
+from dataclasses import dataclass
+
+from baton.shared.engine.plan import ScheduledSequence, StepPlan
+from baton.shared.engine.sequence import Sequence
+from baton.shared.ops.batch import Batch
+
+
+@dataclass(frozen=True)
+class Batcher:
+    block_size: int
+    tokens: int  # in a step
+    spare_slots: int  # A drafter may write into these past a step's tokens, if the pool has them.
+
+    @property
+    def prompt_share(self) -> int:
+        """The tokens of a step that drafts and dominant requests must leave to prompts."""
+        return self.tokens // 4
+
+    def plan(self, sequences: list[Sequence]) -> tuple[StepPlan, list[Sequence]]:
+        """Returns the plan, and the sequences that are in it, in its order. Decodes go before
+        prefills, so that a long prompt delays them by one chunk at most."""
+        plan = StepPlan(Batch(self.block_size))
+        decodes: list[Sequence] = []
+        prefills: list[Sequence] = []
+        prompt_tokens = 0
+        for sequence in sequences:
+            if (pending := sequence.pending) == 1:
+                decodes.append(sequence)
+            else:
+                prefills.append(sequence)
+                prompt_tokens += pending
+        del decodes[self.tokens :]
+        for_drafts = max(0, self.tokens - len(decodes) - min(self.prompt_share, prompt_tokens))
+        for sequence in decodes:
+            plan.add(span := self._span(sequence, 1, for_drafts))
+            for_drafts -= len(span.drafts)
+        plan.batch.streams = len(decodes)
+        for sequence in prefills:
+            if not (budget := self.tokens - len(plan.batch.tokens)):
+                break
+            if sequence is prefills[0] and sequence.pending > budget:
+                budget -= min(budget // 2, prompt_tokens - sequence.pending)  # for overtakers
+            plan.add(self._span(sequence, min(sequence.pending, budget), 0))
+        return plan, (decodes + prefills)[: len(plan.spans)]
+
+    def _span(self, sequence: Sequence, count: int, for_drafts: int) -> ScheduledSequence:
+        """Schedules `count` tokens and up to `for_drafts` drafts. Drafts take only blocks that
+        are free, so they never cause a preemption."""
+        table, drafts, masks = sequence.table, sequence.drafts, []
+        assert table is not None
+        if drafts or self.spare_slots:
+            length, room = len(sequence.tokens), sequence.params.max_tokens - sequence.generated - 1
+            drafts = drafts[: min(for_drafts, room)]
+            table.grow(length + min(room, len(drafts) + self.spare_slots))
+            drafts = drafts[: len(table.blocks) * table.block_size - length]
+        if sequence.grammar and count == sequence.pending:
+            masks = sequence.grammar.masks(drafts)
+            drafts = drafts[: max(0, len(masks) - 1)]
+        if scored := sequence.unscored:
+            scored = range(scored.start, min(scored.stop, sequence.computed + count))
+        copied_block, sequence.copied_block = sequence.copied_block, None
+        return ScheduledSequence(
+            tokens=sequence.tokens,
+            start=sequence.computed,
+            count=count,
+            drafts=drafts,
+            blocks=table.blocks[:],
+            block_size=table.block_size,
+            params=sequence.params,
+            index=sequence.index,
+            prompt_length=sequence.prompt_length,
+            scored=scored,
+            masks=masks,
+            copied_block=copied_block,
+        )
