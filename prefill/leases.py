@@ -51,12 +51,12 @@ class Lease:
         return self._group.cached_tokens
 
     def waits_in(self, replica: int) -> bool:
-        """Whether its prompt is queued for that replica's blocks."""
+        """Returns whether its prompt is queued for that replica's blocks."""
         first = self._group.first
         return first is not None and first.replica == replica and not self.table
 
     def scores(self, start: int, end: int, alternatives: int) -> list[TokenLogprobs] | None:
-        """The prompt's logprobs in that range, or None if they have not been computed."""
+        """Returns the prompt's logprobs in that range, or None if they have not been computed."""
         known = self._group.prompt_logprobs
         asked_for = self._group.sampling.prompt_logprobs == alternatives
         return known[start:end] if asked_for and end <= len(known) else None

@@ -1,17 +1,25 @@
 """A worker's Prometheus metrics. Those that vLLM has keep its names, for existing dashboards."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
 _SECONDS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5, 7.5))
 
-disable_created_metrics()
+
+class _Registry(CollectorRegistry):
+    """Leaves out the `_created` series. The library's own switch for that would also change the
+    metrics of a program that Baton runs in."""
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in super().collect():
+            metric.samples = [each for each in metric.samples if not each.name.endswith("_created")]
+            yield metric
 
 
 class Metrics:
     def __init__(self, model_name: str) -> None:
-        self.registry = CollectorRegistry()
+        self.registry = _Registry()
         self._labels = {"model_name": model_name, "engine": "0"}
         gauge, counter, seconds = self._gauge, self._counter, self._seconds
 

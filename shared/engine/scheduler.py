@@ -173,7 +173,8 @@ class Scheduler:
         sequence.release()
 
     def _dominates(self, request: Request) -> bool:
-        """Whether it has over half of the sequences that run, or an eighth of those that may."""
+        """A request dominates with over half of the running sequences, or an eighth of the most
+        that may run."""
         return self._active[request] > max(1, min(self.running // 2, self._limits.sequences // 8))
 
     def _surplus(self, keep: int) -> list[Sequence]:
@@ -228,7 +229,8 @@ class Scheduler:
         return next((head for head in heads if head.prompt in self._prefixes), None)
 
     def _loads_enough(self, request: Request) -> bool:
-        """Paused sequences cannot make way for others, here or in their source's queue."""
+        """Returns whether a request has its share of paused sequences. These cannot make way for
+        others, here or in their source's queue."""
         limits = self._limits
         lengths = [each.prompt_length for each in self._paused if each.request is request]
         return len(lengths) >= max(1, limits.sequences // 2) or (
@@ -236,7 +238,7 @@ class Scheduler:
         )
 
     def _waits_for(self, prompts: list[Sequence], sequence: Sequence, budget: int) -> bool:
-        """Whether the `prompts` that are being computed must go first."""
+        """Returns whether the `prompts` that are being computed must go first."""
         if len(prompts) >= (self._limits.prompts or self._limits.sequences):
             return True
         unshared = sequence.prompt not in self._prefixes and sequence.prompt_length > 1
@@ -277,8 +279,8 @@ class Scheduler:
         return False
 
     def _unblock(self) -> bool:
-        """Nothing runs, so no blocks will be freed by a sequence's end. Returns whether it is worth
-        trying to admit again."""
+        """Gets the queue moving when nothing runs, so that no sequence's end will free blocks.
+        Returns whether it is worth trying to admit again."""
         self._admit(self._next_with_prefix)
         if self._running:
             return False
@@ -288,8 +290,8 @@ class Scheduler:
         return self.on_stall(self)
 
     def _spare_for(self, sequence: Sequence) -> int:
-        """Paused sequences may wait long and cannot be preempted, so they must leave the running
-        ones some room to grow."""
+        """Returns the blocks that must stay free. Paused sequences may wait long and cannot be
+        preempted, so they must leave the running ones some room to grow."""
         return self.pool.num_blocks // 10 if sequence.awaits_kv and self._active else 0
 
     def _reserve(self, sequence: Sequence) -> bool:

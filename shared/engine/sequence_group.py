@@ -51,7 +51,7 @@ class Lender(Protocol):
 
 
 class SequenceGroup:
-    """It gets a prompt's samples into the engine, and turns what the engine does with them into
+    """Submits a prompt's samples to the engine, and turns what the engine does with them into
     events. The first sample computes or loads the prompt. The others follow, and share its KV
     cache. Whoever makes a group must close it."""
 
@@ -81,12 +81,12 @@ class SequenceGroup:
 
     @property
     def cached_tokens(self) -> int:
-        """Prefix-cache hits, here or at the KV cache's source, whichever had more."""
+        """Returns the prefix-cache hits, here or at the KV cache's source, whichever had more."""
         return min(self._hits, len(self.prompt) - 1)
 
     @property
     def prompt_hash(self) -> bytes:
-        """Lets two workers check that they have the same prompt."""
+        """Returns a hash with which two workers check that they have the same prompt."""
         return self._context.salt.hash(self.prompt.ids.tobytes())
 
     def replay(self, index: int, tokens: list[int]) -> Iterator[NewToken]:

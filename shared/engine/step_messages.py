@@ -50,16 +50,16 @@ class StepReply(Struct, array_like=True):
 
 
 class _Shared:
-    """Prompts or parameters, which many sequences may share. A sequence carries one only if no
-    other has brought it, and otherwise that other's index in the previous plan and this one, end to
-    end."""
+    """Finds the prompts, or the parameters, that a follower has already. Many sequences may share
+    one, so only the first carries it. The others give that sequence's place: its index in the
+    previous plan and this one, laid end to end."""
 
     def __init__(self, previous: Sequence[object]) -> None:
         self._places = {id(value): place for place, value in enumerate(previous)}
         self._next = itertools.count(len(previous))
 
     def place_of(self, value: object) -> int | None:
-        """Must be called once for each sequence of the plan, in order."""
+        """Returns None if `value` is new. It must be called for each sequence, in order."""
         own = next(self._next)
         place = self._places.setdefault(id(value), own)
         return None if place == own else place

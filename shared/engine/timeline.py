@@ -7,7 +7,8 @@ from baton.shared.protocol.activity import Phases
 
 
 class Timeline:
-    """Its moments are monotonic times, and are None until they come."""
+    """Records when a prompt arrived, was admitted, got its first token and ended. The times are
+    monotonic, and each is None until it has come."""
 
     def __init__(self, prompt_tokens: int, metrics: Metrics) -> None:
         self.transfer_seconds = 0.0
@@ -24,7 +25,7 @@ class Timeline:
         self._admitted = self._admitted or time.monotonic()
 
     def note_computed(self) -> None:
-        """The prompt is computed, which is when its first token is sampled."""
+        """Notes that the prompt is computed, which is when its first token is sampled."""
         self._first_token = time.monotonic()
         self._metrics.prompt_tokens.inc(self._prompt_tokens)
         self._metrics.first_token.observe(self._first_token - self._arrival)
@@ -38,11 +39,11 @@ class Timeline:
         self._metrics.generation_tokens.inc()
 
     def note_finished(self) -> None:
-        """One of the samples has reached its end."""
+        """Notes that one of the samples has reached its end."""
         self._metrics.request_latency.observe(time.monotonic() - self._arrival)
 
     def note_end(self) -> None:
-        """The request is over, whether it finished, failed or was abandoned."""
+        """Notes that the request is over, whether it finished, failed or was abandoned."""
         self._end = self._end or time.monotonic()
 
     def phases(self, request: str) -> Phases:

@@ -17,7 +17,8 @@ from baton.shared.protocol.task import Task
 from baton.shared.text.grammar_matcher import GrammarMatcher
 from baton.shared.text.output import OutputProcessor
 
-# Starts the group of a task's prompt, given the prompt's number. This is where a role steps in.
+# Starts the group of a task's prompt, given the prompt's number. A worker's own lends the prompt to
+# another worker, or loads it from one, if the request asks for a hand-off.
 Starter = Callable[[int, SequenceGroup], None]
 
 # One turn of the event loop starts prompts of about this many tokens in all. Each counts for at
@@ -68,8 +69,8 @@ class Generator:
 
     @contextlib.contextmanager
     def prompt_only(self, task: Task) -> Iterator[SequenceGroup]:
-        """The group of a task from `Task.for_prefill`, for the caller to start. It has no answer,
-        so its events are dropped."""
+        """Yields the group of a task from `Task.for_prefill`, for the caller to start. It has no
+        answer, so its events are dropped."""
         self.check(task)
         if task.choices != 1 or task.sampling.max_tokens:
             raise ApiError("A lease is for one prompt, and for no answer.")
@@ -80,7 +81,7 @@ class Generator:
             yield group
 
     def uncached_tokens(self, task: Task) -> list[int]:
-        """How many tokens of each prompt this engine would have to compute."""
+        """Returns how many tokens of each prompt this engine would have to compute."""
         prompts = [prompt.tokens for prompt in task.prompts]
         if task.sampling.prompt_logprobs is not None:  # The prefix cache holds no logprobs.
             return list(map(len, prompts))

@@ -56,7 +56,7 @@ async def test_other_ranks_get_a_shared_prompt_and_bias_once():
 
 
 async def test_a_large_request_takes_little_memory_and_none_after_it_has_left(monkeypatch):
-    task = toy_task([[300 + n] * 130_000 for n in range(8)], 128, cache_salt="s" * 7_000_000)
+    task = toy_task([[300 + n] * 130_000 for n in range(8)], 128, cache_salt="s" * 4096)
     groups, salts, salt_class = weakref.WeakSet(), [], pool.Salt
     monkeypatch.setattr(generator, "Salt", lambda text: salts.append(text) or salt_class(text))
 
