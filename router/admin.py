@@ -7,6 +7,7 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from baton.router.fingerprints import warn_if_unlike
 from baton.router.fleet import Fleet
 from baton.router.roster import Roster
 from baton.router.worker import Role, Worker
@@ -80,7 +81,7 @@ class FleetAdmin:
                 if objection := self._fleet.objection(worker, role):
                     raise ApiError(f"{worker.id} cannot {role}: {objection}.", "role", status=409)
                 worker.role = role
-                self._fleet.warn_if_unlike(worker)
+                warn_if_unlike(worker, self._fleet.workers)
             worker.role = role
             worker.drained = worker.drained if change.draining is None else change.draining
             state = "drains" if worker.drained else "takes requests"

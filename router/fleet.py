@@ -5,19 +5,17 @@ import contextlib
 import contextvars
 import itertools
 import logging
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container
 from typing import Any
 
 import aiohttp
-import msgspec
 
+from baton.router import fingerprints
 from baton.router.affinity import Prefixes, SeenPrefixes
-from baton.router.calls import describe_error
-from baton.router.likeness import Kind
+from baton.router.health import SILENT, UnhealthyError, status_of
 from baton.router.options import RouterOptions
 from baton.router.penalty import Penalty
 from baton.router.worker import UNHEARD, Role, Worker
-from baton.shared.protocol.routed import STATUS_HEADER, Status
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +25,6 @@ FETCH_TIMEOUT = aiohttp.ClientTimeout(total=3)
 # A worker's load is its number of requests plus this. One that has seen a whole prompt is chosen
 # until its load is twice that of one that has not.
 IDLE_LOAD = 4
-_SILENT = "it does not answer"
-
-
-class _UnhealthyError(Exception):
-    """A worker has failed a health check. The message says how."""
 
 
 class Fleet:
@@ -106,10 +99,10 @@ class Fleet:
     async def probe(self, worker: Worker) -> None:
         """Checks a worker's health and fingerprint, and notes the outcome in `worker`."""
         try:
-            status = await self._status(worker)
-        except _UnhealthyError as error:
+            status = await status_of(self.session, worker.url, self.options.health_timeout)
+        except UnhealthyError as error:
             # A worker that has never answered, but accepts the connection, is still loading.
-            if worker.healthy or (worker.problem == UNHEARD and str(error) != _SILENT):
+            if worker.healthy or (worker.problem == UNHEARD and str(error) != SILENT):
                 log.warning("The %s worker at %s is down: %s", worker.role, worker.url, error)
             return worker.mark_down(str(error))
         if status.instance != worker.status.instance:
@@ -120,35 +113,14 @@ class Fleet:
             self._take_in(worker)
 
     def objection(self, worker: Worker, role: Role) -> str | None:
-        """Says why --require-same-fingerprint rules out `worker` in that role, if it does. A
-        worker that is down still counts, so that it cannot come back as something else."""
-        if not self.options.require_same_fingerprint:
-            return None
-        kinds = {Kind.of(each.accepted, each.role) for each in self.workers if each.accepted}
-        if names := Kind.of(worker.status, role).differences(kinds):
-            return f"it differs from the fleet in its {', '.join(names)}"
-        return None
+        """Says why --require-same-fingerprint rules out `worker` in that role, if it does."""
+        strict = self.options.require_same_fingerprint
+        return fingerprints.objection(worker, role, self.workers) if strict else None
 
-    def describe(self, workers: Iterable[Worker]) -> list[dict[str, Any]]:
+    def describe(self, workers: Collection[Worker]) -> list[dict[str, Any]]:
         """Returns the entries of /workers."""
-        kinds = self._kinds()
-        return [
-            each.describe() | {"differs_in": each.kind.differences(kinds) if each.heard else []}
-            for each in workers
-        ]
-
-    def warn_if_unlike(self, worker: Worker) -> None:
-        if names := worker.kind.differences(self._kinds()):
-            log.warning(
-                "The %s worker at %s differs from other workers in its %s, so the same request "
-                "may get different answers. Each request stays among workers that are alike. "
-                "GET /workers shows the fingerprints, and --require-same-fingerprint refuses "
-                "such a worker.",
-                *(worker.role, worker.url, ", ".join(names)),
-            )
-
-    def _kinds(self) -> set[Kind]:
-        return {worker.kind for worker in self.workers if worker.healthy}
+        differences = fingerprints.differences(workers, self.workers)
+        return [worker.describe() | {"differs_in": differences[worker]} for worker in workers]
 
     def _take_in(self, worker: Worker) -> None:
         """Decides on a worker that has begun to answer."""
@@ -158,26 +130,12 @@ class Fleet:
                 log.warning("The %s worker at %s is refused: %s", role, url, objection)
             return worker.mark_down(objection, refused=True)
         log.info("The %s worker at %s is up", role, url)
+        fingerprints.warn_if_changed(worker)
         worker.healthy, worker.refused, worker.accepted = True, False, worker.status
-        self.warn_if_unlike(worker)
+        fingerprints.warn_if_unlike(worker, self.workers)
         if role == "decode" and not worker.status.consumes and self.has("prefill"):
             log.warning(
                 "The decode worker at %s computes every prompt itself, because its "
                 "--kv-transfer-config has neither the kv_role kv_consumer nor kv_both.",
                 url,
             )
-
-    async def _status(self, worker: Worker) -> Status:
-        """Asks for the list of models, which unlike /health also shows that the API key fits."""
-        timeout = aiohttp.ClientTimeout(total=self.options.health_timeout, ceil_threshold=1e9)
-        try:
-            url = f"{worker.url}/v1/models"
-            async with self.session.get(url, timeout=timeout, allow_redirects=False) as reply:
-                if not reply.ok:
-                    raise _UnhealthyError(f"it {await describe_error(reply)}")
-                await reply.read()
-            return msgspec.json.decode(reply.headers.get(STATUS_HEADER, "{}"), type=Status)
-        except TimeoutError:
-            raise _UnhealthyError(_SILENT) from None
-        except (aiohttp.ClientError, ValueError, msgspec.DecodeError) as error:
-            raise _UnhealthyError(str(error) or "its connection broke") from None

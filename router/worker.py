@@ -9,7 +9,6 @@ from typing import Any, Literal
 import aiohttp
 
 from baton.router.affinity import SeenPrefixes
-from baton.router.likeness import Kind
 from baton.router.penalty import Penalty
 from baton.shared.protocol.routed import Status
 
@@ -71,15 +70,6 @@ class Worker:
     @property
     def draining(self) -> bool:
         return self.drained or self.status.draining
-
-    @property
-    def heard(self) -> bool:
-        """Whether its status is current."""
-        return self.healthy or self.refused
-
-    @property
-    def kind(self) -> Kind:
-        return Kind.of(self.status, self.role)
 
     @property
     def sick(self) -> bool:

@@ -47,13 +47,13 @@ class CoreShare:
         self.index = index
         self.cores = cores
         self._decode_share = decode_share
-        self._streaming = False
+        self._decoding = False
         self._weight = 0  # The table's copy is cleared if the worker or its step seems to hang.
 
-    def claim(self, streaming: bool) -> None:
-        """Claims cores for a step. `streaming` says whether the step decodes any sequence."""
-        share, self._streaming = self._decode_share or _USUAL_SHARE, streaming
-        self._weight = round(_WHOLE * (share if streaming else 1 - share))
+    def claim(self, decoding: bool) -> None:
+        """Claims cores for a step. `decoding` says whether the step decodes any sequence."""
+        share, self._decoding = self._decode_share or _USUAL_SHARE, decoding
+        self._weight = round(_WHOLE * (share if decoding else 1 - share))
         self.table.claims[self.index] = self._weight
 
     def release(self) -> None:
@@ -65,8 +65,8 @@ class CoreShare:
         """
         usual = self.table.chunk_ms[self.index] or 1000 * seconds
         usual += _NEWEST_CHUNK * (1000 * seconds - usual)
-        self.table.chunk_ms[self.index] = 0 if self._streaming else round(usual)
-        if self._streaming and (rest := self.period(seconds) - seconds) > 0:
+        self.table.chunk_ms[self.index] = 0 if self._decoding else round(usual)
+        if self._decoding and (rest := self.period(seconds) - seconds) > 0:
             self.release()
             end = time.monotonic() + rest
             while any(self.table.claims) and (left := end - time.monotonic()) > 0:

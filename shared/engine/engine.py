@@ -36,7 +36,7 @@ SEQUENCE_WEIGHT = 64
 
 
 class Engine:
-    """It has a scheduler and a pool for each replica."""
+    """The engine has a scheduler and a block pool for each replica, and steps them together."""
 
     def __init__(
         self, executor: Executor, cache: CacheOptions, limits: StepLimits, metrics: Metrics
@@ -135,14 +135,14 @@ class Engine:
                 await self.cores.after_step(time.monotonic() - began)
 
     async def step(self) -> bool:
-        """False if there was nothing to run."""
+        """Runs one step, and returns whether there was anything to run."""
         if trims := self._trimmer.due():
             await self._on_thread(lambda: self.executor.trim(trims), [])
         plans = [scheduler.schedule() for scheduler in self.schedulers]
         if not any(plan.spans for plan in plans):
             return False
         if self.cores:
-            self.cores.claim(streaming=any(plan.batch.streams for plan in plans))
+            self.cores.claim(decoding=any(plan.batch.streams for plan in plans))
         results, switches = await self._on_thread(lambda: self.executor.run(plans), plans)
         for scheduler, plan, result in zip(self.schedulers, plans, results, strict=True):
             scheduler.commit(plan, result)

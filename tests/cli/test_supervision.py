@@ -11,7 +11,7 @@ import pytest
 from baton.shared.cores import ENTRY_BYTES, ClaimTable, CoreShare
 from baton.shared.http.server import listen
 from baton.supervisor import child, service
-from baton.supervisor.pulse import Pulse
+from baton.supervisor.liveness import LivenessProbe
 from tests.support.models import random_tokens
 from tests.support.processes import children_of, has_ended
 from tests.support.servers import run_baton, wait_for
@@ -62,11 +62,11 @@ async def test_the_router_is_replaced_on_its_port_and_finds_its_workers_again(fl
 def test_a_process_that_stops_answering_misses_checks_but_one_that_loads_does_not():
     def missed_after(checks):
         for _ in range(checks):
-            pulse.check()
-        return pulse.missed
+            probe.check()
+        return probe.missed
 
     with socket.create_server(("127.0.0.1", 0)) as server:
-        pulse = Pulse(os.getpid(), server.family, server.getsockname())
+        probe = LivenessProbe(os.getpid(), server.family, server.getsockname())
         assert missed_after(1000) == 0
         with server.accept()[0] as connection:
             assert connection.recv(1000).startswith(b"GET /health ")
@@ -74,16 +74,16 @@ def test_a_process_that_stops_answering_misses_checks_but_one_that_loads_does_no
             wait_for(lambda: missed_after(100) > 90)
             connection.sendall(b"HTTP/1.1 503 Service Unavailable\r\n\r\n")
             wait_for(lambda: missed_after(1) == 0)
-        pulse.close()
+        probe.close()
 
 
 def test_a_stopped_process_loses_its_claim_on_the_cores_long_before_it_is_killed():
-    with tempfile.TemporaryFile() as board:
-        board.truncate(ENTRY_BYTES)
-        place, words = child.BoardPlace(board.fileno(), 0, None), ["router", "--decoder-ports"]
-        running = service.Service("busy", words, listen("127.0.0.1", 0), "", 20, place)
+    with tempfile.TemporaryFile() as claims_file:
+        claims_file.truncate(ENTRY_BYTES)
+        slot, words = child.CoreSlot(claims_file.fileno(), 0, None), ["router", "--decoder-ports"]
+        running = service.Service("busy", words, listen("127.0.0.1", 0), "", 20, slot)
         try:
-            CoreShare(table := ClaimTable(board.fileno()), 0, 2, None).claim(streaming=False)
+            CoreShare(table := ClaimTable(claims_file.fileno()), 0, 2, None).claim(decoding=False)
             (process := psutil.Process(running.process.pid)).suspend()
             wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
             assert table.claims[0] > 0

@@ -92,6 +92,14 @@ async def test_a_task_that_was_only_turned_away_is_planned_anew(router, workers)
         assert f"{restarting.url} has restarted with another fingerprint" in router.log
 
 
+async def test_a_worker_that_comes_back_changed_is_reported(router, workers):
+    async with standing_in_for(workers[0]) as worker, joined(router, decode=[worker]):
+        before = (await entry_of(router, worker))["fingerprint"]
+        worker.worker = workers[1]
+        await entry_of(router, worker, lambda entry: entry["fingerprint"] != before)
+    assert f"{worker.url} has come back with a change in its weights" in router.log
+
+
 async def test_a_worker_refuses_a_task_from_another_fingerprint(workers):
     usual, other, with_defaults = workers
     async with usual.open(routed.PREPARE + COMPLETIONS, GREEDY | {"prompt": PROMPT}) as reply:

@@ -15,7 +15,7 @@ from tests.support.servers import run_baton
 @pytest.fixture
 def pair(tmp_path):
     def make(cores, decode_share):
-        (path := tmp_path / "board").write_bytes(bytes(2 * ENTRY_BYTES))
+        (path := tmp_path / "claims_file").write_bytes(bytes(2 * ENTRY_BYTES))
         with path.open("r+b") as file:
             return [
                 CoreShare(ClaimTable(file.fileno()), at, cores, decode_share) for at in range(2)
@@ -30,9 +30,9 @@ def pair(tmp_path):
 )
 async def test_streams_rest_for_their_share_or_for_part_of_a_chunk(pair, cores, share, period):
     prefill, decode = pair(cores, share)
-    prefill.claim(streaming=False)
+    prefill.claim(decoding=False)
     await prefill.after_step(17.5)
-    decode.claim(streaming=True)
+    decode.claim(decoding=True)
     assert decode.period(1) == period
     prefill.release()
     assert decode.period(1) == 1
@@ -40,19 +40,19 @@ async def test_streams_rest_for_their_share_or_for_part_of_a_chunk(pair, cores, 
 
 async def test_one_slow_chunk_barely_slows_the_streams_and_is_forgotten_when_prefill_idles(pair):
     prefill, decode = pair(2, None)
-    prefill.claim(streaming=False)
-    decode.claim(streaming=True)
+    prefill.claim(decoding=False)
+    decode.claim(decoding=True)
     for seconds in (3.5, 3.5, 7):
         await prefill.after_step(seconds)
     assert decode.period(0.01) == 1.25
     prefill.release()
-    prefill.claim(streaming=False)
+    prefill.claim(decoding=False)
     assert decode.period(0.01) == 0.02
 
 
 async def test_a_step_goes_on_after_its_claim_was_dropped(pair):
     _, decode = pair(2, None)
-    decode.claim(streaming=True)
+    decode.claim(decoding=True)
     decode.table.clear(decode.index)
     await decode.after_step(1)
     assert decode.period(1) == 1
@@ -60,8 +60,8 @@ async def test_a_step_goes_on_after_its_claim_was_dropped(pair):
 
 async def test_a_rest_lends_the_cores_and_ends_when_nobody_wants_them(pair):
     prefill, decode = pair(2, 0.25)
-    prefill.claim(streaming=False)
-    decode.claim(streaming=True)
+    prefill.claim(decoding=False)
+    decode.claim(decoding=True)
     rest = asyncio.create_task(decode.after_step(3600))
     assert not (await asyncio.wait([rest], timeout=0.05))[0]
     assert prefill.table.claims[1] == 0
@@ -84,12 +84,12 @@ def test_helpers_come_and_go_with_the_claims_and_change_no_bit(native, pair):
 
     def flicker():
         while not done.wait(0.0005):
-            other.release() if other.table.claims[1] else other.claim(streaming=True)
+            other.release() if other.table.claims[1] else other.claim(decoding=True)
 
     others, done = {thread.id for thread in psutil.Process().threads()}, threading.Event()
     native.share_cores(own)
-    own.claim(streaming=False)
-    other.claim(streaming=True)
+    own.claim(decoding=False)
+    other.claim(decoding=True)
     multiply()
     assert helpers_seconds() == 0
     (thread := threading.Thread(target=flicker)).start()

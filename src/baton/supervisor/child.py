@@ -25,11 +25,11 @@ _STATE = "BATON_CHILD_STATE"
 _GRACE_SECONDS = 2
 
 
-class BoardPlace(NamedTuple):
+class CoreSlot(NamedTuple):
     """The arguments from which a child builds its `CoreShare`."""
 
     file: int
-    place: int
+    number: int
     decode_share: float | None
 
 
@@ -43,7 +43,7 @@ class Process(subprocess.Popen[bytes]):
         words: Sequence[str],
         listener: socket.socket,
         environment: Mapping[str, str],
-        cores: BoardPlace | None = None,
+        cores: CoreSlot | None = None,
         quiet: bool = False,
         state: int | None = None,
     ) -> None:
@@ -116,8 +116,8 @@ def inherited_listener() -> socket.socket | None:
 def inherited_cores() -> CoreShare | None:
     if not (fields := json.loads(os.environ.get(_CORES, "null"))):
         return None
-    given = BoardPlace(*fields)
-    return CoreShare(ClaimTable(given.file), given.place, usable_cores(), given.decode_share)
+    given = CoreSlot(*fields)
+    return CoreShare(ClaimTable(given.file), given.number, usable_cores(), given.decode_share)
 
 
 def inherited_state() -> int | None:

@@ -9,7 +9,7 @@ from baton.shared.cores import ClaimTable
 from baton.shared.errors import SetupError
 from baton.shared.http.server import API_KEY_VARIABLE, listen
 from baton.supervisor import child
-from baton.supervisor.pulse import Pulse
+from baton.supervisor.liveness import LivenessProbe
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Service:
         listener: socket.socket,
         key: str,
         hang_timeout: float,
-        cores: child.BoardPlace | None = None,
+        cores: child.CoreSlot | None = None,
         holds_port: bool = False,
         state: int | None = None,
     ) -> None:
@@ -66,10 +66,10 @@ class Service:
         that suspending the whole launch kills nothing."""
         if self._hung or self.exit_reason:
             return
-        self._pulse.check()
-        if self._pulse.missed >= _CHECKS_TO_KEEP_CORES:
+        self._probe.check()
+        if self._probe.missed >= _CHECKS_TO_KEEP_CORES:
             self._drop_claim()
-        if self._pulse.missed * POLL_SECONDS >= self._hang_timeout:
+        if self._probe.missed * POLL_SECONDS >= self._hang_timeout:
             self._hung = True
             self.process.kill_tree()
 
@@ -77,7 +77,7 @@ class Service:
         if not self._restart_at and self.exit_reason:
             message = self.process.error_message()
             self.process.stop()
-            self._pulse.close()
+            self._probe.close()
             self._drop_claim()
             if time.monotonic() - self._started >= LAST_BACK_OFF:
                 self._back_off = 0
@@ -94,12 +94,12 @@ class Service:
         self.process = child.Process(
             self.name, self._words, listener, self._environment, self._cores, state=self._state
         )
-        self._pulse = Pulse(self.process.pid, family, address)
+        self._probe = LivenessProbe(self.process.pid, family, address)
         self._started, self._restart_at, self._hung = time.monotonic(), 0.0, False
 
     def _drop_claim(self) -> None:
         if self._claims and self._cores:
-            self._claims.clear(self._cores.place)
+            self._claims.clear(self._cores.number)
 
     def _postpone(self, why: str) -> None:
         self._back_off = min(2 * self._back_off or FIRST_BACK_OFF, LAST_BACK_OFF)

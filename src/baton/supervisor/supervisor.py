@@ -29,7 +29,7 @@ class Supervisor:
         self._workers: list[Service] = []
         self._router: Service | None = None
         self._draining = False
-        self._places: Iterator[child.BoardPlace] = iter(())
+        self._slots: Iterator[child.CoreSlot] = iter(())
 
     @property
     def _children(self) -> list[Service]:
@@ -51,12 +51,12 @@ class Supervisor:
     def share_cores(self, workers: int, decode_share: float | None) -> None:
         """Makes the workers that are started after this call share the machine's cores."""
         file = _nameless_file(workers * ENTRY_BYTES)
-        self._places = (child.BoardPlace(file, place, decode_share) for place in range(workers))
+        self._slots = (child.CoreSlot(file, number, decode_share) for number in range(workers))
 
     def start_workers(self, role: str, count: int, words: Sequence[str]) -> list[int]:
         """Starts `count` workers, and returns their ports."""
         for name in [role] if count == 1 else [f"{role}{number}" for number in range(count)]:
-            listener, cores = listen("127.0.0.1", 0), next(self._places, None)
+            listener, cores = listen("127.0.0.1", 0), next(self._slots, None)
             self._workers.append(
                 Service(name, words, listener, self._api_key, self._hang_timeout, cores)
             )

@@ -10,7 +10,7 @@ _REQUEST = b"GET /health HTTP/1.1\r\nHost: baton\r\n\r\n"
 _CHECKS_BETWEEN_REQUESTS = 5
 
 
-class Pulse:
+class LivenessProbe:
     """Asks one process for /health over one connection, which stays open so that a process with no
     descriptors left can still answer. Any answer will do: a worker that has failed ends itself."""
 
