@@ -35,6 +35,7 @@ class Identity:
         values = _digest(cache.weights), cache.precision, engine.kernels
         arithmetic = dict(zip(routed.KV_PARTS, values, strict=True))
         others = {
+            **text.definition(),
             "end tokens": sorted(text.end_tokens),
             "sampling defaults": defaults,
             "reasoning parser": options.reasoning,

@@ -125,6 +125,7 @@ async def test_a_real_step_may_take_many_timeouts(servers, tiny):
     await worker.ok("/health")
 
 
+@pytest.mark.slow
 async def test_a_worker_whose_step_hangs_tells_everybody_and_exits(servers, tiny):
     program = [sys.executable, "-c", HANGING]
     worker = servers.start("serve", tiny, "--hang-timeout", 1, program=program)
