@@ -12,8 +12,10 @@ from pathlib import Path
 
 
 def hold(descriptor: int) -> None:
-    """Holds an open file or folder."""
-    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    """Holds an open file or folder. A file system without locks needs no hold, because nothing can
+    be claimed on it either."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
 @contextlib.contextmanager

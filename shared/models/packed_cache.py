@@ -90,7 +90,9 @@ def remove_superseded(folder: Path, source: Path, digest: str) -> None:
     with contextlib.suppress(OSError):  # The files may be another user's.
         for file in cached_files(folder):
             replaced = file.source == str(source) and file.digest != digest
-            if (replaced and file.state == "stale") or file.path.suffix == ".partial":
+            # An empty file may be one that another rank has just made and is about to hold.
+            unfinished = file.path.suffix == ".partial" and file.size > 0
+            if unfinished or (replaced and file.state == "stale"):
                 file.remove()
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from baton.shared.machine import return_free_memory
 from baton.shared.models.lazy_tensor import LazyTensor, rows_of
 from baton.shared.models.packed_file import PackedWriter
 from baton.shared.ops.interface import PACK_ROWS
@@ -60,6 +61,7 @@ def pack(
         for task, group in itertools.groupby(results, key=lambda result: result[0]):
             _write(task, (tensors for _, tensors in group), writer)
             progress.add(task.size)
+    return_free_memory()  # Each thread had a heap of its own.
 
 
 def _write(task: PackTask, pieces: Iterable[list[Tensor]], writer: PackedWriter) -> None:

@@ -168,6 +168,17 @@ def test_a_checkpoint_that_changes_while_it_is_packed_leaves_no_file(model, cach
     assert not [*cache.glob("*.packed"), *cache.glob("*.partial")]
 
 
+def test_packing_removes_what_a_killed_process_left_half_written(model, cache):
+    cache.mkdir()
+    (left := cache / "0123456789abcdef-bfloat16-tiled.1a2b.partial").write_bytes(bytes(100))
+    with write_packed(
+        other := cache / "0123456789abcdef-float32-tiled.packed", model, "d"
+    ) as writer:
+        writer.add("w", [torch.zeros(10_000)])
+        load(model)
+    assert other.exists() and not left.exists()
+
+
 def test_a_model_that_is_loaded_keeps_its_file_when_the_checkpoint_changes(model, cache):
     running, path = load(model), only_file(cache)
     change_weights(model)

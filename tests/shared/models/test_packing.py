@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 
 from baton.shared.models import packing
 from baton.shared.models.loader import ModelPlan
@@ -60,18 +60,16 @@ def test_every_thread_packs_at_the_same_time(small, cache, monkeypatch):
     assert len(threads) == 3
 
 
-class ValuesRead(TorchDispatchMode):
-    """Counts the 8-bit values that torch computes with. Taking a view reads none."""
+class ValuesRead(TorchFunctionMode):
+    """Counts the 8-bit values that are converted, multiplied, summed or copied."""
 
     count = 0
 
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        first = arguments[0] if arguments else None
-        first = first[0] if isinstance(first, list) and first else first
-        eight_bits = getattr(first, "dtype", None) in (torch.int8, torch.float8_e4m3fn)
-        if eight_bits and not operation.is_view:
-            self.count += first.numel()
-        return operation(*arguments, **options or {})
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        reads = function.__name__ in ("float", "mul", "sum", "clone")
+        if reads and arguments[0].dtype in (torch.int8, torch.float8_e4m3fn):
+            self.count += arguments[0].numel()
+        return function(*arguments, **options or {})
 
 
 def test_a_rank_dequantises_its_own_rows_alone_and_gets_the_same_values(quantized):
@@ -89,7 +87,8 @@ def test_a_rank_dequantises_its_own_rows_alone_and_gets_the_same_values(quantize
 
     whole, whole_counts = read(None)
     halves = [read(RankInfo(ParallelLayout(tp=2), rank)) for rank in range(2)]
-    assert whole_counts.total() > 0
+    output = "model.layers.0.self_attn.o_proj.weight:data"
+    assert whole_counts[output] >= whole[output].numel()
     for key, values in whole.items():
         assert torch.equal(torch.cat([found[key] for found, _ in halves]), values)
         assert [2 * counts[key] for _, counts in halves] == [whole_counts[key]] * 2

@@ -127,12 +127,13 @@ def test_a_running_engine_never_reads_its_folder_again(tiny, tmp_path):
     assert llm.get_tokenizer().decode(reply.prompt_token_ids) == QUESTION[0]["content"]
 
 
-@pytest.mark.slow
-async def test_restarted_workers_answer_as_before(servers, tiny, tiny_of, tmp_path, cache):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+async def test_restarted_workers_answer_as_before(servers, tiny, tiny_of, tmp_path, cache, ranks):
     model = shutil.copytree(tiny, tmp_path / "model")
     (template := tmp_path / "chat.jinja").write_text("Q: {{ messages[0].content }} A:")
     (model / "generation_config.json").write_text('{"temperature": 0, "max_new_tokens": 6}')
-    fleet = servers.start("up", model, "--chat-template", template, "--generation-config", model)
+    flags = "--chat-template", template, "--generation-config", model, "-tp", ranks
+    fleet = servers.start("up", model, *flags)
 
     async def answer():
         body = {"messages": QUESTION, "logprobs": True, "return_token_ids": True}
@@ -140,6 +141,7 @@ async def test_restarted_workers_answer_as_before(servers, tiny, tiny_of, tmp_pa
         return reply["choices"], reply["system_fingerprint"]
 
     before, pids = await answer(), {worker["pid"] for worker in fleet.workers()}
+    packings = fleet.log.count("weights, once")
     shutil.copytree(tiny_of("granitemoe", seed=1), model, dirs_exist_ok=True)
     template.write_text("{{ messages[0].content }}")
     (model / "tokenizer.json").unlink()
@@ -151,4 +153,4 @@ async def test_restarted_workers_answer_as_before(servers, tiny, tiny_of, tmp_pa
 
     wait_for(lambda: all(w["healthy"] and w["pid"] not in pids for w in fleet.workers()))
     assert await answer() == before
-    assert fleet.log.count("weights, once") == 1
+    assert fleet.log.count("weights, once") == packings
