@@ -21,9 +21,15 @@ class Prompt(Struct, frozen=True):
     offsets: list[int] = []  # where each token begins in `text`, if the reply has logprobs too
 
 
+# For each function, the JSON types of each argument, if its format of calls does not show them.
+# The name "" stands for the arguments that are not declared.
+Signatures = dict[str, dict[str, list[str]]]
+
+
 class Grammar(Struct, frozen=True):
     source: str  # in llguidance's dialect of Lark
     field: str  # the request's field that asked for it, for error messages
+    functions: Signatures = {}  # for the parser
 
 
 class OutputFormat(Struct, frozen=True):

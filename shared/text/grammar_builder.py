@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from llguidance import regex_to_lark
 
 from baton.shared.protocol.constraints import Constraint, ToolUse
-from baton.shared.protocol.task import OutputFormat
+from baton.shared.protocol.task import Grammar, OutputFormat
 from baton.shared.text.grammar_calls import CallWriter
 from baton.shared.text.grammar_json import JsonWriter, Style, builtin_json
 from baton.shared.text.grammar_rules import Rules, spelled
@@ -22,9 +22,9 @@ def sources(
     constraint: Constraint | None,
     tools: ToolUse | None,
     special: Mapping[str, int],
-) -> Iterator[str | UnenforceableError]:
+) -> Iterator[Grammar | UnenforceableError]:
     """Grammars for such an answer, of which the first that compiles is the one to use. Each checks
-    less of the schemas that are not strict than the one before."""
+    less of the schemas that are not strict than the one before. They name no request's field."""
     attempts = [(True, MAX_DEPTH)]
     if constraint and not constraint.strict:
         attempts.append((False, MAX_DEPTH))
@@ -34,7 +34,11 @@ def sources(
         rules = Rules(special)
         try:
             content = _constrained(rules, constraint, exact, depth) if constraint else "TEXT?"
-            yield rules.source(_answer(rules, form, content, tools, depth))
+            calls = None
+            if tools and form.tool_format:
+                calls = CallWriter(rules, TOOL_FORMATS[form.tool_format], tools, depth)
+            source = rules.source(_answer(rules, form, content, calls))
+            yield Grammar(source, "", calls.signatures if calls else {})
         except UnenforceableError as error:
             yield error
 
@@ -50,22 +54,23 @@ def _constrained(rules: Rules, constraint: Constraint, exact: bool, depth: int) 
     return rules.terminal(" | ".join(map(json.dumps, constraint.choices)))
 
 
-def _answer(
-    rules: Rules, form: OutputFormat, content: str, tools: ToolUse | None, depth: int
-) -> str:
+def _answer(rules: Rules, form: OutputFormat, content: str, writer: CallWriter | None) -> str:
     answer, cut_short = content, []
-    if tools and form.tool_format:
-        tool_format = TOOL_FORMATS[form.tool_format]
-        triggers, calls = tool_format.triggers, CallWriter(rules, tool_format, depth).calls(tools)
+    if writer:
+        triggers, calls = writer.form.triggers, writer.calls()
         at_once = f"{rules.either(map(rules.literal, triggers))} {calls}"
         after_text = f"{rules.either(map(rules.through, triggers))} {calls}"
         cut_short = [after_text]  # A call may begin within the reasoning, and so end it.
-        if tools.required:
+        if writer.tools.required:
             answer = at_once
         elif form.constrained:
             answer = rules.either([content, at_once])
         else:
             answer = f"{_tags_in_prose(rules)} {rules.either([content, after_text])}"
+        if writer.form.untagged:
+            if form.constrained and not writer.tools.required:
+                raise UnenforceableError("this model's tool calls cannot be told from such content")
+            answer = rules.either([answer, writer.untagged_calls()])
     if form.reasoning == "none":
         return answer
     thought = rules.either([f"{rules.through(END_THINK)} {_AFTER_REASONING} {answer}", *cut_short])

@@ -4,7 +4,6 @@ import asyncio
 import functools
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import msgspec
@@ -18,6 +17,7 @@ from baton.shared.text.grammar_matcher import GrammarMatcher, refusal
 from baton.shared.text.reasoning import END_THINK, THINK
 from baton.shared.text.tokenizer import Tokenizer
 from baton.shared.text.tool_formats import TOOL_FORMATS
+from baton.shared.text.work_thread import WorkThread
 
 MAX_REGEX = 64 << 10  # characters
 MAX_SCHEMA_BYTES = 2 << 20  # of a request's schemas and choices together, as JSON
@@ -27,7 +27,7 @@ _AT_ONCE = 4  # new grammars
 _MARKERS = THINK + END_THINK + "".join(each.markers for each in TOOL_FORMATS.values())
 
 T = TypeVar("T")
-_Compiled = tuple[str, LLMatcher]  # a source, and a matcher at its start
+_Compiled = tuple[Grammar, LLMatcher]  # with a matcher at its start
 
 
 class GrammarCompiler:
@@ -43,8 +43,7 @@ class GrammarCompiler:
         self._compiling: dict[bytes, asyncio.Task[_Compiled]] = {}
         self._waiting: Counter[bytes] = Counter()
         self._places = asyncio.Semaphore(_AT_ONCE)
-        self._threads = ThreadPoolExecutor(_AT_ONCE, "grammar")
-        self._loader = ThreadPoolExecutor(1, "grammar")
+        self._loader = WorkThread("vocabulary")
 
     async def build(
         self, field: str, form: OutputFormat, constraint: Constraint | None, tools: ToolUse | None
@@ -60,8 +59,8 @@ class GrammarCompiler:
             raise refusal(
                 field, f"schemas and choices may take {MAX_SCHEMA_BYTES >> 20} MiB at most"
             )
-        source, _ = await self._compiled(subject, field)
-        return Grammar(source, field)
+        grammar, _ = await self._compiled(subject, field)
+        return msgspec.structs.replace(grammar, field=field)
 
     async def matcher(self, grammar: Grammar) -> GrammarMatcher:
         """A matcher at the grammar's start, for one request."""
@@ -75,8 +74,7 @@ class GrammarCompiler:
             await _on(self._loader, lambda: self._model)
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        self._loader.shutdown(cancel_futures=True)
+        self._cache.clear()
 
     async def _compiled(self, subject: bytes, field: str) -> _Compiled:
         if found := self._cache.get(subject):
@@ -100,14 +98,16 @@ class GrammarCompiler:
             raise ValueError("the model has no token that ends an answer")
         tokens, special = await _on(self._loader, lambda: self._model)
         async with self._places:
-            source = await vetting.vetted(subject, tokens.vocab_size, special)
-            found = source, await _on(self._threads, lambda: vetting.compiled(source, tokens))
-        self._remember(subject, found)
-        return found
+            grammar = await vetting.vetted(subject, tokens.vocab_size, special)
+            start = await _on(
+                WorkThread("grammar"), lambda: vetting.compiled(grammar.source, tokens)
+            )
+        self._remember(subject, (grammar, start))
+        return grammar, start
 
     def _remember(self, subject: bytes, found: _Compiled) -> None:
         """A grammar is kept under its source too, which is how a task asks for it."""
-        for key in (subject, msgspec.json.encode(found[0])):
+        for key in (subject, msgspec.json.encode(found[0].source)):
             self._cache[key] = found
             self._cache.move_to_end(key)
         while len(self._cache) > 2 * _CACHED_GRAMMARS:
@@ -124,5 +124,5 @@ class GrammarCompiler:
         }
 
 
-async def _on(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
-    return await asyncio.wrap_future(threads.submit(work))
+async def _on(thread: WorkThread, work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(thread.submit(work))

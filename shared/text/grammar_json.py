@@ -13,7 +13,7 @@ from decimal import Decimal
 
 from baton.shared.protocol.messages import Schema
 from baton.shared.text.grammar_numbers import number_terminal
-from baton.shared.text.grammar_rules import BLANKS, Rules, fault_in
+from baton.shared.text.grammar_rules import Rules, fault_in
 from baton.shared.text.grammar_schema import (
     Array,
     Constant,
@@ -23,6 +23,7 @@ from baton.shared.text.grammar_schema import (
     String,
     UnenforceableError,
 )
+from baton.shared.text.tool_formats import BLANKS
 
 MAX_PATTERN = 4096  # characters
 _BITS = 64  # in the parameter of a rule

@@ -6,10 +6,12 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
+from functools import partial
 
 from llguidance import LLMatcher
 
 from baton.shared.protocol.errors import ApiError
+from baton.shared.text.work_thread import WorkThread
 
 _RESERVE_SECONDS, _MASK_SECONDS = 0.5, 0.02  # A usual mask takes well under 1 ms.
 _WAIT_SECONDS = 0.02  # How long a step waits for masks before it goes on without their answers.
@@ -22,7 +24,7 @@ class _Request:
     def __init__(self, field: str) -> None:
         self.field = field  # for error messages
         self.seconds = _RESERVE_SECONDS
-        self.thread = futures.ThreadPoolExecutor(1, "masks")  # It ends with the last answer.
+        self.thread = WorkThread("masks")
         self.slow = False  # whether its last masks took longer than a step waits
 
     def mask(self, matcher: LLMatcher) -> bytes:
@@ -121,7 +123,7 @@ def prepare_masks(
     quick, jobs = [], []
     for request, matchers in due.items():
         is_quick = not request.slow
-        jobs.append(job := request.thread.submit(_compute_all, request, matchers))
+        jobs.append(job := request.thread.submit(partial(_compute_all, request, matchers)))
         quick += [job] * is_quick
         for matcher in matchers:
             matcher._job = job

@@ -13,9 +13,6 @@ from llguidance import LLMatcher, LLParserLimits
 # An object's every key is an item of the parser, in every option of a union.
 LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=50_000, step_max_items=500_000)
 
-# White space is bounded, so that a weak model cannot pad an answer for ever.
-BLANKS = r"[ \t\r\n]{0,64}"
-
 
 class Rules:
     """Methods return expressions, and add the rules that these need."""

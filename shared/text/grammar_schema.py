@@ -212,7 +212,7 @@ class SchemaReader:
         values, *others = lists
         self._spend(len(values) * (1 + sum(map(len, others))) // 100)
         for other in others:
-            values = [v for v in values if any(v == o and _type(v) == _type(o) for o in other)]
+            values = [value for value in values if any(_same(value, each) for each in other)]
         return list(values)
 
     def _shapes(self, parts: _Parts) -> Iterator[Shape]:
@@ -220,7 +220,7 @@ class SchemaReader:
         if values is not None:
             for keyword in sorted({keyword for part in parts for keyword in part} & _CHECKED):
                 self._pass_over(f"{keyword} beside enum or const")
-            typed = [value for value in values if _type(value) in types]
+            typed = [value for value in values if value_type(value) in types]
             yield from map(_exactly, typed if typed or self._strict else values)
             return
         if "null" in types:
@@ -314,11 +314,24 @@ class SchemaReader:
         return not node.shapes and node not in self._unfinished
 
 
-def _type(value: object) -> str:
+def type_of(shape: Shape) -> str:
+    """The JSON type of a shape's values."""
+    if isinstance(shape, Constant):
+        return value_type(shape.value)
+    if isinstance(shape, Number) and shape.integer:
+        return "integer"
+    return type(shape).__name__.lower()
+
+
+def value_type(value: object) -> str:
     if isinstance(value, float):
         return "integer" if value.is_integer() else "number"
     names = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
     return names.get(type(value), "null")
+
+
+def _same(one: object, other: object) -> bool:
+    return one == other and value_type(one) == value_type(other)  # To Python, True is 1.
 
 
 def _exactly(value: Any) -> Shape:

@@ -29,7 +29,7 @@ class OutputProcessor:
         self._detokenizer = Detokenizer(tokenizer, opens_text)
         patterns, self._marks = stops.prepare(options.stop, tokenizer)
         self._stops = stops.AnswerStops(options, patterns) if patterns else None
-        self._parser = OutputParser(options.format)
+        self._parser = OutputParser(options.format, task.grammar.functions if task.grammar else {})
         self._generated = 0
 
     def push(self, sampled: Sampled) -> NewToken:

@@ -4,28 +4,41 @@ The result is the same wherever the text is cut. Calls need no checking, because
 them. The parser is written as generators, which yield whenever they need more text.
 """
 
+import re
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import TypeVar
 
+import msgspec
+
 from baton.shared.protocol.events import Part, PartKind
-from baton.shared.protocol.task import OutputFormat
+from baton.shared.protocol.task import OutputFormat, Signatures
+from baton.shared.text.grammar_schema import value_type
 from baton.shared.text.reasoning import END_THINK, THINK
 from baton.shared.text.tool_formats import (
     AS_TEXT,
     END_PARAMETER,
     PARAMETER,
+    PYTHON_CONSTANTS,
     TOOL_FORMATS,
+    XML_END_PARAMETER,
+    XML_PARAMETER,
     ToolFormat,
     to_json,
+    untagged_opening,
 )
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 
+_UNTAGGED = re.compile(untagged_opening(r'[^"]+'))
+_UNTAGGED_STARTS = '{"name":"', '{"type":"function","name":"'  # without white space
+_LONGEST_OPENING = 1000  # characters
+
 
 class OutputParser:
-    def __init__(self, form: OutputFormat) -> None:
+    def __init__(self, form: OutputFormat, functions: Signatures) -> None:
+        self._functions = functions
         self._text = ""  # what has arrived but is not parsed yet
         self._ended = False
         self._parts: list[Part] = []
@@ -54,6 +67,8 @@ class OutputParser:
             while not (rest := self._text.lstrip(" \n")):
                 yield
             self._text = rest
+        if calls and calls.untagged and (yield from self._begins_with_call()):
+            yield from self._calls(calls)
         if calls and not form.constrained:
             yield from self._until(content, *calls.triggers, trim=True)
             yield from self._calls(calls)
@@ -62,6 +77,16 @@ class OutputParser:
         while True:
             content(self._take(len(self._text)))
             yield
+
+    def _begins_with_call(self) -> Reading[bool]:
+        """Whether a call without a trigger comes next. It consumes nothing."""
+        while not (opening := _UNTAGGED.match(self._text)):
+            start = "".join(self._text.split())
+            possible = any(each.startswith(start[: len(each)]) for each in _UNTAGGED_STARTS)
+            if self._ended or not possible or len(self._text) > _LONGEST_OPENING:
+                return False
+            yield
+        return opening["name"] in self._functions
 
     def _calls(self, form: ToolFormat) -> Reading[None]:
         """Reads tool calls. It never returns, because nothing may follow them."""
@@ -72,15 +97,22 @@ class OutputParser:
                 continue
             for word in form.words(before):
                 yield from self._word(word)
-            self._emit("name", (yield from self._word(form.words(form.middle)[0])).strip())
-            yield from self._parameters() if form.dsml else self._object(emit)
+            self._emit("name", name := (yield from self._word(form.words(form.middle)[0])).strip())
+            if form.syntax == "xml":
+                yield from self._xml_parameters(self._functions.get(name, {}))
+            else:
+                yield from self._parameters() if form.dsml else self._object(emit)
             before = form.head
 
     def _envelope(self) -> Reading[None]:
         """Reads a call that is a JSON object. Arguments that come before the name wait for it."""
         early: list[str] = []
         yield from self._word('"')
-        if (yield from self._word('"')) != "name":
+        if (key := (yield from self._word('"'))) == "type":
+            yield from self._word(",")
+            yield from self._word('"')
+            key = yield from self._word('"')
+        if key != "name":
             yield from self._object(early.append)
             yield from self._word('"name"')
         yield from self._word('"')
@@ -128,6 +160,29 @@ class OutputParser:
             comma = ", "
         emit("}")
 
+    def _xml_parameters(self, signature: dict[str, list[str]]) -> Reading[None]:
+        """Reads Qwen3-Coder's parameters, and passes them on as the arguments of a JSON object."""
+        emit, comma = partial(self._emit, "arguments"), ""
+        emit("{")
+        while (yield from self._until(lambda _: None, XML_PARAMETER, "</")) == XML_PARAMETER:
+            name = yield from self._word(">")
+            types = signature.get(name, signature.get("", []))
+            emit(f"{comma}{to_json(name)}: ")
+            comma, endings = ", ", ("\n" + XML_END_PARAMETER, XML_END_PARAMETER)
+            pieces: list[str] = []
+            yield from self._skips("\n")
+            if types == ["string"]:
+                emit('"')
+                yield from self._until(lambda text: emit(to_json(text)[1:-1]), *endings)
+                emit('"')
+            elif "string" in types:
+                yield from self._until(pieces.append, *endings)
+                emit(_typed("".join(pieces), types))
+            else:
+                yield from self._json(pieces.append, XML_END_PARAMETER[0])
+                emit(PYTHON_CONSTANTS.get(text := "".join(pieces).strip(), text))
+        emit("}")
+
     def _take(self, length: int) -> str:
         taken, self._text = self._text[:length], self._text[length:]
         return taken
@@ -172,6 +227,18 @@ class OutputParser:
             if found:
                 return self._take(len(found[1]))
             yield
+
+
+def _typed(text: str, types: list[str]) -> str:
+    """The JSON of a bare value: the text itself if it is JSON of another of the `types`, and
+    otherwise a string."""
+    written = PYTHON_CONSTANTS.get(text, text)
+    try:
+        kind = value_type(msgspec.json.decode(written))
+    except (msgspec.DecodeError, RecursionError):
+        return to_json(text)
+    fits = kind in types or (kind == "integer" and "number" in types)
+    return written if fits and kind != "string" else to_json(text)
 
 
 def _may_begin(text: str, markers: tuple[str, ...]) -> bool:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from baton.shared.protocol.body import embedded_object
 from baton.shared.protocol.errors import ApiError
@@ -18,6 +18,14 @@ _DSML = f"{_BAR}DSML{_BAR}"
 # or the same with AS_JSON.
 PARAMETER, END_PARAMETER = f'<{_DSML}parameter name="', f"</{_DSML}parameter>"
 AS_TEXT, AS_JSON = '" string="true">', '" string="false">'
+
+# In Qwen3-Coder's XML, each argument is XML_PARAMETER name ">", the value on lines of its own, and
+# XML_END_PARAMETER. Only the function's schema tells whether the value is a bare string or JSON.
+XML_PARAMETER, XML_END_PARAMETER = "<parameter=", "</parameter>"
+PYTHON_CONSTANTS = {"None": "null", "True": "true", "False": "false"}  # Its template writes these.
+
+# White space in a call is bounded, so that a weak model cannot pad an answer for ever.
+BLANKS = r"[ \t\r\n]{0,64}"
 
 # A format whose `head` ends in this writes each call as one JSON object.
 NAME_KEY = '"name": "'
@@ -42,7 +50,12 @@ class ToolFormat:
     separator: str
     closing: str = ""
     gap: str = ""  # between prose and the calls
-    dsml: bool = False  # Otherwise the arguments are one JSON object.
+    syntax: Literal["json", "dsml", "xml"] = "json"  # of the arguments
+    untagged: bool = False  # whether an answer may also begin with a call that has no trigger
+
+    @property
+    def dsml(self) -> bool:
+        return self.syntax == "dsml"
 
     @property
     def after_trigger(self) -> str:
@@ -72,16 +85,29 @@ class ToolFormat:
 
     def _arguments(self, call: FunctionCall) -> str:
         arguments = arguments_of(call)
-        if not self.dsml:
+        if self.syntax == "json":
             return arguments if isinstance(arguments, str) else to_json(arguments)
         if isinstance(arguments, str):
             message = "In messages, a tool call's arguments must be a JSON object."
             raise ApiError(message, "messages")
+        if self.syntax == "xml":
+            return "".join(
+                f"{XML_PARAMETER}{name}>\n{v if isinstance(v, str) else to_json(v)}\n"
+                f"{XML_END_PARAMETER}\n"
+                for name, v in arguments.items()
+            )
         values = (
             AS_TEXT + v if isinstance(v, str) else AS_JSON + to_json(v) for v in arguments.values()
         )
         pairs = zip(arguments, values, strict=True)
         return "\n".join(PARAMETER + name + value + END_PARAMETER for name, value in pairs)
+
+
+def untagged_opening(name: str) -> str:
+    """A regex for the beginning of a call without a trigger, up to the end of `name`, a regex."""
+    gap = BLANKS
+    kind = f'"type"{gap}:{gap}"function"{gap},{gap}'
+    return rf'{gap}\{{{gap}({kind})?"name"{gap}:{gap}"(?P<name>{name})"'
 
 
 def arguments_of(call: FunctionCall) -> dict[str, Any] | str:
@@ -150,7 +176,27 @@ _FORMATS = (
         separator="\n",
         closing=f"\n</{_DSML}function_calls>",
         gap="\n\n",
-        dsml=True,
+        syntax="dsml",
+    ),
+    ToolFormat(
+        name="qwen3_coder",
+        triggers=("<tool_call>",),
+        head="<tool_call>\n<function=",
+        middle=">\n",
+        tail="</function>\n</tool_call>",
+        separator="\n",
+        gap="\n\n",
+        syntax="xml",
+    ),
+    ToolFormat(
+        name="llama3_json",
+        triggers=("<|python_tag|>",),
+        opening="<|python_tag|>",
+        head='{"name": "',
+        middle='", "parameters": ',
+        tail="}",
+        separator="; ",
+        untagged=True,
     ),
 )
 TOOL_FORMATS = {each.name: each for each in _FORMATS}
@@ -160,6 +206,10 @@ def format_in(template: str) -> ToolFormat:
     """The format that a chat template uses. A model without one is taught Qwen's (hermes)."""
     if _CALLS in template:
         return TOOL_FORMATS["deepseek_v3" if "```json" in template else "deepseek_v31"]
+    if all(marker in template for marker in ("<tool_call>", "<function=", XML_PARAMETER)):
+        return TOOL_FORMATS["qwen3_coder"]
+    if '"parameters": dictionary' in template and "<|start_header_id|>" in template:
+        return TOOL_FORMATS["llama3_json"]
     return TOOL_FORMATS["granite" if TOOL_FORMATS["granite"].triggers[0] in template else "hermes"]
 
 

@@ -17,7 +17,7 @@ import msgspec
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from baton.shared.protocol.constraints import Constraint, ToolUse
-from baton.shared.protocol.task import OutputFormat
+from baton.shared.protocol.task import Grammar, OutputFormat
 from baton.shared.text.grammar_builder import sources
 from baton.shared.text.grammar_rules import LIMITS
 
@@ -41,18 +41,13 @@ class _Job(msgspec.Struct, frozen=True):
     subject: msgspec.Raw
 
 
-class _Verdict(msgspec.Struct, frozen=True):
-    source: str = ""
-    fault: str = ""
-
-
 def cpu_seconds(subject_bytes: int) -> int:
     """Hundreds of ordinary tools take seconds, but a short grammar that does so is of no use."""
     return min(2 + (subject_bytes >> 16), 8)
 
 
-async def vetted(subject: bytes, vocabulary: int, special: dict[str, int]) -> str:
-    """The source of a grammar that compiles within the limits, or else a `ValueError`. `subject`
+async def vetted(subject: bytes, vocabulary: int, special: dict[str, int]) -> Grammar:
+    """A grammar that compiles within the limits, or else a `ValueError`. `subject`
     is the JSON of a `Wanted`, or of a source. Cancelling this ends the process."""
     job = msgspec.json.encode(_Job(vocabulary, special, msgspec.Raw(subject)))
     pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
@@ -71,10 +66,10 @@ async def vetted(subject: bytes, vocabulary: int, special: dict[str, int]) -> st
     if process.returncode or not reply:
         limits = f"{cpu_seconds(len(subject))} s and {_MEMORY_BYTES >> 30} GiB"
         raise ValueError(f"it is too large or too deep to compile within {limits}")
-    verdict = msgspec.json.decode(reply, type=_Verdict)
-    if verdict.fault:
-        raise ValueError(verdict.fault)
-    return verdict.source
+    verdict = msgspec.json.decode(reply, type=Grammar | str)
+    if not isinstance(verdict, Grammar):
+        raise ValueError(verdict)
+    return verdict
 
 
 def compiled(source: str, tokenizer: LLTokenizer) -> LLMatcher:
@@ -98,37 +93,39 @@ class _Bytes:
         return list(text)
 
 
-def first_that_compiles(candidates: Iterable[str | ValueError], tokenizer: LLTokenizer) -> str:
+def _first_that_compiles(
+    candidates: Iterable[Grammar | ValueError], tokenizer: LLTokenizer
+) -> Grammar:
     """It raises the last one's `ValueError` if none does."""
     fault, tried = ValueError(), set()
-    for source in candidates:
-        if isinstance(source, ValueError):
-            fault = source
-        elif len(source) > MAX_SOURCE_BYTES:
+    for grammar in candidates:
+        if isinstance(grammar, ValueError):
+            fault = grammar
+        elif len(grammar.source) > MAX_SOURCE_BYTES:
             fault = ValueError(f"its grammar is larger than {MAX_SOURCE_BYTES >> 20} MiB")
-        elif source not in tried:
-            tried.add(source)
+        elif grammar.source not in tried:
+            tried.add(grammar.source)
             try:
-                compiled(source, tokenizer)
+                compiled(grammar.source, tokenizer)
             except ValueError as error:
                 fault = error
             else:
-                return source
+                return grammar
     raise fault
 
 
 def _judge(job: _Job) -> None:
     subject = msgspec.json.decode(job.subject, type=Wanted | str)
-    candidates: Iterable[str | ValueError] = (
-        [subject]
+    candidates: Iterable[Grammar | ValueError] = (
+        [Grammar(subject, "")]
         if isinstance(subject, str)
         else sources(subject.form, subject.constraint, subject.tools, job.special)
     )
     tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(job.vocabulary)), slices=[])
     try:
-        verdict = _Verdict(source=first_that_compiles(candidates, tokenizer))
+        verdict: Grammar | str = _first_that_compiles(candidates, tokenizer)
     except ValueError as error:
-        verdict = _Verdict(fault=str(error)[:2000])
+        verdict = str(error)[:2000]
     sys.stdout.buffer.write(msgspec.json.encode(verdict))
 
 

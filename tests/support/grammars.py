@@ -22,6 +22,7 @@ MARKERS = [
     "<|tool_call|>",
     "<tool_call>",
     "</tool_call>",
+    "<|python_tag|>",
     "\uff5cDSML\uff5c",
 ]
 MARKERS += [
@@ -48,15 +49,16 @@ class Grammars:
         async def start():
             field = constraint.field if constraint else "tools"
             built = await self.compiler.build(field, form, constraint, tools)
-            return await self.compiler.matcher(built)
+            return built.functions, await self.compiler.matcher(built)
 
-        return Language(self.tokenizer, form, asyncio.run(start()))
+        return Language(self.tokenizer, form, *asyncio.run(start()))
 
 
 class Language:
     """The texts that one grammar allows."""
 
-    def __init__(self, tokenizer, form, start):
+    def __init__(self, tokenizer, form, functions, start):
+        self.functions = functions
         self.tokenizer, self.form, self.start = tokenizer, form, start
 
     def __contains__(self, text):
@@ -72,7 +74,7 @@ class Language:
         return len(masks) == len(tokens) and allowed(masks[-1], END)
 
     def calls_in(self, text, rng):
-        found = read(self.form, text, rng)["calls"]
+        found = read(self.form, text, rng, self.functions)["calls"]
         return [(name, json.loads(arguments)) for name, arguments in found]
 
 
@@ -80,9 +82,9 @@ def allowed(mask, token):
     return bool(mask[token // 8] >> token % 8 & 1)
 
 
-def read(form, text, rng):
+def read(form, text, rng, functions):
     """Parses a text that arrives in random pieces."""
-    reader = OutputParser(form)
+    reader = OutputParser(form, functions)
     cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice([0, 9, 999])))
     spans = list(zip([0, *cuts], [*cuts, None], strict=True))
     parts = [part for start, end in spans for part in reader.push(text[start:end], end is None)]

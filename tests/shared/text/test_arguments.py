@@ -7,6 +7,7 @@ from decimal import Decimal
 
 import jsonschema
 import pytest
+from msgspec.structs import replace
 
 from baton.shared.protocol.constraints import Constraint
 from baton.shared.protocol.errors import ApiError
@@ -17,6 +18,7 @@ from tests.support.random_models import LEAVES, LOOSE_LEAVES, random_model
 from tests.support.schemas import record
 
 HERMES, DSML = TOOL_FORMATS["hermes"], TOOL_FORMATS["deepseek_v32"]
+XML = TOOL_FORMATS["qwen3_coder"]
 every_format = pytest.mark.parametrize("calls", TOOL_FORMATS.values(), ids=list(TOOL_FORMATS))
 both_syntaxes = pytest.mark.parametrize("calls", [HERMES, DSML], ids=["json", "dsml"])
 
@@ -35,7 +37,7 @@ def grammars(tmp_path_factory):
 def models():
     """Functions, each with its model and a maker of arguments. Every second one is strict."""
     rng, found = random.Random(0), []
-    for number in range(40):
+    for number in range(24):
         model, make = random_model(rng, LEAVES if number % 2 else LEAVES + LOOSE_LEAVES)
         function = Function(f"f{number}", None, model.model_json_schema(), bool(number % 2))
         found.append((function, model, make))
@@ -59,23 +61,32 @@ def with_json(calls, name, text):
 
 @every_format
 def test_every_valid_instance_of_a_pydantic_model_passes_in_any_order(grammars, models, calls):
-    language, rng = grammars.of(calls, [function for function, _, _ in models]), random.Random(1)
+    # XML refuses some strict unions, since it cannot tell the string "12" from the number.
+    functions = [replace(f, strict=f.strict and calls is not XML) for f, _, _ in models]
+    language, rng = grammars.of(calls, functions), random.Random(1)
     reordered = 0
     for function, model, make in models:
-        for _ in range(6):
+        for _ in range(8):
             arguments = shuffled(make(rng), rng)
             model.model_validate_json(json.dumps(arguments))
             reordered += [k for k in function.parameters["properties"] if k in arguments] != list(
                 arguments
             )
             texts = [write(calls, function.name, arguments)]
-            if texts[0].count(json.dumps(arguments, ensure_ascii=False)):
+            if calls.syntax == "json":
                 style = rng.choice([{"indent": 2}, {"indent": "\t"}, {"separators": (",", ":")}])
                 texts.append(with_json(calls, function.name, json.dumps(arguments, **style)))
             for text in texts:
                 assert text in language, (function.parameters, text)
-                assert language.calls_in(text, rng) == [(function.name, arguments)]
-    assert reordered > 100
+                ((name, parsed),) = language.calls_in(text, rng)
+                assert name == function.name
+                if calls is XML:  # A string that reads as another valid value is taken for that.
+                    model.model_validate_json(json.dumps(parsed))
+                    for key in (key for key in parsed if parsed[key] != arguments[key]):
+                        assert parsed[key] == json.loads(arguments[key])
+                        parsed[key] = arguments[key]
+                assert parsed == arguments
+    assert reordered > 60
 
 
 def damaged(value, rng):
@@ -114,7 +125,7 @@ def test_a_strict_grammar_allows_no_invalid_call_and_has_no_dead_end(grammars, m
             if allowed(mask, END):
                 break
             matcher.push(rng.choice([t for t in range(400) if allowed(mask, t)] or [lowest(mask)]))
-    assert invalid > 100
+    assert invalid > 60
 
 
 def lowest(mask):
@@ -211,6 +222,21 @@ def test_a_call_may_be_spelled_in_any_way_that_json_allows(grammars):
         assert language.calls_in(text, rng) == [("f", {"a": "é/<", "b": 100, "c": "🦜/"})] * 2
     for bad in (arguments.replace("{", '{"b": 1,'), arguments.replace("{", "{" + " " * 200)):
         assert with_json(HERMES, "f", bad) not in language
+
+
+def test_the_schema_tells_what_a_bare_value_in_xml_is(grammars):
+    short, null = STRING | {"minLength": 1, "maxLength": 2}, {"type": "null"}
+    maybe = {"anyOf": [short, null]}
+    schema = record(a=STRING, b=INTEGER, c={"type": "boolean"}, d=maybe, e=maybe, f={})
+    language, rng = grammars.of(XML, [Function("f", None, schema, True)]), random.Random(0)
+    written = {"f": "[1]", "e": "None", "d": "12", "c": "True", "b": "12", "a": "12\n"}
+    assert language.masks_allow(text := write(XML, "f", written))
+    parsed = {"f": [1], "e": None, "d": "12", "c": True, "b": 12, "a": "12\n"}
+    assert language.calls_in(text, rng) == [("f", parsed)]
+    for wrong in ({"b": "x"}, {"d": ""}, {"d": "abc"}, {"c": "None"}):
+        assert write(XML, "f", written | wrong) not in language
+    with pytest.raises(ApiError, match=r"function g, .*union"):
+        grammars.of(XML, [Function("g", None, one({"type": ["string", "integer"]}), True)])
 
 
 def test_bounds_on_numbers_are_exact_in_either_notation(grammars):

@@ -8,8 +8,9 @@ import pytest
 from baton.shared.protocol.constraints import Constraint
 from baton.shared.protocol.messages import Function, FunctionCall
 from baton.shared.protocol.task import OutputFormat
-from baton.shared.text.tool_formats import TOOL_FORMATS
-from tests.support.grammars import Grammars, read
+from baton.shared.text.tool_formats import TOOL_FORMATS, format_in
+from tests.support.grammars import Grammars
+from tests.support.grammars import read as read_with
 
 PROPERTIES = {
     "text": {"type": "string"},
@@ -38,6 +39,11 @@ def grammar(request, tmp_path_factory):
 
     yield grammar
     grammars.compiler.close()
+
+
+def read(form, text, rng):
+    types = {"text": ["string"], "unit": ["string"], "points": ["array"]}
+    return read_with(form, text, rng, {"plot": types, "plot.all": {}})
 
 
 @every_format
@@ -99,3 +105,26 @@ def test_a_constraint_begins_after_the_reasoning_and_leaves_room_for_calls(gramm
     allows = grammar("possible", calls, Constraint("f", choices=("yes", "no")))
     assert all(allows(text) for text in ("no", "<think>a</think>\nyes", calls.write(CALLS)))
     assert not any(allows(text) for text in ("maybe", "<think>yes", "no" + calls.write(CALLS)))
+
+
+def test_llama_may_begin_with_a_call_that_has_no_tag(grammar):
+    calls, rng = TOOL_FORMATS["llama3_json"], random.Random(0)
+    form, auto = OutputFormat("none", calls.name), grammar("none", calls)
+    call = '{"name": "plot", "parameters": {"unit": "F"}}'
+    typed = call.replace("{", '{\n  "type": "function",\n  ', 1)
+    for text in (f"{call}; {typed}", f" {typed};{call}\n"):
+        assert auto(text)
+        assert grammar("none", calls, required=True)(text)
+        assert not auto(text.replace("F", "K", 1))
+        for _ in range(5):
+            assert read(form, text, rng)["calls"] == [["plot", '{"unit": "F"}']] * 2
+    for text in ('{"name": "plotter", "age": 3}', f"Write {call}", '{"na'):
+        assert auto(text)
+        assert read(form, text, rng) == {"reasoning": "", "content": text, "calls": []}
+
+
+def test_a_templates_format_is_recognised():
+    xml = "<tool_call>\n<function={{ name }}>\n<parameter={{ key }}>"
+    llama = '<|start_header_id|>Respond as {"name": function name, "parameters": dictionary}'
+    found = [format_in(template).name for template in (xml, llama, "<tool_call>")]
+    assert found == ["qwen3_coder", "llama3_json", "hermes"]

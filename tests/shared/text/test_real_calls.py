@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.models import GRANITE
 from tests.support.servers import CHAT
 
 PARAMETERS = {
@@ -27,7 +28,7 @@ async def test_optional_arguments_may_follow_a_required_one_that_is_declared_las
         "max_tokens": 60,
         "return_token_ids": True,
     }
-    reply = await servers.start("serve", "--quantization", "w8a8").ok(CHAT, body)
+    reply = await servers.start("serve", GRANITE, "--quantization", "w8a8").ok(CHAT, body)
     (call,) = reply["choices"][0]["message"]["tool_calls"]
     arguments = json.loads(call["function"]["arguments"])
     assert arguments == {"path": "notes.txt", "offset": 40, "limit": 15}
