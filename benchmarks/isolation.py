@@ -20,17 +20,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import psutil
 
-from baton.shared.protocol import limits
+from baton.shared.protocol import limits, routed
 from baton.shared.protocol.body import MAX_BODY_BYTES, MAX_FIELDS, MAX_VALUES
 from baton.shared.protocol.cost import token_bytes
+from baton.shared.protocol.sampling import Sampling
+from baton.shared.protocol.task import Prompt, Task
 from tests.support.models import LONG_TEXT
 from tests.support.servers import CHAT, COMPLETIONS, Server, Servers
 from tests.support.tiny import make_tiny
 
 Json = dict[str, Any]
 CONTEXT = 131_072
+END_OF_TEXT = 2
 MOST_STALL_SECONDS = 0.1
 HELLO = [{"role": "user", "content": "Hello"}]
 SHORT = {"prompt": "Hello", "max_tokens": 2}
@@ -93,6 +97,12 @@ def echo(count: int, **fields: Any) -> Json:
     """Samples repeat the prompt's logprobs, so the reply is large though the prompt is short."""
     asked = {"prompt": ids(-(-count // (21 * 64))), "n": 64, "echo": True, "logprobs": 20}
     return asked | {"max_tokens": 1} | fields
+
+
+def replay(tokens: int) -> bytes:
+    """What the router sends to the worker that takes over a stream."""
+    task = Task([Prompt([5, 6])], Sampling(tokens + 1), stream=True)
+    return msgspec.msgpack.encode(routed.Assignment(task, sent=[[END_OF_TEXT] * tokens]))
 
 
 ECHO_LIMIT = limits.MAX_PROMPT_LOGPROBS // (21 * 64) * 21 * 64
@@ -223,6 +233,14 @@ CASES = [
         CHAT,
         past=CONTEXT,
     ),
+    Case(
+        "replay after a failover, tokens without text",
+        2000,
+        CONTEXT - 3,
+        replay,
+        routed.GENERATE + COMPLETIONS,
+        patience=4,
+    ),
     Case("prompt logprobs, whole", 21 * 64 * 20, ECHO_LIMIT, echo, patience=10),
     Case(
         "prompt logprobs, streamed",
@@ -323,10 +341,12 @@ class Bench:
         return not self._marked_down and max(longest) <= MOST_STALL_SECONDS
 
     async def _ask(self, case: Case, data: bytes) -> str:
+        internal = case.route.startswith(routed.GENERATE)
+        server = self.processes["decode"].server if internal else self.router
         with contextlib.suppress(TimeoutError):
             async with (
                 asyncio.timeout(case.patience),
-                self.router.open(case.route, data=io.BytesIO(data), headers=case.headers) as reply,
+                server.open(case.route, data=io.BytesIO(data), headers=case.headers) as reply,
             ):
                 async for _ in reply.content.iter_any():
                     pass

@@ -1,10 +1,11 @@
 """Logs what goes wrong in a server, without quoting a request and without flooding the log."""
 
+import asyncio
 import logging
 import math
-import sys
 import time
 import traceback
+from typing import Any
 
 from aiohttp.http import HttpProcessingError
 from aiohttp.web import RequestPayloadError
@@ -28,26 +29,38 @@ class RareWarning:
             log.warning("%s (This is logged at most once in %d s.)", message, REPEAT_SECONDS)
 
 
-def log_failure(error: BaseException) -> None:
+def log_failure(error: BaseException, what: str = "A request failed") -> None:
     """Logs where an unexpected error arose."""
     frames = "".join(traceback.format_tb(error.__traceback__))
     message = f": {error}" if isinstance(error, _QUOTING_NOTHING) else ""
     kind = type(error).__name__
-    log.error("A request failed\nTraceback (most recent call last):\n%s%s%s", frames, kind, message)
+    log.error("%s\nTraceback (most recent call last):\n%s%s%s", what, frames, kind, message)
 
 
-def protocol_logger() -> logging.Logger:
-    """The logger for aiohttp, whose own records quote the bytes that it could not parse."""
-    malformed = RareWarning()
+class Faults:
+    """Takes over the reports of aiohttp and asyncio, which would quote the bytes at fault."""
 
-    def reword(record: logging.LogRecord) -> bool:
-        error = record.exc_info[1] if record.exc_info else sys.exception()
-        if isinstance(error, HttpProcessingError | RequestPayloadError):
-            malformed("A client sent malformed HTTP, and was refused.")
-        elif error:
-            log_failure(error)
+    def __init__(self) -> None:
+        self._malformed = RareWarning()
+        self.logger = logging.Logger(__name__, logging.WARNING)  # for aiohttp
+        self.logger.addFilter(self._take_record)
+
+    def on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if error := context.get("exception"):
+            self._report(error)
+        else:
+            log.error("%s", context["message"])
+
+    def _take_record(self, record: logging.LogRecord) -> bool:
+        if record.exc_info and (error := record.exc_info[1]):
+            self._report(error)
         return False
 
-    logger = logging.Logger(__name__, logging.WARNING)
-    logger.addFilter(reword)
-    return logger
+    def _report(self, error: BaseException) -> None:
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        ours = any(frame.f_globals.get("__name__", "").startswith("baton.") for frame in frames)
+        unparsed = isinstance(error, HttpProcessingError | RequestPayloadError)
+        if unparsed or (isinstance(error, ValueError) and not ours):
+            self._malformed("A client sent malformed HTTP, and was refused.")
+        else:
+            log_failure(error, "The server met an error")

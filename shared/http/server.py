@@ -17,8 +17,9 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from baton.shared.errors import SetupError
-from baton.shared.http import connections, faults, request_log
+from baton.shared.http import connections, request_log
 from baton.shared.http.admission import Admission, Hold
+from baton.shared.http.faults import Faults, log_failure
 from baton.shared.http.housekeeping import keep_house
 from baton.shared.http.inflater import Inflater
 from baton.shared.protocol.body import MAX_BODY_BYTES, Body, parse_body_in_steps
@@ -95,7 +96,7 @@ async def read_bytes(
                 hold.need(body_bytes=len(body))
             yield
 
-    check(request.content_length or 0)
+    check(int(request.headers.get("Content-Length", "").lstrip("0") or 0))
     inflater = Inflater(request.headers.get("Content-Encoding", ""))
     try:
         async with asyncio.timeout(BODY_SECONDS):
@@ -203,7 +204,7 @@ def _new_app(options: HttpOptions) -> web.Application:
         except (ClientGoneError, ConnectionResetError):
             return web.Response(status=499)  # Nobody is left to read it.
         except Exception as error:
-            faults.log_failure(error)
+            log_failure(error)
             failure = ApiError("The server failed. Its log has the cause.", status=500)
         response = json_response(failure.body(), failure.status)
         if failure.retry_after:
@@ -234,11 +235,13 @@ async def serve(
     """Serves until a signal says to stop, or until one of `services` fails."""
     app = _new_app(options)
     app.add_routes(routes)
+    faults = Faults()
+    asyncio.get_running_loop().set_exception_handler(faults.on_loop_error)
     runner = web.AppRunner(
         app,
         handler_cancellation=True,  # Otherwise aiohttp keeps working for a client that has left.
         auto_decompress=False,  # It would inflate even a body that has been refused.
-        logger=faults.protocol_logger(),
+        logger=faults.logger,
         access_log=None,
         shutdown_timeout=0.2,
     )

@@ -45,7 +45,7 @@ def decode_in_steps(data: bytes, kind: type[T]) -> Steps[T]:
     yield
     if kind is Task:
         return cast(T, (yield from _filled(outline)))
-    fields = asdict(outline) | {"task": (yield from _filled(outline.task))}
+    fields: dict[str, Any] = asdict(outline) | {"task": (yield from _filled(outline.task))}
     if kind is Assignment:
         fields["sent"] = []
         for tokens in outline.sent:

@@ -1,5 +1,6 @@
 """A reply of any size is rendered in short steps, and says what its stream would say."""
 
+import asyncio
 import json
 import weakref
 from types import SimpleNamespace
@@ -105,6 +106,35 @@ def test_a_prompts_logprobs_are_rendered_a_few_tokens_at_a_time(stream):
     assert spelling.calls >= 2 * 999 * 21
 
 
+def responder_for(generate):
+    core = SimpleNamespace(
+        text=SimpleNamespace(tokenizer=SimpleNamespace(token_bytes=Spelling())),
+        engine=SimpleNamespace(max_model_len=1000),
+        generator=SimpleNamespace(generate=generate),
+    )
+    return Responder(core, Roles(), 1)
+
+
+async def test_a_replay_lets_the_loop_turn_and_stops_when_its_client_leaves():
+    replayed = 0
+
+    async def generate(task, start, sent):
+        nonlocal replayed
+        for replayed in range(20_000):
+            yield NewToken(0, replayed, None, "", [], replayed=True)
+
+    task, sent = Task([Prompt([1])], Sampling(30_000), stream=True), [[2] * 20_000]
+    with Admission(1).admit() as hold:
+        answering = responder_for(generate).respond(None, hold, chat.DIALECT, task, [None], sent)
+        working = asyncio.create_task(answering)
+        while (before := replayed) < 1000:
+            await asyncio.sleep(0)
+            assert replayed - before <= 128
+        working.cancel()
+        await asyncio.wait([working])
+    assert replayed < 1200
+
+
 async def test_a_reply_that_grows_past_its_limit_ends_the_work(monkeypatch):
     """Its request has set no max_tokens, so it could not be refused at the start."""
     monkeypatch.setattr(cost, "MAX_REPLY_BYTES", 300 * cost.token_bytes(20))
@@ -118,12 +148,7 @@ async def test_a_reply_that_grows_past_its_limit_ends_the_work(monkeypatch):
         finally:
             made.append("closed")
 
-    core = SimpleNamespace(
-        text=SimpleNamespace(tokenizer=SimpleNamespace(token_bytes=Spelling())),
-        engine=SimpleNamespace(max_model_len=1000),
-        generator=SimpleNamespace(generate=generate),
-    )
     task = Task([Prompt([1])], Sampling(999, logprobs=20, end_tokens=frozenset({2})))
     with Admission(1).admit() as hold, pytest.raises(ApiError, match="The reply would take"):
-        await Responder(core, Roles(), 1).respond(None, hold, chat.DIALECT, task, [None])
+        await responder_for(generate).respond(None, hold, chat.DIALECT, task, [None])
     assert (300 < len(made) < 500, made[-1]) == (True, "closed")

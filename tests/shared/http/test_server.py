@@ -101,6 +101,8 @@ def test_malformed_http_leaves_no_key_and_no_prompt_in_the_log(router):
         f"GET /?prompt={PROMPT} HTTP/1.1\r\n\r\n",
     ):
         assert b" 400 " in exchange(router, request.encode())
+    expectation = f"{start}\r\nConnection: close\r\nExpect: {PROMPT}\xff\r\n\r\n"
+    assert exchange(router, expectation.encode("latin-1"))
     assert router.log.count("malformed HTTP") == 1
     assert not any(secret in router.log for secret in (KEY, "private"))
 
