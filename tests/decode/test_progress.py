@@ -84,7 +84,7 @@ TRAFFIC = {
     "seeds", [range(5), pytest.param(range(5, 35), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 async def test_random_traffic_on_small_pools_always_ends(monkeypatch, caplog, traffic, seeds):
-    monkeypatch.setattr(trimmer, "PERIOD_SECONDS", 0.001)
+    monkeypatch.setattr(trimmer, "PERIOD_SECONDS", 0)
     met = Counter()
     for seed in seeds:
         met += await simulate(seed, *TRAFFIC[traffic])
