@@ -1,6 +1,7 @@
 """Spells tool calls as rules of a grammar, in every way that a model may rightly write them."""
 
 import contextlib
+import dataclasses
 import json
 import re
 
@@ -14,6 +15,7 @@ from baton.shared.text.grammar_json import JsonWriter, Style, builtin_json
 from baton.shared.text.grammar_rules import Rules, fault_in
 from baton.shared.text.grammar_schema import (
     ANY_OBJECT,
+    NOTHING,
     Node,
     Object,
     SchemaReader,
@@ -43,6 +45,7 @@ class CallWriter:
         self._depth = depth
         self._writers = {strict: JsonWriter(rules, Style(strict)) for strict in (False, True)}
         self.signatures: Signatures = {each.name: {} for each in tools.functions}
+        self._before_name: dict[str, str] = {}  # arguments that differ when they come first
         self._arguments_of = {each.name: self._arguments(each) for each in tools.functions}
 
     def calls(self) -> str:
@@ -85,11 +88,12 @@ class CallWriter:
         usual = f'{named} SPACE? "," {arguments}'
         if len(self._arguments_of) > MAX_FUNCTIONS_NAMED_LAST:
             return usual
+        arguments = self._arguments_member(name, self._before_name.get(name))
         return f'{usual} | {arguments} SPACE? "," {named}'
 
-    def _arguments_member(self, name: str) -> str:
+    def _arguments_member(self, name: str, arguments: str | None = None) -> str:
         key = self._loose(self.form.middle.removeprefix('",'))
-        return f"{key} SPACE? {self._arguments_of[name]}"
+        return f"{key} SPACE? {arguments or self._arguments_of[name]}"
 
     def _arguments(self, function: Function) -> str:
         root = _NO_ARGUMENTS if function.parameters is None else function.parameters
@@ -122,9 +126,23 @@ class CallWriter:
         if not shapes:
             raise UnenforceableError("no arguments match the schema")
         if syntax == "json":
+            if self.form.enveloped and 1 < len(self.tools.functions) <= MAX_FUNCTIONS_NAMED_LAST:
+                self._before_name[function.name] = writer.value(_declared_only(function, shapes))
             return writer.value(Node([*shapes]))
         spell = grammar_markup.dsml_arguments
         if syntax == "xml":
             spell = grammar_markup.xml_arguments
             self.signatures[function.name] = grammar_markup.signature(shapes)
         return self._rules.either(spell(self._rules, writer, shape) for shape in shapes)
+
+
+def _declared_only(function: Function, shapes: list[Object]) -> Node:
+    """The arguments without those that the schema allows only by its silence.
+
+    This is for arguments that come before the name. Otherwise a faulty argument for one function
+    would pass as an undeclared one of another, and the model would be forced to name that other.
+    """
+    root = function.parameters or {}
+    if "additionalProperties" in root or not root.keys() & {"properties", *_COMBINATORS}:
+        return Node([*shapes])
+    return Node([dataclasses.replace(shape, others=NOTHING) for shape in shapes])

@@ -105,13 +105,19 @@ class OutputParser:
             before = form.head
 
     def _envelope(self) -> Reading[None]:
-        """Reads a call that is a JSON object. Arguments that come before the name wait for it."""
+        """Reads a call that is a JSON object. Arguments that come before the name wait for it,
+        unless there is only one function."""
         early: list[str] = []
         yield from self._word('"')
         if (key := (yield from self._word('"'))) == "type":
             yield from self._word(",")
             yield from self._word('"')
             key = yield from self._word('"')
+        if key != "name" and len(self._functions) == 1:
+            self._emit("name", *self._functions)
+            yield from self._object(partial(self._emit, "arguments"))
+            yield from self._word("}")
+            return
         if key != "name":
             yield from self._object(early.append)
             yield from self._word('"name"')

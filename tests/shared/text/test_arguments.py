@@ -224,6 +224,17 @@ def test_a_call_may_be_spelled_in_any_way_that_json_allows(grammars):
         assert with_json(HERMES, "f", bad) not in language
 
 
+def test_arguments_before_the_name_do_not_lead_to_another_function(grammars):
+    read = Function("read", None, {"properties": {"path": STRING, "limit": INTEGER}})
+    listing = Function("list", None, {"properties": {"path": STRING}})
+    language, rng = grammars.of(HERMES, [read, listing]), random.Random(0)
+    call = '<tool_call>{"arguments": {"path": "a", "limit": 15}, "name": "read"}</tool_call>'
+    assert call in language
+    assert language.calls_in(call, rng) == [("read", {"path": "a", "limit": 15})]
+    for name in ("read", "list"):
+        assert call.replace("15", '"15"').replace("read", name) not in language
+
+
 def test_the_schema_tells_what_a_bare_value_in_xml_is(grammars):
     short, null = STRING | {"minLength": 1, "maxLength": 2}, {"type": "null"}
     maybe = {"anyOf": [short, null]}

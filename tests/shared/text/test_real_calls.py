@@ -22,7 +22,9 @@ PARAMETERS = {
 async def test_optional_arguments_may_follow_a_required_one_that_is_declared_last(servers):
     function = {"name": "read_file", "description": "Read a file", "parameters": PARAMETERS}
     body = {
-        "messages": [{"role": "user", "content": "Read 15 lines of notes.txt from line 40."}],
+        "messages": [
+            {"role": "user", "content": "Read notes.txt, starting at line 40, and only 15 lines."}
+        ],
         "tools": [{"type": "function", "function": function}],
         "temperature": 0,
         "max_tokens": 60,
