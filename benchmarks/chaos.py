@@ -102,16 +102,16 @@ class Fleet:
             await asyncio.sleep(0.05)
 
     async def inject(self, fault: str) -> None:
-        """Injects a fault. A signal goes to a worker once it has requests, and the call then
+        """Injects a fault. A signal goes to a worker that has requests, and the call then
         returns when every worker is healthy again."""
         if fault in ("cut", "corrupt"):
             self._kv_fault = fault
             return
         action, role = fault.split()
-        name = f"{role}{self._rng.randrange(2)}"
+        names = itertools.cycle(self._rng.sample([f"{role}0", f"{role}1"], 2))
+        while not await self.workers[name := next(names)].metric("vllm:num_requests_running"):
+            await asyncio.sleep(0.005)  # The router may have set one of them aside.
         worker = self.workers[name]
-        while not await worker.metric("vllm:num_requests_running"):
-            await asyncio.sleep(0.005)
         await asyncio.sleep(self._rng.uniform(0, 0.1 if role == "prefill" else 0.6))
         if action == "stop":
             worker.process.send_signal(signal.SIGSTOP)
