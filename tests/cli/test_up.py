@@ -53,11 +53,16 @@ def test_no_process_outlives_the_launcher(servers, tiny, number, ready):
     fleet = servers.start("up", tiny)
     launcher = psutil.Process(fleet.process.pid)
     wait_for(lambda: fleet.url if ready else fleet.log.count("Loading") == 2)
+    wait_for(lambda: len(children_of(launcher.pid)) == 3)
     children = children_of(launcher.pid)
-    assert len(children) == 3
     launcher.send_signal(number)
     assert fleet.process.wait(10) == (-number if number == signal.SIGKILL else 0)
     wait_for(lambda: gone(children), seconds=10)
+
+
+async def test_a_key_may_have_any_letters(servers, tiny):
+    fleet = servers.start("up", tiny, "--api-key", "pä鍵")
+    await fleet.ok("/v1/models", headers={"Authorization": "Bearer pä鍵"})
 
 
 async def test_two_launches_at_once_do_not_clash(servers, tiny, tmp_path, monkeypatch):

@@ -114,7 +114,8 @@ class Supervisor:
 
     def _ask_router(self, url: str) -> list[dict[str, Any]]:
         """Returns the router's list of workers, or none if it does not answer yet."""
-        headers = {"Authorization": f"Bearer {self._api_key}".strip()}
+        token = f"Bearer {self._api_key}".strip().encode(errors="replace")
+        headers = {"Authorization": token.decode("latin-1")}  # which urllib turns back into bytes
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             with direct.open(
