@@ -13,7 +13,7 @@ from baton.shared.generation.model_text import ModelText
 from baton.shared.options import PromptOptions
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.limits import MAX_PROMPT_LOGPROBS
-from baton.shared.protocol.request import GenerationRequest, SamplingFields
+from baton.shared.protocol.request import GenerationRequest
 from baton.shared.protocol.sampling import Sampling
 from baton.shared.protocol.task import Grammar, OutputFormat, Prompt, Reasoning, Task, TextOptions
 from baton.shared.text.reasoning import END_THINK, THINK, reasoning_after
@@ -81,8 +81,9 @@ class Planner:
         check_ids(logit_bias, vocabulary, "logit_bias")
         check_ids(asked.stop_token_ids, vocabulary, "stop_token_ids")
         top_k = _given_or(asked.top_k, defaults.top_k)
+        max_tokens = self._max_tokens(request, prompts)
         return Sampling(
-            max_tokens=self._max_tokens(asked, prompts, request.inputs.field),
+            max_tokens=max_tokens,
             seed=seed,
             temperature=_given_or(asked.temperature, defaults.temperature),
             top_k=top_k if 0 < top_k < vocabulary else 0,
@@ -92,23 +93,25 @@ class Planner:
             frequency_penalty=asked.frequency_penalty,
             repetition_penalty=_given_or(asked.repetition_penalty, defaults.repetition_penalty),
             logit_bias=logit_bias,
-            min_tokens=asked.min_tokens,
+            min_tokens=min(asked.min_tokens, max_tokens),
             end_tokens=frozenset() if asked.ignore_eos else self._text.end_tokens,
             stop_tokens=frozenset(asked.stop_token_ids),
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
         )
 
-    def _max_tokens(self, asked: SamplingFields, prompts: list[Prompt], field: str) -> int:
+    def _max_tokens(self, request: GenerationRequest, prompts: list[Prompt]) -> int:
+        asked, field = request.sampling, request.inputs.field
         lengths, context = [len(prompt.tokens) for prompt in prompts], self._context
         if 0 in lengths:
             raise ApiError(f"{field} must not be empty.", field)
         room = max(1, context - max(lengths))
-        max_tokens = asked.max_tokens or min(room, self.defaults.max_new_tokens or room)
+        wanted = asked.max_tokens or min(room, self.defaults.max_new_tokens or room)
+        max_tokens = min(wanted, room) if request.clamps_max_tokens else wanted
         for length in lengths:
             check_length(length, max_tokens, context, field)
-        if asked.min_tokens > max_tokens:
-            message = f"min_tokens is {asked.min_tokens}, above max_tokens of {max_tokens}."
+        if asked.min_tokens > wanted:
+            message = f"min_tokens is {asked.min_tokens}, above max_tokens of {wanted}."
             raise ApiError(message, "min_tokens")
         return max_tokens
 

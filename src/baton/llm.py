@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import copy
 import itertools
+import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from baton.inputs import PromptType
 from baton.offline import requests
@@ -51,6 +52,7 @@ class LLM:
             options = options_of(os.fspath(model), {"seed": seed, **engine_args})
             self._background = BackgroundCore(options)
         self._request_ids = itertools.count()
+        self._tokenizer: Any = None
 
     def generate(
         self,
@@ -58,9 +60,17 @@ class LLM:
         sampling_params: ParamsForEach = None,
         *,
         use_tqdm: UseTqdm = True,
+        lora_request: None = None,
+        priority: None = None,
+        tokenization_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Completes the prompts in one batch, and returns their outputs in the same order.
         `sampling_params` is one for all the prompts, or a list with one for each."""
+        _refuse(
+            lora_request=lora_request is not None,
+            priority=priority is not None,
+            tokenization_kwargs=tokenization_kwargs is not None,
+        )
 
         def ask(given: object, params: requests.Params) -> _Asked:
             prompt = requests.read_prompt(given)
@@ -79,8 +89,20 @@ class LLM:
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_content_format: Literal["auto"] = "auto",
+        continue_final_message: Literal[False] = False,
+        lora_request: None = None,
+        priority: None = None,
+        tokenization_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or a list of them, through the model's chat template."""
+        _refuse(
+            chat_template_content_format=chat_template_content_format != "auto",
+            continue_final_message=continue_final_message,
+            lora_request=lora_request is not None,
+            priority=priority is not None,
+            tokenization_kwargs=tokenization_kwargs is not None,
+        )
         text = self._background.core.text
         with _public_errors():
             template = chat_template and ChatTemplate(text.tokenizer, chat_template)
@@ -112,7 +134,9 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """A copy of the model's tokenizer, as transformers has read it."""
-        return copy.deepcopy(self._background.core.text.tokenizer.pretrained)
+        if self._tokenizer is None:
+            self._tokenizer = copy.deepcopy(self._background.core.text.tokenizer.pretrained)
+        return self._tokenizer
 
     def close(self) -> None:
         """Frees the model and ends its threads and ranks, as deleting the `LLM` also does."""
@@ -150,12 +174,18 @@ class LLM:
             return list(map(requests.read_params, given))
 
 
+def _refuse(**is_set: bool) -> None:
+    """Scripts for vLLM pass these arguments, mostly with their defaults, which ask for nothing."""
+    for name in filter(is_set.get, is_set):
+        raise ValueError(f"{name} is not supported.")
+
+
 def _each_prompt(prompts: Any) -> Sequence[object]:
     """A text, a dict and a list of token ids are each one prompt. Anything else holds several."""
     if isinstance(prompts, str | Mapping):
         return [prompts]
     each = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    return [each] if each and isinstance(each[0], int) else each
+    return [each] if each and isinstance(each[0], numbers.Integral) else each
 
 
 async def _plan(core: Core, asked: list[_Asked]) -> list[Task]:

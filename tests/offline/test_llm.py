@@ -179,3 +179,40 @@ def test_a_bad_call_runs_nothing_and_harms_nothing(llm, prompts, params, message
 def test_a_wrong_engine_argument_raises(tiny, arguments, error, message):
     with pytest.raises(error, match=message):
         LLM(tiny, **arguments)
+
+
+@pytest.mark.parametrize("min_tokens", [0, 50])
+def test_max_tokens_is_cut_to_the_room_in_the_context(llm, min_tokens):
+    (output,) = llm.generate([5] * 397, greedy(10_000, min_tokens=min_tokens), use_tqdm=False)
+    assert (len(output.outputs[0].token_ids), output.outputs[0].finish_reason) == (3, "length")
+
+
+def test_a_list_of_numpy_integers_is_one_prompt(llm):
+    (output,) = llm.generate(list(np.array([5, 6, 7])), greedy(1), use_tqdm=False)
+    assert output.prompt_token_ids == [5, 6, 7]
+
+
+def test_the_tokenizer_is_one_copy_whose_settings_change_no_answer(llm):
+    assert llm.get_tokenizer() is llm.get_tokenizer()
+    tokens = llm.get_tokenizer().encode("one two three")
+    assert llm.get_tokenizer().encode("one two three", truncation=True, max_length=1) != tokens
+    assert llm.generate("one two three", greedy(1), use_tqdm=False)[0].prompt_token_ids == tokens
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "default", "other"),
+    [
+        ("generate", "lora_request", None, object()),
+        ("generate", "priority", None, [1]),
+        ("generate", "tokenization_kwargs", None, {"truncation": True}),
+        ("chat", "lora_request", None, object()),
+        ("chat", "continue_final_message", False, True),
+        ("chat", "chat_template_content_format", "auto", "string"),
+    ],
+)
+def test_an_argument_that_baton_lacks_takes_only_its_default(llm, method, name, default, other):
+    given = TALK if method == "chat" else "a"
+    call = functools.partial(getattr(llm, method), given, greedy(1), use_tqdm=False)
+    assert len(call(**{name: default})) == 1
+    with pytest.raises(ValueError, match=f"{name} is not supported"):
+        call(**{name: other})

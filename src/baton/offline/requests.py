@@ -86,6 +86,7 @@ def _request(
         parses_reasoning=inputs.field == "messages",
         keeps_prompt_text=keeps_prompt_text,
         cache_salt=cache_salt,
+        clamps_max_tokens=True,
     )
 
 
