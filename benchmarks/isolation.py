@@ -223,7 +223,7 @@ CASES = [
         limits.MAX_REPLY_BYTES // (128 * token_bytes(20)),
         logprobs,
         CHAT,
-        patience=25,
+        patience=30,
     ),
     Case(
         "streamed chat with n 128 and 20 logprobs, max_tokens",
