@@ -136,23 +136,35 @@ class EventStream:
 
     async def send(self, *pieces: bytes) -> None:
         """Cancelling the call loses nothing: the next call first sends what is left."""
-        unsent, written = self._unsent, 0
-        unsent += pieces
         try:
-            while unsent:
-                if written >= LARGE_BYTES:
-                    written = 0
-                    await pause()
-                async with asyncio.timeout(self._send_timeout):
-                    await self.response.prepare(self._request)  # It does nothing the second time.
-                    if len(data := unsent.popleft()) > LARGE_BYTES:
-                        data = memoryview(data)
-                        unsent.appendleft(data[LARGE_BYTES:])
-                        data = data[:LARGE_BYTES]
-                    await self.response.write(data)  # It queues the data before it first waits.
-                written += max(len(data), _LEAST_WRITE)
+            if len(pieces) == 1 and len(pieces[0]) <= SMALL_BYTES and self._keeps_up():
+                await self.response.write(pieces[0])  # It cannot wait, and so needs no timer.
+            else:
+                self._unsent += pieces
+                await self._send_in_slices()
         except (TimeoutError, ConnectionError):
             self.abort()
+
+    def _keeps_up(self) -> bool:
+        """Whether the stream has begun, and the system has taken all that was sent so far."""
+        transport = self._request.transport
+        begun = self.response.prepared and not self._unsent
+        return begun and transport is not None and not transport.get_write_buffer_size()
+
+    async def _send_in_slices(self) -> None:
+        unsent, written = self._unsent, 0
+        while unsent:
+            if written >= LARGE_BYTES:
+                written = 0
+                await pause()
+            async with asyncio.timeout(self._send_timeout):
+                await self.response.prepare(self._request)  # This does nothing the second time.
+                if len(data := unsent.popleft()) > LARGE_BYTES:
+                    data = memoryview(data)
+                    unsent.appendleft(data[LARGE_BYTES:])
+                    data = data[:LARGE_BYTES]
+                await self.response.write(data)  # It queues the data before it first waits.
+            written += max(len(data), _LEAST_WRITE)
 
     def abort(self) -> NoReturn:
         if self._request.transport:

@@ -47,7 +47,8 @@ async def test_memory_is_returned_after_large_requests_and_when_idle(monkeypatch
     async def returns():
         for _ in range(10):
             await asyncio.sleep(0.001)
-        while housekeeping.return_free_memory.call_count < collector.collect.call_count:
+        full_collections = collector.collect.call_args_list.count(mock.call())
+        while housekeeping.return_free_memory.call_count < full_collections:
             await asyncio.sleep(0.001)
         return housekeeping.return_free_memory.call_count
 
