@@ -34,7 +34,7 @@ def measure(model: Model, context: int) -> dict[str, float]:
     }
     for cache in caches.values():
         cache.storage.normal_()
-    batch = Batch(BLOCK, streams=1, indexers=INDEXERS)
+    batch = Batch(BLOCK, decodes=1, indexers=INDEXERS)
     batch.add([0], context - 1, torch.randperm(context // BLOCK).tolist(), outputs=1)
     x, q = torch.randn(1, decoder.head.inputs), torch.randn(1, HEADS, KEY)
     index_q, weights = torch.randn(1, INDEX_HEADS, INDEX_KEY), torch.randn(1, INDEX_HEADS)

@@ -25,13 +25,14 @@ class MtpDrafter:
         self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor | None
     ) -> list[list[int]]:
         assert hidden is not None
-        drafts: list[list[int]] = [[] for _ in plan.spans]
+        drafts: list[list[int]] = [[] for _ in plan.sequences]
         known = [
-            len(span.tokens) + len(new) for span, new in zip(plan.spans, accepted, strict=True)
+            len(scheduled.tokens) + len(new)
+            for scheduled, new in zip(plan.sequences, accepted, strict=True)
         ]
         wanted = [
-            self._room(span, length) if new else 0
-            for span, new, length in zip(plan.spans, accepted, known, strict=True)
+            self._room(scheduled, length) if new else 0
+            for scheduled, new, length in zip(plan.sequences, accepted, known, strict=True)
         ]
         batch = self._verified_rows(plan, accepted, hidden, wanted)
         for count in range(self.depth):  # No early end: another replica may still be drafting.
@@ -39,35 +40,41 @@ class MtpDrafter:
             active = [i for i, limit in enumerate(wanted) if limit > count]
             if active:
                 # With the main model's random number, a similar distribution draws its token.
-                spans = [(plan.spans[i], known[i] + count) for i in active]
-                draws = [draw(span.params, span.index, position) for span, position in spans]
+                sequences = [(plan.sequences[i], known[i] + count) for i in active]
+                draws = [
+                    draw(scheduled.params, scheduled.index, position)
+                    for scheduled, position in sequences
+                ]
                 tokens = self._backend.sample(self._head(Batch.of_states(states)), draws)
                 for i, token in zip(active, tokens, strict=True):
                     drafts[i].append(token)
             going_on = [(row, i) for row, i in enumerate(active) if wanted[i] > count + 1]
             carried = states[[row for row, _ in going_on]] if going_on else hidden[:0]
-            batch = batch.like(streams=len(going_on), hidden=carried)
+            batch = batch.like(decodes=len(going_on), hidden=carried)
             for _, i in going_on:
-                batch.add(drafts[i][-1:], known[i] + count - 1, plan.spans[i].blocks, outputs=1)
+                batch.add(drafts[i][-1:], known[i] + count - 1, plan.sequences[i].blocks, outputs=1)
         return drafts
 
-    def _room(self, span: ScheduledSequence, known: int) -> int:
+    def _room(self, scheduled: ScheduledSequence, known: int) -> int:
         """How many tokens may be drafted. Each after the first needs a slot in the cache."""
-        slots = len(span.blocks) * span.block_size
-        return min(self.depth, span.max_length - known - 1, slots - known + 2)
+        slots = len(scheduled.blocks) * scheduled.block_size
+        return min(self.depth, scheduled.max_length - known - 1, slots - known + 2)
 
     def _verified_rows(
         self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor, wanted: list[int]
     ) -> Batch:
         """The layer's batch for the step's rows, without those of rejected drafts. It overwrites
         what earlier drafting left in the layer's cache."""
-        batch, kept = plan.batch.like(streams=0), [hidden[:0]]
-        for number, (span, new) in enumerate(zip(plan.spans, accepted, strict=True)):
-            following = [*span.tokens[span.start + 1 : span.start + 1 + span.count], *new]
+        batch, kept = plan.batch.like(decodes=0), [hidden[:0]]
+        for number, (scheduled, new) in enumerate(zip(plan.sequences, accepted, strict=True)):
+            following = [
+                *scheduled.tokens[scheduled.start + 1 : scheduled.start + 1 + scheduled.count],
+                *new,
+            ]
             if not following:  # It is the last token of a prompt that generates nothing.
                 continue
-            batch.streams += number < plan.batch.streams
-            batch.add(following, span.start, span.blocks, outputs=int(wanted[number] > 0))
+            batch.decodes += number < plan.batch.decodes
+            batch.add(following, scheduled.start, scheduled.blocks, outputs=int(wanted[number] > 0))
             kept.append(hidden[plan.batch.rows_of(number)][: len(following)])
         batch.hidden = torch.cat(kept)
         return batch

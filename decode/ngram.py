@@ -25,8 +25,8 @@ class NgramDrafter:
         self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor | None
     ) -> list[list[int]]:
         return [
-            self.lookup(span.tokens[:] + array("i", tokens)) if tokens else []
-            for span, tokens in zip(plan.spans, accepted, strict=True)
+            self.lookup(scheduled.tokens[:] + array("i", tokens)) if tokens else []
+            for scheduled, tokens in zip(plan.sequences, accepted, strict=True)
         ]
 
     def lookup(self, tokens: Sequence[int]) -> list[int]:

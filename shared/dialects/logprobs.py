@@ -53,10 +53,10 @@ class LogprobFormats:
             return {
                 str(token): {
                     "logprob": _finite(logprob),
-                    "rank": place or row.rank,
+                    "rank": position or row.rank,
                     "decoded_token": self.text(token),
                 }
-                for place, (token, logprob) in ranked
+                for position, (token, logprob) in ranked
             }
 
         return [None, *map(entries, rows)]

@@ -34,18 +34,20 @@ class Batcher:
         del decodes[self.tokens :]
         for_drafts = max(0, self.tokens - len(decodes) - min(self.prompt_share, prompt_tokens))
         for sequence in decodes:
-            plan.add(span := self._span(sequence, 1, for_drafts))
-            for_drafts -= len(span.drafts)
-        plan.batch.streams = len(decodes)
+            plan.add(scheduled := self._schedule_sequence(sequence, 1, for_drafts))
+            for_drafts -= len(scheduled.drafts)
+        plan.batch.decodes = len(decodes)
         for sequence in prefills:
             if not (budget := self.tokens - len(plan.batch.tokens)):
                 break
             if sequence is prefills[0] and sequence.pending > budget:
                 budget -= min(budget // 2, prompt_tokens - sequence.pending)  # for overtakers
-            plan.add(self._span(sequence, min(sequence.pending, budget), 0))
-        return plan, (decodes + prefills)[: len(plan.spans)]
+            plan.add(self._schedule_sequence(sequence, min(sequence.pending, budget), 0))
+        return plan, (decodes + prefills)[: len(plan.sequences)]
 
-    def _span(self, sequence: Sequence, count: int, for_drafts: int) -> ScheduledSequence:
+    def _schedule_sequence(
+        self, sequence: Sequence, count: int, for_drafts: int
+    ) -> ScheduledSequence:
         """Schedules `count` tokens and up to `for_drafts` drafts. Drafts take only blocks that
         are free, so they never cause a preemption."""
         table, drafts, masks = sequence.table, sequence.drafts, []

@@ -139,10 +139,10 @@ class Engine:
         if trims := self._trimmer.due():
             await self._on_thread(lambda: self.executor.trim(trims), [])
         plans = [scheduler.schedule() for scheduler in self.schedulers]
-        if not any(plan.spans for plan in plans):
+        if not any(plan.sequences for plan in plans):
             return False
         if self.cores:
-            self.cores.claim(decoding=any(plan.batch.streams for plan in plans))
+            self.cores.claim(decoding=any(plan.batch.decodes for plan in plans))
         results, switches = await self._on_thread(lambda: self.executor.run(plans), plans)
         for scheduler, plan, result in zip(self.schedulers, plans, results, strict=True):
             scheduler.commit(plan, result)

@@ -16,16 +16,16 @@ def logprobs_at(backend: Backend, logits: Tensor, token: int, top: int) -> Token
 
 
 def score_prompts(
-    backend: Backend, logits: Tensor, spans: Sequence[ScheduledSequence]
+    backend: Backend, logits: Tensor, sequences: Sequence[ScheduledSequence]
 ) -> tuple[Tensor, list[list[TokenLogprobs]]]:
     """Returns the rows of `logits` that are left to sample from, and each sequence's prompt
     logprobs from this step."""
-    if not any(span.scored for span in spans):
-        return logits, [[] for _ in spans]
+    if not any(scheduled.scored for scheduled in sequences):
+        return logits, [[] for _ in sequences]
     rows, left, scores = iter(range(len(logits))), [], []
-    for span in spans:
-        top = span.params.prompt_logprobs or 0
-        following = (span.tokens[position + 1] for position in span.scored)
+    for scheduled in sequences:
+        top = scheduled.params.prompt_logprobs or 0
+        following = (scheduled.tokens[position + 1] for position in scheduled.scored)
         scores.append([logprobs_at(backend, logits[next(rows)], each, top) for each in following])
-        left += [next(rows) for _ in range(span.outputs)]
+        left += [next(rows) for _ in range(scheduled.outputs)]
     return logits[left], scores

@@ -43,13 +43,18 @@ class StepPlan:
     """One step of one replica: the rows for the model, and the sequences that they belong to."""
 
     batch: Batch
-    spans: list[ScheduledSequence] = field(default_factory=list)  # in the batch's order
+    sequences: list[ScheduledSequence] = field(default_factory=list)  # in the batch's order
     trim: Trim | None = None  # With this, the step runs no model, on any replica.
 
-    def add(self, span: ScheduledSequence) -> None:
-        tokens = [*span.tokens[span.start : span.start + span.count], *span.drafts]
-        self.batch.add(tokens, span.start, span.blocks, span.outputs, span.scored)
-        self.spans.append(span)
+    def add(self, scheduled: ScheduledSequence) -> None:
+        tokens = [
+            *scheduled.tokens[scheduled.start : scheduled.start + scheduled.count],
+            *scheduled.drafts,
+        ]
+        self.batch.add(
+            tokens, scheduled.start, scheduled.blocks, scheduled.outputs, scheduled.scored
+        )
+        self.sequences.append(scheduled)
 
 
 @dataclass(frozen=True, slots=True)

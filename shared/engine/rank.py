@@ -50,10 +50,12 @@ class Rank:
         if plan.trim:
             self._trim(plan.trim, plan.batch.block_size)
             return StepReply([], b"", True)
-        for span in plan.spans:
-            if span.copied_block is not None:
-                index, filled = divmod(span.start, size := span.block_size)
-                self.store.copy(span.copied_block * size, span.blocks[index] * size, filled)
+        for scheduled in plan.sequences:
+            if scheduled.copied_block is not None:
+                index, filled = divmod(scheduled.start, size := scheduled.block_size)
+                self.store.copy(
+                    scheduled.copied_block * size, scheduled.blocks[index] * size, filled
+                )
         results = self.runner.run(plan)
         return StepReply(
             results=results if self.model.rank_info.tp_group.index == 0 else [],

@@ -84,12 +84,16 @@ class Runner:
         batch = plan.batch
         batch.indexers = self._indexers
         batch.hidden = self._hidden(batch) if self._hidden else None
-        logits, scores = score_prompts(self._backend, self._logits(batch), plan.spans)
-        picks = [SamplingSlot(span, ahead) for span in plan.spans for ahead in range(span.outputs)]
+        logits, scores = score_prompts(self._backend, self._logits(batch), plan.sequences)
+        picks = [
+            SamplingSlot(scheduled, ahead)
+            for scheduled in plan.sequences
+            for ahead in range(scheduled.outputs)
+        ]
         sampled = iter(sample(self._backend, logits, picks))
         kept = [
-            _verify([next(sampled) for _ in range(span.outputs)], span.drafts)
-            for span in plan.spans
+            _verify([next(sampled) for _ in range(scheduled.outputs)], scheduled.drafts)
+            for scheduled in plan.sequences
         ]
         drafts: list[list[int]] = [[] for _ in kept]
         if self.drafter:

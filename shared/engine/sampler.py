@@ -23,16 +23,16 @@ GREEDY_BELOW = 1e-5
 class SamplingSlot:
     """A token to sample: the one that follows a sequence's tokens and `ahead` of its drafts."""
 
-    span: ScheduledSequence
+    scheduled: ScheduledSequence
     ahead: int = 0
 
     @property
     def params(self) -> Sampling:
-        return self.span.params
+        return self.scheduled.params
 
     @property
     def position(self) -> int:
-        return len(self.span.tokens) + self.ahead
+        return len(self.scheduled.tokens) + self.ahead
 
 
 def uniform(seed: int, index: int, position: int) -> float:
@@ -48,13 +48,13 @@ def sample(backend: Backend, logits: Tensor, slots: Sequence[SamplingSlot]) -> l
     raw: dict[int, Tensor] = {}
     for row, slot in enumerate(slots):
         params = slot.params
-        adjusted = params.penalized or params.logit_bias or slot.span.masks or _too_short(slot)
+        adjusted = params.penalized or params.logit_bias or slot.scheduled.masks or _too_short(slot)
         if params.logprobs is not None:
             raw[row] = logits[row].clone() if adjusted else logits[row]
         if adjusted:
             _adjust(logits[row], slot)
     tokens = backend.sample(
-        logits, [draw(slot.params, slot.span.index, slot.position) for slot in slots]
+        logits, [draw(slot.params, slot.scheduled.index, slot.position) for slot in slots]
     )
     return [
         Sampled(token)
@@ -73,7 +73,7 @@ def draw(params: Sampling, index: int, position: int) -> Draw:
 
 
 def _too_short(slot: SamplingSlot) -> bool:
-    return slot.position - slot.span.prompt_length < slot.params.min_tokens
+    return slot.position - slot.scheduled.prompt_length < slot.params.min_tokens
 
 
 def _adjust(logits: Tensor, slot: SamplingSlot) -> None:
@@ -84,8 +84,8 @@ def _adjust(logits: Tensor, slot: SamplingSlot) -> None:
         logits.index_add_(0, tokens, biases)
     if params.penalized:
         _penalize(logits, slot)
-    if slot.span.masks:
-        mask = np.frombuffer(slot.span.masks[slot.ahead], np.uint8)
+    if slot.scheduled.masks:
+        mask = np.frombuffer(slot.scheduled.masks[slot.ahead], np.uint8)
         banned = np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool)
         logits.masked_fill_(torch.from_numpy(banned).to(logits.device), -torch.inf)
     if _too_short(slot) and params.endings:
@@ -96,8 +96,8 @@ def _adjust(logits: Tensor, slot: SamplingSlot) -> None:
 
 
 def _penalize(logits: Tensor, slot: SamplingSlot) -> None:
-    params, tokens = slot.params, slot.span.tokens
-    answer = np.array(tokens.answer + array("i", slot.span.drafts[: slot.ahead]), np.int64)
+    params, tokens = slot.params, slot.scheduled.tokens
+    answer = np.array(tokens.answer + array("i", slot.scheduled.drafts[: slot.ahead]), np.int64)
     answered, counts = np.unique(answer, return_counts=True)
     if (factor := params.repetition_penalty) != 1:
         history = _tensor(np.concatenate([tokens.prompt.distinct, answered]), logits)

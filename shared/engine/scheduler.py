@@ -115,7 +115,9 @@ class Scheduler:
         return plan
 
     def commit(self, plan: StepPlan, results: list[SequenceResult]) -> None:
-        for sequence, span, result in zip(self._scheduled, plan.spans, results, strict=True):
+        for sequence, scheduled, result in zip(
+            self._scheduled, plan.sequences, results, strict=True
+        ):
             if sequence not in self._running:
                 continue
             if sequence.prompt_logprobs is not None:
@@ -123,22 +125,22 @@ class Scheduler:
             finished = any(sequence.append(token) for token in result.sampled)
             # Rejected drafts' slots lie past this point, and are simply written again.
             sequence.advance(
-                len(sequence.tokens) - 1 if result.sampled else span.start + span.count
+                len(sequence.tokens) - 1 if result.sampled else scheduled.start + scheduled.count
             )
             sequence.drafts = result.drafts
-            self._count(span, result)
+            self._count(scheduled, result)
             if self._samples[sequence.prompt] > 1 and sequence.prompt not in self._prefixes:
                 self._share_prefix(sequence)
             if finished or not sequence.pending:  # The latter if it was to generate nothing.
                 self.remove(sequence)
 
-    def _count(self, span: ScheduledSequence, result: SequenceResult) -> None:
+    def _count(self, scheduled: ScheduledSequence, result: SequenceResult) -> None:
         metrics = self._metrics
-        if (in_prompt := min(span.count, span.prompt_length - span.start)) > 0:
+        if (in_prompt := min(scheduled.count, scheduled.prompt_length - scheduled.start)) > 0:
             metrics.prefill_computed_tokens.inc(in_prompt)
-        if span.drafts:
+        if scheduled.drafts:
             metrics.drafts.inc()
-            metrics.draft_tokens.inc(len(span.drafts))
+            metrics.draft_tokens.inc(len(scheduled.drafts))
             metrics.accepted_tokens.inc(len(result.sampled) - 1)
 
     def _share_prefix(self, sequence: Sequence) -> None:

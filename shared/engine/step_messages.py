@@ -36,8 +36,8 @@ class StepRequest(Struct, array_like=True):
 
     actions: list[RebalanceAction]
     block_size: int
-    streams: int
-    spans: list[_SequenceDelta]
+    decodes: int
+    sequences: list[_SequenceDelta]
     trim: Trim | None
 
 
@@ -74,35 +74,37 @@ class StepEncoder:
         self._sent: dict[int, tuple[int, int]] = {}  # tokens' id -> (index, answer's tokens sent)
 
     def encode(self, plan: StepPlan, actions: list[RebalanceAction]) -> StepRequest:
-        prompts = _Shared([span.tokens.prompt for span in self._previous])
-        params = _Shared([span.params for span in self._previous])
-        spans = [self._sequence(span, prompts, params) for span in plan.spans]
+        prompts = _Shared([scheduled.tokens.prompt for scheduled in self._previous])
+        params = _Shared([scheduled.params for scheduled in self._previous])
+        sequences = [self._sequence(scheduled, prompts, params) for scheduled in plan.sequences]
         if not plan.trim:
-            self._previous = plan.spans
-            self._sent = {id(s.tokens): (i, len(s.tokens.answer)) for i, s in enumerate(plan.spans)}
-        return StepRequest(actions, plan.batch.block_size, plan.batch.streams, spans, plan.trim)
+            self._previous = plan.sequences
+            self._sent = {
+                id(s.tokens): (i, len(s.tokens.answer)) for i, s in enumerate(plan.sequences)
+            }
+        return StepRequest(actions, plan.batch.block_size, plan.batch.decodes, sequences, plan.trim)
 
     def _sequence(
-        self, span: ScheduledSequence, prompts: _Shared, params: _Shared
+        self, scheduled: ScheduledSequence, prompts: _Shared, params: _Shared
     ) -> _SequenceDelta:
-        earlier, known = self._sent.get(id(span.tokens), (None, 0))
+        earlier, known = self._sent.get(id(scheduled.tokens), (None, 0))
         same_prompt, same_params = (
-            prompts.place_of(span.tokens.prompt),
-            params.place_of(span.params),
+            prompts.place_of(scheduled.tokens.prompt),
+            params.place_of(scheduled.params),
         )
         return _SequenceDelta(
             earlier,
-            span.tokens.prompt.ids.tobytes() if same_prompt is None else same_prompt,
-            span.params if same_params is None else same_params,
-            span.tokens.answer[known:].tolist(),
-            span.start,
-            span.count,
-            span.drafts,
-            array("i", span.blocks).tobytes(),
-            span.index,
-            (span.scored.start, span.scored.stop),
-            list(span.masks),
-            span.copied_block,
+            scheduled.tokens.prompt.ids.tobytes() if same_prompt is None else same_prompt,
+            scheduled.params if same_params is None else same_params,
+            scheduled.tokens.answer[known:].tolist(),
+            scheduled.start,
+            scheduled.count,
+            scheduled.drafts,
+            array("i", scheduled.blocks).tobytes(),
+            scheduled.index,
+            (scheduled.scored.start, scheduled.scored.stop),
+            list(scheduled.masks),
+            scheduled.copied_block,
         )
 
 
@@ -113,37 +115,39 @@ class StepDecoder:
         self._previous: list[ScheduledSequence] = []
 
     def decode(self, request: StepRequest) -> StepPlan:
-        plan = StepPlan(Batch(request.block_size, streams=request.streams), trim=request.trim)
+        plan = StepPlan(Batch(request.block_size, decodes=request.decodes), trim=request.trim)
         known = self._previous[:]
-        for span in request.spans:
-            known.append(_restore(span, known, request.block_size))
+        for scheduled in request.sequences:
+            known.append(_restore(scheduled, known, request.block_size))
             plan.add(known[-1])
         if not plan.trim:
-            self._previous = plan.spans
+            self._previous = plan.sequences
         return plan
 
 
 def _restore(
-    span: _SequenceDelta, known: list[ScheduledSequence], block_size: int
+    scheduled: _SequenceDelta, known: list[ScheduledSequence], block_size: int
 ) -> ScheduledSequence:
-    if span.earlier is not None:
-        tokens = known[span.earlier].tokens
-    elif isinstance(span.prompt, int):
-        tokens = Tokens(known[span.prompt].tokens.prompt)
+    if scheduled.earlier is not None:
+        tokens = known[scheduled.earlier].tokens
+    elif isinstance(scheduled.prompt, int):
+        tokens = Tokens(known[scheduled.prompt].tokens.prompt)
     else:
-        tokens = Tokens(SharedPrompt(span.prompt))
-    tokens.answer.extend(span.new_tokens)
+        tokens = Tokens(SharedPrompt(scheduled.prompt))
+    tokens.answer.extend(scheduled.new_tokens)
     return ScheduledSequence(
         tokens=tokens,
-        start=span.start,
-        count=span.count,
-        drafts=span.drafts,
-        blocks=array("i", span.blocks),
+        start=scheduled.start,
+        count=scheduled.count,
+        drafts=scheduled.drafts,
+        blocks=array("i", scheduled.blocks),
         block_size=block_size,
-        params=known[span.params].params if isinstance(span.params, int) else span.params,
-        index=span.index,
+        params=known[scheduled.params].params
+        if isinstance(scheduled.params, int)
+        else scheduled.params,
+        index=scheduled.index,
         prompt_length=len(tokens.prompt),
-        scored=range(*span.scored),
-        masks=span.masks,
-        copied_block=span.copied_block,
+        scored=range(*scheduled.scored),
+        masks=scheduled.masks,
+        copied_block=scheduled.copied_block,
     )

@@ -36,7 +36,7 @@ class Batch:
     block_starts: "array[int]" = field(default_factory=_ints)  # [sequences]
     blocks: "array[int]" = field(default_factory=_ints)  # the block tables, end to end
     output_rows: "array[int]" = field(default_factory=_ints)  # the rows that need logits
-    streams: int = 0  # the number of decoding sequences, which come before the prompts
+    decodes: int = 0  # the number of decoding sequences, which come before the prompts
     indexers: Indexers | None = None
     hidden: Tensor | None = None  # [rows, width], for programs that start from hidden states
     # `Lockstep` fills these in: how many rows and output rows each rank sends to the experts, and
@@ -73,9 +73,9 @@ class Batch:
         self.output_rows.extend(range(rows - end + scored.start, rows - end + scored.stop))
         self.output_rows.extend(range(rows - outputs, rows))
 
-    def like(self, streams: int, hidden: Tensor | None = None) -> "Batch":
+    def like(self, decodes: int, hidden: Tensor | None = None) -> "Batch":
         """Returns an empty batch with the same block size and indexers."""
-        return Batch(self.block_size, streams=streams, indexers=self.indexers, hidden=hidden)
+        return Batch(self.block_size, decodes=decodes, indexers=self.indexers, hidden=hidden)
 
     def select_keys(self, top_keys: TopKeys, q: Tensor, weights: Tensor, picks: int) -> Tensor:
         """Runs the batch's indexers over a back end's `top_keys`, for `Ops.select_keys`."""
@@ -85,7 +85,7 @@ class Batch:
         limits = torch.frombuffer(self.positions, dtype=torch.int32).to(q.device) + 1
         lengths = [end - start for start, end in itertools.pairwise(self.row_starts)]
         return self.indexers.select(
-            top_keys, IndexQueries(q, weights, limits), lengths, self.streams
+            top_keys, IndexQueries(q, weights, limits), lengths, self.decodes
         )
 
     def rows_of(self, sequence: int) -> slice:

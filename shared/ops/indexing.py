@@ -47,16 +47,16 @@ class Indexer(Protocol):
 class Indexers:
     """An indexer for a batch's decoding sequences, which come first, and one for its prompts."""
 
-    streams: Indexer
+    decodes: Indexer
     prompts: Indexer
 
     def select(
-        self, top_keys: TopKeys, queries: IndexQueries, lengths: Sequence[int], streams: int
+        self, top_keys: TopKeys, queries: IndexQueries, lengths: Sequence[int], decodes: int
     ) -> Tensor:
-        cut, picks = sum(lengths[:streams]), []
-        if streams:
-            picks.append(self.streams(top_keys, queries.rows(slice(cut)), lengths[:streams], 0))
-        if streams < len(lengths):
+        cut, picks = sum(lengths[:decodes]), []
+        if decodes:
+            picks.append(self.decodes(top_keys, queries.rows(slice(cut)), lengths[:decodes], 0))
+        if decodes < len(lengths):
             rest = queries.rows(slice(cut, None))
-            picks.append(self.prompts(top_keys, rest, lengths[streams:], streams))
+            picks.append(self.prompts(top_keys, rest, lengths[decodes:], decodes))
         return torch.cat(picks)

@@ -27,10 +27,10 @@ def reference(q, weights, keys):
     return sorted(best) + [-1] * (PICKS - len(best))
 
 
-def agrees(backend, requests, streams=None, dtype=torch.float32):
-    """`requests` are (query tokens, context including those). The first `streams` are padded."""
-    indexers = Indexers(streams=padded_indexer, prompts=FlatIndexer(max_scores=100))
-    batch = Batch(BLOCK, streams=len(requests) if streams is None else streams, indexers=indexers)
+def agrees(backend, requests, decodes=None, dtype=torch.float32):
+    """`requests` are (query tokens, context including those). The first `decodes` are padded."""
+    indexers = Indexers(decodes=padded_indexer, prompts=FlatIndexer(max_scores=100))
+    batch = Batch(BLOCK, decodes=len(requests) if decodes is None else decodes, indexers=indexers)
     free = torch.randperm(sum(context // BLOCK + 1 for _, context in requests)).tolist()
     cache, seen = backend.new_cache(SPEC, BLOCK * len(free), dtype), []
     for count, context in requests:
@@ -84,4 +84,4 @@ def test_both_checks_fail_if_the_head_weights_are_left_unpadded(native, monkeypa
 
 
 def test_prompts_in_bounded_chunks_share_a_batch_with_streams(native):
-    assert agrees(native, [(1, 40), (2, 9000), (30, 30), (25, 70)], streams=2)
+    assert agrees(native, [(1, 40), (2, 9000), (30, 30), (25, 70)], decodes=2)

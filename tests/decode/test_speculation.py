@@ -30,10 +30,10 @@ class Injected:
 
     def draft(self, plan, accepted, hidden):
         drafts = []
-        for span, new in zip(plan.spans, accepted, strict=True):
-            truth = self.truths[tuple(span.tokens[: span.prompt_length])]
+        for scheduled, new in zip(plan.sequences, accepted, strict=True):
+            truth = self.truths[tuple(scheduled.tokens[: scheduled.prompt_length])]
             length, right = self.shape() if new else (0, 0)
-            ahead = truth[len(span.tokens) + len(new) - span.prompt_length :][:length]
+            ahead = truth[len(scheduled.tokens) + len(new) - scheduled.prompt_length :][:length]
             drafts.append([token ^ (at == right) for at, token in enumerate(ahead)])
         return drafts
 

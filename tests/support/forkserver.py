@@ -78,7 +78,9 @@ def _serve(link):
     """Forks for each request. It returns only in a new process, with that one's request."""
     _prctl(_SET_NAME, NAME.encode())
     while True:
-        request, files, _, _ = socket.recv_fds(link, 1 << 20, 16)
+        request = b""
+        with contextlib.suppress(ConnectionError):
+            request, files, _, _ = socket.recv_fds(link, 1 << 20, 16)
         if not request:
             os._exit(0)
         reader, writer = os.pipe()
@@ -90,7 +92,8 @@ def _serve(link):
                 os.close(file)
             return json.loads(request), files
         os.waitpid(middle, 0)
-        link.send(os.read(reader, 32))
+        with contextlib.suppress(ConnectionError):  # The caller may have been killed meanwhile.
+            link.send(os.read(reader, 32))
         for file in (reader, writer, *files):
             os.close(file)
 

@@ -68,13 +68,13 @@ class ToyRunner:
 
     def run(self, plan):
         self._cache[plan.batch.slots] = plan.batch.tokens
-        return [SequenceResult(self._sample(span), [], []) for span in plan.spans]
+        return [SequenceResult(self._sample(scheduled), [], []) for scheduled in plan.sequences]
 
-    def _sample(self, span):
-        if not span.outputs:
+    def _sample(self, scheduled):
+        if not scheduled.outputs:
             return []
-        slots = slots_of(span.blocks, span.block_size, 0, len(span.tokens))
-        return [Sampled(toy_token(int(self._cache[slots].sum()), span.index))]
+        slots = slots_of(scheduled.blocks, scheduled.block_size, 0, len(scheduled.tokens))
+        return [Sampled(toy_token(int(self._cache[slots].sum()), scheduled.index))]
 
 
 class ToyExecutor:

@@ -40,9 +40,9 @@ def running_engine(plan: ModelPlan, options: WorkerOptions) -> Iterator[Engine]:
 
 def follow_external_leader(options: WorkerOptions) -> None:
     launcher = ExternalLauncher(options.parallel.layout.ranks)
-    invitation = launcher.rendezvous()
+    rendezvous = launcher.rendezvous()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # All ranks get it, and the leader is to drain.
-    rank.follow(invitation, launcher.rank, launcher.gpu)
+    rank.follow(rendezvous, launcher.rank, launcher.gpu)
 
 
 def _rank_options(options: WorkerOptions) -> startup.RankOptions:

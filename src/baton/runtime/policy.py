@@ -11,7 +11,7 @@ from baton.shared.engine.runner import Drafter, DraftPrograms, RolePolicy
 from baton.shared.ops.indexing import Indexers
 from baton.shared.options import Speculation
 
-INDEXERS = Indexers(streams=padded_indexer, prompts=FlatIndexer())
+INDEXERS = Indexers(decodes=padded_indexer, prompts=FlatIndexer())
 GPU_MEMORY_ADVICE = "The GPU has too little free memory. Lower --gpu-memory-utilization."
 
 

@@ -57,6 +57,6 @@ def test_adjustments_have_the_bits_of_their_plain_definitions():
         Tokens(SharedPrompt(prompt), answer),
         Sampling(999, logit_bias=bias, **penalties),
     )
-    span = ScheduledSequence(tokens, len(tokens) - 1, 1, [], [0], 16, params, 0, len(prompt))
-    sample(mock.Mock(**{"sample.return_value": [0]}), logits[None], [SamplingSlot(span)])
+    scheduled = ScheduledSequence(tokens, len(tokens) - 1, 1, [], [0], 16, params, 0, len(prompt))
+    sample(mock.Mock(**{"sample.return_value": [0]}), logits[None], [SamplingSlot(scheduled)])
     assert torch.equal(logits, expected)

@@ -9,7 +9,7 @@ def rows_in_each_step(llm, requests):
     steps, run = [], llm.engine.executor.run
 
     def record(plans):
-        steps.append([each.count for each in plans[0].spans])
+        steps.append([each.count for each in plans[0].sequences])
         return run(plans)
 
     llm.engine.executor.run = record
