@@ -53,6 +53,7 @@ class Case:
     route: str = COMPLETIONS
     past: int | None = None  # by default one more than the limit
     patience: float = 2.0  # seconds until the client leaves
+    patience_at_limit: float | None = None  # if the answer takes too long to wait for only there
     headers: dict[str, str] = field(default_factory=dict)
     copies: Callable[[int], int] = lambda size: 1  # that are sent at once
 
@@ -200,7 +201,8 @@ CASES = [
         8150 * 1024,
         lambda size: SHORT | {"prompt": [text(size // 1024)] * 1024},
         past=MAX_BODY_BYTES,
-        patience=6,
+        patience=3,
+        patience_at_limit=10,
     ),
     Case(
         "8 prompts with n 128, tokens in each",
@@ -223,7 +225,8 @@ CASES = [
         limits.MAX_REPLY_BYTES // (128 * token_bytes(20)),
         logprobs,
         CHAT,
-        patience=30,
+        patience=60,
+        patience_at_limit=10,
     ),
     Case(
         "streamed chat with n 128 and 20 logprobs, max_tokens",
@@ -317,7 +320,7 @@ class Bench:
             process.reset()
         self._marked_down, self._longest_gap = False, 0.0
         async with self._with_bystander():
-            asking = (self._ask(case, data) for _ in range(case.copies(size)))
+            asking = (self._ask(case, size, data) for _ in range(case.copies(size)))
             statuses = sorted(set(await asyncio.gather(*asking)))
             while any(worker["requests"] > 1 for worker in await self.router.ok("/workers")):
                 await asyncio.sleep(0.05)
@@ -340,12 +343,13 @@ class Bench:
                     print(f"    {name}, {seconds * 1e3:.0f} ms: {cause}", flush=True)
         return not self._marked_down and max(longest) <= MOST_STALL_SECONDS
 
-    async def _ask(self, case: Case, data: bytes) -> str:
+    async def _ask(self, case: Case, size: int, data: bytes) -> str:
+        patience = (size == case.limit and case.patience_at_limit) or case.patience
         internal = case.route.startswith(routed.GENERATE)
         server = self.processes["decode"].server if internal else self.router
         with contextlib.suppress(TimeoutError):
             async with (
-                asyncio.timeout(case.patience),
+                asyncio.timeout(patience),
                 server.open(case.route, data=io.BytesIO(data), headers=case.headers) as reply,
             ):
                 async for _ in reply.content.iter_any():

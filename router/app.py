@@ -51,7 +51,7 @@ class RouterApi:
             body = await read_bytes(request, hold=hold)
             prompt = Prefixes(prompt_text(body, dialect.prompt_field))
             retries = Retries(self._fleet, self._metrics, prompt)
-            relay = Relay(request, self._send_timeout)
+            relay = Relay(request, hold, self._send_timeout)
             return await Dispatch(self._fleet, retries, relay, dialect, body).run()
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
@@ -59,7 +59,7 @@ class RouterApi:
 
         async def ask(worker: Worker) -> WholeReply:
             async with call(self._fleet.session, worker, request.path, body) as reply:
-                return await WholeReply.of(reply)
+                return await WholeReply.of(reply, hold)
 
         with self._admission.admit() as hold:
             body = await read_bytes(request, hold=hold) if request.method == "POST" else None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import aiohttp
 from aiohttp import web
 
+from baton.shared.http.admission import Hold
 from baton.shared.http.server import LARGE_BYTES, EventStream, send_whole
 from baton.shared.protocol.routed import CLOSING, FRAME_HEADER, FRAMES
 
@@ -19,7 +20,8 @@ class WholeReply(NamedTuple):
     pieces: list[bytes]
 
     @classmethod
-    async def of(cls, reply: aiohttp.ClientResponse) -> "WholeReply":
+    async def of(cls, reply: aiohttp.ClientResponse, hold: Hold) -> "WholeReply":
+        hold.need(reply_bytes=reply.content_length or 0)
         pieces = [piece async for piece in reply.content.iter_any()]
         return cls(reply.status, reply.content_type, pieces)
 
@@ -30,11 +32,12 @@ class WholeReply(NamedTuple):
 class Relay:
     """One client's reply, which several workers may supply in turn."""
 
-    def __init__(self, request: web.Request, send_timeout: float) -> None:
+    def __init__(self, request: web.Request, hold: Hold, send_timeout: float) -> None:
         self.sent: list[list[int]] = []  # the tokens of each choice that the client has had
         self._stream = EventStream(request, send_timeout)
         self._closing = b""
         self._request = request
+        self._hold = hold
         self._send_timeout = send_timeout
         self._whole: WholeReply | None = None
 
@@ -51,7 +54,7 @@ class Relay:
         reply breaks off, another worker can go on from there."""
         takers = {FRAMES: self._take_frames, "text/event-stream": self._take_events}
         if not (take := takers.get(reply.content_type)):
-            self._whole = await WholeReply.of(reply)
+            self._whole = await WholeReply.of(reply, self._hold)
             return
         await self._stream.begin()
         held = b""

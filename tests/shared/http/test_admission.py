@@ -5,10 +5,12 @@ import contextlib
 import gc
 from unittest import mock
 
+import psutil
 import pytest
 
 from baton.shared.http import housekeeping
 from baton.shared.http.admission import BUDGET, ORDINARY, Admission
+from baton.shared.machine import return_free_memory
 from baton.shared.protocol.errors import ApiError
 
 
@@ -36,6 +38,14 @@ def test_a_cost_that_grows_is_counted_once():
         second.need(reply_bytes=BUDGET.reply_bytes // 2)
         with pytest.raises(ApiError):
             second.need(reply_bytes=BUDGET.reply_bytes // 2 + 1)
+
+
+def test_freed_memory_between_live_blocks_goes_back_to_the_system():
+    blocks = [b"x" * size for size in [50_000] * 2000]
+    blocks = blocks[::50]
+    before = psutil.Process().memory_info().rss
+    return_free_memory()
+    assert before - psutil.Process().memory_info().rss > 50e6
 
 
 async def test_memory_is_returned_after_large_requests_and_when_idle(monkeypatch):
