@@ -15,7 +15,7 @@ from baton.shared.protocol import routed
 from baton.shared.protocol.handoff import FIELD, Ticket
 from baton.shared.protocol.task import Task
 
-_CALLS_AT_ONCE = 32  # Beginning more in one turn would hold up both event loops.
+_CALLS_AT_ONCE = 32  # Beginning or ending more in one turn would hold up both event loops.
 
 
 @contextlib.asynccontextmanager
@@ -28,18 +28,32 @@ async def hold_leases(
     try:
         async with asyncio.TaskGroup() as group:
             holdings: list[asyncio.Task[None]] = []
-            for number, ticket in enumerate(tickets):
-                if ticket:
-                    work = _hold(fleet, prefiller, _share_of(task, number), ticket)
-                    holdings.append(group.create_task(work))
-                    prefiller.claim_for(holdings[-1])
-                    if len(holdings) % _CALLS_AT_ONCE == 0:
-                        await asyncio.shield(ticket)
-            yield [await asyncio.shield(ticket) if ticket else None for ticket in tickets]
-            for holding in holdings:
-                holding.cancel()
+            try:
+                for number, ticket in enumerate(tickets):
+                    if ticket:
+                        work = _hold(fleet, prefiller, _share_of(task, number), ticket)
+                        holdings.append(group.create_task(work))
+                        prefiller.claim_for(holdings[-1])
+                        if len(holdings) % _CALLS_AT_ONCE == 0:
+                            await asyncio.shield(ticket)
+                yield [await asyncio.shield(ticket) if ticket else None for ticket in tickets]
+            finally:
+                await _end(holdings)
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+
+
+async def _end(holdings: "list[asyncio.Task[None]]") -> None:
+    """Cancels the calls a few at a time. A cancelled task and its error refer to each other until
+    the error is fetched, which would leave all of them to one long garbage collection."""
+    for start in range(0, len(holdings), _CALLS_AT_ONCE):
+        some = holdings[start : start + _CALLS_AT_ONCE]
+        for holding in some:
+            holding.cancel()
+        await asyncio.wait(some)
+        for holding in some:
+            with contextlib.suppress(asyncio.CancelledError):
+                holding.exception()
 
 
 def _share_of(task: Task, number: int) -> Task:
