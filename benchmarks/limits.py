@@ -8,6 +8,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from baton.shared.machine import usable_cores
+from baton.shared.ops.encodings.floats import Floats
 from baton.shared.ops.interface import Matrices
 
 
@@ -46,9 +47,8 @@ class Limits:
         """Returns the seconds to compute `rows` products, and those to read `used` of the
         matrices."""
         form = matrices.format
-        weights = form.inputs * form.outputs * (1 + form.gated)
-        rate = self.int8 if form.dtype.itemsize == 1 else self.bf16
-        return 2 * rows * weights / rate, used * weights * form.dtype.itemsize / self.read
+        rate = self.bf16 if isinstance(form.encoding, Floats) else self.int8
+        return 2 * rows * form.rows * form.inputs / rate, used * form.size / self.read
 
 
 def binding(*parts: tuple[float, float]) -> float:

@@ -6,10 +6,14 @@ import time
 
 import torch
 
+from baton.shared.layers.linear import JoinedLinear
 from baton.shared.layers.moe import Experts, MoE, Router
 from baton.shared.machine import usable_cores
 from baton.shared.moe.expert_map import ExpertMap
 from baton.shared.ops.batch import Batch
+from baton.shared.ops.encodings.base import Encoding
+from baton.shared.ops.encodings.floats import Floats
+from baton.shared.ops.encodings.int8 import Int8
 from baton.shared.ops.interface import Backend, Matrices, MatrixFormat, RoutingRule
 from baton.shared.ops.memory import lazy_zeros
 from baton.shared.ops.selection import select_backend
@@ -18,22 +22,25 @@ from benchmarks.figures import spread
 from benchmarks.limits import Limits, binding
 
 SHAPES = {"DeepSeek-V3, 32 experts": (7168, 2048, 32), "Qwen3-30B-A3B": (2048, 768, 128)}
+ENCODINGS = {"int8": Int8.rotating(256), "bf16": Floats(torch.bfloat16)}
 CHOSEN, TOKENS = 8, (1, 16, 512)
 
 
 def random_matrices(backend: Backend, form: MatrixFormat, count: int) -> Matrices:
     """Returns `count` copies of one random matrix, each in memory of its own."""
-    matrix = torch.randn(form.outputs * (1 + form.gated), form.inputs) / form.inputs**0.5
-    parts = backend.pack(matrix, form)
-    return Matrices(form, *(lazy_zeros(count, *p.shape, dtype=p.dtype).copy_(p) for p in parts))
+    matrix = torch.randn(form.rows, form.inputs) / form.inputs**0.5
+    parts = backend.pack(backend.encode(matrix, form.encoding), form)
+    return Matrices(form, [lazy_zeros(count, *p.shape, dtype=p.dtype).copy_(p) for p in parts])
 
 
-def random_layer(backend: Backend, dtype: torch.dtype, hidden: int, inner: int, count: int) -> MoE:
-    gate = random_matrices(backend, MatrixFormat(count, hidden, torch.float32), 1)
-    gate_up = random_matrices(backend, MatrixFormat(inner, hidden, dtype, gated=True), count)
-    down = random_matrices(backend, MatrixFormat(hidden, inner, dtype), count)
+def random_layer(backend: Backend, encoding: Encoding, hidden: int, inner: int, count: int) -> MoE:
+    gate = random_matrices(backend, MatrixFormat(count, hidden, Floats(torch.float32)), 1)
+    gate_up = random_matrices(backend, MatrixFormat(inner, hidden, encoding, gated=True), count)
+    down = random_matrices(backend, MatrixFormat(hidden, inner, encoding), count)
     expert_map = ExpertMap(RankInfo(ParallelLayout()), count, backend.device)
-    return MoE(Router(gate, RoutingRule(CHOSEN)), Experts(gate_up, down, expert_map))
+    return MoE(
+        Router(gate, RoutingRule(CHOSEN)), Experts(JoinedLinear([gate_up], True), down, expert_map)
+    )
 
 
 def shares(backend: Backend, layer: MoE, tokens: int, limits: Limits, rounds: int) -> list[float]:
@@ -48,7 +55,7 @@ def shares(backend: Backend, layer: MoE, tokens: int, limits: Limits, rounds: in
         start = time.perf_counter()
         program(batch)
         seconds, used = time.perf_counter() - start, int(loads.count_nonzero())
-        matrices = layer.experts.gate_up, layer.experts.down
+        matrices = *layer.experts.gate_up.parts, layer.experts.down
         parts = (limits.product(each, tokens * CHOSEN, used) for each in matrices)
         results.append(100 * binding(limits.product(layer.router.gate, tokens), *parts) / seconds)
     return results[1:]
@@ -63,8 +70,8 @@ def main() -> None:
     print("| Layer | Weights | " + " | ".join(f"{count}, %" for count in TOKENS) + " |")
     print("| --- " * (2 + len(TOKENS)) + "|")
     for name, shape in SHAPES.items():
-        for precision, dtype in (("int8", torch.int8), ("bf16", torch.bfloat16)):
-            layer = random_layer(backend, dtype, *shape)
+        for precision, encoding in ENCODINGS.items():
+            layer = random_layer(backend, encoding, *shape)
             print(limits := Limits.measure(), file=sys.stderr)
             cells = (spread(shares(backend, layer, count, limits, rounds), 0) for count in TOKENS)
             print(f"| {name} | {precision} | {' | '.join(cells)} |", flush=True)

@@ -79,10 +79,10 @@ def roofline(baton: InProcess, limits: Limits, work: Work, row: int, experts: fl
     cache, chosen = attention.cache, moe.router.rule.chosen
     key_bytes = 0 if row == PREFILL else 2 * keys * cache.heads * cache.width
     layer = [
-        *(limits.product(each, tokens) for each in (attention.qkv, attention.output.shard)),
+        *(limits.product(each, tokens) for each in (*attention.qkv.parts, attention.output.shard)),
         *(
             limits.product(each, tokens * chosen, experts)
-            for each in (moe.experts.gate_up, moe.experts.down)
+            for each in (*moe.experts.gate_up.parts, moe.experts.down)
         ),
         (2 * keys * attention.heads * cache.width / limits.bf16, key_bytes / limits.read),
     ]

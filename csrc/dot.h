@@ -17,6 +17,7 @@
 #include "simd.h"
 
 namespace baton {
+inline namespace BATON_LANES {
 
 // The tallest register block: rows of input by vectors of outputs.
 #if defined(__AVX512F__)
@@ -45,6 +46,15 @@ struct DotF32 {
   BATON_INLINE static Sum add(Sum sum, Floats w, Floats x) { return mul_add(w, x, sum); }
 };
 
+// Its word is a single fp16, so that a vector of weights can be widened by one instruction.
+struct DotFp16 : DotF32 {
+  using Weight = uint16_t;
+
+  BATON_INLINE static Floats weights(const Weight* from, int) {
+    return from_fp16(load<Halves>(from));
+  }
+};
+
 struct DotBf16 {
   using Weight = Bf16;
   using Sum = Floats;
@@ -67,7 +77,7 @@ struct DotBf16 {
   static void store_input(Input* to, Floats v) { store(to, round_to_bf16(v)); }
   BATON_INLINE static Floats weights(const Weight* from, int step) {
     if (step == 0) return (Floats)(load<Words>(from) << 16);
-#if defined(__AVX2__)
+#if defined(__AVX2__) && !defined(__AVX512F__)
     // This is assembly because the block needs every register, and GCC would spend some on the
     // words and the mask.
     static constexpr Words kMask = Words{} + 0xffff0000;
@@ -92,8 +102,8 @@ void with_cache_dot(const Tensor& cache, F f) {
 // Calls f(0) ... f(N - 1) without a loop, so that arrays indexed by it can live in registers.
 template <int N, class F>
 BATON_INLINE inline void unrolled(F f) {
-  [&]<int... I>(std::integer_sequence<int, I...>) BATON_INLINE { (f(I), ...); }
-  (std::make_integer_sequence<int, N>{});
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      BATON_INLINE { (f(I), ...); }(std::make_integer_sequence<int, N>{});
 }
 
 // A register block: the accumulators for Rows rows of input by Vectors vectors of outputs.
@@ -165,4 +175,5 @@ inline void for_blocks(int64_t rows, int64_t first, int64_t end, F f) {
   }
 }
 
+}  // namespace BATON_LANES
 }  // namespace baton

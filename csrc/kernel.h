@@ -15,7 +15,7 @@
 
 namespace baton {
 
-enum class Type : int32_t { kFloat32, kBf16, kInt8, kUint8, kInt32, kFloat64 };
+enum class Type : int32_t { kFloat32, kBf16, kInt8, kUint8, kInt32, kFloat64, kFp16 };
 
 // A view of [rows, parts, width], contiguous in its last dimension. A row's parts are its heads, or
 // its chosen experts. An optional tensor that is absent has null data.

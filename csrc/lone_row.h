@@ -1,16 +1,15 @@
 // Multiplies a single row of input by a few tiles (tile.h). This is bound by memory bandwidth
 // alone.
 //
-// A core reads faster from several places in turn than from one, because the hardware prefetches
-// for each stream. Four tiles in turn are up to a third faster than one tile with prefetch
-// instructions, which only get in the hardware's way. The length of a turn makes no difference.
+// Some cores read faster from several places in turn than from one, because the hardware prefetches
+// for each stream. On Zen 3, four tiles in turn are up to a third faster than the one tile with
+// prefetch instructions of many_rows.h, and on Zen 5 they are a third slower. The bits are the
+// same, so shared/ops/native/streams.py measures which to use.
 #pragma once
 
 #include "tile.h"
 
 namespace baton {
-
-constexpr int kStreams = 4;
 
 // Calls finish(i, results) with the results of each tiles[i].
 template <class Dot, class Finish>
@@ -30,7 +29,7 @@ void multiply_lone_row(const InputRow& row, std::span<const Tile> tiles, Finish 
       for (size_t i = 0; i < tiles.size(); ++i) {
         for_blocks<1>(1, 0, tiles[i].vectors, [&]<int, int Vectors>(int64_t v0) BATON_INLINE {
           auto* kept = sums[i * groups + g] + v0;
-          const Weight* weights = tiles[i].at<Weight>(v0, begin);
+          const Weight* weights = tiles[i].template at<Dot>(v0, begin);
           Block<Dot, 1, Vectors> block;
           block.each([&](int, int v, auto& sum) { sum = kept[v]; });
           block.accumulate(

@@ -10,6 +10,7 @@ class ManyRows {
   using Input = typename Dot::Input;
   using Weight = typename Dot::Weight;
   static constexpr int kWordsAhead = 16, kStretchWords = 64;
+  static constexpr int kBytes = Dot::kGroup * sizeof(Weight);  // of a word
 
  public:
   explicit ManyRows(const Tile& tile) : tile_(tile) {}
@@ -28,9 +29,9 @@ class ManyRows {
     int64_t row_blocks = ceil_div(rows.size(), kBlockRows), words = tile_.words();
     bool one_pass = block_vectors(rows.size()) >= tile_.vectors;
     int64_t stretch = row_blocks > 1 || one_pass ? words : kStretchWords;
-    ahead_ =
-        row_blocks > 1 ? next.data : tile_.data + (one_pass ? kWordsAhead : stretch) * kWordBytes;
-    pace_ = ceil_div(kCacheLine, row_blocks);
+    int64_t distance = one_pass ? kWordsAhead * kWordBytes : stretch * kTile * kBytes;
+    ahead_ = row_blocks > 1 ? next.data : tile_.data + distance;
+    pace_ = ceil_div(kCacheLine * kBytes / 4, row_blocks);
 
     for (int64_t b = 0; b < row_blocks; ++b) {
       int64_t first = rows.size() * b / row_blocks;
@@ -55,7 +56,7 @@ class ManyRows {
     const int64_t groups = tile_.groups, words = tile_.group_words, pace = pace_;
     const char* ahead = ahead_ - begin * kLines * pace;
     ahead_ = ahead + end * kLines * pace;
-    const Weight* weights = tile_.at<Weight>(v0, 0);
+    const Weight* weights = tile_.template at<Dot>(v0, 0);
     GroupSums<Dot>* sums = sums_;
     const Input* inputs[Rows];
     unrolled<Rows>([&](int r) { inputs[r] = static_cast<const Input*>(rows[r].values); });

@@ -72,12 +72,13 @@ BATON_EXPORT const char* baton_pool_resize(ThreadPool* pool, int threads,
 // may not even load.
 BATON_EXPORT bool baton_cpu_runs([[maybe_unused]] const char* instruction_set) {
 #if defined(__x86_64__)
-  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (std::string(instruction_set) == "avx2") return avx2;
-  if (std::string(instruction_set) == "avx512")
-    return avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni") &&
-           __builtin_cpu_supports("avx512bf16");
+  std::string name = instruction_set;
+  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // and so F16C
+  bool vnni = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
+  if (name == "avx2") return avx2;
+  if (name == "avx512vnni") return vnni;
+  if (name == "avx512") return vnni && __builtin_cpu_supports("avx512bf16");
 #endif
   return false;
 }

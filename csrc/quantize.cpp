@@ -32,19 +32,6 @@ void hadamard(const float* row, int64_t width, int64_t rotation, float* out) {
   }
 }
 
-GroupScale round_group(const float* values, int64_t count, float gain, int8_t* out) {
-  Floats magnitudes = splat(1e-30f);  // All zeros must not divide by zero.
-  for (int64_t i = 0; i < count; i += kLanes) magnitudes = max(magnitudes, abs(load(values + i)));
-  float largest = max_lanes(magnitudes), factor = 127.f / largest;
-  Ints sums = {};
-  for (int64_t i = 0; i < count; i += kLanes) {
-    Ints rounded = __builtin_convertvector(round(load(values + i) * factor), Ints);
-    sums += rounded;
-    store(out + i, to_bytes(rounded));
-  }
-  return {largest / (127.f * gain), sum_lanes(sums)};
-}
-
 // Rotates and rounds weights. `scales` is [rows, groups].
 void quantize(Step& step, Tensor x, Tensor values, Tensor scales) {
   parallel_rows(step.rows, x.width, [&](int64_t row) {

@@ -2,7 +2,7 @@
 // single roundings, so every instruction set gives the same bytes.
 #pragma once
 
-#include <cstdint>
+#include "simd.h"
 
 namespace baton {
 
@@ -10,6 +10,21 @@ struct GroupScale {
   float scale;  // value = scale * int8
   int32_t sum;  // of the int8 values
 };
+
+// Rounds values that are `gain` times too large.
+BATON_INLINE inline GroupScale round_group(const float* values, int64_t count, float gain,
+                                           int8_t* out) {
+  Floats magnitudes = splat(1e-30f);  // All zeros must not divide by zero.
+  for (int64_t i = 0; i < count; i += kLanes) magnitudes = max(magnitudes, abs(load(values + i)));
+  float largest = max_lanes(magnitudes), factor = 127.f / largest;
+  Ints sums = {};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Ints rounded = __builtin_convertvector(round(load(values + i) * factor), Ints);
+    sums += rounded;
+    store(out + i, to_bytes(rounded));
+  }
+  return {largest / (127.f * gain), sum_lanes(sums)};
+}
 
 // Rounds each `group` values with a scale of their own. With `rotated`, they first pass through an
 // orthonormal Hadamard matrix, which spreads outliers and keeps dot products. The group is then a

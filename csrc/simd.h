@@ -16,7 +16,18 @@
 #define BATON_INLINE __attribute__((always_inline))
 #define BATON_NOINLINE __attribute__((noinline))
 
+// One library may have files of different widths (setup.py), so what depends on the width and is
+// shared between such files lives in a namespace that is named after it.
+#if defined(__AVX512F__)
+#define BATON_LANES lanes_16
+#elif defined(__AVX2__)
+#define BATON_LANES lanes_8
+#else
+#define BATON_LANES lanes_4
+#endif
+
 namespace baton {
+inline namespace BATON_LANES {
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
@@ -78,6 +89,18 @@ BATON_INLINE inline Floats mul_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// Unlike `mul_add`, this rounds once on every processor, however slow that is.
+BATON_INLINE inline Floats fused_mul_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX2__)
+  return mul_add(a, b, c);
+#else
+  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+#endif
+}
+
+BATON_INLINE inline Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
+
 // This uses intrinsics because, against a constant, GCC would compare and blend.
 BATON_INLINE inline Floats max(Floats a, Floats b) {
 #if defined(__AVX512F__)
@@ -100,8 +123,7 @@ BATON_INLINE inline V swap_lanes(V v) {
 #else
     return __builtin_shuffle(v, Ints{(Lane ^ Distance)...});
 #endif
-  }
-  (std::make_integer_sequence<int, kLanes>{});
+  }(std::make_integer_sequence<int, kLanes>{});
 }
 
 // Transposes a square of kLanes vectors.
@@ -187,6 +209,30 @@ BATON_INLINE inline Floats from_bf16(Halves v) {
   return (Floats)(__builtin_convertvector(v, Words) << 16);
 }
 
+BATON_INLINE inline Floats from_fp16(Halves v) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)v);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)v);
+#else
+  Ints bits = __builtin_convertvector(v, Ints), size = bits & 0x7fff;
+  Ints bias = size < 0x7c00 ? Ints{} + (112 << 23) : Ints{} + (224 << 23);
+  Floats value = size < 0x400 ? to_floats(size) * 0x1p-24f : (Floats)((size << 13) + bias);
+  return (Floats)((Words)value | (Words)(bits & 0x8000) << 16);
+#endif
+}
+
+// This uses intrinsics because GCC would widen in several steps.
+BATON_INLINE inline Ints load_unsigned_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  return __builtin_convertvector(load<Bytes>(from), Ints) & 0xff;
+#endif
+}
+
 // Narrows values that fit in int8. AVX2 has a path of its own, because GCC would move them one by
 // one.
 BATON_INLINE inline Bytes to_bytes(Ints v) {
@@ -205,4 +251,5 @@ inline Floats load_floats(const Bf16* from) { return from_bf16(load<Halves>(from
 inline void store_floats(float* to, Floats v) { store(to, v); }
 inline void store_floats(Bf16* to, Floats v) { store(to, to_bf16(v)); }
 
+}  // namespace BATON_LANES
 }  // namespace baton

@@ -2,31 +2,29 @@
 // row's results.
 //
 // Layout: a tile is [words, 64 outputs, kGroup], one contiguous stream (dot.h says what a word is).
-// In int8 it has a scale for each group (quantize.h) and output, [groups, 64], and may have a bias.
+// In int8 it has a scale for each group (quantize.h) and output, [groups, 64].
 //
 // Order of summation: that of dot.h. In int8 a group's sum is exact, and groups add in fp32 in
 // ascending order.
 #pragma once
 
 #include "input_rows.h"
+#include "tile_size.h"
 
 namespace baton {
 
-constexpr int kTile = 64;
-constexpr int kTileVectors = kTile / kLanes;
-constexpr int kWordBytes = kTile * 4;  // one word of every output of a tile
-
 struct Tile {
   const char* data;
-  const float *scales, *bias;
+  const float* scales;
   int64_t vectors;  // to compute: in int8 all of them, and otherwise those that hold outputs
   int64_t groups, group_words;  // Only int8 has more than one group.
 
   int64_t words() const { return groups * group_words; }
 
-  template <class Weight>
-  BATON_INLINE const Weight* at(int64_t vector, int64_t word) const {
-    return reinterpret_cast<const Weight*>(data + word * kWordBytes + vector * sizeof(Ints));
+  template <class Dot>
+  BATON_INLINE const typename Dot::Weight* at(int64_t vector, int64_t word) const {
+    auto* weights = reinterpret_cast<const typename Dot::Weight*>(data);
+    return weights + (word * kTile + vector * kLanes) * Dot::kGroup;
   }
 
   void prefetch_scales() const {
@@ -34,8 +32,6 @@ struct Tile {
       __builtin_prefetch(scales + i);
   }
 };
-
-using TileSums = Floats[kTileVectors];
 
 template <class Dot>
 using GroupSums = typename Dot::Sum[kTileVectors];
@@ -59,9 +55,7 @@ BATON_INLINE inline void add_groups(const Tile&, const InputRow&, const TileSums
 template <class Take>
 void add_groups(const Tile tile, const InputRow& row, const GroupSums<DotInt8>* sums, Take take) {
   using Dot = DotInt8;
-  TileSums out;
-  unrolled<kTileVectors>(
-      [&](int v) BATON_INLINE { out[v] = tile.bias ? load(tile.bias + v * kLanes) : Floats{}; });
+  TileSums out = {};
   auto spill = row.spills.begin(), spills_end = row.spills.end();
   for (int64_t g = 0; g < tile.groups; ++g) {
     Block<Dot, 1, kTileVectors> block;
@@ -69,7 +63,7 @@ void add_groups(const Tile tile, const InputRow& row, const GroupSums<DotInt8>* 
     int64_t end = (g + 1) * tile.group_words;
     for (; Dot::kSaturates && spill < spills_end && spill->word < end; ++spill) {
       Ints x = Dot::input(spill->values, 0);
-      const Dot::Weight* weights = tile.at<Dot::Weight>(0, spill->word);
+      const Dot::Weight* weights = tile.at<Dot>(0, spill->word);
       block.each([&](int, int v, Ints& sum) {
         sum = Dot::add(sum, Dot::weights(weights + v * kLanes * Dot::kGroup, 0), x);
       });

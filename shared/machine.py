@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import math
 import os
+import platform
 import resource
+import sys
 from pathlib import Path
 
 import psutil
@@ -23,6 +25,14 @@ def usable_cores() -> int:
     quota."""
     quotas = [math.ceil(int(quota) / int(period)) for quota, period in _cgroup_limits("cpu.max")]
     return min([len(allowed_cores()), *quotas])
+
+
+def processor_model() -> str:
+    """Returns what tells one model of processor from another. A virtual machine's name for it may
+    not, so the numbers count too."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    named = {line for line in lines if line.startswith(("cpu family", "model", "CPU part"))}
+    return " ".join([platform.machine(), *sorted(named)])
 
 
 def total_memory() -> int:

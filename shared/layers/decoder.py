@@ -12,7 +12,7 @@ from baton.shared.layers.mlp import MLP
 from baton.shared.layers.moe import Experts, MoE
 from baton.shared.layers.norm import Norm
 from baton.shared.layers.rope import Rope
-from baton.shared.ops.interface import CacheSpec, Ops
+from baton.shared.ops.interface import CacheSpec, Matrices, Ops
 
 Attention = GroupedAttention | LatentAttention
 FeedForward = MLP | MoE  # called as (ops, x, scale, residual), for residual + scale * f(x)
@@ -62,7 +62,7 @@ class MtpLayer:
 class Decoder:
     """One rank's part of a model. Its methods that take only `ops` are forward passes."""
 
-    embedding: Tensor  # this rank's shard of the columns
+    embedding: Tensor | Matrices  # this rank's shard of the columns, or the whole as a matrix
     rope: Rope
     layers: Sequence[Layer]
     norm: Norm
@@ -112,6 +112,8 @@ class Decoder:
 
     def _embed(self, ops: Ops) -> Tensor:
         x = ops.embed(self.embedding, self.multipliers.embedding)
+        if isinstance(self.embedding, Matrices):
+            return x
         return ops.comm.gather_columns(x, self.head.group, self.head.inputs)
 
     def _through(self, ops: Ops, layers: Sequence[Layer], x: Tensor, outputs_only: bool) -> Tensor:

@@ -1,5 +1,7 @@
-"""A linear layer whose outputs are divided among a replica's ranks."""
+"""Linear layers that are more than one product: divided among ranks, or joined."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -33,3 +35,22 @@ class SplitLinear:
         """Applies the layer to an input of which each rank has only its shard, by gathering it
         first."""
         return self(ops, ops.comm.gather_columns(x, self.group, self.inputs), scale, residual)
+
+
+@dataclass(frozen=True)
+class JoinedLinear:
+    """Several projections of one input, side by side or, if `gated`, as silu(first) * second. They
+    are one matrix unless their checkpoint encodes them differently."""
+
+    parts: Sequence[Matrices]
+    gated: bool
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        return self._join(ops, [ops.linear(x, part) for part in self.parts])
+
+    def grouped(self, ops: Ops, x: Tensor, choices: Tensor, sources: Tensor | None) -> Tensor:
+        """Applies each row's chosen matrices, as `Ops.grouped_linear` does."""
+        return self._join(ops, [ops.grouped_linear(x, p, choices, sources) for p in self.parts])
+
+    def _join(self, ops: Ops, results: Sequence[Tensor]) -> Tensor:
+        return functools.reduce(ops.gate if self.gated else ops.concat, results)

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from baton.shared.layers.linear import SplitLinear
-from baton.shared.ops.interface import Matrices, Ops
+from baton.shared.layers.linear import JoinedLinear, SplitLinear
+from baton.shared.ops.interface import Ops
 
 
 @dataclass(frozen=True)
 class MLP:
     """A gated SiLU MLP. Each rank of a replica computes a shard of the intermediate activations."""
 
-    gate_up: Matrices
+    gate_up: JoinedLinear
     down: SplitLinear
 
     def __call__(self, ops: Ops, x: Tensor, scale: float, residual: Tensor) -> Tensor:
-        return self.down.from_shards(ops, ops.linear(x, self.gate_up), scale, residual)
+        return self.down.from_shards(ops, self.gate_up(ops, x), scale, residual)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from baton.shared.layers.linear import JoinedLinear
 from baton.shared.layers.mlp import MLP
 from baton.shared.moe.expert_map import ExpertMap
 from baton.shared.ops.interface import Matrices, Ops, Routing, RoutingRule
@@ -25,21 +26,20 @@ class Router:
 class Experts:
     """One layer's experts on this rank: a slice of the outputs of each expert in its group."""
 
-    gate_up: Matrices
+    gate_up: JoinedLinear
     down: Matrices
     expert_map: ExpertMap
 
     @property
     def tensors(self) -> list[Tensor]:
         """All the weights. The first dimension of each is the slot."""
-        parts = ((each.data, each.scales, each.bias) for each in (self.gate_up, self.down))
-        return [tensor for part in parts for tensor in part if tensor is not None]
+        return [tensor for each in (*self.gate_up.parts, self.down) for tensor in each.tensors]
 
     def __call__(
         self, ops: Ops, x: Tensor, choices: Tensor, sources: Tensor | None = None
     ) -> Tensor:
         """Returns the chosen experts' unweighted outputs, as [rows, chosen, slice of hidden]."""
-        inner = ops.grouped_linear(x, self.gate_up, choices, sources)
+        inner = self.gate_up.grouped(ops, x, choices, sources)
         group, width = self.expert_map.rank_info.etp_group, self.down.format.inputs
         return ops.grouped_linear(ops.comm.gather_columns(inner, group, width), self.down, choices)
 

@@ -11,7 +11,8 @@ from baton.shared.layers.mlp import MLP
 from baton.shared.layers.moe import Experts, Router
 from baton.shared.layers.norm import Norm
 from baton.shared.models.config import ModelConfig
-from baton.shared.models.lazy_tensor import LazyTensor, concatenated, rows_of
+from baton.shared.models.lazy_tensor import LazyTensor, rows_of
+from baton.shared.models.precision import Use
 from baton.shared.models.rope import read_rope
 from baton.shared.models.weights import ALIGNMENT, Weights
 from baton.shared.moe.expert_map import ExpertMap
@@ -72,22 +73,23 @@ class LayerBuilder:
             for n, (heads, own) in zip("qkv", shards, strict=True)
         ]
         return GroupedAttention(
-            qkv=self.weights.matrices([concatenated(qkv)]),
+            qkv=self.weights.joined([[each] for each in qkv]),
             output=self.weights.split_linear(f"{prefix}.o_proj", self.hidden, self.heads * dim),
             heads=len(self.local_heads),
             cache=CacheSpec(len(local_kv), 2 * dim),
             scale=scale or dim**-0.5,
         )
 
-    def mlp(self, prefix: str, width: int) -> MLP:
+    def mlp(self, prefix: str, width: int, dense_model: bool = False) -> MLP:
+        """Builds an MLP. `dense_model` says that the model has no experts at all."""
+        use = Use.BULK if dense_model else Use.OTHER
         weights, shard = self.weights, self.tp_group.shard(width)
         halves = (
             weights.projection(f"{prefix}.{name}", width, self.hidden) for name in _GATE_AND_UP
         )
-        gate_up = concatenated([rows_of(half, shard) for half in halves])
         return MLP(
-            weights.matrices([gate_up], gated=True),
-            weights.split_linear(f"{prefix}.down_proj", self.hidden, width),
+            weights.joined([[rows_of(half, shard)] for half in halves], True, use),
+            weights.split_linear(f"{prefix}.down_proj", self.hidden, width, use),
         )
 
     def experts(self, prefix: str, count: int, width: int) -> Experts:
@@ -102,13 +104,10 @@ class LayerBuilder:
         expert_map = ExpertMap(rank_info, count, weights.device)
         kept = expert_map.local_experts
         inner, outer = map(rank_info.etp_group.shard, (width, self.hidden))
-        gate_up = [
-            concatenated([rows_of(half, inner) for half in halves])
-            for halves in zip(gates, ups, strict=True)
-        ]
+        halves = [[rows_of(each, inner) for each in half] for half in (gates, ups)]
         return Experts(
-            weights.matrices(gate_up, gated=True, kept=kept),
-            weights.matrices([rows_of(down, outer) for down in downs], kept=kept),
+            weights.joined(halves, True, Use.BULK, kept),
+            weights.matrices([rows_of(down, outer) for down in downs], False, Use.BULK, kept),
             expert_map,
         )
 
@@ -121,7 +120,7 @@ class LayerBuilder:
                 f"config.json: {rule.chosen} of {experts} experts cannot be chosen from "
                 f"{rule.kept_groups} of {rule.groups} groups."
             )
-        return Router(self.weights.linear(prefix, experts, self.hidden, exact=True), rule, bias)
+        return Router(self.weights.linear(prefix, experts, self.hidden, Use.EXACT), rule, bias)
 
     def layer(self, prefix: str, attention: Attention, feed_forward: FeedForward) -> Layer:
         before, after = f"{prefix}.input_layernorm", f"{prefix}.post_attention_layernorm"
@@ -133,12 +132,15 @@ class LayerBuilder:
         """Builds the whole model. `layer` builds one layer from its prefix and its number."""
         vocabulary, count = map(self.config.integer, ("vocab_size", "num_hidden_layers"))
         embedding, head = self._embedding_and_head()
+        tied = embedding == head
         return Decoder(
-            embedding=self.weights.table(f"{embedding}.weight", vocabulary, self.hidden),
+            embedding=self.weights.embedding(embedding, vocabulary, self.hidden, tied),
             rope=read_rope(self.config, rotary_width or self.head_dim),
             layers=[layer(f"model.layers.{number}", number) for number in range(count)],
             norm=self.norm("model.norm"),
-            head=self.weights.split_linear(head, vocabulary, self.hidden),
+            head=self.weights.split_linear(
+                head, vocabulary, self.hidden, Use.TIED if tied else Use.OTHER
+            ),
         )
 
     def _embedding_and_head(self) -> tuple[str, str]:

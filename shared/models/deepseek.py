@@ -9,6 +9,7 @@ from baton.shared.layers.moe import MoE
 from baton.shared.models.builder import LayerBuilder, check_aligned
 from baton.shared.models.config import ModelConfig
 from baton.shared.models.lazy_tensor import per_head, rows_of
+from baton.shared.models.precision import Use
 from baton.shared.models.rope import softmax_gain
 from baton.shared.models.weights import Weights
 from baton.shared.ops.interface import CacheSpec, RoutingRule
@@ -110,7 +111,7 @@ def _selector(builder: LayerBuilder, prefix: str) -> KeySelector:
         queries=weights.linear(f"{prefix}.wq_b", heads * width, config.integer("q_lora_rank")),
         key=weights.linear(f"{prefix}.wk", width, builder.hidden),
         key_norm=replace(builder.norm(f"{prefix}.k_norm", width, _LATENT_EPSILON), centered=True),
-        head_weights=weights.linear(f"{prefix}.weights_proj", heads, builder.hidden, exact=True),
+        head_weights=weights.linear(f"{prefix}.weights_proj", heads, builder.hidden, Use.EXACT),
         cache=CacheSpec(1, width, shared_by_heads=True),
         picks=config.integer("index_topk"),
     )

@@ -7,7 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from baton.shared.ops.interface import Int8Rows
+from baton.shared.errors import SetupError
+from baton.shared.ops.encodings.base import Encoding, Parts
+from baton.shared.ops.encodings.codes import Codes
+from baton.shared.ops.encodings.floats import Floats
 
 
 @dataclass(frozen=True)
@@ -21,38 +24,74 @@ class LazyTensor:
     name: str
     shape: tuple[int, ...]
     read: Callable[[], Tensor]  # as floats
-    quantized: bool = False  # If the checkpoint has it quantised, it is packed as int8 too.
-    read_int8: Callable[[], Int8Rows] | None = None  # if the kernels can take it as it is stored
     narrow: "Callable[[range], LazyTensor] | None" = None  # gives some rows and computes no others
+    quantized: bool = False  # Such a matrix is packed as int8 if it has no `encoding`.
+    encoding: Encoding | None = None  # one that holds the matrix without rounding it
+    read_encoded: Callable[[], Parts] | None = None  # needed unless the encoding is `Floats`
+    order: "LazyTensor | None" = None  # [inputs]: the input of each column of `read_encoded`
+    bias: "LazyTensor | None" = None  # [outputs, 1], of the linear layer that this is the weight of
 
 
 def computed_by_rows(
-    stored: LazyTensor,
+    name: str,
+    shape: tuple[int, ...],
     read: Callable[[slice], Tensor],
-    read_int8: Callable[[slice], Int8Rows] | None = None,
+    *,
+    encoding: Encoding | None = None,
+    read_encoded: Callable[[slice], Parts] | None = None,
 ) -> LazyTensor:
     """Returns a quantised matrix whose readers compute the rows that they are given."""
 
     def part(rows: range) -> LazyTensor:
         cut = slice(rows.start, rows.stop)
         return LazyTensor(
-            name=stored.name,
-            shape=(len(rows), *stored.shape[1:]),
+            name=name,
+            shape=(len(rows), *shape[1:]),
             read=partial(read, cut),
-            quantized=True,
-            read_int8=partial(read_int8, cut) if read_int8 else None,
             narrow=lambda inner: part(rows[inner.start : inner.stop]),
+            quantized=True,
+            encoding=encoding,
+            read_encoded=partial(read_encoded, cut) if read_encoded else None,
         )
 
-    return part(range(stored.shape[0]))
+    return part(range(shape[0]))
+
+
+def stored_as(
+    name: str,
+    shape: tuple[int, int],
+    encoding: Encoding,
+    read_encoded: Callable[[slice], Parts],
+    order: LazyTensor | None = None,
+) -> LazyTensor:
+    """Returns a quantised matrix that the kernels take as its checkpoint has it. If it has an
+    `order`, column j of its encoded form multiplies input order[j]."""
+
+    def read(rows: slice) -> Tensor:
+        matrix = encoding.decode(read_encoded(rows))
+        return matrix if order is None else matrix[:, order.read().argsort()]
+
+    matrix = computed_by_rows(name, shape, read, encoding=encoding, read_encoded=read_encoded)
+    return replace(matrix, order=order)
+
+
+def bias_of(source: LazyTensor) -> LazyTensor:
+    """Returns a matrix's bias, or zeros if it has none."""
+    shape = source.shape[0], 1
+    return source.bias or LazyTensor(source.name, shape, lambda: torch.zeros(shape))
+
+
+def joinable(sources: Sequence[LazyTensor]) -> bool:
+    """Whether the matrices can be `concatenated` without giving up an encoding."""
+    return all(each.encoding == sources[0].encoding and not each.order for each in sources)
 
 
 def concatenated(sources: Sequence[LazyTensor]) -> LazyTensor:
-    """Joins the matrices' rows, one matrix after another."""
-    int8_readers = [source.read_int8 for source in sources if source.read_int8]
+    """Joins the rows of `joinable` matrices, one matrix after another."""
+    readers = [source.read_encoded for source in sources if source.read_encoded]
 
-    def read_int8() -> Int8Rows:
-        return Int8Rows(*map(torch.cat, zip(*(read() for read in int8_readers), strict=True)))
+    def read_encoded() -> Parts:
+        return [torch.cat(parts) for parts in zip(*(read() for read in readers), strict=True)]
 
     def narrow(rows: range) -> LazyTensor:
         parts, first = [], 0
@@ -62,13 +101,16 @@ def concatenated(sources: Sequence[LazyTensor]) -> LazyTensor:
             first += source.shape[0]
         return concatenated(parts)
 
+    biased = any(source.bias for source in sources)
     return LazyTensor(
         name=sources[0].name,
         shape=(sum(source.shape[0] for source in sources), *sources[0].shape[1:]),
         read=lambda: torch.cat([source.read() for source in sources]),
-        quantized=any(source.quantized for source in sources),
-        read_int8=read_int8 if len(int8_readers) == len(sources) else None,
         narrow=narrow,
+        quantized=any(source.quantized for source in sources),
+        encoding=sources[0].encoding,
+        read_encoded=read_encoded if readers else None,
+        bias=concatenated([bias_of(source) for source in sources]) if biased else None,
     )
 
 
@@ -77,23 +119,38 @@ def rows_of(source: LazyTensor, rows: range, each: int = 1) -> LazyTensor:
     rows = range(rows.start * each, rows.stop * each)
     if rows == range(source.shape[0]):
         return source
+    bias = source.bias and rows_of(source.bias, rows)
     if source.narrow:
-        return source.narrow(rows)
-    shape = len(rows), *source.shape[1:]
-    return replace(source, shape=shape, read=lambda: source.read()[rows.start : rows.stop])
+        return replace(source.narrow(rows), order=source.order, bias=bias)
+    shape, cut = (len(rows), *source.shape[1:]), slice(rows.start, rows.stop)
+    return replace(source, shape=shape, read=lambda: source.read()[cut], bias=bias)
 
 
 def per_head(
     source: LazyTensor, heads: int, rows: range, transposed: bool = False
 ) -> list[LazyTensor]:
-    """Splits a matrix by heads, and selects `rows` of each head's part."""
-    shape = (source.shape[1], len(rows)) if transposed else (len(rows), source.shape[1])
+    """Splits a matrix by heads, and selects `rows` of each head's part.
+
+    Codes cannot be transposed, because their groups would then run across the sums. They become
+    fp32, which holds them exactly. A checkpoint's int8 is quantised anew.
+    """
+    name = f"{source.name}[{rows.start}:{rows.stop}]"
 
     def part(first: int) -> LazyTensor:
-        def read() -> Tensor:
-            matrix = rows_of(source, range(first + rows.start, first + rows.stop)).read()
-            return matrix.T if transposed else matrix
+        own = rows_of(source, range(first + rows.start, first + rows.stop))
 
-        return LazyTensor(f"{source.name}[{rows.start}:{rows.stop}]", shape, read, source.quantized)
+        def read() -> Tensor:
+            if own.bias and own.bias.read().any():
+                raise SetupError(f"{source.name} has a bias, which is not supported in its place.")
+            return own.read().T if transposed else own.read()
+
+        shape = own.shape[::-1] if transposed else own.shape
+        if isinstance(own.encoding, Floats):
+            return LazyTensor(name, shape, read, encoding=own.encoding)
+        if not isinstance(own.encoding, Codes):
+            return LazyTensor(name, shape, read, quantized=own.quantized)
+        if transposed:
+            return LazyTensor(name, shape, read, encoding=Floats(torch.float32))
+        return replace(own, name=name)
 
     return [part(first) for first in range(0, source.shape[0], source.shape[0] // heads)]

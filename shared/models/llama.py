@@ -11,8 +11,7 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
 
     def layer(prefix: str, number: int) -> Layer:
         attention = builder.attention(f"{prefix}.self_attn")
-        return builder.layer(
-            prefix, attention, builder.mlp(f"{prefix}.mlp", config.integer("intermediate_size"))
-        )
+        mlp = builder.mlp(f"{prefix}.mlp", config.integer("intermediate_size"), dense_model=True)
+        return builder.layer(prefix, attention, mlp)
 
     return builder.decoder(layer)

@@ -15,11 +15,13 @@ from baton.shared.machine import total_memory, usable_cores
 from baton.shared.models import deepseek, granitemoe, llama, mixtral, qwen3_moe
 from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.config import ModelConfig
+from baton.shared.models.packed_cache import cache_folder
 from baton.shared.models.packed_weights import PackedWeights
 from baton.shared.models.packing import PackTask
+from baton.shared.models.precision import Precision
 from baton.shared.models.quantized import Scheme, scheme_of
 from baton.shared.models.snapshot import Snapshot
-from baton.shared.models.weights import Precision, Weights
+from baton.shared.models.weights import Weights
 from baton.shared.ops.interface import Backend
 from baton.shared.ops.selection import select_backend
 from baton.shared.options import ModelOptions
@@ -39,6 +41,7 @@ FAMILIES: dict[str, Family] = {
     "mixtral": mixtral.build,
     "qwen3_moe": qwen3_moe.build,
 }
+_CACHED_BYTES = 1 << 26  # Smaller weights stay in the processor's caches, so tuning gains nothing.
 _PACKING_SHARE = 1 / 8  # of the machine's memory, for the pieces that all ranks have under way
 
 
@@ -129,6 +132,9 @@ class ModelPlan:
         finally:
             self.checkpoint.release()
             self.backend.set_threads(self._threads)
+        if self.weight_bytes > _CACHED_BYTES:
+            with limited_torch_threads(1):
+                self.backend.tune(cache_folder())
         decoder, _ = self._build(self.rank_info, tensors)
         return Model(decoder, self.backend, self.precision, self.snapshot.digest(), self.rank_info)
 
@@ -184,6 +190,4 @@ def _precision(options: ModelOptions, config: ModelConfig, checkpoint: Checkpoin
     name = options.dtype
     if name == "auto":
         name = config.text("dtype", "torch_dtype", default=checkpoint.float_type)
-    return Precision(
-        torch.float32 if name == "float32" else torch.bfloat16, bool(options.quantization)
-    )
+    return Precision(torch.float32 if name == "float32" else torch.bfloat16, options.quantization)

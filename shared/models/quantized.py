@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -13,8 +13,8 @@ from baton.shared.errors import SetupError
 from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.config import ModelConfig
 from baton.shared.models.hub import ascend_descriptions, read_json
-from baton.shared.models.lazy_tensor import LazyTensor, computed_by_rows
-from baton.shared.ops.interface import Int8Rows
+from baton.shared.models.lazy_tensor import LazyTensor, computed_by_rows, stored_as
+from baton.shared.ops.encodings.int8 import Int8
 
 
 class Scheme(Protocol):
@@ -79,26 +79,23 @@ class _Fp8Blocks:
             by_value = by_row.repeat_interleave(self.columns, 1)[:, :inputs]
             return values.read()[rows].float() * by_value
 
-        return computed_by_rows(values, read)
+        return computed_by_rows(values.name, values.shape, read)
 
 
 def _int8(
-    values: LazyTensor, scales_and_bias: Callable[[Tensor, slice], tuple[Tensor, Tensor]]
+    values: LazyTensor, scales: Callable[[slice], Tensor], bias: Callable[[slice], Tensor]
 ) -> LazyTensor:
-    """Wraps int8 values so that they can be read either as they are stored or as floats.
-    `scales_and_bias` gets some rows' values, and which rows they are."""
-
-    def read_int8(rows: slice) -> Int8Rows:
-        stored = values.read()[rows]
-        return Int8Rows(stored, *(part.float() for part in scales_and_bias(stored, rows)))
-
-    def read(rows: slice) -> Tensor:
-        stored, scales, bias = read_int8(rows)
-        if bias.any():
-            raise SetupError(f"{values.name} has a bias, which is not supported in its place.")
-        return stored * scales
-
-    return computed_by_rows(values, read, read_int8)
+    """Returns a matrix of int8 values with a scale and a bias for each row."""
+    outputs, inputs = values.shape
+    matrix = stored_as(
+        values.name,
+        (outputs, inputs),
+        Int8(inputs, rotated=False),
+        lambda rows: (values.read()[rows], scales(rows).float()),
+    )
+    return replace(
+        matrix, bias=computed_by_rows(values.name, (outputs, 1), lambda rows: bias(rows).float())
+    )
 
 
 def _column(
@@ -136,12 +133,12 @@ def _dynamic_int8(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int)
     bias = _column(checkpoint, f"{layer}.bias", outputs, optional=True)
     offset = _column(checkpoint, f"{layer}.weight_offset", outputs, optional=True)
 
-    def scales_and_bias(stored: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+    def symmetric_scales(rows: slice) -> Tensor:
         if offset(rows).any():
             raise SetupError(f"{layer}.weight_offset is not zero. Weights must be symmetric.")
-        return scales(rows), bias(rows)
+        return scales(rows)
 
-    return _int8(values, scales_and_bias)
+    return _int8(values, symmetric_scales, bias)
 
 
 def _ascend(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> LazyTensor:
@@ -154,13 +151,14 @@ def _ascend(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> La
         for name in ("deq_scale", "quant_bias", "input_scale", "input_offset")
     )
 
-    def without_static_input(stored: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        """Returns the weights' own scales and bias. In the checkpoint, `deq_scale` includes the
-        input's scale, and `quant_bias` also cancels the input's offset."""
+    def both_scales(rows: slice) -> Tensor:
+        """`deq_scale` is the weights' scale times the input's, perhaps as the bits of an fp32."""
         scale = product(rows)
-        if scale.dtype == torch.int64:  # fp32 bits
-            scale = scale.to(torch.int32).view(torch.float32)
-        bias = quant_bias(rows) + input_offset(rows).double() * stored.sum(1, keepdim=True)
-        return scale.float() / input_scale(rows).float(), bias * scale
+        return scale.to(torch.int32).view(torch.float32) if scale.dtype == torch.int64 else scale
 
-    return _int8(values, without_static_input)
+    def bias(rows: slice) -> Tensor:
+        """`quant_bias` also cancels the input's offset, which the dynamic form does not have."""
+        sums = values.read()[rows].sum(1, keepdim=True)
+        return (quant_bias(rows) + input_offset(rows).double() * sums) * both_scales(rows)
+
+    return _int8(values, lambda rows: both_scales(rows).float() / input_scale(rows).float(), bias)

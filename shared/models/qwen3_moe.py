@@ -18,7 +18,7 @@ def build(config: ModelConfig, weights: Weights) -> Decoder:
     def feed_forward(prefix: str, number: int) -> FeedForward:
         step = config.integer("decoder_sparse_step", default=1)
         if not count or number in config.integers("mlp_only_layers") or (number + 1) % step:
-            return builder.mlp(prefix, config.integer("intermediate_size"))
+            return builder.mlp(prefix, config.integer("intermediate_size"), dense_model=not count)
         experts = builder.experts(
             f"{prefix}.experts", count, config.integer("moe_intermediate_size")
         )

@@ -2,36 +2,23 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from baton.shared.errors import SetupError
-from baton.shared.layers.linear import SplitLinear
+from baton.shared.layers.linear import JoinedLinear, SplitLinear
 from baton.shared.models.checkpoint import Checkpoint
-from baton.shared.models.lazy_tensor import LazyTensor, rows_of
+from baton.shared.models.lazy_tensor import LazyTensor, bias_of, concatenated, joinable, rows_of
 from baton.shared.models.packing import PackTask
+from baton.shared.models.precision import Precision, Use
 from baton.shared.models.quantized import Scheme
+from baton.shared.ops.encodings.codes import Codes
 from baton.shared.ops.interface import Backend, Matrices, MatrixFormat
 from baton.shared.parallel.layout import RankInfo
 
 ALIGNMENT = 16  # Kernels work on whole vectors.
-# The most inputs that share an int8 scale. Larger groups are faster and smaller ones more accurate.
-# Stacks of matrices, which are mostly experts, are most of the arithmetic, and single matrices,
-# such as attention's, most of the error.
-EXPERT_GROUP, DENSE_GROUP = 256, 64
-
-
-@dataclass(frozen=True)
-class Precision:
-    """The types that a model computes in. Its string is part of the packed file's name."""
-
-    dtype: torch.dtype  # of the KV cache, and of the matrices unless they are quantised
-    quantized: bool
-
-    def __str__(self) -> str:
-        return str(self.dtype).removeprefix("torch.") + ("-w8a8" if self.quantized else "")
 
 
 class Weights:
@@ -64,73 +51,111 @@ class Weights:
         """Returns a vector, such as a norm's weight, in fp32."""
         return self._plain(self.checkpoint.tensor(name, size), torch.float32)
 
-    def table(self, name: str, rows: int, width: int) -> Tensor:
-        """Returns this rank's shard of the columns of an embedding table."""
-        whole, shard = (
-            self.checkpoint.tensor(name, rows, width),
-            self.rank_info.tp_group.shard(width),
-        )
-        source = replace(
-            whole, shape=(rows, len(shard)), read=lambda: whole.read()[:, shard.start : shard.stop]
-        )
-        return self._plain(source, self._precision.dtype)
+    def embedding(self, name: str, rows: int, width: int, tied: bool) -> Tensor | Matrices:
+        """Returns this rank's shard of the columns of an embedding table.
 
-    def split_linear(self, name: str, outputs: int, inputs: int) -> SplitLinear:
+        A table that is kept as its checkpoint encodes it, or in codes, is a whole matrix instead.
+        A `tied` head then uses the same packed tensor, unless ranks divide the head.
+        """
+        whole, group = (
+            self.checkpoint.tensor(f"{name}.weight", rows, width),
+            self.rank_info.tp_group,
+        )
+        use = Use.TIED if tied else Use.OTHER
+        encoding = self._precision.encoding([whole], use)
+        if encoding == whole.encoding or isinstance(encoding, Codes):
+            own_name = whole.name if group.size == 1 else f"{whole.name}[whole]"
+            return self.matrices([replace(whole, name=own_name)], use=use)
+        shard = group.shard(width)
+
+        def columns(source: LazyTensor) -> LazyTensor:
+            return LazyTensor(
+                source.name,
+                (source.shape[0], len(shard)),
+                read=lambda: source.read()[:, shard.start : shard.stop],
+                narrow=lambda part: columns(rows_of(source, part)),
+            )
+
+        return self._plain(columns(whole), self._precision.dtype)
+
+    def split_linear(
+        self, name: str, outputs: int, inputs: int, use: Use = Use.OTHER
+    ) -> SplitLinear:
         """Returns a linear layer whose outputs are divided among the replica's ranks."""
         group = self.rank_info.tp_group
         shard = rows_of(self.projection(name, outputs, inputs), group.shard(outputs))
-        return SplitLinear(self.matrices([shard]), group, outputs)
+        return SplitLinear(self.matrices([shard], use=use), group, outputs)
 
-    def linear(self, name: str, outputs: int, inputs: int, exact: bool = False) -> Matrices:
+    def linear(self, name: str, outputs: int, inputs: int, use: Use = Use.OTHER) -> Matrices:
         """Returns a linear layer's whole matrix, which every rank holds."""
-        return self.matrices([self.projection(name, outputs, inputs)], exact=exact)
+        return self.matrices([self.projection(name, outputs, inputs)], use=use)
 
     def projection(self, name: str, outputs: int, inputs: int) -> LazyTensor:
         """Returns a linear layer's weight unread, to be sliced or joined and passed to
         `matrices`."""
         return self._scheme(self.checkpoint, name, outputs, inputs)
 
+    def joined(
+        self,
+        stacks: Sequence[Sequence[LazyTensor]],
+        gated: bool = False,
+        use: Use = Use.OTHER,
+        kept: Sequence[int] | None = None,
+    ) -> JoinedLinear:
+        """Returns several projections of one input, each of which is a stack as for `matrices`."""
+        together = list(zip(*stacks, strict=True))
+        if all(map(joinable, together)):
+            whole = self.matrices([concatenated(each) for each in together], gated, use, kept)
+            return JoinedLinear([whole], gated)
+        return JoinedLinear([self.matrices(each, False, use, kept) for each in stacks], gated)
+
     def matrices(
         self,
         sources: Sequence[LazyTensor],
         gated: bool = False,
-        exact: bool = False,
+        use: Use = Use.OTHER,
         kept: Sequence[int] | None = None,
     ) -> Matrices:
-        """Returns a stack of packed matrices.
+        """Returns a stack of packed matrices. A rank may hold only the `kept` matrices of the
+        stack, but the format is chosen from all of them."""
+        name, (rows, inputs) = sources[0].name, sources[0].shape
+        if inputs % ALIGNMENT:
+            raise SetupError(f"{name} has width {inputs}, no multiple of {ALIGNMENT}.")
+        encoding = self._precision.encoding(sources, use)
+        form = MatrixFormat(rows // 2 if gated else rows, inputs, encoding, gated)
+        own = sources if kept is None else [sources[number] for number in kept]
+        keys = [f"{name}:{part}" for part in encoding.tensors]
+        encoded, bias, order = self._stack(keys, own, form), None, None
+        if any(source.bias for source in sources):
+            (bias,) = self._stack([f"{name}:bias"], list(map(bias_of, own)), form.of_bias)
+        if any(source.order and source.encoding == encoding for source in sources):
+            order = self._orders(f"{name}:order", own, form)
+        return Matrices(form, encoded, bias, order)
 
-        An `exact` matrix stays in fp32 whatever the precision, as a router's must. A rank may hold
-        only the `kept` matrices of the stack, but the format is chosen from all of them.
-        """
-        form = self._format(sources, gated, exact)
-        parts = ["data", "scales", "bias"][: 1 + (form.dtype == torch.int8) + (not form.rotated)]
-        keys = [f"{sources[0].name}:{part}" for part in parts]
-        sources = sources if kept is None else [sources[number] for number in kept]
-
+    def _stack(
+        self, keys: Sequence[str], sources: Sequence[LazyTensor], form: MatrixFormat
+    ) -> list[Tensor]:
         backend = self._backend  # Through `self`, a cycle would keep the file mapped and held.
 
         def pack(source: LazyTensor) -> list[Tensor]:
-            stored = None if form.rotated else source.read_int8
-            return backend.pack((stored or source.read)(), form)
+            if source.read_encoded and source.encoding == form.encoding:
+                return backend.pack(source.read_encoded(), form)
+            return backend.pack(backend.encode(source.read(), form.encoding), form)
 
-        size = len(sources) * math.prod(sources[0].shape) * form.dtype.itemsize
+        recipe, size = f"{form.encoding.key}, gated={form.gated}", len(sources) * form.size
         self.pack_tasks[keys[0]] = PackTask(
-            keys, sources, pack, repr(form), size, stacked=True, divisible=not gated
+            keys, sources, pack, recipe, size, stacked=True, divisible=not form.gated
         )
-        return Matrices(form, *map(self._get, keys))
+        return [self._get(key) for key in keys]
 
-    def _format(self, sources: Sequence[LazyTensor], gated: bool, exact: bool) -> MatrixFormat:
-        rows, inputs = sources[0].shape
-        if inputs % ALIGNMENT:
-            raise SetupError(f"{sources[0].name} has width {inputs}, no multiple of {ALIGNMENT}.")
-        outputs = rows // 2 if gated else rows
-        if exact or not (self._precision.quantized or any(each.quantized for each in sources)):
-            return MatrixFormat(
-                outputs, inputs, torch.float32 if exact else self._precision.dtype, gated
-            )
-        group = EXPERT_GROUP if len(sources) > 1 else DENSE_GROUP
-        as_stored = all(source.read_int8 for source in sources)
-        return MatrixFormat(outputs, inputs, torch.int8, gated, group, rotated=not as_stored)
+    def _orders(self, key: str, sources: Sequence[LazyTensor], form: MatrixFormat) -> Tensor:
+        unchanged = LazyTensor(key, (form.inputs,), lambda: torch.arange(form.inputs))
+        orders = [(each.encoding == form.encoding and each.order) or unchanged for each in sources]
+        size = 4 * len(orders) * form.inputs
+        self.pack_tasks[key] = PackTask(
+            [key], orders, lambda order: [order.read().int()], "order", size, stacked=True
+        )
+        return self._get(key)
 
     def _plain(self, source: LazyTensor, dtype: torch.dtype) -> Tensor:
         size = math.prod(source.shape) * dtype.itemsize

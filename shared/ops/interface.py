@@ -7,6 +7,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.collectives import Collectives
+from baton.shared.ops.encodings.base import Encoding, Parts
+from baton.shared.ops.encodings.floats import Floats
 from baton.shared.parallel.communicators import SINGLE_RANK, Communicators
 
 PAGE_SLOTS = 16  # A back end may keep this many consecutive slots of a cache together.
@@ -22,44 +25,42 @@ PACK_ROWS = 64  # A matrix that is not gated may be packed in runs of any multip
 
 @dataclass(frozen=True)
 class MatrixFormat:
-    """A matrix's shape and type. A gated matrix has `outputs` gate rows, then as many up rows.
-
-    In int8, weights and activations alike have a scale for each `group` of inputs, after a Hadamard
-    rotation of that group. A checkpoint's own int8 is not `rotated`, and has one scale a row.
-    """
+    """A matrix's shape and encoding. A gated matrix has `outputs` gate rows, then as many up
+    rows."""
 
     outputs: int
     inputs: int
-    dtype: torch.dtype
+    encoding: Encoding
     gated: bool = False
-    largest_group: int = 256
-    rotated: bool = True
 
     @property
-    def group(self) -> int:
-        """How many inputs share a scale. If rotated, the largest power of two that divides
-        `inputs`, up to `largest_group`."""
-        if self.dtype != torch.int8 or not self.rotated:
-            return self.inputs
-        return min(self.inputs & -self.inputs, self.largest_group)
+    def rows(self) -> int:
+        return self.outputs * (1 + self.gated)
 
+    @property
+    def size(self) -> int:
+        """In bytes, without a layout's padding."""
+        return self.rows * self.encoding.row_bytes(self.inputs)
 
-class Int8Rows(NamedTuple):
-    """A matrix that its checkpoint has quantised already."""
-
-    values: Tensor  # [outputs, inputs]
-    scales: Tensor  # [outputs, 1]
-    bias: Tensor  # [outputs, 1]
+    @property
+    def of_bias(self) -> "MatrixFormat":
+        """The format that such a matrix's bias is packed in."""
+        return MatrixFormat(self.outputs, 1, Floats(torch.float32), self.gated)
 
 
 @dataclass(frozen=True)
 class Matrices:
-    """A stack of matrices in a back end's own layout: one for a layer, or one for each expert."""
+    """A stack of matrices in a back end's own layout: one for a layer, or one for each expert. The
+    first dimension of every tensor counts the matrices."""
 
     format: MatrixFormat
-    data: Tensor
-    scales: Tensor | None = None  # for int8
-    bias: Tensor | None = None  # for int8 that is not rotated
+    encoded: Sequence[Tensor]  # one for each of the encoding's `tensors`
+    bias: Tensor | None = None  # is added to the products, before any gate
+    order: Tensor | None = None  # [matrices, inputs] int32: the input that each column multiplies
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (*self.encoded, self.bias, self.order) if each is not None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,8 +145,9 @@ class Ops(ABC):
     comm: Collectives
 
     @abstractmethod
-    def embed(self, table: Tensor, scale: float) -> Tensor:
-        """Looks up the batch's tokens in `table`, and multiplies by `scale`."""
+    def embed(self, table: Tensor | Matrices, scale: float) -> Tensor:
+        """Looks up the batch's tokens in `table`, and multiplies by `scale`. The table may be a
+        matrix of floats or of codes, so that a tied head needs no second copy."""
 
     @abstractmethod
     def hidden(self, width: int) -> Tensor:
@@ -160,6 +162,10 @@ class Ops(ABC):
     @abstractmethod
     def concat(self, first: Tensor, second: Tensor) -> Tensor:
         """Joins two tensors along their last dimension."""
+
+    @abstractmethod
+    def gate(self, gate: Tensor, up: Tensor) -> Tensor:
+        """Returns silu(gate) * up, with the bits that a gated matrix would give."""
 
     @abstractmethod
     def linear(
@@ -245,6 +251,11 @@ class Backend(ABC):
         """Sets how many threads this back end computes on. No other back end is affected."""
 
     @abstractmethod
+    def tune(self, folder: Path) -> None:
+        """Makes the choices that depend on the machine and change no result. What it measures is
+        kept in `folder`."""
+
+    @abstractmethod
     def abort_collectives(self, communicators: Communicators) -> None:
         """Makes every present and future wait for another rank raise. Any thread may call it."""
 
@@ -253,9 +264,13 @@ class Backend(ABC):
         """Stops the back end's threads."""
 
     @abstractmethod
-    def pack(self, matrix: Tensor | Int8Rows, form: MatrixFormat) -> list[Tensor]:
-        """Converts one matrix to this back end's layout, on the CPU. Returns its part of each
-        tensor of `Matrices` that the format has."""
+    def encode(self, matrix: Tensor, encoding: Encoding) -> Parts:
+        """Rounds a matrix of floats as `encoding.encode` does, on the CPU."""
+
+    @abstractmethod
+    def pack(self, parts: Parts, form: MatrixFormat) -> list[Tensor]:
+        """Converts one encoded matrix to this back end's layout, on the CPU. Returns its share of
+        each tensor of `Matrices.encoded`."""
 
     @abstractmethod
     def new_cache(self, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Cache:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from baton.shared.cores import ENTRY_BYTES, ClaimTable, CoreShare
+from baton.shared.ops.encodings.floats import Floats
 from baton.shared.ops.interface import MatrixFormat
 from tests.support.kernels import packed, run
 from tests.support.servers import run_baton
@@ -74,7 +75,7 @@ def test_helpers_come_and_go_with_the_claims_and_change_no_bit(native, pair):
         threads = psutil.Process().threads()
         return sum(t.user_time + t.system_time for t in threads if t.id not in others)
 
-    form, x = MatrixFormat(1024, 1024, torch.float32), torch.randn(300, 1024)
+    form, x = MatrixFormat(1024, 1024, Floats(torch.float32)), torch.randn(300, 1024)
     weight, (own, other) = packed(native, torch.randn(1, 1024, 1024), form), pair(2, 0.5)
     expected = run(native, lambda ops: ops.linear(x, weight), 300)
 

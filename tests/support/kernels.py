@@ -18,6 +18,7 @@ _FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 _NEEDED = {
     "portable": set(),
     "avx2": {"avx2", "fma"},
+    "avx512vnni": {"avx512bw", "avx512vl", "avx512dq", "avx512_vnni"},
     "avx512": {"avx512bw", "avx512vl", "avx512dq", "avx512_vnni", "avx512_bf16"},
 }
 KERNELS = [
@@ -37,9 +38,11 @@ def native(request):
     return backend
 
 
-def packed(backend, stack, form):
-    parts = zip(*(backend.pack(matrix, form) for matrix in stack), strict=True)
-    return Matrices(form, *map(torch.stack, parts))
+def packed(backend, stack, form, **extras):
+    """Packs a stack of matrices, each of which is floats or is encoded already."""
+    encoded = (backend.encode(m, form.encoding) if torch.is_tensor(m) else m for m in stack)
+    parts = zip(*(backend.pack(each, form) for each in encoded), strict=True)
+    return Matrices(form, [torch.stack(part) for part in parts], **extras)
 
 
 def run(backend, forward, rows, caches=None):
@@ -49,3 +52,10 @@ def run(backend, forward, rows, caches=None):
         batch = Batch(block_size=rows)
         batch.add([0] * rows, 0, [0], rows)
     return backend.prepare(forward, caches or {}, len(batch.tokens))(batch).clone()
+
+
+def embedded(backend, table, tokens):
+    """Returns twice the rows of an embedding table."""
+    batch = Batch(block_size=len(tokens))
+    batch.add(tokens, 0, [0], len(tokens))
+    return run(backend, lambda ops: ops.embed(table, 2.0), batch)

@@ -3,29 +3,34 @@
 import functools
 import itertools
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from baton.shared.cores import CoreShare
 from baton.shared.ops.batch import Batch
+from baton.shared.ops.encodings.base import Encoding, Parts
+from baton.shared.ops.encodings.int8 import Int8
 from baton.shared.ops.interface import (
     Backend,
     Cache,
     CacheSpec,
     Draw,
     Forward,
-    Int8Rows,
+    Matrices,
     MatrixFormat,
     Program,
 )
+from baton.shared.ops.memory import lazy_zeros
 from baton.shared.ops.native import packing
 from baton.shared.ops.native.arena import Arena
 from baton.shared.ops.native.cache import NativeCache
 from baton.shared.ops.native.library import ArrayTable, Library
 from baton.shared.ops.native.recorder import Recorder
 from baton.shared.ops.native.recording import Recording
+from baton.shared.ops.native.streams import STREAMS, best_streams
 from baton.shared.ops.row_cache import RowCache
 from baton.shared.parallel.communicators import SINGLE_RANK, Communicators
 from baton.shared.parallel.ring_buffers import RingBuffers
@@ -70,6 +75,28 @@ class NativeBackend(Backend):
     def set_threads(self, threads: int) -> None:
         self._library.set_threads(threads)
 
+    def set_streams(self, streams: int) -> None:
+        """Chooses how a lone row reads its weights, in programs that are prepared from now on."""
+        self._library.streams = streams
+
+    def tune(self, folder: Path) -> None:
+        self.set_streams(best_streams(self.name, folder, self._lone_row_trials))
+
+    def _lone_row_trials(self) -> dict[int, Callable[[], object]]:
+        """The matrix has 256 MB, to be larger than the processor's caches."""
+        form = MatrixFormat(1 << 17, 2048, Int8.rotating(2048))
+        tile = self.pack(self.encode(torch.ones(packing.TILE, form.inputs), form.encoding), form)
+        tiles = form.outputs // packing.TILE
+        stack = [lazy_zeros(1, tiles, each.shape[1], dtype=each.dtype).copy_(each) for each in tile]
+        x, weights = torch.ones(1, form.inputs), Matrices(form, stack)
+
+        def trial(streams: int) -> Callable[[], object]:
+            self.set_streams(streams)
+            program = self.prepare(lambda ops: ops.linear(x, weights), {}, 1)
+            return functools.partial(program, Batch.of_states(x))
+
+        return {streams: trial(streams) for streams in STREAMS}
+
     def share_cores(self, share: CoreShare) -> None:
         """Makes the number of threads follow this worker's share of the machine's cores."""
         self._library.set_threads(share.cores, share)
@@ -83,8 +110,11 @@ class NativeBackend(Backend):
     def close(self) -> None:
         self._library.set_threads(1)
 
-    def pack(self, matrix: Tensor | Int8Rows, form: MatrixFormat) -> list[Tensor]:
-        return packing.pack(self._library, matrix, form)
+    def encode(self, matrix: Tensor, encoding: Encoding) -> Parts:
+        return packing.encode(self._library, matrix, encoding)
+
+    def pack(self, parts: Parts, form: MatrixFormat) -> list[Tensor]:
+        return packing.pack(parts, form)
 
     def new_cache(self, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Cache:
         if spec.shared_by_heads:

@@ -15,8 +15,16 @@ from baton.shared.cores import CoreShare
 from baton.shared.moe.exchange import EXCHANGES
 from baton.shared.ops.batch import Batch
 
-INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # best first
-_TYPES = (torch.float32, torch.bfloat16, torch.int8, torch.uint8, torch.int32, torch.float64)
+INSTRUCTION_SETS = ("avx512", "avx512vnni", "avx2", "portable")  # best first
+_TYPES = (
+    torch.float32,
+    torch.bfloat16,
+    torch.int8,
+    torch.uint8,
+    torch.int32,
+    torch.float64,
+    torch.float16,
+)
 _ARRAYS = (
     "tokens",
     "positions",
@@ -178,6 +186,7 @@ class Library:
         assert library is not None, f"{instruction_set} was not built"
         self._library = library
         self._pool = _ThreadPool(library)
+        self.streams = 4  # for the products that are recorded from now on; see streams.py
 
     def set_threads(self, threads: int, share: CoreShare | None = None) -> None:
         """Resizes the pool. Its threads stop now, and new ones start with the next kernel."""

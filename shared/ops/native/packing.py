@@ -1,28 +1,64 @@
-"""Packs matrices into the layout that csrc/matmul.cpp and csrc/tile.h describe."""
+"""Packs matrices into the layouts that csrc/tile.h and csrc/code_layout.h describe."""
+
+import math
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from baton.shared.ops.interface import Int8Rows, MatrixFormat
+from baton.shared.ops.encodings.base import Encoding, Parts
+from baton.shared.ops.encodings.codes import Codes, Factor
+from baton.shared.ops.encodings.int8 import Int8
+from baton.shared.ops.interface import MatrixFormat
 from baton.shared.ops.native.library import Library
 
 TILE = 64
+STRETCH = 256  # inputs whose factors and codes lie together
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by their size
 
 
-def pack(library: Library, matrix: Tensor | Int8Rows, form: MatrixFormat) -> list[Tensor]:
+def encode(library: Library, matrix: Tensor, encoding: Encoding) -> Parts:
+    """Implements `Backend.encode`, with a kernel where torch would be slow."""
+    if isinstance(encoding, Int8) and encoding.rotated:
+        values = torch.empty(matrix.shape, dtype=torch.int8)
+        scales = torch.empty(len(matrix), matrix.shape[1] // encoding.group)
+        library.call("quantize", len(matrix), matrix.float().contiguous(), values, scales)
+        return values, scales
+    return encoding.encode(matrix)
+
+
+def pack(parts: Parts, form: MatrixFormat) -> list[Tensor]:
     """Implements `Backend.pack`. int8 weights are stored plus 128, as csrc/dot_int8.h needs
     them."""
-    if isinstance(matrix, Int8Rows):
-        values, *others = matrix
-    elif form.dtype == torch.int8:
-        values = torch.empty(matrix.shape, dtype=torch.int8)
-        others = [torch.empty(len(matrix), form.inputs // form.group)]
-        library.call("quantize", len(matrix), matrix.float().contiguous(), values, *others)
-    else:
-        return [_interleave(_tiles(matrix.to(form.dtype), form.gated))]
-    offset = _tiles(values, form.gated).view(torch.uint8) ^ 0x80
-    return [_interleave(offset), *(_interleave(_tiles(other, form.gated)) for other in others)]
+    if isinstance(form.encoding, Codes):
+        return [_pack_codes(parts, form.encoding, form.gated)]
+    data, *scales = (_tiles(part, form.gated) for part in parts)
+    if isinstance(form.encoding, Int8):
+        data = data.view(torch.uint8) ^ 0x80
+    word = torch.int16 if data.dtype == torch.float16 else torch.int32
+    return [_interleave(data, word), *(_interleave(each, torch.int32) for each in scales)]
+
+
+def packed_span(factor: Factor) -> int:
+    """Returns how many inputs one packed value of a factor covers. Where a span crosses the end of
+    a stretch, its value is repeated."""
+    return math.gcd(factor.span, STRETCH)
+
+
+def _pack_codes(parts: Parts, codes: Codes, gated: bool) -> Tensor:
+    """Returns [tiles, bytes]. For each stretch, a tile has its factors and then its codes."""
+    inputs, columns = parts[0].shape[1], []
+    for factor, values in zip(codes.factors, parts[1:], strict=True):
+        span, bits = packed_span(factor), values.view(_INTEGERS[factor.dtype.itemsize])
+        assert values.dtype == factor.dtype and values.shape[1] == factor.count(inputs)
+        columns.append((bits[:, torch.arange(0, inputs, span) // factor.span], STRETCH // span))
+    columns.append((codes.to_words(parts[0]), STRETCH * codes.bits // 32))
+    by_stretch = [
+        _interleave(_tiles(values, gated), values.dtype).split(TILE * count, 1)
+        for values, count in columns
+    ]
+    pieces = (piece for stretch in zip(*by_stretch, strict=True) for piece in stretch)
+    return torch.cat([piece.view(torch.uint8) for piece in pieces], 1)
 
 
 def _tiles(rows: Tensor, gated: bool) -> Tensor:
@@ -34,7 +70,7 @@ def _tiles(rows: Tensor, gated: bool) -> Tensor:
     return torch.cat([half.unflatten(0, (-1, size)) for half in padded], dim=1)
 
 
-def _interleave(tiles: Tensor) -> Tensor:
-    """Reorders each tile so that the same 32-bit word of all its rows lies together."""
-    words = tiles.contiguous().view(torch.int32)  # [tiles, TILE, words]
+def _interleave(tiles: Tensor, word: torch.dtype) -> Tensor:
+    """Reorders each tile so that the same word of all its rows lies together."""
+    words = tiles.contiguous().view(word)  # [tiles, TILE, words]
     return words.transpose(1, 2).flatten(1).view(tiles.dtype)

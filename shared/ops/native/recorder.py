@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from baton.shared.ops.batch import Batch
+from baton.shared.ops.encodings.codes import Codes
+from baton.shared.ops.encodings.int8 import Int8
 from baton.shared.ops.indexing import IndexQueries
 from baton.shared.ops.interface import Cache, CacheSpec, Matrices, Ops, Routing, RoutingRule
+from baton.shared.ops.native.code_layout import code_layout
 from baton.shared.ops.native.collectives import RecordedCollectives
 from baton.shared.ops.native.library import Library, Step
 from baton.shared.ops.native.recording import Recording
@@ -54,9 +57,15 @@ class Recorder(Ops):
     def _storage(self, spec: CacheSpec) -> Tensor:
         return self._caches[spec].storage
 
-    def embed(self, table: Tensor, scale: float) -> Tensor:
-        out = self._new(table.shape[1])
-        self._add("embed", table, scale, out)
+    def embed(self, table: Tensor | Matrices, scale: float) -> Tensor:
+        if isinstance(table, Tensor):
+            self._add("embed", table, scale, out := self._new(table.shape[1]))
+            return out
+        out, encoding = self._new(table.format.inputs), table.format.encoding
+        if isinstance(encoding, Codes):
+            self._add("embed_codes", *table.encoded, code_layout(encoding), scale, out)
+        else:
+            self._add("embed_floats", *table.encoded, scale, out)
         return out
 
     def hidden(self, width: int) -> Tensor:
@@ -74,6 +83,11 @@ class Recorder(Ops):
     def concat(self, first: Tensor, second: Tensor) -> Tensor:
         out = self._new(*first.shape[1:-1], first.shape[-1] + second.shape[-1])
         self._add("concat", first, second, out)
+        return out
+
+    def gate(self, gate: Tensor, up: Tensor) -> Tensor:
+        out = self._new(*gate.shape[1:], rows=len(gate))
+        self._add("gate", gate, up, out)
         return out
 
     def linear(
@@ -97,21 +111,21 @@ class Recorder(Ops):
         residual: Tensor | None,
         out: Tensor,
     ) -> Tensor:
-        form = weights.format
+        form, (choices, sources) = weights.format, grouping
         assert x.shape[-1] == form.inputs
-        packed = weights.data, weights.scales, weights.bias
-        self._add(
-            "matmul",
-            x,
-            *packed,
-            *grouping,
-            form.group,
-            form.rotated,
-            form.gated,
-            scale,
-            residual,
-            out,
-        )
+        if weights.order is not None:
+            ordered = self._new(*out.shape[1:-1], form.inputs, rows=len(out))
+            self._add("reorder", x, weights.order, choices, sources, ordered)
+            x, sources = ordered, None
+        streams = self._recording.library.streams
+        rest = x, weights.bias, choices, sources, form.gated, streams, scale, residual, out
+        match form.encoding:
+            case Codes() as codes:
+                self._add("code_matmul", *weights.encoded, code_layout(codes), *rest)
+            case Int8(group, rotated):
+                self._add("matmul", *weights.encoded, group, rotated, *rest)
+            case _:
+                self._add("matmul", *weights.encoded, None, form.inputs, False, *rest)
         return out
 
     def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:

@@ -1,23 +1,24 @@
 """The torch back end. It promises closeness to the native one, not equal bits."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from baton.shared.ops.batch import Batch
+from baton.shared.ops.encodings.base import Encoding, Parts
 from baton.shared.ops.interface import (
     Backend,
     Cache,
     CacheSpec,
     Draw,
     Forward,
-    Int8Rows,
     MatrixFormat,
     Program,
 )
+from baton.shared.ops.pytorch import packing
 from baton.shared.ops.pytorch.ops import TorchOps, ranked
-from baton.shared.ops.pytorch.quantize import quantize
 from baton.shared.ops.row_cache import RowCache
 from baton.shared.parallel.communicators import SINGLE_RANK, Communicators
 
@@ -36,18 +37,20 @@ class TorchBackend(Backend):
     def set_threads(self, threads: int) -> None:
         self.torch_threads = threads
 
+    def tune(self, folder: Path) -> None:
+        """Does nothing, because torch chooses its own kernels."""
+
     def abort_collectives(self, communicators: Communicators) -> None:
         communicators.abort_torch()
 
     def close(self) -> None:
         """Does nothing, because the threads are torch's."""
 
-    def pack(self, matrix: Tensor | Int8Rows, form: MatrixFormat) -> list[Tensor]:
-        if isinstance(matrix, Int8Rows):
-            return list(matrix)
-        if form.dtype == torch.int8:
-            return list(quantize(matrix, form.group))
-        return [matrix.to(form.dtype)]
+    def encode(self, matrix: Tensor, encoding: Encoding) -> Parts:
+        return encoding.encode(matrix)
+
+    def pack(self, parts: Parts, form: MatrixFormat) -> list[Tensor]:
+        return packing.pack(parts, form)
 
     def new_cache(self, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Cache:
         return RowCache(spec, slots, dtype, self.device)

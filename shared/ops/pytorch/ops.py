@@ -11,7 +11,7 @@ from baton.shared.ops.batch import Batch
 from baton.shared.ops.indexing import IndexQueries
 from baton.shared.ops.interface import Cache, CacheSpec, Matrices, Ops, Routing, RoutingRule
 from baton.shared.ops.pytorch.collectives import TorchCollectives
-from baton.shared.ops.pytorch.quantize import dequantize, quantize
+from baton.shared.ops.pytorch.packing import unpack
 from baton.shared.parallel.communicators import Communicators
 
 
@@ -22,12 +22,9 @@ def ranked(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _multiply(x: Tensor, weights: Matrices, index: int) -> Tensor:
-    matrix = weights.data[index]
-    if weights.scales is None:
-        y = functional.linear(x.to(matrix.dtype), matrix).float()
-    else:
-        x = dequantize(*quantize(x, weights.format.group, weights.format.rotated))
-        y = functional.linear(x, dequantize(matrix, weights.scales[index]))
+    encoding = weights.format.encoding
+    x = x if weights.order is None else x[..., weights.order[index]]
+    y = functional.linear(encoding.round_inputs(x), encoding.decode(unpack(weights, index))).float()
     if weights.bias is not None:
         y += weights.bias[index].flatten()
     if weights.format.gated:
@@ -73,8 +70,11 @@ class TorchOps(Ops):
             contexts.append((rows, slots, keys <= self._positions[rows, None]))
         return contexts
 
-    def embed(self, table: Tensor, scale: float) -> Tensor:
-        return table[self._indices(self._batch.tokens.tolist())].float() * scale
+    def embed(self, table: Tensor | Matrices, scale: float) -> Tensor:
+        tokens = self._indices(self._batch.tokens.tolist())
+        if isinstance(table, Matrices):
+            return table.format.encoding.decode(unpack(table, 0, tokens)).float() * scale
+        return table[tokens].float() * scale
 
     def hidden(self, width: int) -> Tensor:
         assert self._batch.hidden is not None
@@ -89,6 +89,9 @@ class TorchOps(Ops):
 
     def concat(self, first: Tensor, second: Tensor) -> Tensor:
         return torch.cat((first, second), dim=-1)
+
+    def gate(self, gate: Tensor, up: Tensor) -> Tensor:
+        return functional.silu(gate) * up
 
     def linear(
         self, x: Tensor, weight: Matrices, scale: float = 1.0, residual: Tensor | None = None

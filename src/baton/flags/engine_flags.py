@@ -87,7 +87,11 @@ def _define_model(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=["auto", "bfloat16", "float32"], default="auto")
     add("--quantization", "-q", choices=["w8a8"], help="quantise to int8 at load")
     add("--device", choices=["cpu", "cuda"], default="cpu")
-    add("--kernels", choices=["auto", "avx512", "avx2", "portable", "torch"], default="auto")
+    add(
+        "--kernels",
+        choices=["auto", "avx512", "avx512vnni", "avx2", "portable", "torch"],
+        default="auto",
+    )
     add(
         "--threads",
         type=parsing.bounded(int, 1, 4096),

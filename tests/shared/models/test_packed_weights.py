@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from baton.shared.errors import SetupError
-from baton.shared.models import digests, hashing, packed_file, weights
+from baton.shared.models import digests, hashing, packed_file, precision
 from baton.shared.models.loader import ModelPlan
 from baton.shared.models.packed_file import open_packed, write_packed
 from baton.shared.models.packed_index import UnusableFileError
@@ -156,7 +156,7 @@ def test_a_touched_copied_or_reformatted_checkpoint_keeps_its_digest_and_file(mo
 
 def test_another_group_size_gets_another_file(model, cache, monkeypatch):
     load(model, quantization="w8a8")
-    monkeypatch.setattr(weights, "DENSE_GROUP", 32)
+    monkeypatch.setattr(precision, "DENSE_GROUP", 32)
     load(model, quantization="w8a8")
     assert len(list(cache.glob("*.packed"))) == 2
 

@@ -79,7 +79,7 @@ def test_a_rank_dequantises_its_own_rows_alone_and_gets_the_same_values(quantize
             if any(name in task.keys[0] for name in ("o_proj", "q_b_proj", "kv_b_proj")):
                 with ValuesRead() as values:
                     found[task.keys[0]] = [
-                        source.read_int8().values.clone() if source.read_int8 else source.read()
+                        source.read_encoded()[0].clone() if source.read_encoded else source.read()
                         for source in task.sources
                     ]
                 counts[task.keys[0]] = values.count

@@ -24,11 +24,11 @@ def test_a_quantised_checkpoint_agrees_with_its_dequantised_weights(
     assert divergences(llm, load_oracle(twin), random_tokens(128)).mean() < 0.01
 
     layer = llm.engine.model.decoder.layers[-1]
-    for matrices in (layer.feed_forward.experts.gate_up, layer.attention.output.shard):
-        weights = len(matrices.data) * matrices.format.outputs * matrices.format.inputs
-        held = matrices.data.nbytes + matrices.scales.nbytes
-        assert held <= 1.07 * weights * (1 + matrices.format.gated)
-        assert matrices.format.rotated == (scheme is fp8)
+    for matrices in (*layer.feed_forward.experts.gate_up.parts, layer.attention.output.shard):
+        form = matrices.format
+        held = sum(tensor.nbytes for tensor in matrices.encoded)
+        assert held <= 1.07 * len(matrices.encoded[0]) * form.rows * form.inputs
+        assert form.encoding.rotated == (scheme is fp8)
 
 
 def edit(path, change):

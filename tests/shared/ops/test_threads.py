@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from baton.shared.models.loader import ModelPlan
+from baton.shared.ops.encodings.int8 import Int8
 from baton.shared.ops.interface import MatrixFormat
 from baton.shared.ops.native.backend import NativeBackend
 from baton.shared.options import ModelOptions
@@ -17,7 +18,7 @@ from tests.support.servers import wait_for
 
 
 def multiplier(backend, x, stack):
-    weight = packed(backend, stack, MatrixFormat(512, 512, torch.int8))
+    weight = packed(backend, stack, MatrixFormat(512, 512, Int8.rotating(512)))
     return lambda: run(backend, lambda ops: ops.linear(x, weight), len(x))
 
 

@@ -1,0 +1,249 @@
+// Products with matrices of codes (code_layout.h). matmul.h divides the work, and code_dot.h has
+// the order of summation.
+#include "code_dot.h"
+#include "matmul.h"
+#include "quantize.h"
+
+namespace baton {
+namespace {
+
+// The most rows for which codes are unpacked in registers. For more, each stretch is unpacked once.
+constexpr int kDirectRows = kLanes == 16 ? 6 : 4;
+
+// The width of a register block, which must leave registers for the weights and their unpacking.
+template <class Reader>
+constexpr int vectors_for(int rows) {
+  bool unpacks = Reader::kGroupBytes < Reader::kGroup * kTile;
+  int room = (kLanes == 16 ? 32 : 16) - (unpacks ? 4 : 2);
+  int each = rows + CodeDot<Reader::kNarrow>::kRegisters + (unpacks && kLanes == 16);
+  return std::clamp<int>(std::bit_floor<unsigned>(room / each), 1, 4);
+}
+
+// Calls f<Rows>() with Rows equal to `rows`, which is at most Most.
+template <int Most, class F>
+BATON_INLINE inline void with_rows(int64_t rows, F f) {
+  if constexpr (Most > 1) {
+    if (rows < Most) return with_rows<Most - 1>(rows, f);
+  }
+  f.template operator()<Most>();
+}
+
+// One stretch of a tile, ready to be multiplied.
+struct Stretch {
+  const char* codes;
+  const StretchFactors* factors;
+  int64_t first, groups;  // `first` is the number of its first group in the row.
+  int centre;
+  bool has_offsets;
+};
+
+// Prefetches a run of memory at an even pace, in a known number of calls.
+struct Prefetcher {
+  const char* ahead;
+  int64_t pace;
+
+  BATON_INLINE void operator()() {
+    __builtin_prefetch(ahead, 0, 2);
+    ahead += pace;
+  }
+};
+
+// Multiplies Rows rows by a stretch. It is not inlined, because it would run out of registers.
+template <int Rows, class Reader>
+BATON_NOINLINE void multiply_stretch(const Reader reader, const Stretch stretch,
+                                     const InputGroup<Reader::kGroup>* const* rows, TileSums* out,
+                                     Prefetcher& prefetcher) {
+  constexpr int kVectors = vectors_for<Reader>(Rows);
+  Prefetcher prefetch = prefetcher;
+  const InputGroup<Reader::kGroup>* inputs[Rows];
+  unrolled<Rows>([&](int r) BATON_INLINE { inputs[r] = rows[r] + stretch.first; });
+#pragma GCC unroll 1
+  for (int64_t v0 = 0; v0 < kTileVectors; v0 += kVectors) {
+#pragma GCC unroll 1
+    for (int64_t g = 0; g < stretch.groups; ++g) {
+      multiply_group<Rows, kVectors>(
+          reader, stretch.centre, stretch.codes + g * Reader::kGroupBytes,
+          stretch.factors->scales[g], v0, [&](int r) BATON_INLINE -> auto& { return inputs[r][g]; },
+          out, [&]() BATON_INLINE { prefetch(); });
+    }
+  }
+  if (stretch.has_offsets)
+    add_offsets<Rows>(stretch.factors->offsets, stretch.groups, inputs, 0, out);
+  prefetcher = prefetch;
+}
+
+template <class Reader>
+class CodeMultiplier {
+  static constexpr int kGroup = Reader::kGroup;
+  using Input = InputGroup<kGroup>;
+
+ public:
+  using Row = const Input*;
+  using Tile = const char*;
+
+  CodeMultiplier(Reader reader, const CodeLayout& layout, const Tensor& weights, int64_t inputs)
+      : reader_(reader), layout_(layout), weights_(weights), inputs_(inputs) {}
+
+  Tile tile(int64_t matrix, int64_t number) const { return weights_.at<char>(matrix, number); }
+
+  const Row* rows(const Tensor& x, const std::vector<bool>& used) const {
+    thread_local Scratch<Row> row_room;
+    thread_local Scratch<Input> group_room;
+    int64_t count = used.size() * x.parts, groups = inputs_ / kGroup;
+    Row* rows = row_room.reserve(count);
+    Input* all = group_room.reserve(count * groups);
+    parallel_rows(count, inputs_, [&](int64_t i) {
+      if (!used[i / x.parts]) return;
+      const float* from = x.at(i / x.parts, i % x.parts);
+      rows[i] = all + i * groups;
+      for (int64_t g = 0; g < groups; ++g) {
+        Input& to = all[i * groups + g];
+        auto [scale, sum] = round_group(from + g * kGroup, kGroup, 1.f, to.values);
+        to.scale = scale;
+        to.total = scale * sum;
+        to.start = CodeDot<Reader::kNarrow>::start(to, sum, layout_.centre);
+      }
+    });
+    return rows;
+  }
+
+  // Takes a group of each tile in turn, for the reason that lone_row.h gives.
+  template <class Finish>
+  void lone_row(Row row, std::span<const Tile> tiles, Finish finish) const {
+    constexpr int kVectors = vectors_for<Reader>(1);
+    const Reader reader = reader_;
+    StretchFactors factors[kMostStreams];
+    Stretch stretches[kMostStreams];
+    TileSums out[kMostStreams] = {};
+    for (int64_t input = 0, offset = 0; input < inputs_; input += kStretch) {
+      for (size_t i = 0; i < tiles.size(); ++i)
+        stretches[i] = open(tiles[i] + offset, input, factors[i]);
+      offset += layout_.stretch_bytes(kStretch);
+      const Stretch& any = stretches[0];
+      for (int64_t g = 0; g < any.groups; ++g) {
+        for (size_t i = 0; i < tiles.size(); ++i) {
+          for (int64_t v0 = 0; v0 < kTileVectors; v0 += kVectors) {
+            multiply_group<1, kVectors>(
+                reader, any.centre, stretches[i].codes + g * Reader::kGroupBytes,
+                factors[i].scales[g], v0,
+                [&](int) BATON_INLINE -> auto& { return row[any.first + g]; }, out + i, [] {});
+          }
+        }
+      }
+      for (size_t i = 0; any.has_offsets && i < tiles.size(); ++i)
+        add_offsets<1>(factors[i].offsets, any.groups, &row, any.first, out + i);
+    }
+    for (size_t i = 0; i < tiles.size(); ++i) finish(i, out[i]);
+  }
+
+  // All rows pass over one stretch while it is in L1, and meanwhile prefetch the next.
+  template <class Finish>
+  void many_rows(std::span<const Row> rows, Tile tile, Tile next, Finish finish) const {
+    thread_local Scratch<TileSums> scratch;
+    TileSums* out = scratch.reserve(rows.size());
+    std::fill_n(out[0], rows.size() * kTileVectors, Floats{});
+    const int64_t bytes = layout_.stretch_bytes(kStretch);
+    const int64_t blocks = rows.size() <= kDirectRows ? 1 : ceil_div(rows.size(), kBlockRows);
+    StretchFactors factors;
+    for (int64_t input = 0; input < inputs_; input += kStretch, tile += bytes) {
+      Stretch stretch = open(tile, input, factors);
+      int64_t calls = blocks * stretch.groups * kGroup * kTile / kCacheLine;
+      Prefetcher prefetcher{input + kStretch < inputs_ ? tile + bytes : next,
+                            ceil_div(bytes, calls)};
+      if (rows.size() > kDirectRows) {
+        multiply_blocks(stretch, rows, blocks, out, prefetcher);
+        continue;
+      }
+      with_rows<kDirectRows>(rows.size(), [&]<int Rows>() {
+        multiply_stretch<Rows>(reader_, stretch, rows.data(), out, prefetcher);
+      });
+    }
+    for (size_t i = 0; i < rows.size(); ++i) finish(i, out[i]);
+  }
+
+ private:
+  // Decodes the factors of the stretch at `data`, whose first input is `input`.
+  Stretch open(const char* data, int64_t input, StretchFactors& factors) const {
+    int64_t count = std::min<int64_t>(kStretch, inputs_ - input), groups = count / kGroup;
+    const char* codes = factors.decode(layout_, data, count);
+    Floats centre = splat(layout_.centre);
+    for (int64_t g = 0; layout_.offset.count && g < groups; ++g) {
+      for (int v = 0; v < kTileVectors; ++v)
+        factors.offsets[g][v] = fused_mul_add(factors.scales[g][v], centre, factors.offsets[g][v]);
+    }
+    return {codes, &factors, input / kGroup, groups, layout_.centre, layout_.offset.count > 0};
+  }
+
+  void multiply_blocks(Stretch stretch, std::span<const Row> rows, int64_t blocks, TileSums* out,
+                       Prefetcher& prefetcher) const {
+    Ints levels[kStretch / 4][kTileVectors];
+    if constexpr (!std::is_same_v<Reader, Unpacked<Reader>>) {
+      const Reader reader = reader_;
+      for (int64_t g = 0; g < stretch.groups; ++g) {
+        for (int v = 0; v < kTileVectors; ++v) {
+          const char* codes = stretch.codes + g * Reader::kGroupBytes + v * sizeof(Ints);
+          Ints words[kGroup / 4];
+          unrolled<kGroup / 4>([&](int i) BATON_INLINE { words[i] = reader.levels(codes, i); });
+          unrolled<kGroup / 4>([&](int i)
+                                   BATON_INLINE { levels[g * kGroup / 4 + i][v] = words[i]; });
+        }
+      }
+      stretch.codes = reinterpret_cast<const char*>(levels);
+    }
+    for (int64_t b = 0; b < blocks; ++b) {
+      int64_t first = rows.size() * b / blocks, count = rows.size() * (b + 1) / blocks - first;
+      with_rows<kBlockRows>(count, [&]<int Rows>() {
+        multiply_stretch<Rows>(Unpacked<Reader>(), stretch, &rows[first], out + first, prefetcher);
+      });
+    }
+  }
+
+  const Reader reader_;
+  const CodeLayout layout_;
+  const Tensor weights_;
+  const int64_t inputs_;
+};
+
+// `matmul` (matmul.cpp) for matrices of codes.
+void code_matmul(Step& step, Tensor weights, Tensor layout, Tensor x, Tensor bias, Tensor choices,
+                 Tensor sources, bool gated, int64_t streams, float scale, Tensor residual,
+                 Tensor out) {
+  Operands operands{x,         bias,         choices,       sources, residual, out,
+                    step.rows, weights.rows, weights.parts, streams, gated,    scale};
+  const auto& codes = *layout.at<CodeLayout>(0);
+  with_reader(codes, [&](auto reader) {
+    Matmul(operands, CodeMultiplier(reader, codes, weights, x.width)).run();
+  });
+}
+BATON_KERNEL(code_matmul);
+
+// `embed` (rowwise.cpp) from a matrix of codes.
+void embed_codes(Step& step, Tensor weights, Tensor layout, float scale, Tensor out) {
+  const auto& codes = *layout.at<CodeLayout>(0);
+  const int centre = codes.offset.count ? 0 : codes.centre;
+  with_reader(codes, [&]<class Reader>(Reader reader) {
+    parallel_for(step.rows, [&](int64_t row) {
+      int64_t token = step.tokens[row], v = token % kTile / kLanes, lane = token % kLanes;
+      const char* tile = weights.at<char>(0, token / kTile);
+      StretchFactors factors;
+      for (int64_t input = 0; input < out.width; input += kStretch) {
+        int64_t count = std::min<int64_t>(kStretch, out.width - input);
+        const char* data = factors.decode(codes, tile, count) + v * sizeof(Ints);
+        tile += codes.stretch_bytes(kStretch);
+        for (int64_t i = 0; i < count; i += 4) {
+          int64_t g = i / Reader::kGroup, word = i % Reader::kGroup / 4;
+          uint32_t levels = reader.levels(data + g * Reader::kGroupBytes, word)[lane];
+          for (int k = 0; k < 4; ++k) {
+            float weight = factors.scales[g][v][lane] * (int(levels >> 8 * k & 0xff) - centre);
+            if (codes.offset.count) weight += factors.offsets[g][v][lane];
+            out.at(row)[input + i + k] = weight * scale;
+          }
+        }
+      }
+    });
+  });
+}
+BATON_KERNEL(embed_codes);
+
+}  // namespace
+}  // namespace baton

@@ -1,0 +1,16 @@
+// Every packed matrix is cut into tiles of 64 outputs.
+#pragma once
+
+#include "simd.h"
+
+namespace baton {
+
+constexpr int kTile = 64;
+constexpr int kTileVectors = kTile / kLanes;
+constexpr int kWordBytes = kTile * 4;  // a 32-bit word of every output of a tile
+constexpr int kMostStreams = 4;        // tiles that a lone row reads in turn (lone_row.h)
+
+// One value for each output of a tile.
+using TileSums = Floats[kTileVectors];
+
+}  // namespace baton

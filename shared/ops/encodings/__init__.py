@@ -1,0 +1,1 @@
+"""The ways of storing a matrix. docs/architecture.md says how to add one."""
