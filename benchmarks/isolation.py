@@ -23,8 +23,9 @@ from typing import Any
 import msgspec
 import psutil
 
+from baton.shared.machine import allow_many_sockets
 from baton.shared.protocol import limits, routed
-from baton.shared.protocol.body import MAX_BODY_BYTES, MAX_FIELDS, MAX_VALUES
+from baton.shared.protocol.body import MAX_BODY_BYTES, MAX_DEPTH, MAX_FIELDS, MAX_VALUES
 from baton.shared.protocol.cost import token_bytes
 from baton.shared.protocol.sampling import Sampling
 from baton.shared.protocol.task import Prompt, Task
@@ -35,6 +36,7 @@ from tests.support.tiny import make_tiny
 Json = dict[str, Any]
 CONTEXT = 131_072
 END_OF_TEXT = 2
+PLACES = 128 + 1024  # a worker's --max-num-seqs plus its --max-queued-requests
 MOST_STALL_SECONDS = 0.1
 HELLO = [{"role": "user", "content": "Hello"}]
 SHORT = {"prompt": "Hello", "max_tokens": 2}
@@ -106,6 +108,21 @@ def replay(tokens: int) -> bytes:
     return msgspec.msgpack.encode(routed.Assignment(task, sent=[[END_OF_TEXT] * tokens]))
 
 
+def nested(levels: int) -> Json:
+    value: Any = 0
+    for _ in range(levels - 1):
+        value = [value]
+    return SHORT | {"user": value}
+
+
+def schema(size: int) -> Json:
+    """A schema of `size` bytes as JSON, with a described property for each kilobyte."""
+    described = {"type": "string", "description": "d" * 900}
+    outline = {"title": "", "properties": {f"p{n}": described for n in range(size // 1000)}}
+    padding = size - len(json.dumps(outline, separators=(",", ":")))
+    return SHORT | {"guided_json": outline | {"title": "t" * padding}}
+
+
 ECHO_LIMIT = limits.MAX_PROMPT_LOGPROBS // (21 * 64) * 21 * 64
 CASES = [
     Case("body, bytes", 100_000, MAX_BODY_BYTES, padded),
@@ -133,6 +150,7 @@ CASES = [
         past=2**21,
         patience=10,
     ),
+    Case("levels of nesting", 4, MAX_DEPTH, nested, past=100),
     Case(
         "messages",
         200,
@@ -161,6 +179,7 @@ CASES = [
         past=1 << 20,
         copies=lambda size: 6,
     ),
+    Case("schema, bytes", 4000, 2_000_000, schema, past=4_000_000, patience=20),
     Case(
         "cache_salt with 100 prompts, characters",
         64,
@@ -180,6 +199,21 @@ CASES = [
         4,
         64,
         lambda size: SHORT | {"n": 128, "stop": [f"{n:a>1024}" for n in range(size)]},
+    ),
+    Case(
+        "stop_token_ids with n 128",
+        4,
+        limits.MAX_STOP_TOKENS,
+        lambda size: SHORT | {"n": 128, "min_tokens": 2, "stop_token_ids": list(range(size))},
+    ),
+    Case(
+        "requests of 200 tokens at once",
+        64,
+        PLACES - 1,  # The bystander has one.
+        lambda size: SHORT | {"prompt": ids(200, size), "prompt_logprobs": 0},
+        past=2 * PLACES,
+        patience=60,
+        copies=lambda size: size,
     ),
     Case(
         "prompts",
@@ -259,6 +293,15 @@ CASES = [
         lambda size: {"prompt": text(size)},
         "/tokenize",
         past=MAX_BODY_BYTES,
+        patience=15,
+    ),
+    Case(
+        "/tokenize, characters in one word",
+        1000,
+        512 << 10,
+        lambda size: {"prompt": "a" * size},
+        "/tokenize",
+        past=MAX_BODY_BYTES - 20,
         patience=15,
     ),
     Case(
@@ -368,11 +411,15 @@ class Bench:
                 task.cancel()
 
     async def _stream(self, streaming: asyncio.Event) -> None:
-        """One stream follows another, so the wait for a first token counts as a gap too."""
+        """One stream follows another, so the wait for a first token counts as a gap too. So
+        does the wait for a place, when a case has taken them all."""
         last = time.monotonic()
         try:
             while True:
                 async with self.router.open(COMPLETIONS, BYSTANDER) as reply:
+                    if reply.status == 429:
+                        await asyncio.sleep(0.05)
+                        continue
                     assert reply.status == 200, await reply.text()
                     async for line in reply.content:
                         assert not line.startswith(b'data: {"error"'), line
@@ -426,6 +473,7 @@ def main() -> None:
     parser.add_argument("--largest", action="store_true", help="only at the limit and past it")
     parser.add_argument("--explain", action="store_true", help="name the longest stalls' causes")
     arguments = parser.parse_args()
+    allow_many_sockets()
     with tempfile.TemporaryDirectory() as name, Servers(folder := Path(name)) as servers:
         os.environ["BATON_CACHE_DIR"] = str(folder / "packed")
         bench = Bench(servers, folder, int(arguments.memory_cap * 2**30))
