@@ -124,8 +124,12 @@ class ChatReply(OpenAIReply):
             "delta" if self.task.stream else "message": message,
             "logprobs": self.formats.for_chat(rows) if rows else None,
         }
-        # A call that a stop has cut is not whole. OpenAI ends a named call with "stop".
-        ended_well = tokens[-1].finish_reason == "stop" and tokens[-1].stop_reason is None
+        # A call that a stop has cut is not whole, but clients list the model's own end tokens among
+        # their stops too. OpenAI ends a named call with "stop".
+        last = tokens[-1]
+        ended_well = last.finish_reason == "stop" and (
+            last.stop_reason is None or last.stop_reason in self.task.sampling.end_tokens
+        )
         called = ended_well and self._calls[choice] and not self.options.named_tool
         return fields | {"finish_reason": "tool_calls"} if called else fields
 

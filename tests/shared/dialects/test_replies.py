@@ -75,6 +75,17 @@ def test_a_whole_chat_has_its_parts_and_logprobs_in_order(alternatives):
     assert {len(each["top_logprobs"]) for each in rows} == {alternatives}
 
 
+@pytest.mark.parametrize(
+    ("stop", "reason"), [(None, "tool_calls"), (2, "tool_calls"), (3, "stop"), ("}", "stop")]
+)
+def test_a_call_is_whole_only_if_the_model_ended_it(stop, reason):
+    sampling = Sampling(9, end_tokens=frozenset({2}), stop_tokens=frozenset({2, 3}))
+    last = NewToken(0, 2, None, "", [Part("name", "f"), Part("arguments", "{")], "stop", stop)
+    reply = chat.DIALECT.reply(Task([Prompt([1])], sampling), Spelling())
+    (choice,) = reply.whole([COMPUTED, last])["choices"]
+    assert (choice["finish_reason"], choice["stop_reason"]) == (reason, stop)
+
+
 @pytest.mark.parametrize("dialect", [chat.DIALECT, completions.DIALECT], ids=["chat", "text"])
 def test_a_whole_reply_is_rendered_as_its_tokens_come(dialect):
     class Event(NewToken):
