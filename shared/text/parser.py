@@ -64,7 +64,7 @@ class OutputParser:
             ending = yield from self._until(partial(self._emit, "reasoning"), *endings)
             if calls and ending != END_THINK:
                 yield from self._calls(calls)
-            while not (rest := self._text.lstrip(" \n")):
+            while not (rest := self._take(len(self._text)).lstrip(" \n")):
                 yield
             self._text = rest
         if calls and calls.untagged and (yield from self._begins_with_call()):

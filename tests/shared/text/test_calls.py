@@ -8,6 +8,7 @@ import pytest
 from baton.shared.protocol.constraints import Constraint
 from baton.shared.protocol.messages import Function, FunctionCall
 from baton.shared.protocol.task import OutputFormat
+from baton.shared.text.parser import OutputParser
 from baton.shared.text.tool_formats import TOOL_FORMATS, format_in
 from tests.support.grammars import Grammars
 from tests.support.grammars import read as read_with
@@ -83,6 +84,19 @@ def test_an_answer_that_ends_early_loses_no_prose_and_shows_no_whole_call(calls)
         for _, arguments in read(form, text[:end], rng)["calls"]:
             with pytest.raises(json.JSONDecodeError):
                 json.loads(arguments)
+
+
+@every_format
+@pytest.mark.parametrize("before", ["", "<think>", "<think>Hm.</think>", "See."])
+def test_a_run_of_blank_lines_is_not_searched_again_for_each_token(calls, before):
+    parser = OutputParser(OutputFormat("possible", calls.name), {})
+    parser.push(before, last=False)
+    for _ in range(3000):
+        parser.push("\n", last=False)
+    assert len(parser._text) <= 1
+    parts = parser.push("a", last=True)
+    blank_lines = 0 if "<think>" in before else 3000  # Only prose holds them back.
+    assert "".join(text for _, text in parts) == "\n" * blank_lines + "a"
 
 
 @every_format
