@@ -1,11 +1,20 @@
-"""The internal calls between Baton's router and its workers. Their bodies are msgpack.
+"""The HTTP calls that Baton's router makes to its workers. Clients never see them.
 
-| Call | Takes | Gives |
-| --- | --- | --- |
-| PREPARE + a dialect's route | the client's own body | `Prepared` |
-| LOOKUP | a `Task` | what `Prepared.uncached_tokens` holds, for a worker that takes over |
-| LEASES | a `Task` from `Task.for_prefill` | a `Ticket` as a line of JSON, then silence |
-| GENERATE + a dialect's route | an `Assignment` | the client's whole reply, or frames |
+The router has no tokenizer, so it takes a request through up to three calls:
+
+1. PREPARE, to a decode worker. It takes the client's body, and returns `Prepared`: the request as
+   a `Task`, and how many of each prompt's tokens are missing from that worker's cache.
+2. LEASES, to a prefill worker, for each prompt that misses many. It takes the task from
+   `Task.for_prefill`, and returns a `Ticket` as a line of JSON. The ticket tells decode where to
+   fetch the prompt's KV cache. The call then stays open, and closing it ends the lease.
+3. GENERATE, to the same decode worker. It takes an `Assignment`, and returns the client's reply.
+   A streamed reply comes in frames, which are described below.
+
+When another decode worker takes a request over, LOOKUP replaces PREPARE. It takes the task, and
+returns only the numbers of missing tokens.
+
+The paths of PREPARE and GENERATE end with the client's route, as in /prepare/v1/completions.
+`Task`, `Prepared` and `Assignment` travel as msgpack.
 """
 
 import struct
@@ -39,6 +48,7 @@ CLOSING = -1
 
 
 def frame(data: bytes, choice: int = CLOSING, token: int = 0) -> bytes:
+    """Returns `data` as a frame, by default as the last one of its stream."""
     return FRAME_HEADER.pack(choice, token, len(data)) + data
 
 
@@ -53,18 +63,21 @@ def kv_half(fingerprint: str) -> str:
 
 
 class Status(Struct, frozen=True):
-    """What a worker says of itself in STATUS_HEADER on /v1/models, which the router probes."""
+    """A worker's description of itself. The router's health check asks for /v1/models, and finds
+    this as JSON in the reply's STATUS_HEADER."""
 
     instance: str = ""  # new with every start, and empty for a server that is not Baton
     fingerprint: str = ""  # equal for workers that give the same answers
     parts: dict[str, str] = {}  # what the fingerprint was made from, by name
-    produces: bool = True
-    consumes: bool = True
+    produces: bool = True  # whether it can be a prefill worker
+    consumes: bool = True  # whether it can fetch a KV cache from one
     draining: bool = False
     pid: int | None = None
 
 
 class Prepared(Struct, frozen=True):
+    """A decode worker's answer to PREPARE."""
+
     task: Task
     uncached_tokens: list[int]  # for each prompt: how many this worker would have to compute
 
@@ -78,6 +91,7 @@ class Assignment(Struct, frozen=True):
 
 
 def decode(data: bytes, kind: type[T]) -> T:
+    """Decodes the msgpack of a call or of its reply, or raises a 400."""
     try:
         return msgspec.msgpack.decode(data, type=kind)
     except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
