@@ -8,7 +8,13 @@ from typing import TypeVar
 import aiohttp
 import msgspec
 
-from baton.router.worker import Worker, WorkerBusyError, WorkerDownError, WorkerError
+from baton.router.worker import (
+    Worker,
+    WorkerBusyError,
+    WorkerDownError,
+    WorkerError,
+    WorkerFaultError,
+)
 from baton.shared.http import request_log
 from baton.shared.http.server import SMALL_BYTES
 from baton.shared.protocol import routed
@@ -48,6 +54,8 @@ async def call(
             if "Retry-After" in reply.headers:
                 raise WorkerError(worker, "is shutting down")
             raise WorkerDownError(worker, await describe_error(reply))
+        if reply.status >= 500:
+            raise WorkerFaultError(worker, await describe_error(reply), await _as_own(reply))
         if reply.status == routed.OTHER_FINGERPRINT and worker.is_baton:
             raise restarted(worker)
         yield reply
@@ -61,11 +69,13 @@ def restarted(worker: Worker) -> WorkerError:
 
 async def raise_refusal(reply: aiohttp.ClientResponse) -> None:
     """If the worker has refused the request, raises its error as the router's own."""
-    if reply.status == 200:
-        return
-    if error := await error_in(reply):
-        raise error
-    raise ApiError(f"A worker answered with status {reply.status}.", status=502)
+    if reply.status != 200:
+        raise await _as_own(reply)
+
+
+async def _as_own(reply: aiohttp.ClientResponse) -> ApiError:
+    unreadable = ApiError(f"A worker answered with status {reply.status}.", status=502)
+    return await error_in(reply) or unreadable
 
 
 async def error_in(reply: aiohttp.ClientResponse) -> ApiError | None:

@@ -16,6 +16,7 @@ from baton.router.worker import (
     WorkerBusyError,
     WorkerDownError,
     WorkerError,
+    WorkerFaultError,
 )
 from baton.shared.http.admission import RETRY_SECONDS
 from baton.shared.protocol import routed
@@ -95,6 +96,12 @@ class Retries:
             self._note_failed_handoff(error)
         else:
             log.warning("%s", error)
+            faults = self._faults()
+            if (
+                isinstance(error, WorkerFaultError)
+                and len(faults) > self._fleet.options.max_retries
+            ):
+                raise error.answer
             if (
                 isinstance(error, WorkerDownError)
                 and self._deaths > self._fleet.options.max_retries
@@ -111,12 +118,20 @@ class Retries:
         if not isinstance(error, PromptDeclinedError):
             error.worker.penalty.impose(str(error))
 
+    def _faults(self) -> list[WorkerFaultError]:
+        """Returns the errors of their own with which decode workers have answered."""
+        errors = (error for worker, error in self.avoided.items() if worker.role == "decode")
+        return [error for error in errors if isinstance(error, WorkerFaultError)]
+
     async def _wait(self, deadline: float) -> None:
-        """Waits a moment for a decode worker, or raises if all are full or the time is up."""
+        """Waits a moment for a decode worker. It raises if those that answer are full or faulty, or
+        if the time is up."""
         decoders = [worker for worker in self._fleet.workers if worker.role == "decode"]
         if any(isinstance(self.avoided.get(worker), WorkerBusyError) for worker in decoders):
             message = "Every decode worker's queue is full. Try again shortly."
             raise ApiError(message, status=429, retry_after=RETRY_SECONDS)
+        if faults := self._faults():
+            raise faults[-1].answer
         if time.monotonic() >= deadline:
             reasons = "; ".join(f"{worker.url}: {self._reason(worker)}" for worker in decoders)
             raise ApiError(f"No decode worker can serve. {reasons}".strip(), status=503)

@@ -10,6 +10,7 @@ import aiohttp
 
 from baton.router.affinity import SeenPrefixes
 from baton.router.penalty import Penalty
+from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.routed import Status
 
 Role = Literal["prefill", "decode"]
@@ -30,6 +31,15 @@ class WorkerDownError(WorkerError):
 
 class WorkerBusyError(WorkerError):
     """The worker has no room for the request."""
+
+
+class WorkerFaultError(WorkerError):
+    """The worker answered with an error of its own. The client gets `answer` if no other worker
+    does better."""
+
+    def __init__(self, worker: "Worker", what: str, answer: ApiError) -> None:
+        super().__init__(worker, what)
+        self.answer = answer
 
 
 class HandoffError(WorkerError):

@@ -13,8 +13,9 @@ from baton.cli.router import listed_workers
 from baton.router import penalty
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.handoff import FIELD, Ticket
-from baton.shared.protocol.routed import LEASES
+from baton.shared.protocol.routed import GENERATE, LEASES, PREPARE
 from tests.support.models import random_tokens
+from tests.support.servers import COMPLETIONS
 from tests.support.stand_in import entry_of, joined, standing_in_for
 
 PROMPT = random_tokens(50)
@@ -137,6 +138,33 @@ async def test_however_many_prefill_workers_fail_the_request_is_answered(router,
             before = await router.metric(FAILURES)
             assert await router.choices(PROMPT) == await worker.choices(PROMPT)
             assert await router.metric(FAILURES) == before + 2
+
+
+@pytest.mark.parametrize("call", [PREPARE, GENERATE])
+@pytest.mark.parametrize(
+    ("handler", "status"), [(error(500, "Sick."), 500), (text(b"<", 504), 502)]
+)
+async def test_a_sick_decode_worker_is_passed_over_too(router, worker, call, handler, status):
+    async with standing_in_for(worker) as sick, joined(router, decode=[sick]):
+        sick.replies[call + COMPLETIONS] = handler
+        assert (await router.call(COMPLETIONS, {"prompt": PROMPT}))[0] == status
+        before, logged = await router.metric("baton:failovers_total"), len(router.log)
+        async with joined(router, decode=[worker]):
+            assert await router.choices(PROMPT) == await worker.choices(PROMPT)
+        assert await router.metric("baton:failovers_total") == before + 1
+        assert f"The decode worker at {sick.url} answered with status 50" in router.log[logged:]
+
+
+async def test_a_request_that_every_worker_fails_is_tried_three_times_only(router, worker):
+    async with contextlib.AsyncExitStack() as stack:
+        sick = [await stack.enter_async_context(standing_in_for(worker)) for _ in range(4)]
+        for each in sick:
+            each.replies["/tokenize"] = error(500, "Sick.")
+        async with joined(router, decode=sick):
+            logged = len(router.log)
+            status, reply = await router.call("/tokenize", {"prompt": "Hello"})
+    assert (status, reply["error"]["message"]) == (500, "Sick.")
+    assert router.log[logged:].count("answered with status 500") == 3
 
 
 def test_a_penalty_doubles_up_to_a_limit_and_ends_with_a_success(monkeypatch):
