@@ -60,6 +60,7 @@ class ChatTemplate:
         if reserved := self._reserved & conversation.chat_template_kwargs.keys():
             field = "chat_template_kwargs"
             raise ApiError(f"{field} may not set {min(reserved)}.", field)
+        messages = list(map(template.with_known_role, messages))
         if tools and not template.shows_tools:
             has_system_role = not template.leaves_out("system")
             messages = rewriting.with_instructions(messages, tools, calls, has_system_role)

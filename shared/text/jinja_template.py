@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jinja2
+from msgspec.structs import replace
 
 from baton.shared.protocol.messages import FunctionCall, Message, ToolCall
 from baton.shared.text.tokenizer import Tokenizer
@@ -65,6 +66,10 @@ class JinjaTemplate:
         needs a variable from the request, the probes tell nothing."""
         return "user" in self._forms and role not in self._forms
 
+    def with_known_role(self, message: Message) -> Message:
+        is_unknown = message.role == "developer" and message.role not in self._forms
+        return replace(message, role="system") if is_unknown else message
+
     def has_calls_unlike_hermes(self) -> bool:
         """Whether it writes calls, or asks the model to write them, in some other way than Qwen."""
         if self.shows_calls:
@@ -81,12 +86,9 @@ class JinjaTemplate:
 
     def _plain(self, message: Message) -> _Plain:
         """The message as the template takes it. transformers drops the keys that are None."""
-        role = message.role
-        if role == "developer" and role not in self._forms:
-            role = "system"
         return {
-            "role": role,
-            "content": _content(message, self._forms.get(role, "text")),
+            "role": message.role,
+            "content": _content(message, self._forms.get(message.role, "text")),
             "name": message.name,
             "reasoning": message.reasoning,
             "reasoning_content": message.reasoning or message.reasoning_content,

@@ -187,6 +187,13 @@ def test_developer_is_system_unless_the_template_knows_it(small_tokenizer, check
     assert f"[{role}]Be brief." in render(ours, [{"role": "developer", "content": "Be brief."}])
 
 
+def test_tools_join_a_developer_message_where_only_the_first_may_be_system(small_tokenizer):
+    check = refusing("m.role == 'system' and not loop.first")
+    ours = ChatTemplate(small_tokenizer, template(tools="", check=check))
+    prompt = render(ours, [{"role": "developer", "content": "Be brief."}, *HI], tools=[TOOL])
+    assert prompt.startswith("<s>[system]Be brief.\n\n## Tools")
+
+
 @pytest.mark.parametrize(
     ("source", "is_foreign"),
     [
