@@ -15,6 +15,9 @@ from baton.shared.text.work_thread import WorkThread
 
 _RESERVE_SECONDS, _MASK_SECONDS = 0.5, 0.02  # A usual mask takes well under 1 ms.
 _WAIT_SECONDS = 0.02  # How long a step waits for masks before it goes on without their answers.
+# llguidance limits its work between two masks. A replay after a failover needs no masks, but
+# without any it would reach that limit, and lose an answer that was valid.
+_TOKENS_PER_REFILL = 8
 
 
 class _Request:
@@ -83,7 +86,9 @@ class GrammarMatcher:
     def _caught_up(self) -> LLMatcher:
         if self._matcher is None:
             self._matcher = self._start.deep_copy()
-        for token in self._tokens[self._consumed :]:
+        for count, token in enumerate(self._tokens[self._consumed :], 1):
+            if count % _TOKENS_PER_REFILL == 0:
+                self._matcher.compute_bitmask()
             self._matcher.consume_token(token)
         self._consumed = len(self._tokens)
         return self._matcher
