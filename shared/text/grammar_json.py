@@ -13,6 +13,7 @@ from decimal import Decimal
 
 from baton.shared.protocol.messages import Schema
 from baton.shared.text.grammar_numbers import number_terminal
+from baton.shared.text.grammar_patterns import JSON_CHARACTER, quoted_search, with_any_letters
 from baton.shared.text.grammar_rules import Rules, fault_in
 from baton.shared.text.grammar_schema import (
     Array,
@@ -29,12 +30,6 @@ MAX_PATTERN = 4096  # characters
 _BITS = 64  # in the parameter of a rule
 
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_HEX = "[0-9a-fA-F]"
-_CHARACTER = (
-    r'/[^"\\\x00-\x1F]|\\["\\\/bfnrt]'
-    rf"|\\u([0-9a-ce-fA-CE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}"
-    rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})/"
-)
 
 
 def builtin_json(schema: Schema) -> str:
@@ -58,7 +53,7 @@ class JsonWriter:
         self._rules = rules
         self.style = style
         self._values: dict[Node, str] = {}
-        self._character = rules.terminal(_CHARACTER)
+        self._character = rules.terminal(f"/{JSON_CHARACTER}/")
         self._fault_in = functools.cache(fault_in)
 
     def value(self, node: Node) -> str:
@@ -115,6 +110,10 @@ class JsonWriter:
             raise UnenforceableError(f"{what} is not supported in a strict schema")
         return not fault
 
+    def patterns(self, shape: String) -> list[str]:
+        """Unless they are strict, patterns have the widest meaning that a client may give them."""
+        return list(shape.patterns if self.style.strict else map(with_any_letters, shape.patterns))
+
     def _options(self, node: Node) -> list[str]:
         terminals, options = [], []
         for shape in node.shapes:
@@ -127,7 +126,7 @@ class JsonWriter:
             elif isinstance(shape, Number):
                 options.append(self._multiple(shape) or self._number(shape))
             else:
-                options.append(self._matching(shape) or self._string(shape))
+                options.append(self._found(shape) or self._matching(shape) or self._string(shape))
         return options + ([self._rules.terminal(" | ".join(terminals))] if terminals else [])
 
     def _mark(self, mark: str) -> str:
@@ -187,11 +186,26 @@ class JsonWriter:
         longest = "" if shape.longest is None else shape.longest
         return self._rules.terminal(rf'"\"" {self._character}{{{shape.shortest},{longest}}} "\""')
 
+    def _found(self, shape: String) -> str | None:
+        """The terminal of a string with patterns that the model may spell with any escapes."""
+        if self.style.strict or self.style.leading or not shape.patterns:
+            return None
+        searches = []
+        for pattern in self.patterns(shape):
+            search = quoted_search(pattern) if len(pattern) < MAX_PATTERN else None
+            if not search or self._fault_in(search):
+                return None
+            searches.append(search)
+        if shape.shortest or shape.longest is not None:
+            searches.append(self._string(shape))
+        return self._rules.terminal(" & ".join(searches))
+
     def _matching(self, shape: String) -> str | None:
         """The rule of a string with patterns or formats, if any of them can be checked. JSON Schema
         takes a format for a mere remark, and most are stricter here than in the client's code."""
         formats = shape.formats if self.style.strict or self.style.leading else ()
-        wanted = [("pattern", each) for each in shape.patterns] + [("format", f) for f in formats]
+        wanted = [("pattern", each) for each in self.patterns(shape)]
+        wanted += [("format", each) for each in formats]
         schema: Schema = {"type": "string", "minLength": shape.shortest}
         schema |= {} if shape.longest is None else {"maxLength": shape.longest}
         checks: list[Schema] = []

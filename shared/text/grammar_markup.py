@@ -1,11 +1,9 @@
 """Spells arguments in the formats that give each one a tag of its own, and write strings bare."""
 
 import json
-import re
-
-from llguidance import regex_to_lark
 
 from baton.shared.text.grammar_json import JsonWriter
+from baton.shared.text.grammar_patterns import bare_search
 from baton.shared.text.grammar_rules import Rules
 from baton.shared.text.grammar_schema import (
     ANYTHING,
@@ -109,7 +107,7 @@ def _bare_text(node: Node, writer: JsonWriter) -> str:
         if isinstance(shape, Constant) and isinstance(shape.value, str):
             options.append(json.dumps(shape.value))
         elif isinstance(shape, String):
-            searches = [_search(pattern) for pattern in shape.patterns]
+            searches = [bare_search(pattern) for pattern in writer.patterns(shape)]
             if writer.style.strict:
                 searches += [_BARE_FORMATS.get(name) for name in shape.formats]
                 if None in searches:
@@ -122,17 +120,3 @@ def _bare_text(node: Node, writer: JsonWriter) -> str:
                 return "TEXT"
             options.append(" & ".join(checks))
     return " | ".join(options)
-
-
-def _search(pattern: str) -> str | None:
-    """A regex for the texts that contain a match. None if anchors hold for a part of it only."""
-    outline = re.sub(r"\\.|\[(\\.|[^]\\])*]", "x", pattern, flags=re.DOTALL)
-    starts, ends = outline.startswith("^"), outline.endswith("$")
-    outline = outline[starts : len(outline) - ends]
-    depth = 0
-    for character in outline:
-        depth += (character == "(") - (character == ")")
-        if character in "^$" or (character == "|" and depth == 0 and (starts or ends)):
-            return None
-    inner, anything = regex_to_lark(pattern[starts : len(pattern) - ends], "dw"), "(?s:.*)"
-    return f"/{anything * (not starts)}({inner}){anything * (not ends)}/"

@@ -222,7 +222,9 @@ class SchemaReader:
                 self._pass_over(f"{keyword} beside enum or const")
             typed = [value for value in values if value_type(value) in types]
             yield from map(_exactly, typed if typed or self._strict else values)
-            return
+            # A list's enum is often put beside its type, although it is meant for the items.
+            if typed or self._strict or not values or "array" not in types:
+                return
         if "null" in types:
             yield Constant(None)
         if "boolean" in types:

@@ -150,6 +150,8 @@ LOOSE = {
     "no_parameters": (None, [{}], [{"a": 1}]),
     "look_ahead": (one(STRING | {"pattern": ZOD_EMAIL}), [{"a": "a@b.co"}], [{"a": 1}]),
     "pattern": (one(STRING | {"pattern": "^a+$"}), [{"a": "aa"}], [{"a": "ab"}]),
+    "words": (one(STRING | {"pattern": r"^[\w-]+$"}), [{"a": "José-漢"}], [{"a": "a b"}]),
+    "misplaced_enum": (one({"type": "array", "enum": ["x", "y"]}), [{"a": ["x"]}], [{"a": 1}]),
     "required_null": (one(STRING) | {"required": None}, [{}, {"a": "b"}], [{"a": 1}]),
     "required_flag": (one(STRING | {"required": True}), [{"a": "b"}], [{"a": 1}]),
     "int64": (
@@ -222,6 +224,37 @@ def test_a_call_may_be_spelled_in_any_way_that_json_allows(grammars):
         assert language.calls_in(text, rng) == [("f", {"a": "é/<", "b": 100, "c": "🦜/"})] * 2
     for bad in (arguments.replace("{", '{"b": 1,'), arguments.replace("{", "{" + " " * 200)):
         assert with_json(HERMES, "f", bad) not in language
+
+
+PATTERNS = [r"\S", r"^.{1,3}$", r"^\w+$", r"^[^/\"]*$", r"^(?:a|é)+/?$", r"\\|\n", "<$"]
+PATTERNS += [r"^[à-ü🦜]\s?", r'^"a*"?$', r"^\d{1,2}\.?$", r"\u00e9\/", r"^\W\D$", "^$"]
+
+
+def test_a_string_under_a_pattern_may_use_any_escape(grammars):
+    """Python's own search is the oracle."""
+    patterns = {f"f{number}": pattern for number, pattern in enumerate(PATTERNS)}
+    functions = [Function(f, None, one(STRING | {"pattern": p})) for f, p in patterns.items()]
+    language, passed = grammars.of(HERMES, functions), set()
+    letters = ["", *'aé/"\\\n<7🦜']
+    values = {a + b for a in letters for b in letters} | {"7.", "é ", "\x7f", "aaaa"}
+    for name, pattern in patterns.items():
+        for value in values:
+            plain = json.dumps({"a": value}, ensure_ascii=False)
+            escaped = json.dumps({"a": value}).replace("/", r"\/").replace("<", r"\u003C")
+            if not re.search(pattern, value):
+                assert not value.isascii() or with_json(HERMES, name, escaped) not in language
+            elif not value.endswith("\n"):  # Python's $ may precede one.
+                assert with_json(HERMES, name, plain) in language, (pattern, plain)
+                assert with_json(HERMES, name, escaped) in language, (pattern, escaped)
+                passed.add(pattern)
+    assert len(passed) == len(PATTERNS)
+
+
+@pytest.mark.parametrize("calls", [HERMES, XML], ids=["json", "xml"])
+def test_a_long_call_can_be_replayed_without_its_masks(grammars, calls):
+    schema = one(STRING | {"pattern": r"\S", "maxLength": 5000})
+    language = grammars.of(calls, [Function("f", None, schema)])
+    assert write(calls, "f", {"a": "Some words, and then more. " * 100}) in language
 
 
 def test_arguments_before_the_name_do_not_lead_to_another_function(grammars):
