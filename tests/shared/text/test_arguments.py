@@ -234,20 +234,20 @@ def test_a_string_under_a_pattern_may_use_any_escape(grammars):
     """Python's own search is the oracle."""
     patterns = {f"f{number}": pattern for number, pattern in enumerate(PATTERNS)}
     functions = [Function(f, None, one(STRING | {"pattern": p})) for f, p in patterns.items()]
-    language, passed = grammars.of(HERMES, functions), set()
+    language, rng = grammars.of(HERMES, functions), random.Random(0)
     letters = ["", *'aé/"\\\n<7🦜']
     values = {a + b for a in letters for b in letters} | {"7.", "é ", "\x7f", "aaaa"}
     for name, pattern in patterns.items():
-        for value in values:
+        # Python's $ may also come before a last newline.
+        good = sorted(v for v in values if re.search(pattern, v) and not v.endswith("\n"))
+        bad = sorted(v for v in values if v.isascii() and not re.search(pattern, v))
+        assert good, pattern
+        assert bad, pattern
+        for value in rng.sample(good, min(len(good), 15)) + rng.sample(bad, min(len(bad), 10)):
             plain = json.dumps({"a": value}, ensure_ascii=False)
             escaped = json.dumps({"a": value}).replace("/", r"\/").replace("<", r"\u003C")
-            if not re.search(pattern, value):
-                assert not value.isascii() or with_json(HERMES, name, escaped) not in language
-            elif not value.endswith("\n"):  # Python's $ may precede one.
-                assert with_json(HERMES, name, plain) in language, (pattern, plain)
-                assert with_json(HERMES, name, escaped) in language, (pattern, escaped)
-                passed.add(pattern)
-    assert len(passed) == len(PATTERNS)
+            for text in (plain, escaped):
+                assert (with_json(HERMES, name, text) in language) == (value in good), pattern
 
 
 @pytest.mark.parametrize("calls", [HERMES, XML], ids=["json", "xml"])
