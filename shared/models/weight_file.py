@@ -21,7 +21,13 @@ _TYPES = {
     torch.bfloat16: "BF16",
     torch.float8_e4m3fn: "F8_E4M3",
     torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.int32: "I32",
+    torch.int64: "I64",
 }
+# Opening a file parses its whole header, which is slow if it lists many experts. But what has been
+# read of an open file counts as the process's memory, so it is opened anew after this many bytes.
+_BYTES_PER_OPENING = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,9 @@ class WeightFile:
     def __init__(self, folder: Path, name: str) -> None:
         self._name, self._path = name, folder / name
         self._state: Mapping[str, Tensor] | None = None
+        self._shard: safe_open | None = None
+        self._viewed: set[str] = set()  # the tensors that `_shard` has given out
+        self._viewed_bytes = 0
         self._loading = threading.Lock()
 
     def contents(self) -> list[StoredTensor]:
@@ -76,16 +85,22 @@ class WeightFile:
                     self._state = self._state_dict()
                 return self._state[name].detach()
         try:
-            with safe_open(self._path, "pt") as shard:
-                tensor: Tensor = shard.get_tensor(name)
+            with self._loading:
+                full = self._viewed_bytes > _BYTES_PER_OPENING and name not in self._viewed
+                if self._shard is None or full:
+                    self._shard = safe_open(self._path, "pt")
+                    self._viewed, self._viewed_bytes = set(), 0
+                tensor: Tensor = self._shard.get_tensor(name)
+                self._viewed_bytes += 0 if name in self._viewed else tensor.nbytes
+                self._viewed.add(name)
         except (OSError, SafetensorError) as error:
             raise self._unreadable(str(error)) from None
         return tensor
 
     def release(self) -> None:
-        """Lets go of a `torch.save` file, which stays loaded from one `view` to the next."""
+        """Lets go of the file, which stays open or loaded from one `view` to the next."""
         with self._loading:
-            self._state = None
+            self._state = self._shard = None
 
     def _state_dict(self) -> Mapping[str, Tensor]:
         """`weights_only` keeps the file from running code. Only torch's zip format can be mapped;
