@@ -31,6 +31,9 @@ _WEIGHTS = [
 ]
 # msModelSlim's index comes first, because it also names the shards of the MTP layer.
 _ASCEND_WEIGHTS = [f"quant_model_weight*.safetensors{_INDEX}", "quant_model_weight*.safetensors"]
+# AutoGPTQ puts the bits and the group size in the name.
+_GPTQ_WEIGHTS = [f"gptq_model-*.safetensors{_INDEX}", "gptq_model-*g.safetensors"]
+_QUANTIZATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -51,9 +54,18 @@ def ascend_descriptions(folder: Path) -> list[Path]:
     return sorted(folder.glob("quant_model_description*.json"))
 
 
+def quantization_files(folder: Path) -> list[Path]:
+    """Returns the file in which a quantiser left its settings, unless config.json has them."""
+    found = [folder / name for name in _QUANTIZATION_FILES if (folder / name).is_file()]
+    if found and (read_json(folder / "config.json").get("quantization_config") is not None):
+        return []
+    return found[:1]
+
+
 def model_files(folder: Path) -> list[Path]:
     """Returns the files that decide what the model computes."""
-    return [folder / "config.json", *weight_files(folder), *ascend_descriptions(folder)[:1]]
+    described = ascend_descriptions(folder)[:1] or quantization_files(folder)
+    return [folder / "config.json", *weight_files(folder), *described]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -67,8 +79,10 @@ def _weight_names(folder: Path, present: Collection[str]) -> list[str]:
     config = folder / "config.json"
     if stated := read_json(config).get("transformers_weights"):
         return _with_shards(folder, _checked_name(stated, config))
-    for pattern in _ASCEND_WEIGHTS * bool(ascend_descriptions(folder)) + _WEIGHTS:
+    for pattern in _ASCEND_WEIGHTS * bool(ascend_descriptions(folder)) + _WEIGHTS + _GPTQ_WEIGHTS:
         if found := sorted(fnmatch.filter(present, pattern)):
+            if pattern in _GPTQ_WEIGHTS and len(found) > 1:
+                raise SetupError(f"{folder} has several models: {', '.join(found)}. Keep one.")
             return _with_shards(folder, found[0]) if pattern.endswith(_INDEX) else found
     raise SetupError(f"{folder} has no weights. It needs one of {', '.join(_WEIGHTS)}.")
 
