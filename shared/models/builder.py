@@ -147,7 +147,8 @@ class LayerBuilder:
         """If they are tied, either one stands in for the other. A checkpoint that has both gets
         both, as in transformers, because fine-tuning may have moved them apart."""
         both = "model.embed_tokens", "lm_head"
-        stored = [name for name in both if f"{name}.weight" in self.weights.checkpoint]
+        kinds, checkpoint = ("weight", "qweight", "weight_packed"), self.weights.checkpoint
+        stored = [name for name in both if any(f"{name}.{kind}" in checkpoint for kind in kinds)]
         if self.config.flag("tie_word_embeddings") and len(stored) == 1:
             return stored[0], stored[0]
         return both
