@@ -56,12 +56,13 @@ def test_an_older_ascend_export_without_its_mtp_layer_loads(tiny_of, tmp_path):
     [
         (fp8, {"weight_block_size": [64, 64]}, "weight_scale_inv has shape"),
         (fp8, {"weight_block_size": None}, "weight_block_size"),
-        (fp8, {"quant_method": "gptq"}, "gptq"),
-        (compressed_tensors, {"format": "pack-quantized"}, "pack-quantized"),
+        (fp8, {"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        (fp8, {"quant_method": "gptq", "bits": 4}, "type F8_E4M3"),
+        (compressed_tensors, {"format": "marlin-24"}, "marlin-24"),
         (
             compressed_tensors,
             {"config_groups": {"g": {"weights": {"symmetric": False}}}},
-            "symmetric",
+            "lacks the tensor .*weight_zero_point",
         ),
         (compressed_tensors, {"quant_method": "fp8", "weight_block_size": [128, 128]}, "type I8"),
     ],
