@@ -212,7 +212,17 @@ CASES = [
         PLACES - 1,  # The bystander has one.
         lambda size: SHORT | {"prompt": ids(200, size), "prompt_logprobs": 0},
         past=2 * PLACES,
-        patience=60,
+        patience=20,
+        copies=lambda size: size,
+    ),
+    Case(
+        "chats of 15,000 characters at once",
+        64,
+        PLACES - 1,
+        lambda size: {"messages": [{"role": "user", "content": text(15_000)}], "max_tokens": 2},
+        CHAT,
+        past=2 * PLACES,
+        patience=10,
         copies=lambda size: size,
     ),
     Case(

@@ -4,7 +4,7 @@ Usage: python -m benchmarks.stalls REPORT_FILE COMMAND...
 
 A stall is the CPU time of one turn of the loop, or that of another thread while it kept the GIL
 from the loop. CPU time does not grow when the machine is busy. Stalls above a few
-milliseconds are appended to the file, each with its longest callback.
+milliseconds are appended to the file, each with the kinds of callback that took most of it.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ import selectors
 import sys
 import threading
 import time
+from collections import Counter
 from typing import Any
 
 from baton.cli.main import main
@@ -33,28 +34,32 @@ def where(handle: asyncio.Handle) -> str:
         if "aiohttp" not in frame.f_code.co_filename and "asyncio" not in frame.f_code.co_filename:
             places.append(f"{frame.f_code.co_name}:{frame.f_lineno}")
         step = step.cr_await
-    return ">".join(places[-4:]) or name
+    return ">".join(places[-4:]) or name or getattr(step, "__qualname__", "aiohttp")
 
 
 def watch(report: int) -> None:
     run, select = asyncio.Handle._run, selectors.DefaultSelector.select
-    began, longest, collecting = None, (0.0, ""), 0.0
+    began, collecting = None, 0.0
+    nanoseconds, calls = Counter[str](), Counter[str]()
 
     def timed_run(handle: asyncio.Handle) -> None:
-        nonlocal longest
-        name, start = where(handle), time.thread_time()
+        name, start = where(handle), time.thread_time_ns()
         run(handle)
-        longest = max(longest, (time.thread_time() - start, name))
+        nanoseconds[name] += time.thread_time_ns() - start
+        calls[name] += 1
 
     def timed_select(selector: selectors.BaseSelector, timeout: float | None = None) -> Any:
-        nonlocal began, longest, collecting
+        nonlocal began, collecting
         if threading.current_thread() is not threading.main_thread():
             return select(selector, timeout)
         if began is not None and (spent := time.thread_time() - began) > LEAST_SECONDS:
-            parts = f"{longest[1]} {longest[0] * 1e3:.0f} ms, collector {collecting * 1e3:.0f} ms"
-            os.write(report, f"{spent} {parts}\n".encode())
+            most = nanoseconds.most_common(3)
+            parts = ", ".join(f"{calls[name]} of {name} {ns / 1e6:.0f} ms" for name, ns in most)
+            os.write(report, f"{spent} {parts}, collector {collecting * 1e3:.0f} ms\n".encode())
         ready = select(selector, timeout)
-        began, longest, collecting = time.thread_time(), (0.0, ""), 0.0
+        nanoseconds.clear()
+        calls.clear()
+        began, collecting = time.thread_time(), 0.0
         return ready
 
     def time_collection(phase: str, info: dict[str, int]) -> None:

@@ -77,6 +77,8 @@ async def _hold(
             await reply.read()
     except TimeoutError:
         raise HandoffError(prefiller, f"sent no ticket within {seconds:g} s") from None
+    finally:
+        del patience  # It refers to this task, whose error refers to this frame.
 
 
 async def _read_ticket(prefiller: Worker, reply: aiohttp.ClientResponse) -> Ticket:

@@ -19,6 +19,7 @@ from baton.router.worker import (
     WorkerFaultError,
 )
 from baton.shared.http.admission import RETRY_SECONDS
+from baton.shared.http.faults import drop_tracebacks
 from baton.shared.protocol import routed
 from baton.shared.protocol.errors import ApiError
 
@@ -83,6 +84,7 @@ class Retries:
                 with decoder.claim():
                     return await attempt(decoder)
             except WorkerError as error:
+                drop_tracebacks(error)
                 self._note(error)
                 if isinstance(error, WorkerDownError):
                     deadline = None

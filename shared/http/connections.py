@@ -14,7 +14,7 @@ from baton.shared.http.faults import RareWarning
 from baton.shared.protocol.pacing import pause
 
 RETRY_SECONDS = 0.1
-_BURST = 64  # connections in one turn of the loop
+_BURST = 16  # connections in one turn of the loop
 
 
 async def accept(listener: socket.socket, server: web.Server) -> None:

@@ -37,6 +37,15 @@ def log_failure(error: BaseException, what: str = "A request failed") -> None:
     log.error("%s\nTraceback (most recent call last):\n%s%s%s", what, frames, kind, message)
 
 
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Frees the frames that a handled error and its causes have passed through. They hold the whole
+    request, and often the error too, and such a cycle lasts until a full garbage collection."""
+    while error:
+        cause = error.__cause__ or error.__context__
+        error.__traceback__ = error.__cause__ = error.__context__ = None
+        error = cause
+
+
 class Faults:
     """Takes over the reports of aiohttp and asyncio, which would quote the bytes at fault."""
 

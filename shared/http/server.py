@@ -19,12 +19,12 @@ from aiohttp.typedefs import Handler
 from baton.shared.errors import SetupError
 from baton.shared.http import connections, request_log
 from baton.shared.http.admission import Admission, Hold
-from baton.shared.http.faults import Faults, log_failure
+from baton.shared.http.faults import Faults, drop_tracebacks, log_failure
 from baton.shared.http.housekeeping import keep_house
 from baton.shared.http.inflater import Inflater
 from baton.shared.protocol.body import MAX_BODY_BYTES, Body, parse_body_in_steps
 from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.pacing import Steps, paced, pause
+from baton.shared.protocol.pacing import Steps, paced, pause, stagger
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ API_KEY_VARIABLE = "VLLM_API_KEY"
 BODY_SECONDS = 60
 SMALL_BYTES = 16 << 10  # A larger body takes long enough to handle that others may go first.
 LARGE_BYTES = 256 << 10  # A larger reply is written in slices of this size.
+_SHORT_TEXT = 4 << 10  # Several bodies of this size can be tokenized in one turn of the loop.
 _LEAST_WRITE = 4 << 10  # A shorter write takes as long as one of this size.
 
 
@@ -73,7 +74,7 @@ def own_address(request: web.Request) -> str:
 async def read_body(request: web.Request, hold: Hold | None = None) -> Body:
     data = await read_bytes(request, hold=hold)
     body = await paced(parse_body_in_steps(data))
-    if len(data) > SMALL_BYTES:
+    if len(data) > _SHORT_TEXT:
         await pause()
     return body
 
@@ -108,8 +109,7 @@ async def read_bytes(
     except TimeoutError:
         raise ApiError(f"The body took more than {BODY_SECONDS} s to arrive.", status=408) from None
     inflater.finish()
-    if len(body) > SMALL_BYTES:
-        await pause()
+    await (pause() if len(body) > SMALL_BYTES else stagger())
     return bytes(body)
 
 
@@ -209,11 +209,15 @@ def _new_app(options: HttpOptions) -> web.Application:
                 authorize(request)
             return await handler(request)
         except ApiError as error:
-            failure = error
+            drop_tracebacks(failure := error)
         except web.HTTPError as error:
             route = f"{request.method} {request.rel_url.raw_path[:200]!a}"
             failure = ApiError(f"{error.reason}: {route}", status=error.status)
-        except (ClientGoneError, ConnectionResetError):
+        except asyncio.CancelledError as error:  # The client has left.
+            drop_tracebacks(error)
+            raise
+        except (ClientGoneError, ConnectionResetError) as error:
+            drop_tracebacks(error)
             return web.Response(status=499)  # Nobody is left to read it.
         except Exception as error:
             log_failure(error)

@@ -12,11 +12,13 @@ from collections.abc import Generator
 from typing import TypeVar
 
 SLICE_SECONDS = 0.002
+STAGGERED = 8  # callers of `stagger` in one turn of the loop
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
 
 _turns = weakref.WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
+_places = weakref.WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]()
 
 
 async def pause() -> None:
@@ -24,6 +26,15 @@ async def pause() -> None:
     loop takes no longer when many requests have long work."""
     async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         await asyncio.sleep(0)
+
+
+async def stagger() -> None:
+    """Comes before short work that hundreds of requests may reach in the same turn of the loop. The
+    first few go on at once, and the others in later turns."""
+    loop = asyncio.get_running_loop()
+    places = _places.get(loop) or _places.setdefault(loop, asyncio.Semaphore(STAGGERED))
+    await places.acquire()
+    loop.call_soon(places.release)
 
 
 async def paced(steps: Steps[T]) -> T:

@@ -1,7 +1,6 @@
 """`baton router`, with the flags of vLLM's example proxy."""
 
 import argparse
-import asyncio
 import logging
 from dataclasses import fields
 from typing import Any
@@ -13,6 +12,7 @@ from baton.router.options import RouterOptions
 from baton.router.roster import Roster
 from baton.router.worker import Role, Worker
 from baton.shared.errors import SetupError
+from baton.shared.http import event_loop
 from baton.shared.http.server import http_url
 from baton.supervisor import child
 
@@ -98,6 +98,6 @@ def run(arguments: argparse.Namespace) -> None:
     options = RouterOptions(*(getattr(arguments, each.name) for each in fields(RouterOptions)))
     listener = server_flags.listener(arguments)
     log.info("Routing at %s", http_url(*listener.getsockname()[:2]))
-    asyncio.run(
+    event_loop.run(
         run_router(workers, listener, server_flags.http_options(arguments), options, roster)
     )

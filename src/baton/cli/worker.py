@@ -13,6 +13,7 @@ from baton.runtime.core import running_core
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.watchdog import StepHungError
 from baton.shared.generation.core import Core
+from baton.shared.http import event_loop
 from baton.shared.http.admission import Admission
 from baton.shared.http.server import HttpOptions, http_url, serve
 from baton.shared.ops.native.backend import NativeBackend
@@ -37,7 +38,7 @@ def run_worker(
     with running_core(options) as core:
         core.engine.watch_steps(hang_timeout)
         _share_cores(core.engine)
-        asyncio.run(_serve(core, options, listener, http))
+        event_loop.run(_serve(core, options, listener, http))
 
 
 def _share_cores(engine: Engine) -> None:
