@@ -79,7 +79,7 @@ def _state(index: PackedIndex, records: Sequence[SourceRecord]) -> tuple[State, 
         if record.is_current:
             return "current", record.folder
     for folder in (index.source, *(record.folder for record in copies)):
-        if os.path.isdir(folder):
+        if os.path.exists(folder):  # A GGUF model's source is a file.
             return "stale", folder
     return "orphaned", index.source
 
