@@ -9,6 +9,9 @@ from torch import Tensor
 
 from baton.shared.errors import SetupError
 from baton.shared.models import tensor_names
+from baton.shared.models.gguf import names as gguf_names
+from baton.shared.models.gguf import tensors as gguf_tensors
+from baton.shared.models.gguf.container import Container
 from baton.shared.models.hub import ascend_descriptions, model_files, weight_files
 from baton.shared.models.lazy_tensor import LazyTensor
 from baton.shared.models.smoothed_norms import with_smoothed_norms
@@ -25,6 +28,13 @@ class CheckpointIndex:
 
     files: tuple[str, ...]  # those that decide the model, relative to its folder
     tensors: dict[str, StoredTensor]  # under the names of tensor_names.py
+    is_gguf: bool = False
+
+    @classmethod
+    def of_gguf(cls, model: Container) -> "CheckpointIndex":
+        tensors = gguf_names.named(model)
+        gguf_tensors.check_types(tensors.values(), model.metadata.source)
+        return cls(tuple(file.name for file in model.files), tensors, is_gguf=True)
 
     @classmethod
     def read(cls, folder: Path) -> "CheckpointIndex":
@@ -46,13 +56,16 @@ class CheckpointIndex:
 
 
 class Checkpoint:
-    """The tensors in a folder's weight files. Making it reads only their headers, and with an
-    `index` it touches no file at all."""
+    """The tensors in a folder's weight files, or in the GGUF model whose first file is `origin`.
+    Making it reads only their headers, and with an `index` it touches no file at all."""
 
-    def __init__(self, folder: Path, index: CheckpointIndex | None = None) -> None:
-        self.folder = folder
-        self.index = index or CheckpointIndex.read(folder)
-        self._readers = {name: WeightFile(folder, name) for name in self.index.files}
+    def __init__(self, origin: Path, index: CheckpointIndex | None = None) -> None:
+        if not index and origin.is_file():
+            index = CheckpointIndex.of_gguf(Container.open(origin))
+        self.index = index or CheckpointIndex.read(origin)
+        self.origin, self.folder = origin, origin.parent if self.index.is_gguf else origin
+        self._used: set[str] = set()
+        self._readers = {name: WeightFile(self.folder, name) for name in self.index.files}
 
     @property
     def files(self) -> list[Path]:
@@ -85,6 +98,9 @@ class Checkpoint:
                 f"The tensor {stored.name} has shape {list(stored.shape)}{part}, "
                 f"but config.json implies {list(shape)}."
             )
+        self._used.add(name)
+        if self.index.is_gguf:
+            return gguf_tensors.lazy_tensor(self.folder / stored.file, stored)
         if dtypes and stored.dtype not in dtypes:
             raise SetupError(f"The tensor {stored.name} has the unsupported type {stored.dtype}.")
         return LazyTensor(stored.name, shape, lambda: self.view(name))
@@ -92,7 +108,19 @@ class Checkpoint:
     def view(self, name: str) -> Tensor:
         """Returns a tensor that maps its file, so only the parts that are used are read."""
         stored = self._stored(name)
+        if self.index.is_gguf:
+            return self.tensor(name, *stored.shape).read()
         return stored.part_of(self._readers[stored.file].view(stored.name))
+
+    def check_all_used(self, except_layers: range) -> None:
+        """Refuses a checkpoint with a tensor that nothing has asked for."""
+        optional = tuple(f"model.layers.{number}." for number in except_layers)
+        for name, stored in self.index.tensors.items():
+            if name not in self._used and not name.startswith(optional):
+                raise SetupError(
+                    f"{self.origin}: the tensor {stored.name} has no place in the model that the "
+                    "file's metadata describes."
+                )
 
     def release(self) -> None:
         """Frees the memory that reading has left in use."""
@@ -101,5 +129,5 @@ class Checkpoint:
 
     def _stored(self, name: str) -> StoredTensor:
         if name not in self:
-            raise SetupError(f"The checkpoint in {self.folder} lacks the tensor {name}.")
+            raise SetupError(f"The checkpoint in {self.origin} lacks the tensor {name}.")
         return self.index.tensors[name]

@@ -95,6 +95,11 @@ class ModelConfig:
             ModelConfig({key: item}, self._file).integer(key, minimum=0) for item in _as_list(value)
         ]
 
+    def positives(self, key: str) -> list[float]:
+        """Returns a list of numbers above 0, which is empty if it is absent."""
+        items = self._get((key,), (list,), [])
+        return [ModelConfig({key: item}, self._file).positive(key) for item in items]
+
     def texts(self, key: str) -> list[str]:
         """Returns a list of strings, which is empty if it is absent."""
         return [

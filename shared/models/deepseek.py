@@ -8,7 +8,7 @@ from baton.shared.layers.latent import KeySelector, LatentAttention
 from baton.shared.layers.moe import MoE
 from baton.shared.models.builder import LayerBuilder, check_aligned
 from baton.shared.models.config import ModelConfig
-from baton.shared.models.lazy_tensor import per_head, rows_of
+from baton.shared.models.lazy_tensor import LazyTensor, per_head, rows_of
 from baton.shared.models.precision import Use
 from baton.shared.models.rope import softmax_gain
 from baton.shared.models.weights import Weights
@@ -81,15 +81,15 @@ def attention(builder: LayerBuilder, prefix: str) -> LatentAttention:
         down = weights.linear(f"{prefix}.q_a_proj", query_rank, builder.hidden)
         query_down = down, builder.norm(f"{prefix}.q_a_layernorm", query_rank, _LATENT_EPSILON)
         query_up = f"{prefix}.q_b_proj", heads * (nope + rotary), query_rank
-    up = weights.projection(f"{prefix}.kv_b_proj", heads * (nope + value), rank)
+    absorb, values_up = _per_head_matrices(builder, prefix, rank, nope, value)
     own = builder.local_heads
     return LatentAttention(
         query_down=query_down,
         query_up=weights.matrices([rows_of(weights.projection(*query_up), own, nope + rotary)]),
         key_down=weights.linear(f"{prefix}.kv_a_proj_with_mqa", rank + rotary, builder.hidden),
         key_norm=builder.norm(f"{prefix}.kv_a_layernorm", rank, _LATENT_EPSILON),
-        absorb=weights.matrices(per_head(up, heads, range(nope), transposed=True), kept=own),
-        values_up=weights.matrices(per_head(up, heads, range(nope, nope + value)), kept=own),
+        absorb=weights.matrices(absorb, kept=own),
+        values_up=weights.matrices(values_up, kept=own),
         output=weights.split_linear(f"{prefix}.o_proj", builder.hidden, heads * value),
         heads=len(own),
         cache=CacheSpec(1, rank + rotary, shared_by_heads=True),
@@ -97,6 +97,22 @@ def attention(builder: LayerBuilder, prefix: str) -> LatentAttention:
         interleaved=_is_interleaved(config),
         selector=_selector(builder, f"{prefix}.indexer") if _is_sparse(config) else None,
     )
+
+
+def _per_head_matrices(
+    builder: LayerBuilder, prefix: str, rank: int, nope: int, value: int
+) -> tuple[list[LazyTensor], list[LazyTensor]]:
+    """Returns each head's matrix from a query to the latent, and from the latent to its values.
+    Newer GGUF files store them in this form, and other checkpoints as parts of one matrix."""
+    weights, heads = builder.weights, builder.heads
+    if f"{prefix}.k_b_proj.0.weight" in weights.checkpoint:
+        return (
+            [weights.projection(f"{prefix}.k_b_proj.{n}", rank, nope) for n in range(heads)],
+            [weights.projection(f"{prefix}.v_b_proj.{n}", value, rank) for n in range(heads)],
+        )
+    up = weights.projection(f"{prefix}.kv_b_proj", heads * (nope + value), rank)
+    keys = per_head(up, heads, range(nope), transposed=True)
+    return keys, per_head(up, heads, range(nope, nope + value))
 
 
 def _selector(builder: LayerBuilder, prefix: str) -> KeySelector:

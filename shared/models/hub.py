@@ -1,17 +1,19 @@
-"""Finds a model's folder and the files in it, and downloads them if needed. Loads neither torch
-nor transformers."""
+"""Finds a model's files, and downloads them if needed. Loads neither torch nor transformers."""
 
+import contextlib
 import fnmatch
 import glob
 import json
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from filelock import FileLock
 
 from baton.shared.errors import SetupError
+from baton.shared.models.gguf import download as gguf_download
+from baton.shared.models.gguf import files as gguf_files
 
 log = logging.getLogger(__name__)
 
@@ -105,21 +107,53 @@ def _checked_name(name: object, source: Path) -> str:
 
 
 def locate(model: str, weights: bool = True) -> Path:
-    """Returns the model's folder, after downloading what is missing. With `weights` off, it needs
-    only the configuration and the tokenizer."""
-    if Path(model).expanduser().is_dir():
-        return Path(model).expanduser().resolve()
-    if model.startswith(("/", ".", "~")):
-        raise SetupError(f"The model folder {model} does not exist.")
+    """Returns the model's folder, or a GGUF model's first file, after downloading what is missing.
+    With `weights` off, it needs only the configuration and the tokenizer."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return _model_in(path.resolve())
+    if path.is_file():
+        return gguf_files.first_shard(path)
+    repository, colon, variant = model.partition(":")
+    # A repository's own name may end in -GGUF or .gguf, but it has exactly one slash.
+    is_file = gguf_files.is_gguf(repository) and (model.count("/") != 1 or path.parent.is_dir())
+    if is_file or model.startswith(("/", ".", "~")):
+        kind = "file" if gguf_files.is_gguf(model) else "folder"
+        raise SetupError(f"The model {kind} {model} does not exist.")
+    if colon:
+        return _variant(repository, variant, weights)
     return _downloaded(model, weights) or _download(model, weights)
 
 
+def _model_in(folder: Path) -> Path:
+    """A folder with weights of both kinds stands for those in transformers' layout."""
+    return folder if _has_own_weights(folder) else gguf_files.model_in(folder) or folder
+
+
+def _has_own_weights(folder: Path) -> bool:
+    try:
+        return bool(weight_files(folder))
+    except (SetupError, OSError):
+        return False
+
+
+def _variant(repository: str, variant: str, weights: bool) -> Path:
+    """Returns the first file of a GGUF model on the hub."""
+    if file := gguf_download.downloaded(repository, variant, weights):
+        return file
+    with _downloading(repository):
+        file = gguf_download.downloaded(repository, variant, weights)
+        return file or gguf_download.download(repository, variant, weights)
+
+
 def _downloaded(model: str, weights: bool) -> Path | None:
-    """Returns the folder in the hub's cache if it is complete. That needs no network, so a second
+    """Returns the model in the hub's cache if it is complete. That needs no network, so a second
     launch is quick and works offline."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
+        if file := gguf_download.downloaded(model, None, weights):
+            return file
         config = try_to_load_from_cache(model, "config.json")
     except ValueError:
         return None
@@ -137,22 +171,37 @@ def _has_vocabulary(folder: Path) -> bool:
 def _has_weights(folder: Path) -> bool:
     try:
         return all(path.exists() for path in weight_files(folder))
-    except SetupError:
+    except (SetupError, OSError):
         return False
 
 
 def _download(model: str, weights: bool) -> Path:
+    from huggingface_hub import list_repo_files
+
+    with _downloading(model):
+        if found := _downloaded(model, weights):
+            return found
+        folder = _download_description(model)
+        is_described = (folder / "config.json").exists() and _has_vocabulary(folder)
+        if _has_weights(folder) or (is_described and not weights):
+            return folder
+        present = list_repo_files(model, revision=folder.name)
+        has_others = any(name.endswith((".safetensors", ".bin")) for name in present)
+        if gguf_files.models_among(present) and not has_others:
+            return gguf_download.download(model, None, weights)
+        if weights:
+            _download_weights(model, folder, present)
+        return folder
+
+
+@contextlib.contextmanager
+def _downloading(model: str) -> Iterator[None]:
+    """Workers take turns, so that one shows the progress and the others find it done."""
     from huggingface_hub import constants
 
     try:
-        # Workers take turns, so that one shows the progress and the others find it done.
         with FileLock(Path(constants.HF_HUB_CACHE, ".locks", "baton.lock")):
-            if folder := _downloaded(model, weights):
-                return folder
-            folder = _download_description(model)
-            if weights and not _has_weights(folder):
-                _download_weights(model, folder)
-            return folder
+            yield
     except SetupError:
         raise
     except Exception as error:  # The hub's client raises its HTTP library's errors too.
@@ -179,12 +228,11 @@ def _download_description(model: str) -> Path:
     return folder
 
 
-def _download_weights(model: str, folder: Path) -> None:
+def _download_weights(model: str, folder: Path, present: Collection[str]) -> None:
     """Downloads the weights of the same commit as the configuration in `folder`."""
-    from huggingface_hub import list_repo_files, snapshot_download
+    from huggingface_hub import snapshot_download
 
     log.info("Downloading the weights of %s", model)
     commit = folder.name
-    present = list_repo_files(model, revision=commit)
     names = _weight_names(folder, present)
     snapshot_download(model, revision=commit, allow_patterns=list(map(glob.escape, names)))

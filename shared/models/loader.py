@@ -80,7 +80,11 @@ class ModelPlan:
         with self.snapshot.naming_origin():
             self.config, self._family, self._scheme = _describe(self.snapshot.folder, self._mtp)
         self.precision = _precision(options, self.config, self.checkpoint)
-        self.full_decoder, self._parts = self._build(RankInfo())
+        with self.snapshot.naming_origin():
+            self.full_decoder, self._parts = self._build(RankInfo())
+        if self.checkpoint.index.is_gguf:  # transformers passes over tensors that it does not know.
+            layers = len(self.full_decoder.layers)
+            self.checkpoint.check_all_used(range(layers, layers + _mtp_layers(self.config)))
         self.local_decoder = self.full_decoder
         if self.rank_info != RankInfo():
             check_layout(self.rank_info.layout, _dimensions(self.full_decoder))
@@ -161,10 +165,13 @@ def _family(config: ModelConfig, mtp: bool) -> Family:
         )
     if not mtp:
         return FAMILIES[kind]
-    layers = config.integer("num_nextn_predict_layers", "num_mtp_layers", default=0, minimum=0)
-    if FAMILIES[kind] is not deepseek.build or not layers:
+    if FAMILIES[kind] is not deepseek.build or not _mtp_layers(config):
         raise SetupError("This checkpoint has no MTP layer. Try --speculative-config.method=ngram.")
     return deepseek.build
+
+
+def _mtp_layers(config: ModelConfig) -> int:
+    return config.integer("num_nextn_predict_layers", "num_mtp_layers", default=0, minimum=0)
 
 
 def _dimensions(full_decoder: Decoder) -> Dimensions:

@@ -30,6 +30,10 @@ def read_rope(config: ModelConfig, width: int) -> Rope:
             frequencies, scale = _yarn(frequencies, base, config), _yarn_scale(config)
         case kind:
             raise SetupError(f"config.json: RoPE scaling of type {kind} is not supported.")
+    if factors := config.positives("rope_frequency_factors"):  # a GGUF file's form of "llama3"
+        if len(factors) != len(frequencies):
+            raise SetupError(f"config.json: RoPE needs {width // 2} factors, not {len(factors)}.")
+        frequencies = [each / factor for each, factor in zip(frequencies, factors, strict=True)]
     return Rope(torch.tensor(frequencies, dtype=torch.float32), scale)
 
 

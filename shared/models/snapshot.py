@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,12 +14,16 @@ from filelock import FileLock
 from baton.shared.errors import SetupError
 from baton.shared.models.checkpoint import Checkpoint, CheckpointIndex
 from baton.shared.models.digests import Stamp, checkpoint_digest, stamp
+from baton.shared.models.gguf.container import Container
+from baton.shared.models.gguf.description import write_description
+from baton.shared.models.gguf.files import shards
 from baton.shared.models.hub import DESCRIPTION, locate, model_files
 from baton.shared.models.launch import LaunchFolder
 from baton.shared.models.packed_cache import cache_folder
 from baton.shared.options import PromptOptions
 
 _MANIFEST = "manifest.json"
+_CONFIG = re.compile(r"(?<![\w/])config\.json")
 _MOST_COPIED_BYTES = 256 << 20  # No tokenizer is this large, but a data set beside it may be.
 
 
@@ -33,7 +38,8 @@ class Snapshot:
     packed weights, that is all that a worker needs.
 
     Configuration, tokenizer and templates are read from `folder`. Only hashing and packing read
-    `origin`, the checkpoint's own folder.
+    `origin`, which is the checkpoint's own folder or a GGUF model's first file. For such a model,
+    the small files are written from its metadata.
     """
 
     def __init__(self, home: Path, launch: LaunchFolder | None = None) -> None:
@@ -49,7 +55,8 @@ class Snapshot:
         launch = LaunchFolder.inherited() or LaunchFolder.create()
         with launch.place_for("model", model) as home:
             if not (home / _MANIFEST).exists():
-                check(locate(model, weights=False))
+                if (origin := locate(model, weights=False)).is_dir():
+                    check(origin)
                 _take(locate(model), home)
         return cls(home, launch)
 
@@ -64,7 +71,10 @@ class Snapshot:
         try:
             yield
         except SetupError as error:
-            raise SetupError(str(error).replace(str(self.folder), str(self.origin))) from None
+            message = str(error).replace(str(self.folder), str(self.origin))
+            if self.checkpoint.index.is_gguf:
+                message = _CONFIG.sub(lambda _: self.origin.name, message)
+            raise SetupError(message) from None
 
     def digest(self) -> str:
         """Returns the checkpoint's digest, which the launch's first caller computes."""
@@ -113,12 +123,17 @@ class Snapshot:
 
 
 def _take(origin: Path, home: Path) -> None:
-    before = stamp(model_files(origin))
-    manifest = _Manifest(str(origin), before, Checkpoint(origin).index)
     shutil.rmtree(home, ignore_errors=True)  # A worker may have been killed at this step.
-    for file in {file for pattern in DESCRIPTION for file in origin.glob(pattern)}:
-        if file.is_file():
-            _copy(file, home / "files" / file.relative_to(origin))
+    if origin.is_dir():
+        before, index = stamp(model_files(origin)), CheckpointIndex.read(origin)
+        for file in {file for pattern in DESCRIPTION for file in origin.glob(pattern)}:
+            if file.is_file():
+                _copy(file, home / "files" / file.relative_to(origin))
+    else:
+        before, model = stamp(shards(origin)), Container.open(origin)
+        write_description(model, home / "files")
+        index = CheckpointIndex.of_gguf(model)
+    manifest = _Manifest(str(origin), before, index)
     (partial := home / "manifest.partial").write_bytes(msgspec.json.encode(manifest))
     partial.replace(home / _MANIFEST)
 

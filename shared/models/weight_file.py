@@ -40,6 +40,9 @@ class StoredTensor:
     dtype: str
     expert: int | None = None
     rows: tuple[int, int] | None = None  # the start and the end of the expert's rows
+    offset: int | None = None  # of its first byte, in a GGUF file
+    # The size of a head, if a GGUF file has the rows of each head's two halves in alternation.
+    paired_rows: int = 0
 
     @property
     def part_shape(self) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.shared.errors import SetupError
+from baton.shared.models.gguf.description import write_tokenizer
 from baton.shared.models.hub import read_json
 
 _SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -15,10 +16,11 @@ FILES = "tokenizer.json, tokenizer.model, or vocab.json with merges.txt"
 
 
 def load(folder: Path) -> Any:
-    """Returns transformers' tokenizer, which needs the folder no longer."""
+    """Returns transformers' tokenizer, which needs the folder no longer. A GGUF model's first file
+    may stand for the folder."""
     try:
         with tempfile.TemporaryDirectory(prefix="baton-tokenizer-") as clean:
-            _copy_as_utf8(folder, Path(clean))
+            (write_tokenizer if folder.is_file() else _copy_as_utf8)(folder, Path(clean))
             pretrained = _from_pretrained(Path(clean))
     except SetupError:
         raise

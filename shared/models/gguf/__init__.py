@@ -1,0 +1,1 @@
+"""Reads GGUF, the format of llama.cpp, and presents such a model as transformers' layout would."""

@@ -1,0 +1,112 @@
+"""Finds one variant of a GGUF repository in the hub's cache, and downloads it if needed."""
+
+import glob
+import logging
+from collections.abc import Collection
+from pathlib import Path
+
+from baton.shared.errors import SetupError
+from baton.shared.models.gguf import files
+from baton.shared.models.hashing import short_hash
+
+log = logging.getLogger(__name__)
+
+
+def downloaded(repository: str, variant: str | None, weights: bool) -> Path | None:
+    """Returns the first shard of a variant that is in the cache. Without `weights`, the other
+    shards may be missing. That needs no network."""
+    chosen = _choice_path(repository, variant)
+    if chosen.is_file() and (first := chosen.parents[1] / chosen.read_text()).is_file():
+        return first if not weights or all(map(Path.is_file, files.shards(first))) else None
+    return None
+
+
+def _in_cache(repository: str, variant: str | None) -> Path | None:
+    """Returns a whole variant that any program has put in the cache. Only the hub knows whether
+    the name fits another file better, so this is for when it cannot be asked."""
+    for commit in sorted(_cache(repository).glob("snapshots/*"), key=_age):
+        present = {str(path.relative_to(commit)) for path in commit.rglob("*") if path.is_file()}
+        found = _candidates(present, variant)
+        if len(found) == 1 and present.issuperset(files.shard_names(found[0])):
+            return commit / found[0]
+    return None
+
+
+def download(repository: str, variant: str | None, weights: bool) -> Path:
+    """Downloads a variant, or without `weights` its first shard, and returns that shard."""
+    from huggingface_hub import list_repo_files, model_info, snapshot_download
+
+    try:
+        commit = model_info(repository).sha
+    except Exception:  # The hub's client raises its HTTP library's errors too.
+        if found := _in_cache(repository, variant):
+            return found
+        raise
+    present = list_repo_files(repository, revision=commit)
+    name = _choose(repository, present, variant)
+    names = files.shard_names(name)
+    if missing := [each for each in names if each not in present]:
+        raise SetupError(f"{repository} lacks {', '.join(missing)}, so {name} is incomplete.")
+    if not (_cache(repository) / "snapshots" / str(commit) / name).is_file():
+        _check_header(repository, name, commit)
+    log.info("Downloading %s of %s", name, repository)
+    patterns = list(map(glob.escape, names if weights else names[:1]))
+    first = Path(snapshot_download(repository, revision=commit, allow_patterns=patterns), name)
+    (chosen := _choice_path(repository, variant)).parent.mkdir(exist_ok=True)
+    chosen.write_text(f"snapshots/{commit}/{name}")
+    return first
+
+
+def _cache(repository: str) -> Path:
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
+
+
+def _choice_path(repository: str, variant: str | None) -> Path:
+    """Returns the note of which file a name was found to mean."""
+    return _cache(repository) / ".baton" / short_hash(variant and variant.lower())
+
+
+def _age(path: Path) -> float:
+    return -path.stat().st_mtime
+
+
+def _candidates(present: Collection[str], variant: str | None) -> list[str]:
+    models = files.models_among(present)
+    return models if variant is None else files.matching(models, variant)
+
+
+def _choose(repository: str, present: Collection[str], variant: str | None) -> str:
+    models, found = files.models_among(present), _candidates(present, variant)
+    if len(found) == 1:
+        return found[0]
+    if not models:
+        raise SetupError(f"{repository} has no GGUF files. Name it without a variant.")
+    if variant is None:
+        problem = "has several variants"
+    else:
+        problem = f"has {'more than one' if found else 'no'} variant {variant}"
+    raise SetupError(
+        f"{repository} {problem}. Name one as {repository}:VARIANT. These are: "
+        f"{files.choices(models)}."
+    )
+
+
+def _check_header(repository: str, name: str, commit: str | None) -> None:
+    """Reads the start of a file on the hub, so that a model that cannot run is not downloaded."""
+    from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    from baton.shared.models.gguf.description import check_supported
+    from baton.shared.models.gguf.header import Header
+    from baton.shared.models.gguf.metadata import Metadata
+
+    url, source = hf_hub_url(repository, name, revision=commit), f"{name} of {repository}"
+    with get_session().stream(
+        "GET", url, headers=build_hf_headers(), follow_redirects=True, timeout=60
+    ) as response:
+        hf_raise_for_status(response)
+        header = Header.parse(response.iter_bytes(), source)
+    check_supported(Metadata(header.metadata, source))

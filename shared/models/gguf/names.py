@@ -1,0 +1,145 @@
+"""Gives a GGUF model's tensors the names of tensor_names.py, and undoes the converter's stacking
+and fusing."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from baton.shared.errors import SetupError
+from baton.shared.models.gguf.config import Config
+from baton.shared.models.gguf.container import Container
+from baton.shared.models.gguf.description import ROPE_FACTORS
+from baton.shared.models.gguf.header import row_bytes
+from baton.shared.models.weight_file import StoredTensor
+
+_Named = Iterator[tuple[str, StoredTensor]]
+
+_OUTER = {
+    "token_embd.weight": "model.embed_tokens.weight",
+    "output_norm.weight": "model.norm.weight",
+    "output.weight": "lm_head.weight",
+}
+_MATRICES = "gate", "up", "down"
+_WEIGHTS = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_q_a": "self_attn.q_a_proj",
+    "attn_q_a_norm": "self_attn.q_a_layernorm",
+    "attn_q_b": "self_attn.q_b_proj",
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_kv_a_norm": "self_attn.kv_a_layernorm",
+    "attn_kv_b": "self_attn.kv_b_proj",
+    "indexer.attn_q_b": "self_attn.indexer.wq_b",
+    "indexer.attn_k": "self_attn.indexer.wk",
+    "indexer.k_norm": "self_attn.indexer.k_norm",
+    "indexer.proj": "self_attn.indexer.weights_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate_inp": "mlp.gate",
+    **{f"ffn_{matrix}": f"mlp.{matrix}_proj" for matrix in _MATRICES},
+    **{f"ffn_{matrix}_shexp": f"mlp.shared_experts.{matrix}_proj" for matrix in _MATRICES},
+    "nextn.enorm": "enorm",
+    "nextn.hnorm": "hnorm",
+    "nextn.eh_proj": "eh_proj",
+    "nextn.embed_tokens": "embed_tokens",
+    "nextn.shared_head_norm": "shared_head.norm",
+    "nextn.shared_head_head": "shared_head.head",
+}
+_IN_LAYER = {f"{theirs}.weight": f"{ours}.weight" for theirs, ours in _WEIGHTS.items()} | {
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    "indexer.k_norm.bias": "self_attn.indexer.k_norm.bias",
+}
+# The matrices that each entry of a stack holds, one below the other. {} is an expert or a head.
+_STACKS = {
+    **{f"ffn_{matrix}_exps.weight": [f"mlp.experts.{{}}.{matrix}_proj"] for matrix in _MATRICES},
+    "ffn_gate_up_exps.weight": ["mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"],
+    "attn_k_b.weight": ["self_attn.k_b_proj.{}"],
+    "attn_v_b.weight": ["self_attn.v_b_proj.{}"],
+}
+_LAYER = re.compile(r"blk\.(\d+)\.(.+)")
+_ONE_EXPERT = re.compile(r"ffn_(gate|up|down)\.(\d+)\.weight")  # in Mixtral's first files
+# For these, the converter puts the two rows that RoPE turns together next to each other.
+_PAIRED = "llama", "mixtral", "granitemoe"
+
+
+def named(model: Container) -> dict[str, StoredTensor]:
+    """Returns the model's vectors and matrices, and refuses a tensor that it does not know."""
+    config = model.config
+    found: dict[str, StoredTensor] = {}
+    for file, info in model.tensors.values():
+        whole = StoredTensor(file.name, info.name, info.shape, info.dtype, offset=info.offset)
+        for name, tensor in _parts(whole, config):
+            if name in found:
+                raise SetupError(f"{file}: {found[name].name} and {info.name} are the same weight.")
+            is_rotated = name.endswith((".q_proj.weight", ".k_proj.weight"))
+            is_paired = is_rotated and config["model_type"] in _PAIRED
+            found[name] = replace(tensor, paired_rows=config["head_dim"]) if is_paired else tensor
+    return found
+
+
+def _parts(tensor: StoredTensor, config: Config) -> _Named:
+    if tensor.name in _OUTER:
+        yield _OUTER[tensor.name], tensor
+    elif layer := _LAYER.fullmatch(tensor.name):
+        for name, part in _parts_in_layer(layer[2], tensor, config):
+            yield f"model.layers.{layer[1]}.{name}", part
+    elif tensor.name != ROPE_FACTORS:  # That one is part of the configuration.
+        raise _unknown(tensor)
+
+
+def _parts_in_layer(name: str, tensor: StoredTensor, config: Config) -> _Named:
+    if name == "ffn_gate_inp.weight" and config["model_type"] == "granitemoe":
+        yield "mlp.router.weight", tensor
+    elif name in _IN_LAYER:
+        yield _IN_LAYER[name], tensor
+    elif name in _STACKS:
+        yield from _unstacked(tensor, _STACKS[name])
+    elif expert := _ONE_EXPERT.fullmatch(name):
+        yield f"mlp.experts.{expert[2]}.{expert[1]}_proj.weight", tensor
+    elif name == "attn_qkv.weight" and "head_dim" in config:
+        yield from _queries_keys_and_values(tensor, config)
+    else:
+        raise _unknown(tensor)
+
+
+def _unstacked(tensor: StoredTensor, names: list[str]) -> _Named:
+    if len(tensor.shape) != 3 or tensor.shape[1] % len(names):
+        raise _misshapen(tensor, "a stack of matrices")
+    rows = tensor.shape[1] // len(names)
+    for number in range(tensor.shape[0]):
+        for place, name in enumerate(names):
+            first = (number * len(names) + place) * rows
+            yield f"{name.format(number)}.weight", _rows(tensor, first, rows)
+
+
+def _queries_keys_and_values(tensor: StoredTensor, config: Config) -> _Named:
+    queries = config["num_attention_heads"] * config["head_dim"]
+    keys = config["num_key_value_heads"] * config["head_dim"]
+    if tensor.shape[:-1] != (queries + 2 * keys,):
+        raise _misshapen(tensor, f"a matrix of {queries + 2 * keys} rows")
+    yield "self_attn.q_proj.weight", _rows(tensor, 0, queries)
+    yield "self_attn.k_proj.weight", _rows(tensor, queries, keys)
+    yield "self_attn.v_proj.weight", _rows(tensor, queries + keys, keys)
+
+
+def _rows(tensor: StoredTensor, first: int, count: int) -> StoredTensor:
+    """Returns a run of a tensor's rows as a matrix of its own."""
+    assert tensor.offset is not None
+    width = tensor.shape[-1]
+    offset = tensor.offset + first * row_bytes(tensor.dtype, width)
+    return replace(tensor, shape=(count, width), offset=offset)
+
+
+def _unknown(tensor: StoredTensor) -> SetupError:
+    return SetupError(f"{tensor.file}: the tensor {tensor.name} is not supported.")
+
+
+def _misshapen(tensor: StoredTensor, expected: str) -> SetupError:
+    return SetupError(
+        f"{tensor.file}: the tensor {tensor.name} has shape {list(tensor.shape)}, but must be "
+        f"{expected}."
+    )

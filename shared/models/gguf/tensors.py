@@ -1,0 +1,103 @@
+"""Reads a GGUF file's tensors, some rows at a time."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.shared.errors import SetupError
+from baton.shared.models.gguf.blocks import BLOCK_TYPES
+from baton.shared.models.gguf.container import read_bytes
+from baton.shared.models.gguf.header import row_bytes
+from baton.shared.models.lazy_tensor import LazyTensor, computed_by_rows, stored_as
+from baton.shared.models.weight_file import StoredTensor
+from baton.shared.ops.encodings.floats import Floats
+
+log = logging.getLogger(__name__)
+
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def check_types(tensors: Collection[StoredTensor], source: str) -> None:
+    """Refuses a type that cannot be read, and reports those that will be rounded again."""
+    import gguf
+
+    others = {t.name: t.dtype for t in tensors if t.dtype not in _FLOATS.keys() | BLOCK_TYPES}
+    for dtype, count in sorted(Counter(others.values()).items()):
+        _, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
+        try:
+            _dequantized(np.zeros((1, size), np.uint8), dtype)
+        except NotImplementedError:
+            name = next(name for name in others if others[name] == dtype)
+            raise SetupError(
+                f"{source}: the tensor {name} has the unsupported type {dtype}. Use another "
+                "variant, such as Q4_K_M."
+            ) from None
+        log.warning(
+            "%s has no kernel, so its %d tensors are converted to int8, a byte for each weight.",
+            *(dtype, count),
+        )
+
+
+def lazy_tensor(file: Path, stored: StoredTensor) -> LazyTensor:
+    """Returns a vector or a matrix, in the encoding that holds it exactly if there is one."""
+    rows, name, shape = _Rows(file, stored), stored.name, stored.shape
+    if len(shape) == 1:
+        return LazyTensor(name, shape, lambda: rows.floats(slice(0, 1))[0])
+    if stored.dtype in _FLOATS:
+        return _floats(rows, range(shape[0]))
+    if not (blocks := BLOCK_TYPES.get(stored.dtype)):
+        return computed_by_rows(name, shape, rows.floats)
+    outputs, inputs = shape
+    return stored_as(
+        name, (outputs, inputs), blocks.encoding, lambda cut: blocks.parts(rows.bytes(cut))
+    )
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Reads runs of a tensor's rows, in the order that the source's checkpoint had them."""
+
+    file: Path
+    stored: StoredTensor
+
+    def bytes(self, rows: slice) -> NDArray[np.uint8]:
+        if not (dim := self.stored.paired_rows):
+            return self._read(rows.start, rows.stop)
+        start, stop = rows.start // dim * dim, -(-rows.stop // dim) * dim
+        order = np.arange(stop - start).reshape(-1, dim // 2, 2).swapaxes(1, 2).reshape(-1)
+        return self._read(start, stop)[order[rows.start - start : rows.stop - start]]
+
+    def floats(self, rows: slice) -> Tensor:
+        data, dtype = self.bytes(rows), self.stored.dtype
+        if dtype in _FLOATS:
+            return torch.from_numpy(data).view(_FLOATS[dtype])
+        return torch.from_numpy(_dequantized(data, dtype))
+
+    def _read(self, start: int, stop: int) -> NDArray[np.uint8]:
+        assert self.stored.offset is not None
+        size = row_bytes(self.stored.dtype, self.stored.shape[-1])
+        data = read_bytes(self.file, self.stored.offset + start * size, (stop - start) * size)
+        return data.reshape(-1, size)
+
+
+def _floats(source: _Rows, rows: range) -> LazyTensor:
+    return LazyTensor(
+        source.stored.name,
+        (len(rows), source.stored.shape[1]),
+        read=lambda: source.floats(slice(rows.start, rows.stop)),
+        narrow=lambda inner: _floats(source, rows[inner.start : inner.stop]),
+        encoding=Floats(_FLOATS[source.stored.dtype]),
+    )
+
+
+def _dequantized(rows: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
+    import gguf
+
+    return gguf.dequantize(rows, gguf.GGMLQuantizationType[dtype])
