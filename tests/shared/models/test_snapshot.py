@@ -53,7 +53,7 @@ def test_a_launchs_later_worker_loads_what_the_first_did(model, change):
         second = plan.load()
         assert (plan.snapshot.folder / "tokenizer.json").read_bytes() == tokenizer
     assert (second.digest, len(second.decoder.layers)) == (first.digest, 2)
-    assert second.decoder.head.shard.data.equal(first.decoder.head.shard.data)
+    assert second.decoder.head.shard.encoded[0].equal(first.decoder.head.shard.encoded[0])
 
 
 def test_a_launch_keeps_its_commit_when_the_hubs_cache_moves_on(tmp_path, cache, monkeypatch):
