@@ -12,7 +12,8 @@ COMMIT = "1" * 40
 
 @contextlib.contextmanager
 def local_hub(repositories):
-    """Yields the address of a hub that has, for each id, a mapping from file names to text."""
+    """Yields the address of a hub that has, for each id, a mapping from file names to their
+    text or bytes."""
 
     def contents(path):
         match unquote(urlsplit(path).path).split("/")[1:]:
@@ -28,7 +29,7 @@ def local_hub(repositories):
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             text = contents(self.path)
-            body = (text or "").encode()
+            body = text if isinstance(text, bytes) else (text or "").encode()
             self.send_response(404 if text is None else 200)
             self.send_header("Content-Length", len(body))
             self.send_header("ETag", hashlib.sha1(self.path.encode()).hexdigest())

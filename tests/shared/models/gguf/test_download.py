@@ -1,0 +1,101 @@
+"""Variants of a GGUF repository on the hub."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from baton.shared.models.gguf import files
+from tests.support.gguf_files import small_tokenizer, tokenizer_metadata, write_file
+from tests.support.hub import local_hub
+
+NAMES = [
+    "M-Q4_K.gguf",
+    "M-Q4_K_M.gguf",
+    "M-IQ4_XS.gguf",
+    "M.bf16.gguf",
+    "M-f16.gguf",
+    "mmproj-F16.gguf",
+    "imatrix_M.gguf",
+    "M-Q5_K_M-imatrix.gguf",
+    "M-Q6_K_XL.gguf",
+    "M-UD-Q6_K_XL.gguf",
+    "M-UD-Q2_K_XL.gguf",
+    "Q8_0/M[1]-00001-of-00002.gguf",
+    "Q8_0/M[1]-00002-of-00002.gguf",
+]
+LOCATE = """
+import json, sys
+from baton.shared.errors import SetupError
+from baton.shared.models.hub import locate
+for model in sys.argv[1:]:
+    try:
+        locate(model, weights=False)
+        print(json.dumps(locate(model).name))
+    except SetupError as error:
+        print(json.dumps(str(error)))
+assert not {"torch", "transformers"} & sys.modules.keys()
+"""
+
+
+@pytest.mark.parametrize(
+    ("variant", "expected"),
+    [
+        ("Q4_K", ["M-Q4_K.gguf"]),
+        ("q4_k_m", ["M-Q4_K_M.gguf"]),
+        ("F16", ["M-f16.gguf"]),
+        ("BF16", ["M.bf16.gguf"]),
+        ("Q6_K_XL", ["M-Q6_K_XL.gguf"]),
+        ("ud-q6_k_xl", ["M-UD-Q6_K_XL.gguf"]),
+        ("Q2_K_XL", ["M-UD-Q2_K_XL.gguf"]),
+        ("Q5_K_M-imatrix", ["M-Q5_K_M-imatrix.gguf"]),
+        ("M-IQ4_XS.gguf", ["M-IQ4_XS.gguf"]),
+        ("Q8_0", ["Q8_0/M[1]-00001-of-00002.gguf"]),
+        ("Q4_XS", []),
+        ("K_M", []),
+        ("Q6_K", []),
+    ],
+)
+def test_a_variant_is_matched_whole(variant, expected):
+    assert files.matching(files.models_among(NAMES), variant) == expected
+
+
+def test_only_the_named_variant_is_downloaded_and_then_found_offline(tmp_path):
+    def located(*models, offline="0"):
+        env = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
+        env |= {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": offline, "no_proxy": "127.0.0.1"}
+        command = [sys.executable, "-c", LOCATE, *models]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        return list(map(json.loads, done.stdout.splitlines()))
+
+    def header(architecture):
+        metadata = tokenizer_metadata(small_tokenizer(), "smollm")
+        file = write_file(tmp_path / "header", metadata | {"general.architecture": architecture})
+        return file.read_bytes()
+
+    repositories = {
+        "a/many": dict.fromkeys(NAMES, header("llama")) | {"config.json": "{}"},
+        "a/one": {"M-Q4_0.gguf": header("llama"), "README.md": ""},
+        "a/gemma": {"M-Q4_0.gguf": header("gemma3")},
+    }
+    good = "a/many:q4_k", "a/many:Q8_0", "a/one"
+    expected = ["M-Q4_K.gguf", "M[1]-00001-of-00002.gguf", "M-Q4_0.gguf"]
+    with local_hub(repositories) as address:
+        *found, unknown, unnamed, gemma = located(*good, "a/many:Q3_K", "a/many", "a/gemma:Q4_0")
+    assert found == expected
+    variants = "IQ4_XS, Q4_K, Q4_K_M, Q5_K_M-imatrix, Q6_K_XL, UD-Q2_K_XL, UD-Q6_K_XL, f16, bf16"
+    assert "has no variant Q3_K" in unknown and unknown.endswith(f"{variants}, Q8_0.")
+    assert "has several variants" in unnamed
+    assert "the architecture gemma3 is not supported" in gemma
+    cached = {file.name for file in tmp_path.glob("hub/*/snapshots/**/*.gguf")}
+    assert cached == {*expected, "M[1]-00002-of-00002.gguf"}
+
+    assert located(*good) == expected  # The hub has gone.
+    shutil.rmtree(tmp_path / "hub/models--a--many/.baton")  # as if another program had downloaded
+    *found, absent = located(*good, "a/many:Q4_K_M", offline="1")
+    assert found == expected
+    assert "could not be downloaded" in absent
