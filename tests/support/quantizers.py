@@ -89,13 +89,19 @@ SETTINGS = {
 }
 
 
-def quantize_checkpoint(model, scheme, out):
-    """Returns the folders of the quantised checkpoint and of its dequantised twin."""
+def is_any_linear(name, tensor):
+    """Counts the head and the routers too."""
+    return tensor.ndim == 2 and "embed_tokens" not in name
+
+
+def quantize_checkpoint(model, scheme, out, chosen=is_linear):
+    """Returns the folders of the quantised checkpoint and of its dequantised twin. `scheme` is a
+    function of this module or a format of packers.py."""
     stored, exact = {}, {}
     for shard in sorted(Path(model).glob("*.safetensors")):
         for name, tensor in load_file(shard).items():
             layer = name.removesuffix(".weight")
-            made = scheme(layer, tensor) if is_linear(name, tensor) else ({name: tensor}, tensor)
+            made = scheme(layer, tensor) if chosen(name, tensor) else ({name: tensor}, tensor)
             stored |= made[0]
             exact[name] = made[1]
     no_weights = shutil.ignore_patterns("model*")
@@ -114,7 +120,8 @@ def quantize_checkpoint(model, scheme, out):
     else:
         write_shards(dict(sorted(stored.items())), folder)
         config = json.loads((folder / "config.json").read_text())
-        write_json(folder / "config.json", config | {"quantization_config": SETTINGS[scheme]})
+        settings = SETTINGS.get(scheme) or scheme.settings
+        write_json(folder / "config.json", config | {"quantization_config": settings})
     return folder, twin
 
 

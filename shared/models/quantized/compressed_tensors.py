@@ -80,7 +80,9 @@ def _scheme(weights: ModelConfig) -> Scheme:
         case "int", "tensor" | "channel" if bits <= 8:
             return _Integers(Integers(bits, -1), symmetric)
         case "int", "group" if bits <= 8:
-            return _Integers(Integers(bits, weights.integer("group_size")), symmetric)
+            return _Integers(
+                Integers(bits, weights.integer("group_size")), symmetric, _reorders(weights)
+            )
         case "float", "tensor" | "channel" if symmetric and bits == 8:
             return Fp8()
         case "float", "group" if symmetric and bits == 8:
@@ -95,6 +97,14 @@ def _scheme(weights: ModelConfig) -> Scheme:
         f"compressed-tensors' weights with type {kind}, num_bits {bits}, strategy {strategy}, "
         f"group_size {size} and symmetric {str(symmetric).lower()} are not supported."
     )
+
+
+def _reorders(weights: ModelConfig) -> bool:
+    """Whether act-order made the groups, and not only the order in which they were rounded."""
+    try:
+        return weights.flag("actorder")
+    except SetupError:  # It is a flag in older checkpoints, and a name in newer ones.
+        return weights.text("actorder").lower() in ("group", "dynamic")
 
 
 class _Targets:
@@ -133,6 +143,7 @@ class _Integers:
 
     integers: Integers
     symmetric: bool
+    reordered: bool = False
 
     def __call__(self, checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> LazyTensor:
         bits, groups = self.integers.bits, self.integers.groups(inputs)
@@ -153,6 +164,7 @@ class _Integers:
 
         zeros, index = f"{layer}.weight_zero_point", f"{layer}.weight_g_idx"
         symmetric = self.symmetric and zeros not in checkpoint
+        reordered = self.reordered or index in checkpoint
         return self.integers.matrix(
             values.name,
             (outputs, inputs),
@@ -160,7 +172,7 @@ class _Integers:
             _for_each_group(checkpoint, f"{layer}.weight_scale", outputs, groups),
             scale_type(checkpoint, f"{layer}.weight_scale"),
             None if symmetric else self._zero_points(checkpoint, zeros, outputs, groups),
-            self._order(checkpoint, index, inputs) if index in checkpoint else None,
+            self._order(checkpoint, index, inputs) if reordered else None,
         )
 
     def _zero_points(self, checkpoint: Checkpoint, name: str, outputs: int, groups: int) -> Rows:
