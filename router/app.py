@@ -86,6 +86,15 @@ class RouterApi:
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
+def _session(api_key: str | None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
 async def run_router(
     workers: Sequence[Worker],
     listener: socket.socket,
@@ -93,13 +102,9 @@ async def run_router(
     options: RouterOptions,
     roster: Roster | None = None,
 ) -> None:
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
-        headers={"Authorization": f"Bearer {http.api_key}"} if http.api_key else None,
-        cookie_jar=aiohttp.DummyCookieJar(),
-    ) as session:
-        fleet, admission = Fleet(session, options), Admission(options.max_concurrent_requests)
+    async with _session(http.api_key) as session, _session(http.api_key) as probes:
+        fleet = Fleet(session, probes, options)
+        admission = Admission(options.max_concurrent_requests)
         routes = RouterApi(fleet, admission, http.send_timeout).routes()
         routes += FleetAdmin(fleet, bool(http.api_key), roster).routes()
         routes += LivePage(fleet).routes()

@@ -28,8 +28,13 @@ IDLE_LOAD = 4
 
 
 class Fleet:
-    def __init__(self, session: aiohttp.ClientSession, options: RouterOptions) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, probes: aiohttp.ClientSession, options: RouterOptions
+    ) -> None:
+        """Health checks use `probes`. Its connections are never taken by requests, so a check does
+        not wait in a worker's backlog behind a crowd of them."""
         self.session = session
+        self._probes = probes
         self.options = options
         self.workers: dict[Worker, asyncio.Task[None]] = {}  # each with the task that probes it
         self._choices = itertools.count(1)
@@ -99,7 +104,7 @@ class Fleet:
     async def probe(self, worker: Worker) -> None:
         """Checks a worker's health and fingerprint, and notes the outcome in `worker`."""
         try:
-            status = await status_of(self.session, worker.url, self.options.health_timeout)
+            status = await status_of(self._probes, worker.url, self.options.health_timeout)
         except UnhealthyError as error:
             # A worker that has never answered, but accepts the connection, is still loading.
             if worker.healthy or (worker.problem == UNHEARD and str(error) != SILENT):

@@ -11,7 +11,6 @@ import socket
 from aiohttp import web
 
 from baton.shared.http.faults import RareWarning
-from baton.shared.protocol.pacing import pause
 
 RETRY_SECONDS = 0.1
 _BURST = 16  # connections in one turn of the loop
@@ -47,4 +46,4 @@ async def accept(listener: socket.socket, server: web.Server) -> None:
         starting.add(task := asyncio.create_task(start(connection)))
         task.add_done_callback(starting.discard)
         if len(starting) >= _BURST:
-            await pause()
+            await asyncio.sleep(0)  # `pause` would put a health check behind all long work.

@@ -167,6 +167,20 @@ async def test_a_request_that_every_worker_fails_is_tried_three_times_only(route
     assert router.log[logged:].count("answered with status 500") == 3
 
 
+async def test_health_checks_share_no_connection_with_requests(router, worker):
+    used = {"/v1/models": set(), "/tokenize": set()}
+
+    async def note(request):
+        used[request.path].add(request.transport)
+        return await decode.pass_on(request)
+
+    async with standing_in_for(worker) as decode:
+        decode.replies = dict.fromkeys(used, note)
+        async with joined(router, decode=[decode]):
+            await router.ok("/tokenize", {"prompt": "Hello"})
+    assert all(used.values()) and set.isdisjoint(*used.values())
+
+
 def test_a_penalty_doubles_up_to_a_limit_and_ends_with_a_success(monkeypatch):
     def seconds_after_failures():
         began = now[0]

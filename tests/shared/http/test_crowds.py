@@ -17,8 +17,9 @@ from baton.router.metrics import RouterMetrics
 from baton.router.options import RouterOptions
 from baton.router.retries import Retries
 from baton.router.worker import Worker, WorkerBusyError
-from baton.shared.http import event_loop, server
+from baton.shared.http import connections, event_loop, server
 from baton.shared.protocol.errors import ApiError
+from baton.shared.protocol.pacing import pause
 
 
 def client_of(handler):
@@ -59,6 +60,22 @@ def test_sockets_that_stay_ready_are_reported_in_rotation(monkeypatch):
         assert [fd for report in reports for fd in report] == 2 * sorted(selector.get_map())
 
 
+async def test_new_connections_do_not_wait_for_long_work():
+    waiting = [asyncio.create_task(pause()) for _ in range(500)]
+    with server.listen("127.0.0.1", 0) as listener, contextlib.ExitStack() as stack:
+        for _ in range(60):
+            stack.enter_context(socket.create_connection(listener.getsockname()))
+        http = web.Server(None)
+        accepting = asyncio.create_task(connections.accept(listener, http))
+        while len(http.connections) < 60:
+            await asyncio.sleep(0)
+        left = sum(not task.done() for task in waiting)
+        accepting.cancel()
+        await asyncio.wait([accepting, *waiting])
+    await http.shutdown()
+    assert left > 400
+
+
 class Held:
     """It stands for a request's body."""
 
@@ -71,7 +88,7 @@ async def find_every_worker_full(body):
     async def attempt(worker):
         raise WorkerBusyError(worker, f"has no room for {body}")
 
-    fleet = Fleet(None, RouterOptions())
+    fleet = Fleet(None, None, RouterOptions())
     fleet.workers[Worker("", "decode", healthy=True)] = None
     await Retries(fleet, RouterMetrics(fleet)).run(attempt)
 
