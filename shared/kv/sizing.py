@@ -61,7 +61,7 @@ def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
             f"The weights take {model.weight_bytes / 1e9:.2f} GB and the KV pool at least "
             f"{(options.num_blocks or 1) * block_bytes / 1e9:.2f} GB, but "
             f"{'this worker' if model.sharers == 1 else 'each rank'} may use "
-            f"{allowed / 1e9:.2f} GB. Try --quantization w8a8, a smaller pool, or a higher "
+            f"{allowed / 1e9:.2f} GB. Try --quantization w8a8 or w4a8, a smaller pool, or a higher "
             "--gpu-memory-utilization."
         )
     host_block_bytes = block_bytes * model.sharers

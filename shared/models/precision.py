@@ -8,8 +8,10 @@ import torch
 
 from baton.shared.models.lazy_tensor import LazyTensor
 from baton.shared.ops.encodings.base import Encoding
+from baton.shared.ops.encodings.codes import Codes
 from baton.shared.ops.encodings.floats import Floats
 from baton.shared.ops.encodings.int8 import Int8
+from baton.shared.ops.encodings.rounded import GROUP, FittedInt4, RoundedInt8
 
 # The most inputs that share an int8 scale. Larger groups are faster and smaller ones more accurate.
 # Stacks of matrices, which are mostly experts, are most of the arithmetic, and single matrices,
@@ -39,14 +41,20 @@ class Precision:
 
     def encoding(self, sources: Sequence[LazyTensor], use: Use) -> Encoding:
         """Returns the encoding for a stack of matrices. Quantised weights stay as they are stored
-        if the kernels can take them and the whole stack is stored alike."""
+        if the kernels can take them and the whole stack is stored alike, unless w4a8 asks for
+        fewer bits than they have."""
         inputs, stored = sources[0].shape[1], sources[0].encoding
         if any(source.encoding != stored for source in sources):
             stored = None
         if use is Use.EXACT:
             return Floats(torch.float32)
+        w4a8 = self.quantization == "w4a8" and inputs % GROUP == 0
+        if w4a8 and use is Use.BULK and not (isinstance(stored, Codes) and stored.bits == 4):
+            return FittedInt4()
         if stored and not isinstance(stored, Floats):
             return stored
+        if w4a8 and use is Use.TIED:
+            return RoundedInt8()
         if self.quantization or any(source.quantized for source in sources):
             return Int8.rotating(inputs, EXPERT_GROUP if len(sources) > 1 else DENSE_GROUP)
         return stored if stored and self.dtype != torch.float32 else Floats(self.dtype)

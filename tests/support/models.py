@@ -10,6 +10,7 @@ PRECISIONS = {
     "fp32": {"dtype": "float32"},
     "bf16": {"dtype": "bfloat16"},
     "w8a8": {"dtype": "bfloat16", "quantization": "w8a8"},
+    "w4a8": {"dtype": "bfloat16", "quantization": "w4a8"},
 }
 
 LONG_TEXT = topics["specialnames"]  # from Python's language reference

@@ -1,6 +1,7 @@
 """Packs matrices into the layouts that csrc/tile.h and csrc/code_layout.h describe."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn.functional import pad
 from baton.shared.ops.encodings.base import Encoding, Parts
 from baton.shared.ops.encodings.codes import Codes, Factor
 from baton.shared.ops.encodings.int8 import Int8
+from baton.shared.ops.encodings.rounded import CANDIDATES, FittedInt4
 from baton.shared.ops.interface import MatrixFormat
 from baton.shared.ops.native.library import Library
 
@@ -24,7 +26,15 @@ def encode(library: Library, matrix: Tensor, encoding: Encoding) -> Parts:
         scales = torch.empty(len(matrix), matrix.shape[1] // encoding.group)
         library.call("quantize", len(matrix), matrix.float().contiguous(), values, scales)
         return values, scales
+    if isinstance(encoding, FittedInt4):
+        return encoding.encode(matrix, partial(_fit_groups, library))
     return encoding.encode(matrix)
+
+
+def _fit_groups(library: Library, groups: Tensor) -> tuple[Tensor, Tensor]:
+    rows, fits = groups.flatten(0, 1).contiguous(), torch.empty(*groups.shape[:2], 2)
+    library.call("fit_groups", len(rows), rows, CANDIDATES, fits.view(-1, 2))
+    return fits[..., 0], fits[..., 1]
 
 
 def pack(parts: Parts, form: MatrixFormat) -> list[Tensor]:

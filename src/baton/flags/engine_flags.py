@@ -85,7 +85,12 @@ def _define_model(parser: argparse.ArgumentParser) -> None:
         help="its names in the API (default: MODEL)",
     )
     add("--dtype", choices=["auto", "bfloat16", "float32"], default="auto")
-    add("--quantization", "-q", choices=["w8a8"], help="quantise to int8 at load")
+    add(
+        "--quantization",
+        "-q",
+        choices=["w8a8", "w4a8"],
+        help="quantise at load: to int8, or the experts to 4 bits and the rest to int8",
+    )
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add(
         "--kernels",

@@ -1,8 +1,11 @@
 """The forward pass against transformers."""
 
+import copy
+
 import pytest
 import torch
 
+from baton.shared.ops.encodings.rounded import FittedInt4
 from tests.support.engines import LocalLLM, greedy
 from tests.support.kernels import KERNELS
 from tests.support.models import GRANITE, LONG_TEXT, PRECISIONS, SMOL, random_tokens
@@ -43,7 +46,7 @@ def test_greedy_tokens_of_real_models_equal_transformers(real):
         assert_sampled_greedily(oracle, prompt, answer)
 
 
-@pytest.mark.parametrize(("precision", "limit"), [("bf16", 0.01), ("w8a8", 0.05)])
+@pytest.mark.parametrize(("precision", "limit"), [("bf16", 0.01), ("w8a8", 0.05), ("w4a8", 0.2)])
 def test_lower_precisions_stay_close_on_real_models(real, precision, limit):
     model, oracle = real
     llm = LocalLLM(model, **PRECISIONS[precision])
@@ -68,6 +71,17 @@ def test_every_family_on_every_back_end(tiny_of, arch, kernels):
     for precision in ("bf16", "w8a8"):
         llm = LocalLLM(smooth, **settings, **PRECISIONS[precision])
         assert divergences(llm, load_oracle(smooth), prompts[2]).mean() < 0.01
+
+
+@pytest.mark.parametrize("arch", CONFIGS)
+def test_w4a8_rounds_the_routed_experts_or_else_the_mlps(tiny_of, arch):
+    model, codes, prompt = tiny_of(arch, smooth=True), FittedInt4(), random_tokens(32)
+    llm, oracle = LocalLLM(model, **PRECISIONS["w4a8"]), copy.deepcopy(load_oracle(model))
+    before = divergences(llm, oracle, prompt).mean()
+    for name, weight in oracle.named_parameters():
+        if (".mlp." if arch == "llama" else ".experts.") in name and weight.shape[-1] % 32 == 0:
+            weight.data = codes.decode(codes.encode(weight.data.flatten(0, -2))).view_as(weight)
+    assert divergences(llm, oracle, prompt).mean() < min(0.01, before)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ QUICK = {
     ("deepseek_v32", "w8a8", "balanced-async-etp2"),
     ("deepseek_v32", "bf16", "gloo-tp2-dp2-ep"),
     ("qwen3_moe", "bf16", "balanced"),
+    ("qwen3_moe", "w4a8", "balanced"),
     ("qwen3_moe", "w8a8", "uneven-etp3"),
 }
 REQUESTS = sixteen_requests(longest=130, max_tokens=12)
