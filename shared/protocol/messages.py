@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 Schema = dict[str, Any]
 
@@ -34,19 +35,29 @@ class TextPart(Struct, frozen=True):
     """As in vLLM, a refusal or a thought in a message's content counts as text."""
 
     type: Literal["text", "input_text", "output_text", "refusal", "thinking"]
-    text: str = ""
+    text: str | None = None
     refusal: str | None = None
     thinking: str | None = None
+    content: Any = None  # a mistake for `text`, which cannot be required: some omit an empty one
+
+    def __post_init__(self) -> None:
+        if self.content and not (self.text or self.refusal or self.thinking):
+            raise ValueError("A part has its text in `text`, not in `content`")
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart | str] | None = None
+    refusal: str | None = None  # OpenAI returns it in place of the content.
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None  # the older name of `reasoning`
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.refusal and not self.content:
+            force_setattr(self, "content", self.refusal)
 
     @property
     def texts(self) -> list[str]:

@@ -137,6 +137,16 @@ def test_other_parts_that_hold_text_count_as_text(small_tokenizer, kind, key):
     assert "[assistant]No.</s>" in render(ChatTemplate(small_tokenizer, template()), messages)
 
 
+def test_a_refusal_stands_in_for_the_content(small_tokenizer):
+    messages = [{"role": "assistant", "content": None, "refusal": "No."}]
+    assert "[assistant]No.</s>" in render(ChatTemplate(small_tokenizer, template()), messages)
+
+
+def test_a_part_whose_text_is_misplaced_is_refused():
+    with pytest.raises(ApiError, match="not in `content`"):
+        chat.parse({"messages": [{"role": "user", "content": [{"type": "text", "content": "Hi"}]}]})
+
+
 @pytest.mark.parametrize(
     "source",
     [
