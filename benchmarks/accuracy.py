@@ -16,6 +16,7 @@ from baton.shared.ops.batch import Batch
 from baton.shared.options import ModelOptions
 from benchmarks import peer
 
+PRECISIONS = {"bf16": None, "w8a8": "w8a8", "w4a8": "w4a8"}
 LENGTH = 512
 SCORED = slice(LENGTH // 2, LENGTH - 1)  # the positions that llama-perplexity saves
 
@@ -26,13 +27,13 @@ def default_text() -> str:
 
 
 @torch.inference_mode()
-def reference_logprobs(tokens: Tensor) -> Tensor:
-    model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+def reference_logprobs(name: str, tokens: Tensor) -> Tensor:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return torch.stack([model(piece[None]).logits[0, SCORED].log_softmax(-1) for piece in tokens])
 
 
-def baton_logprobs(tokens: Tensor, quantization: str | None) -> Iterator[Tensor]:
-    model = ModelPlan(ModelOptions(DEFAULT_MODEL, "bfloat16", quantization)).load()
+def baton_logprobs(plan: ModelPlan, tokens: Tensor) -> Iterator[Tensor]:
+    model = plan.load()
     backend, decoder = model.backend, model.decoder
     caches = {spec: backend.new_cache(spec, LENGTH, torch.bfloat16) for spec in decoder.caches}
     logits = backend.prepare(decoder.logits, caches, LENGTH)
@@ -42,38 +43,49 @@ def baton_logprobs(tokens: Tensor, quantization: str | None) -> Iterator[Tensor]
         yield logits(batch)[SCORED].log_softmax(-1)
 
 
-def report(name: str, reference: Tensor, measured: Iterator[Tensor]) -> float:
-    """Prints one row of the table, and returns its mean KL divergence."""
+def report(name: str, size: int, reference: Tensor, measured: Iterator[Tensor]) -> None:
+    """Prints one row of the table."""
     divergences, agreements = [], []
     for expected, got in zip(reference, measured, strict=True):
         divergences.append((expected.exp() * (expected - got)).sum(-1))
         agreements.append(expected.argmax(-1) == got.argmax(-1))
     kl, same = torch.cat(divergences), torch.cat(agreements).float().mean()
     error = kl.std() / len(kl) ** 0.5
-    print(
-        f"| {name} | {kl.mean():.5f} ± {error:.5f} | {kl.median():.5f} | {same:.1%} |", flush=True
-    )
-    return float(kl.mean())
+    cells = f"{size / 1e6:,.0f} | {kl.mean():.5f} ± {error:.5f} | {kl.median():.5f} | {same:.1%}"
+    print(f"| {name} | {cells} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     peer.add_arguments(parser)
-    parser.add_argument("--text", type=Path, help="(default: from Python's language reference)")
-    parser.add_argument("--pieces", type=int, default=16, help=f"of {LENGTH} tokens each")
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL)
+    add("--text", type=Path, help="(default: from Python's language reference)")
+    add("--pieces", type=int, default=16, help=f"of {LENGTH} tokens each")
+    add("--files", nargs="+", default=["Q8_0", "Q4_K_M", "IQ4_XS"], help="llama-quantize's types")
+    add("--precisions", nargs="*", default=list(PRECISIONS), choices=PRECISIONS)
     arguments = parser.parse_args()
-    llama = peer.peers(arguments, DEFAULT_MODEL, quantized=True)[0]
+    files = {kind: peer.gguf_file(arguments, arguments.model, kind) for kind in arguments.files}
+    theirs = {}
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder, "text.txt")
         text.write_text(arguments.text.read_text() if arguments.text else default_text())
-        tokens, q8_logprobs = llama.logprobs(text, LENGTH, arguments.pieces)
-    reference = reference_logprobs(tokens)
+        for kind, file in files.items():
+            llama = peer.peers(arguments, file)[0]
+            tokens, theirs[kind] = llama.logprobs(text, LENGTH, arguments.pieces)
+    reference = reference_logprobs(arguments.model, tokens)
+
+    def ours(name: str, model: str, quantization: str | None = None) -> None:
+        plan = ModelPlan(ModelOptions(model, "bfloat16", quantization))
+        report(f"Baton, {name}", plan.weight_bytes, reference, baton_logprobs(plan, tokens))
+
     print(f"{reference.shape[0] * reference.shape[1]} positions\n")
-    print("| Weights | Mean KL | Median KL | Same top token |\n| --- | --- | --- | --- |")
-    report("Baton bf16", reference, baton_logprobs(tokens, None))
-    ours = report("Baton w8a8", reference, baton_logprobs(tokens, "w8a8"))
-    theirs = report("llama.cpp Q8_0", reference, iter(q8_logprobs))
-    print(f"\nw8a8's mean KL is {ours / theirs:.2f} times Q8_0's.")
+    print("| Weights | MB | Mean KL | Median KL | Same top token |\n" + "| --- " * 5 + "|")
+    for name in arguments.precisions:
+        ours(name, arguments.model, PRECISIONS[name])
+    for kind, file in files.items():
+        ours(kind, str(file))
+        report(f"llama.cpp, {kind}", file.stat().st_size, reference, iter(theirs[kind]))
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ async def report(servers: Servers, flags: list[str], rounds: int, transfers: int
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quantization", choices=["w8a8"])
+    parser.add_argument("--quantization", choices=["w8a8", "w4a8"])
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--transfers", type=int, default=7)
     arguments = parser.parse_args()

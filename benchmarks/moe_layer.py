@@ -14,6 +14,7 @@ from baton.shared.ops.batch import Batch
 from baton.shared.ops.encodings.base import Encoding
 from baton.shared.ops.encodings.floats import Floats
 from baton.shared.ops.encodings.int8 import Int8
+from baton.shared.ops.encodings.rounded import FittedInt4
 from baton.shared.ops.interface import Backend, Matrices, MatrixFormat, RoutingRule
 from baton.shared.ops.memory import lazy_zeros
 from baton.shared.ops.selection import select_backend
@@ -22,7 +23,7 @@ from benchmarks.figures import spread
 from benchmarks.limits import Limits, binding
 
 SHAPES = {"DeepSeek-V3, 32 experts": (7168, 2048, 32), "Qwen3-30B-A3B": (2048, 768, 128)}
-ENCODINGS = {"int8": Int8.rotating(256), "bf16": Floats(torch.bfloat16)}
+ENCODINGS = {"w4a8": FittedInt4(), "int8": Int8.rotating(256), "bf16": Floats(torch.bfloat16)}
 CHOSEN, TOKENS = 8, (1, 16, 512)
 
 

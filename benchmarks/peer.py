@@ -3,6 +3,7 @@
 import argparse
 import re
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from baton.shared.machine import usable_cores
-from benchmarks import write_gguf
+from baton.shared.models.hub import locate
 
 LLAMA, IK = "llama.cpp", "ik_llama.cpp"
 
@@ -20,19 +21,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--llama-cpp", type=Path, required=True, help="the folder of llama.cpp's programs")
     add("--ik-llama-cpp", type=Path, help="the same for ik_llama.cpp (default: leave it out)")
+    add("--converter", type=Path, help="llama.cpp's convert_hf_to_gguf.py, for a new --gguf-dir")
     add("--gguf-dir", type=Path, required=True, help="where their copies of the weights are kept")
 
 
-def peers(arguments: argparse.Namespace, model: str, quantized: bool) -> list["Peer"]:
-    """Returns the peers, with llama.cpp first. The first call converts the weights to GGUF."""
-    arguments.gguf_dir.mkdir(parents=True, exist_ok=True)
-    bf16, q8 = arguments.gguf_dir / "bf16.gguf", arguments.gguf_dir / "q8.gguf"
-    if not bf16.exists():
-        write_gguf.main(model, str(bf16))
-    if quantized and not q8.exists():
-        _run(arguments.llama_cpp / "llama-quantize", bf16, q8, "Q8_0")
+def gguf_file(arguments: argparse.Namespace, model: str, kind: str) -> Path:
+    """Returns a model as BF16 or as one of llama-quantize's types, and makes the file if needed."""
+    path: Path = arguments.gguf_dir / f"{Path(model).name}-{kind}.gguf"
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    if kind != "BF16":
+        source = gguf_file(arguments, model, "BF16")
+        _run(arguments.llama_cpp / "llama-quantize", source, partial, kind)
+    elif arguments.converter:
+        output = "--outtype", "bf16", "--outfile", partial
+        _run(sys.executable, arguments.converter, locate(model), *output)
+    else:
+        raise SystemExit(f"{path} is missing. Name llama.cpp's converter with --converter.")
+    return partial.rename(path)
+
+
+def peers(arguments: argparse.Namespace, gguf: Path) -> list["Peer"]:
+    """Returns the peers for one file, with llama.cpp first."""
     folders = {LLAMA: arguments.llama_cpp, IK: arguments.ik_llama_cpp}
-    return [Peer(name, path, q8 if quantized else bf16) for name, path in folders.items() if path]
+    return [Peer(name, path, gguf) for name, path in folders.items() if path]
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,10 @@ class Peer:
     name: str
     programs: Path
     gguf: Path
+
+    @property
+    def kind(self) -> str:
+        return self.gguf.stem.rpartition("-")[2]
 
     def command(self, program: str, *words: object) -> list[str]:
         common = "-m", self.gguf, "-t", usable_cores()

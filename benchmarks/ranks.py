@@ -22,7 +22,7 @@ def rates(baton: InProcess) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quantization", choices=["w8a8"])
+    parser.add_argument("--quantization", choices=["w8a8", "w4a8"])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--layout", action="append", help="flags; may be repeated")
     arguments = parser.parse_args()

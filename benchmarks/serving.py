@@ -76,9 +76,9 @@ async def peer_server(
 
 
 async def measure(
-    session: aiohttp.ClientSession, url: str, work: Work, seed: object
+    session: aiohttp.ClientSession, url: str, work: Work, seed: object, model: str = DEFAULT_MODEL
 ) -> dict[str, Any]:
-    tokenizer, rng = Tokenizer(locate(DEFAULT_MODEL, weights=False)), random.Random(str(seed))
+    tokenizer, rng = Tokenizer(locate(model, weights=False)), random.Random(str(seed))
     prompts = RandomDataset(work.prompt, work.generated).draw(tokenizer, work.requests, rng)
     # The requests use sampling, because greedy streams from random prompts use the same experts.
     settings = {"temperature": 1, "top_k": 40, "ignore_eos": True}
@@ -99,7 +99,7 @@ async def compare(arguments: argparse.Namespace, name: str) -> None:
             "split": temporary.running(session, ["up", *model]),
             "colocated": temporary.running(session, ["serve", *model]),
         }
-        for other in peer.peers(arguments, DEFAULT_MODEL, quantized=True):
+        for other in peer.peers(arguments, peer.gguf_file(arguments, DEFAULT_MODEL, "Q8_0")):
             if work.concurrency > 1 and other.name in arguments.peers:
                 servers[other.name] = peer_server(session, other, work, PEER_FLAGS[other.name])
         urls = {key: await stack.enter_async_context(server) for key, server in servers.items()}

@@ -47,7 +47,7 @@ def draft_counts(baton: InProcess) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quantization", choices=["w8a8"])
+    parser.add_argument("--quantization", choices=["w8a8", "w4a8"])
     parser.add_argument("--draft-tokens", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()

@@ -4,6 +4,7 @@ Every peer first runs once with each of its settings. The fastest then alternate
 """
 
 import argparse
+import functools
 import gc
 import statistics
 import sys
@@ -35,20 +36,32 @@ class Work:
     rows: dict[int, str]
 
 
-WORKS = [
-    Work(1, 512, 1, {PREFILL: "Prefill of 512"}),
-    Work(1, 4096, 16, {PREFILL: "Prefill of 4,096", DECODE: "Decode at 4,096 of context"}),
-    Work(1, 16, 64, {DECODE: "Decode, one stream"}),
-    Work(16, 4, 16, {DECODE: "Decode, 16 streams"}),
-    Work(64, 2, 6, {DECODE: "Decode, 64 streams"}),
-]
+WORKS = {
+    "prefill": Work(1, 512, 1, {PREFILL: "Prefill of 512"}),
+    "long": Work(1, 4096, 16, {PREFILL: "Prefill of 4,096", DECODE: "Decode at 4,096 of context"}),
+    "1": Work(1, 16, 64, {DECODE: "Decode, one stream"}),
+    "16": Work(16, 4, 16, {DECODE: "Decode, 16 streams"}),
+    "64": Work(64, 2, 6, {DECODE: "Decode, 64 streams"}),
+}
+# For each kind of weights, Baton's flags for the checkpoint and the files that the peers may use.
+# Any other kind is a type of llama-quantize's, and all three then run that one file.
+PRECISIONS = {
+    "bf16": ([], ["BF16"]),
+    "int8": (["--quantization=w8a8"], ["Q8_0"]),
+    "w4a8": (["--quantization=w4a8"], ["Q4_0", "Q4_K_M", "IQ4_XS"]),
+}
 
 
-def settings(name: str, quantized: bool, work: Work) -> list[str]:
-    repack = " -rtr" if quantized and name == peer.IK else ""
+def settings(other: peer.Peer, work: Work) -> list[str]:
+    repack = " -rtr" if other.name == peer.IK and other.kind != "BF16" else ""
     if work.prompt > LONG:  # Each try takes minutes on two cores.
-        return [f"-fa {'on' if name == peer.IK else 'off'}{repack}"]
+        return [f"-fa {'on' if other.name == peer.IK else 'off'}{repack}"]
     return [f"-fa on{repack}", f"-fa off{repack}"]
+
+
+@functools.cache  # Several kinds of weights may meet the same file.
+def trial(other: peer.Peer, flags: str, work: Work) -> tuple[float, float]:
+    return other.rates(flags, work.streams, work.prompt, work.generated)
 
 
 def our_rates(baton: InProcess, work: Work) -> tuple[float, float]:
@@ -119,11 +132,12 @@ def compare(
 
     experts, limits = experts_in_a_step(baton, work), Limits.measure()
     trials = {
-        (other, flags): theirs(other, flags)
+        (other, flags): trial(other, flags, work)
         for other in peers
-        for flags in settings(other.name, weights == "int8", work)
+        for flags in settings(other, work)
     }
-    print({f"{o.name} {flags}": rates for (o, flags), rates in trials.items()}, file=sys.stderr)
+    for (other, flags), rates in trials.items():
+        print(other.name, other.kind, flags, rates, file=sys.stderr)
     best = {row: max(trials, key=lambda each: trials[each][row]) for row in work.rows}
     ours, others = [], defaultdict(list)
     for _ in range(rounds):
@@ -136,7 +150,9 @@ def compare(
         own, other = ([rates[row] for rates in runs] for runs in (ours, others[best[row]]))
         llama = max(rates[row] for (each, _), rates in trials.items() if each.name == peer.LLAMA)
         limit = roofline(baton, limits, work, row, experts)
-        yield Row(name, weights, own, other, f"{best[row][0].name} `{best[row][1]}`", llama, limit)
+        rival, flags = best[row]
+        file = f", {rival.kind}," if weights == "w4a8" else ""
+        yield Row(name, weights, own, other, f"{rival.name}{file} `{flags}`", llama, limit)
 
 
 def plot(rows: list[Row], path: Path) -> None:
@@ -156,6 +172,8 @@ def plot(rows: list[Row], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     peer.add_arguments(parser)
+    parser.add_argument("--weights", nargs="+", default=[*PRECISIONS, "Q4_K_M", "IQ4_XS"])
+    parser.add_argument("--works", nargs="+", default=list(WORKS), choices=WORKS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--long-rounds", type=int, default=5, help="for the long prompt")
     parser.add_argument("--kernels", default="auto")
@@ -163,11 +181,14 @@ def main() -> None:
     arguments, rows = parser.parse_args(), []
     print("| Work | Weights | Baton | Faster peer | Which | Ratio | Over llama.cpp | Of roofline |")
     print("| --- " * 8 + "|")
-    for weights, flags in (("int8", ["--quantization=w8a8"]), ("bf16", [])):
-        peers = peer.peers(arguments, DEFAULT_MODEL, quantized=bool(flags))
-        with InProcess(DEFAULT_MODEL, f"--kernels={arguments.kernels}", *flags) as baton:
+    for weights in arguments.weights:
+        flags, kinds = PRECISIONS.get(weights, ([], [weights]))
+        files = [peer.gguf_file(arguments, DEFAULT_MODEL, kind) for kind in kinds]
+        peers = [other for file in files for other in peer.peers(arguments, file)]
+        model = DEFAULT_MODEL if weights in PRECISIONS else str(files[0])
+        with InProcess(model, f"--kernels={arguments.kernels}", *flags) as baton:
             gc.freeze()  # as a worker does
-            for work in WORKS:
+            for work in map(WORKS.__getitem__, arguments.works):
                 rounds = arguments.long_rounds if work.prompt > LONG else arguments.rounds
                 for row in compare(baton, peers, work, weights, rounds):
                     print(row, flush=True)

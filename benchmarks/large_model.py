@@ -1,0 +1,118 @@
+"""Serves random weights of Qwen3-30B-A3B's shape from a Q4_K_M file with `baton up`, and then runs
+the peers on that file. They take turns, because a machine of 24 GB holds only one of them."""
+
+import argparse
+import asyncio
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Event, Thread
+
+import psutil
+
+from baton import client
+from baton.supervisor import temporary
+from benchmarks import peer, random_gguf
+from benchmarks.figures import spread
+from benchmarks.serving import Work, measure
+
+ONE, MANY = Work(512, 32, 1, 1), Work(4, 24, 16, 16)
+
+
+@dataclass
+class Peak:
+    """The most memory that the servers had at once, in bytes."""
+
+    proportional: int = 0  # It counts a shared page once.
+    private: int = 0  # It leaves out the mapped files, which the system can drop and read again.
+
+    def sample(self) -> None:
+        try:
+            processes = psutil.Process().children(recursive=True)
+            rollups = [Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in processes]
+        except OSError:  # A process has just ended.
+            return
+        lines = [line.split() for rollup in rollups for line in rollup.splitlines()]
+        every, anonymous = (
+            1024 * sum(int(line[1]) for line in lines if line[0] == name)
+            for name in ("Pss:", "Pss_Anon:")
+        )
+        self.proportional, self.private = (
+            max(self.proportional, every),
+            max(self.private, anonymous),
+        )
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        def watch() -> None:
+            while not done.wait(2):
+                self.sample()
+
+        done, thread = Event(), Thread(target=watch)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def __str__(self) -> str:
+        return (
+            f"{self.proportional / 1e9:.1f} GB, of which {self.private / 1e9:.1f} GB are no file's"
+        )
+
+
+async def serve(file: Path, rounds: int) -> None:
+    words = ["up", str(file)]
+    async with client.new_session(None) as session:
+        start, peak = time.perf_counter(), Peak()
+        with peak.watching():
+            async with temporary.running(session, words):
+                print(f"First start: {time.perf_counter() - start:.0f} s, and at most {peak}")
+        start, peak = time.perf_counter(), Peak()
+        async with temporary.running(session, words) as url:
+            print(f"Later start: {time.perf_counter() - start:.0f} s", flush=True)
+            rates = []
+            for number in range(1 + rounds):  # The first round brings the weights into memory.
+                one, many = [
+                    await measure(session, url, work, (number, work), random_gguf.TOKENIZER)
+                    for work in (ONE, MANY)
+                ]
+                peak.sample()
+                prefill = ONE.prompt / one["median_ttft_ms"]
+                decode = 1 / one["median_tpot_ms"], MANY.concurrency / many["median_itl_ms"]
+                rates.append([1000 * rate for rate in (prefill, *decode)])
+    print(f"Serving: at most {peak}\n")
+    print("| Server | Prefill of 512 | One stream | 16 streams |\n" + "| --- " * 4 + "|")
+    cells = (spread(each, 1) for each in zip(*rates[1:], strict=True))
+    print(f"| `baton up` | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    peer.add_arguments(parser)
+    parser.add_argument("--layers", type=int, default=random_gguf.LAYERS)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    file = arguments.gguf_dir / f"random-{arguments.layers}-Q4_K_M.gguf"
+    if not file.exists():
+        random_gguf.write(partial := file.with_suffix(".partial"), arguments.layers)
+        partial.rename(file)
+    print(f"The file has {file.stat().st_size / 1e9:.2f} GB.", flush=True)
+    with tempfile.TemporaryDirectory(dir=arguments.gguf_dir) as cache:
+        os.environ["BATON_CACHE_DIR"] = cache
+        asyncio.run(serve(file, arguments.rounds))
+        packed = sum(each.stat().st_size for each in Path(cache).rglob("*") if each.is_file())
+    for other in peer.peers(arguments, file):
+        flags = "-fa on -rtr" if other.name == peer.IK else "-fa off"
+        one, many = (other.rates(flags, w.concurrency, w.prompt, w.generated) for w in (ONE, MANY))
+        print(f"| {other.name} `{flags}` | {one[0]} | {one[1]} | {many[1]} |", flush=True)
+    print(f"\nThe packed weights have {packed / 1e9:.2f} GB.")
+
+
+if __name__ == "__main__":
+    main()
