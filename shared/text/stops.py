@@ -1,5 +1,6 @@
 """Finds stop strings in text that arrives in pieces."""
 
+import bisect
 import functools
 import re
 from collections.abc import Mapping
@@ -39,6 +40,7 @@ def prepare(stops: tuple[str, ...], tokenizer: Tokenizer) -> Stops:
 class StopMatcher:
     def __init__(self, patterns: Mapping[str, str], include_stop: bool) -> None:
         self._patterns = patterns
+        self._in_order = sorted(patterns)
         self._include_stop = include_stop
         self._held = ""
 
@@ -54,9 +56,11 @@ class StopMatcher:
             start, _, pattern = min(found)
             stop = self._patterns[pattern]
             return _MARK.sub("", text[:start]) + (stop if self._include_stop else ""), stop
-        for start in range(len(text) if self._patterns else 0):
+        in_order, last = self._in_order, len(self._in_order) - 1
+        for start in range(len(text) if in_order else 0):
             ending = text[start:]
-            if any(each.startswith(ending) for each in self._patterns):
+            # If any pattern begins with it, then the first that sorts after it does.
+            if in_order[bisect.bisect_left(in_order, ending, hi=last)].startswith(ending):
                 text, self._held = text[:start], ending
                 break
         return _MARK.sub("", text), None

@@ -172,3 +172,18 @@ def test_a_stop_may_ask_for_the_end_of_the_reasoning(small_tokenizer):
     tokens = small_tokenizer.encode("Hm.</think>Yes.")
     events = answer(small_tokenizer, tokens, format=OutputFormat("begun"), stop=("</think>", "."))
     assert (text_of(events), events[-1].stop_reason) == ("Hm.", "</think>")
+
+
+def test_a_long_false_start_is_not_compared_with_every_stop():
+    compared = []
+
+    class Counted(str):
+        def startswith(self, text):
+            compared.append(self)
+            return super().startswith(text)
+
+    stops = [Counted(f"{number:a>1024}") for number in range(64)]
+    matcher = StopMatcher(dict(zip(stops, stops, strict=True)), include_stop=False)
+    assert matcher.push("a" * 1000) == ("", None)
+    assert matcher.push("ba") == ("a" * 1000 + "b", None)
+    assert len(compared) <= 1003
