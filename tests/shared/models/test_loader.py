@@ -28,7 +28,7 @@ def load(model):
         ({"hidden_size": "128"}, "hidden_size must be int"),
         ({"attention_bias": True}, "attention_bias"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
     ],
 )
 def test_a_bad_checkpoint_is_named_before_any_packing(model, change, named):
