@@ -38,6 +38,7 @@ CONTEXT = 131_072
 END_OF_TEXT = 2
 PLACES = 128 + 1024  # a worker's --max-num-seqs plus its --max-queued-requests
 MOST_STALL_SECONDS = 0.1
+REFUSAL_SECONDS = 60  # A client that is past a limit waits for its refusal, even on a busy machine.
 HELLO = [{"role": "user", "content": "Hello"}]
 SHORT = {"prompt": "Hello", "max_tokens": 2}
 ENDLESS = {"ignore_eos": True, "temperature": 0}
@@ -398,6 +399,8 @@ class Bench:
 
     async def _ask(self, case: Case, size: int, data: bytes) -> str:
         patience = (size == case.limit and case.patience_at_limit) or case.patience
+        if size > case.limit and case.copies(size) == 1:
+            patience = REFUSAL_SECONDS
         internal = case.route.startswith(routed.GENERATE)
         server = self.processes["decode"].server if internal else self.router
         with contextlib.suppress(TimeoutError):

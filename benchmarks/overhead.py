@@ -1,6 +1,7 @@
 """What a decode step spends outside the model's kernels: Python, scheduling and top-p sampling."""
 
 import asyncio
+import contextlib
 import gc
 import statistics
 import time
@@ -58,7 +59,8 @@ def scheduling_time(baton: InProcess, waiting: int) -> float:
             running = asyncio.gather(*map(core.events, tasks), return_exceptions=True)
             await measured.wait()
         running.cancel()
-        await asyncio.wait([running])
+        with contextlib.suppress(asyncio.CancelledError):
+            await running
 
     baton.run(measure)
     return 1e6 * statistics.median(seconds)
