@@ -208,8 +208,6 @@ def _metadata(config, split_mla):
     values["block_count"] = config["num_hidden_layers"] + _has_mtp(config)
     values["nextn_predict_layers"] = 1 if _has_mtp(config) else None
     values["rope.freq_base"] = float(config["rope_theta"])
-    if config["model_type"] == "llama":
-        del values["expert_used_count"]
     if "head_dim" in config:
         values["attention.key_length"] = values["attention.value_length"] = config["head_dim"]
     rope = config.get("rope_scaling") or {}

@@ -105,6 +105,7 @@ def _head_dim(settings: Metadata, common: Config) -> int:
 def _llama(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
     config = {"model_type": "llama", "head_dim": _head_dim(settings, common)}
     if not settings.get("expert_count", int, 0):
+        settings.pass_over("expert_used_count")
         return config
     return config | {
         "model_type": "mixtral",
