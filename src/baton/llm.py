@@ -46,8 +46,8 @@ class LLM:
     def __init__(
         self, model: str | os.PathLike[str], *, seed: int | None = 0, **engine_args: Any
     ) -> None:
-        """`model` is a hub id or a folder. `engine_args` are the flags of `baton serve` with
-        underscores, such as `tensor_parallel_size=2`."""
+        """`model` is a hub id, a folder or a GGUF file. `engine_args` are the flags of
+        `baton serve` with underscores, such as `tensor_parallel_size=2`."""
         with _public_errors():
             options = options_of(os.fspath(model), {"seed": seed, **engine_args})
             self._background = BackgroundCore(options)

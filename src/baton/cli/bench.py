@@ -35,7 +35,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--endpoint", help="(default: /v1/completions, or the chat route for openai-chat)")
     add("--model", help="(default: the first that the server lists)")
     add("--served-model-name", help="the name in requests (default: --model)")
-    add("--tokenizer", help="a hub id or a folder (default: --model)")
+    add("--tokenizer", help="a hub id, a folder or a GGUF file (default: --model)")
     add("--trust-remote-code", action="store_true", help="no remote code is ever run")
 
     dataset_flags.define(parser)

@@ -63,7 +63,12 @@ class WorkerOptions:
 
 
 def define(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="a hub id or a folder")
+    parser.add_argument(
+        "model_tag",
+        nargs="?",
+        metavar="MODEL",
+        help="a hub id, a folder, a GGUF file, or ID:VARIANT for one on the hub",
+    )
     _define_model(parser)
     prompt_flags.define(parser)
     _define_scheduling(parser)
@@ -144,7 +149,7 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
 def model_name(arguments: argparse.Namespace, default: str | None = None) -> str:
     name: str | None = arguments.model or arguments.model_tag or default
     if name is None:
-        raise SetupError("Name a model: a hub id or a folder.")
+        raise SetupError("Name a model: a hub id, a folder or a GGUF file.")
     if arguments.model_tag not in (None, name):
         raise SetupError(f"Two models were named: {arguments.model_tag} and {name}. Drop one.")
     return name
