@@ -5,6 +5,15 @@ from dataclasses import dataclass, field
 
 from baton.shared.parallel.layout import ParallelLayout
 
+# The values of --quantization. The first kind changes the weights at load. The second is vLLM's
+# names for a checkpoint's own format, which are only checked against the checkpoint.
+QUANTIZATIONS_AT_LOAD = "w8a8", "w4a8"
+CHECKPOINT_FORMATS = (
+    *("awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16"),
+    *("compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4", "quark", "ascend", "gguf"),
+    *("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"),
+)
+
 
 @dataclass(frozen=True)
 class ModelOptions:

@@ -19,12 +19,12 @@ from baton.shared.models.packed_cache import cache_folder
 from baton.shared.models.packed_weights import PackedWeights
 from baton.shared.models.packing import PackTask
 from baton.shared.models.precision import Precision
-from baton.shared.models.quantized import Scheme, scheme_of
+from baton.shared.models.quantized import Quantization, check_format, scheme_of
 from baton.shared.models.snapshot import Snapshot
 from baton.shared.models.weights import Weights
 from baton.shared.ops.interface import Backend
 from baton.shared.ops.selection import select_backend
-from baton.shared.options import ModelOptions
+from baton.shared.options import CHECKPOINT_FORMATS, ModelOptions
 from baton.shared.parallel.layout import Dimensions, RankInfo, check_layout
 from baton.shared.torch_threads import limited_torch_threads
 
@@ -75,10 +75,12 @@ class ModelPlan:
         self._mtp, self._threads = options.mtp, options.threads or usable_cores()
         self.backend = select_backend(options.device, options.kernels)
         self.backend.set_threads(self._threads)
-        self.snapshot = snapshot or Snapshot.of(options.model, lambda at: _describe(at, self._mtp))
+        self.snapshot = snapshot or Snapshot.of(options.model, lambda at: _describe(at, options))
         self.checkpoint = self.snapshot.checkpoint
         with self.snapshot.naming_origin():
-            self.config, self._family, self._scheme = _describe(self.snapshot.folder, self._mtp)
+            self.config, self._family, self._scheme = _describe(
+                self.snapshot.folder, options, self.checkpoint.index.is_gguf
+            )
         self.precision = _precision(options, self.config, self.checkpoint)
         with self.snapshot.naming_origin():
             self.full_decoder, self._parts = self._build(RankInfo())
@@ -118,6 +120,8 @@ class ModelPlan:
         With `movable_experts`, this process may overwrite its view of them. `check` is called
         often while packing, and may raise to give up.
         """
+        if self.rank_info.rank == 0:
+            self._scheme.log_unused_settings()
         memory = int(total_memory() * _PACKING_SHARE) // self.rank_info.layout.ranks
         weights = PackedWeights(
             self.snapshot, self._variant(), self._threads, memory, movable_experts, check
@@ -151,10 +155,14 @@ class ModelPlan:
         return name
 
 
-def _describe(folder: Path, mtp: bool) -> tuple[ModelConfig, Family, Scheme]:
+def _describe(
+    folder: Path, options: ModelOptions, is_gguf: bool = False
+) -> tuple[ModelConfig, Family, Quantization]:
     """Reads what a model's small files say, and refuses a model that is not supported."""
     config = ModelConfig.read(folder)
-    return config, _family(config, mtp), scheme_of(config, folder)
+    family, scheme = _family(config, options.mtp), scheme_of(config, folder)
+    check_format(options.quantization, ("gguf",) if is_gguf else scheme.names)
+    return config, family, scheme
 
 
 def _family(config: ModelConfig, mtp: bool) -> Family:
@@ -197,4 +205,5 @@ def _precision(options: ModelOptions, config: ModelConfig, checkpoint: Checkpoin
     name = options.dtype
     if name == "auto":
         name = config.text("dtype", "torch_dtype", default=checkpoint.float_type)
-    return Precision(torch.float32 if name == "float32" else torch.bfloat16, options.quantization)
+    at_load = None if options.quantization in CHECKPOINT_FORMATS else options.quantization
+    return Precision(torch.float32 if name == "float32" else torch.bfloat16, at_load)

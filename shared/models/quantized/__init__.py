@@ -1,6 +1,6 @@
 """The formats in which safetensors checkpoints store linear layers, with a module for each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from baton.shared.errors import SetupError
@@ -16,8 +16,9 @@ from baton.shared.models.quantized import (
     quark,
 )
 from baton.shared.models.quantized.scheme import Quantization, Scheme, unquantized
+from baton.shared.options import CHECKPOINT_FORMATS
 
-__all__ = ["Quantization", "Scheme", "scheme_of"]
+__all__ = ["Quantization", "Scheme", "check_format", "scheme_of"]
 
 # For each quant_method, the function that reads its settings.
 _METHODS: dict[str, Callable[[ModelConfig], Quantization]] = {
@@ -53,6 +54,16 @@ def scheme_of(config: ModelConfig, folder: Path) -> Quantization:
             "W8A8 from msModelSlim."
         )
     return _METHODS[method](settings)
+
+
+def check_format(quantization: str | None, names: Sequence[str]) -> None:
+    """Refuses a --quantization that names a format but is none of a checkpoint's `names`."""
+    if quantization not in CHECKPOINT_FORMATS or quantization in names:
+        return
+    problem = f"--quantization {quantization} names a checkpoint's format, but this checkpoint"
+    if names:
+        raise SetupError(f"{problem} has the format {names[0]}. Leave the flag out.")
+    raise SetupError(f"{problem} is not quantised. Use w8a8 or w4a8 to quantise it at load.")
 
 
 def _implied_method(settings: ModelConfig) -> str | None:

@@ -58,6 +58,8 @@ def describe(settings: ModelConfig) -> Quantization:
             _check_format(group.text("format", default=settings.text("format", default="")))
             scheme = _scheme(group.section("weights"))
             targets |= dict.fromkeys(group.texts("targets") or ["Linear"], scheme)
+    if "Embedding" in targets:
+        raise SetupError("compressed-tensors with a quantised Embedding is not supported.")
     names = ("compressed-tensors", *["mxfp4"] * (_MXFP4 in targets.values()))
     return Quantization(_Targets(targets), names, activations, "kv_cache_scheme" in settings)
 

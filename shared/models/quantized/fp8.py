@@ -23,7 +23,8 @@ _SCALE_TYPES = "F64", "F32", "BF16", "F16", "F8_E8M0", "U8"  # A byte is an expo
 
 
 def describe(settings: ModelConfig) -> Quantization:
-    settings.require("fmt", "e4m3")
+    if settings.text("fmt", default="e4m3") != "float8_e4m3fn":  # another name for it
+        settings.require("fmt", "e4m3")
     return Quantization(
         Fp8(block_size(settings, "weight_block_size") if "weight_block_size" in settings else None),
         (settings.text("quant_method").lower(),),

@@ -1,5 +1,6 @@
 """What the readers of all formats share."""
 
+import logging
 import math
 import re
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from torch import Tensor
 from baton.shared.errors import SetupError
 from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.lazy_tensor import LazyTensor
+
+log = logging.getLogger(__name__)
 
 # Returns a tensor with a row for each of the given outputs of a layer, and reads no others.
 Rows = Callable[[slice], Tensor]
@@ -42,6 +45,14 @@ class Quantization:
             if f"{layer}.{name}" in checkpoint:
                 raise SetupError(f"The tensor {layer}.{name} is not supported.")
         return self.scheme(checkpoint, layer, outputs, inputs)
+
+    def log_unused_settings(self) -> None:
+        if unused := ["activations"] * self.activations + ["the KV cache"] * self.kv_cache:
+            log.info(
+                "The checkpoint's quantisation of %s is not applied. Activations get their scales "
+                "at run time, and the KV cache has the type of --dtype.",
+                " and ".join(unused),
+            )
 
 
 def unquantized(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> LazyTensor:

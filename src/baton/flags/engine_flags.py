@@ -12,6 +12,8 @@ from msgspec import Meta, Struct
 from baton.flags import parallel_flags, parsing, prompt_flags
 from baton.shared.errors import SetupError
 from baton.shared.options import (
+    CHECKPOINT_FORMATS,
+    QUANTIZATIONS_AT_LOAD,
     CacheOptions,
     ModelOptions,
     ParallelOptions,
@@ -93,8 +95,10 @@ def _define_model(parser: argparse.ArgumentParser) -> None:
     add(
         "--quantization",
         "-q",
-        choices=["w8a8", "w4a8"],
-        help="quantise at load: to int8, or the experts to 4 bits and the rest to int8",
+        choices=[*QUANTIZATIONS_AT_LOAD, *CHECKPOINT_FORMATS],
+        metavar="METHOD",
+        help="quantise at load: w8a8 to int8, or w4a8 the experts to 4 bits and the rest to int8. "
+        "A name such as awq or gguf only checks that the checkpoint has that format",
     )
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add(

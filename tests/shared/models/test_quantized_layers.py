@@ -46,7 +46,7 @@ CODES = [
 FLOATS = {
     "fp8 by tensor": Fp8(FP8, shape=()),
     "fp8 with one inverse scale": Fp8(FP8, shape=(), name="weight_scale_inv"),
-    "fp8 by channel": Fp8(FP8, (1, 0)),
+    "fp8 by channel": Fp8(FP8 | {"fmt": "float8_e4m3fn"}, (1, 0)),
     "fp8 with exponents": Fp8(
         FP8 | {"weight_block_size": [1, 32]}, (1, 32), name="weight_scale_inv", exponents=True
     ),
@@ -261,6 +261,7 @@ TWO_GROUPS = {"a": (["re:.*q_proj"], integers(4)), "b": (["re:.*k_proj"], intege
         (PackQuantized(), with_weights(**integers(4, 64)), "weight_scale has shape"),
         (PackQuantized(), PackQuantized(act_order=True).settings, "lacks .*weight_g_idx"),
         (PackQuantized(), compressed_settings("pack-quantized", **TWO_GROUPS), "none of the"),
+        (PackQuantized(), compressed_settings("pack-quantized", g=(["Embedding"], {})), "Embed"),
         (Nvfp4("compressed"), Mxfp4("compressed").settings, "weight_scale has shape"),
         (Nvfp4("modelopt"), {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         (

@@ -1,6 +1,7 @@
 """Whole checkpoints in AWQ, GPTQ, compressed-tensors, ModelOpt and Quark."""
 
 import json
+import logging
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from baton.shared.models.loader import ModelPlan
 from baton.shared.ops.encodings.codes import Codes
 from baton.shared.options import ModelOptions
 from tests.support.engines import LocalLLM
+from tests.support.gguf_files import TinyModel
 from tests.support.models import random_tokens
 from tests.support.oracle import divergences, load_oracle
 from tests.support.packed import load
@@ -199,3 +201,41 @@ def test_two_of_autogptqs_models_in_a_folder_are_refused(llama, tmp_path):
     (folder / "gptq_model-4bit--1g.safetensors").touch()
     with pytest.raises(SetupError, match="several models"):
         ModelPlan(ModelOptions(str(folder)))
+
+
+@pytest.mark.parametrize(
+    ("form", "accepted", "refused"),
+    [
+        (Awq(), ["awq", "awq_marlin", "moe_wna16"], "gptq"),
+        (Gptq(), ["gptq", "gptq_marlin", "moe_wna16"], "gguf"),
+        (PackQuantized(), ["compressed-tensors"], "mxfp4"),
+        (Mxfp4("quark"), ["quark", "mxfp4"], "modelopt"),
+        (Nvfp4("modelopt"), ["modelopt", "modelopt_fp4"], "modelopt_mxfp8"),
+        (Fp8({"quant_method": "fp8"}), ["fp8"], "compressed-tensors"),
+    ],
+)
+def test_the_flag_may_name_the_checkpoints_own_format(llama, tmp_path, form, accepted, refused):
+    model = str(quantize_checkpoint(llama, form, tmp_path)[0])
+    for name in accepted:
+        assert ModelPlan(ModelOptions(model, quantization=name)).precision.quantization is None
+    with pytest.raises(SetupError, match=f"{refused} names .* has the format {accepted[0]}"):
+        ModelPlan(ModelOptions(model, quantization=refused))
+
+
+def test_the_flag_may_name_gguf(tmp_path):
+    file = str(TinyModel.of("llama").write(tmp_path / "a.gguf"))
+    assert ModelPlan(ModelOptions(file, quantization="gguf")).precision.quantization is None
+    with pytest.raises(SetupError, match="has the format gguf"):
+        ModelPlan(ModelOptions(file, quantization="awq"))
+
+
+def test_the_flag_cannot_give_a_float_checkpoint_a_format(llama):
+    with pytest.raises(ValueError, match=r"fp8 names .* is not quantised"):
+        LocalLLM(llama, quantization="fp8")
+
+
+@pytest.mark.parametrize(("form", "lines"), [(Nvfp4("modelopt"), 1), (Awq(), 0)])
+def test_a_scheme_that_is_not_applied_gets_one_line(llama, tmp_path, caplog, form, lines):
+    with caplog.at_level(logging.INFO, "baton"):
+        load(quantize_checkpoint(llama, form, tmp_path)[0])
+    assert caplog.text.count("activations and the KV cache is not applied") == lines
