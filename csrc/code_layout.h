@@ -42,7 +42,7 @@ struct Factor {
       case FactorType::kFp16:
         return f([=](int64_t i) BATON_INLINE { return from_fp16(halves(i)); });
       case FactorType::kInt8:
-        return f([=](int64_t i) BATON_INLINE { return to_floats((bytes(i) ^ 128) - 128); });
+        return f([=](int64_t i) BATON_INLINE { return to_floats(load_bytes(data + i * kLanes)); });
       case FactorType::kUint8:
         return f([=](int64_t i) BATON_INLINE { return to_floats(bytes(i)); });
       case FactorType::kE4M3:

@@ -144,12 +144,16 @@ class CodeMultiplier {
     std::fill_n(out[0], rows.size() * kTileVectors, Floats{});
     const int64_t bytes = layout_.stretch_bytes(kStretch);
     const int64_t blocks = rows.size() <= kDirectRows ? 1 : ceil_div(rows.size(), kBlockRows);
+    // These lines are prefetched at once, to keep memory busy while the factors are decoded.
+    const int64_t burst = rows.size() == 1 ? 48 : 24;
     StretchFactors factors;
     for (int64_t input = 0; input < inputs_; input += kStretch, tile += bytes) {
+      const char* ahead = input + kStretch < inputs_ ? tile + bytes : next;
+      for (int i = 0; i < burst; ++i) __builtin_prefetch(ahead + i * kCacheLine, 0, 2);
       Stretch stretch = open(tile, input, factors);
       int64_t calls = blocks * stretch.groups * kGroup * kTile / kCacheLine;
-      Prefetcher prefetcher{input + kStretch < inputs_ ? tile + bytes : next,
-                            ceil_div(bytes, calls)};
+      Prefetcher prefetcher{ahead + burst * kCacheLine,
+                            ceil_div(bytes - burst * kCacheLine, calls)};
       if (rows.size() > kDirectRows) {
         multiply_blocks(stretch, rows, blocks, out, prefetcher);
         continue;
@@ -167,7 +171,7 @@ class CodeMultiplier {
     int64_t count = std::min<int64_t>(kStretch, inputs_ - input), groups = count / kGroup;
     const char* codes = factors.decode(layout_, data, count);
     Floats centre = splat(layout_.centre);
-    for (int64_t g = 0; layout_.offset.count && g < groups; ++g) {
+    for (int64_t g = 0; layout_.offset.count && layout_.centre && g < groups; ++g) {
       for (int v = 0; v < kTileVectors; ++v)
         factors.offsets[g][v] = fused_mul_add(factors.scales[g][v], centre, factors.offsets[g][v]);
     }

@@ -222,7 +222,17 @@ BATON_INLINE inline Floats from_fp16(Halves v) {
 #endif
 }
 
-// This uses intrinsics because GCC would widen in several steps.
+// These two use intrinsics because GCC would widen in several steps.
+BATON_INLINE inline Ints load_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  return __builtin_convertvector(load<Bytes>(from), Ints);
+#endif
+}
+
 BATON_INLINE inline Ints load_unsigned_bytes(const void* from) {
 #if defined(__AVX512F__)
   return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));

@@ -21,7 +21,9 @@ def code_layout(codes: Codes) -> Tensor:
         centre = -min(codes.table.levels)
         table = [level + centre for level in codes.table.levels]
     else:
-        centre, table = 1 << codes.bits - 1, list(range(16))
+        # With an offset, a centre only serves to keep AVX2's sums in 16 bits. 4 bits need none.
+        centre = 0 if codes.offset and codes.bits == 4 else 1 << codes.bits - 1
+        table = list(range(16))
     divisor = round(1 / codes.table.unit) if codes.table else 1
     fields = [codes.bits, codes.group, centre, divisor, codes.table is not None, *table]
     return torch.tensor([*fields, *product(codes.scale), *product(codes.offset)], dtype=torch.int32)

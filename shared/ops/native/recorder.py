@@ -117,7 +117,8 @@ class Recorder(Ops):
             ordered = self._new(*out.shape[1:-1], form.inputs, rows=len(out))
             self._add("reorder", x, weights.order, choices, sources, ordered)
             x, sources = ordered, None
-        streams = self._recording.library.streams
+        library = self._recording.library
+        streams = library.code_streams if isinstance(form.encoding, Codes) else library.streams
         rest = x, weights.bias, choices, sources, form.gated, streams, scale, residual, out
         match form.encoding:
             case Codes() as codes:

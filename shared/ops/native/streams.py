@@ -41,7 +41,7 @@ def best_streams(kernels: str, folder: Path, trials: Trials) -> int:
         with contextlib.suppress(OSError, msgspec.MsgspecError):
             return msgspec.json.decode(path.read_bytes(), type=_Choice).streams
         streams = _fastest(trials())
-        log.info("A single row reads fastest from %d place(s) at a time on this machine", streams)
+        log.info("The %s read a lone row's weights fastest in %d stream(s)", kernels, streams)
         with contextlib.suppress(OSError):
             path.write_bytes(msgspec.json.encode({"version": 1, "streams": streams}))
         return streams
