@@ -29,6 +29,10 @@ MIXTURE = ["Q4_K", "Q6_K", "IQ4_XS", "Q5_0", "Q5_K", "Q8_0", "MXFP4", "Q4_1", "F
 MIXTURE += ["Q4_0", "BF16", "Q5_1"]
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def mixed(types=MIXTURE):
     """Returns a chooser that gives each matrix the next type whose blocks fit its width."""
     turns = itertools.cycle(types)
@@ -44,10 +48,11 @@ def assert_answers_like(checkpoint, file, **settings):
 @pytest.mark.parametrize(
     ("arch", "changes"),
     [
-        *((arch, {}) for arch in ARCHITECTURES),
-        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "head_dim": 32}),
-        ("deepseek_v3", {"split_mla": False}),
-        ("deepseek_v2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}),
+        ("deepseek_v2", {"split_mla": False}),
+        ("qwen3_moe", {}),
+        *(slow(arch, {}) for arch in ARCHITECTURES if arch != "qwen3_moe"),
+        slow("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "head_dim": 32}),
+        slow("deepseek_v2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}),
     ],
 )
 def test_a_file_answers_like_its_checkpoint(tmp_path, arch, changes):
@@ -99,10 +104,10 @@ def test_the_mtp_layer_drafts_as_the_checkpoints_does(tmp_path):
 @pytest.mark.parametrize(
     ("arch", "changes"),
     [
-        ("llama", {}),
+        slow("llama", {}),
         ("granitemoe", {"tie_word_embeddings": True}),
         ("deepseek_v3", {}),
-        ("deepseek_v3", {"split_mla": False}),
+        slow("deepseek_v3", {"split_mla": False}),
     ],
 )
 def test_a_mixture_of_types_is_close_to_its_dequantised_weights(tmp_path, arch, changes):
@@ -122,7 +127,7 @@ def test_a_type_without_a_kernel_goes_through_int8_and_says_so(tmp_path, caplog)
     assert "Q3_K has no kernel, so its 6 tensors" in caplog.text
 
 
-@pytest.mark.parametrize("dtype", ["Q4_K", "Q6_K", "F16"])
+@pytest.mark.parametrize("dtype", ["Q4_K", "F16", slow("Q6_K")])
 def test_a_tied_embedding_is_packed_once(tmp_path, monkeypatch, dtype):
     monkeypatch.setenv("BATON_CACHE_DIR", str(tmp_path))
     model = TinyModel.of("llama", **WIDE, tie_word_embeddings=True).quantize(lambda *_: dtype)
@@ -153,9 +158,9 @@ def test_any_shard_or_their_folder_names_a_split_model(tmp_path):
     ("arch", "prefill", "decode"),
     [
         ("granitemoe", "-tp 1", "-tp 2 -ep"),
-        pytest.param("granitemoe", "-tp 8", "-dp 3", marks=pytest.mark.slow),
-        pytest.param("qwen3_moe", "-tp 2 -dp 2 -ep", "-tp 4", marks=pytest.mark.slow),
-        pytest.param("deepseek_v3", "-tp 2", "-tp 2 -dp 2 -ep", marks=pytest.mark.slow),
+        slow("granitemoe", "-tp 8", "-dp 3"),
+        slow("qwen3_moe", "-tp 2 -dp 2 -ep", "-tp 4"),
+        slow("deepseek_v3", "-tp 2", "-tp 2 -dp 2 -ep"),
     ],
 )
 async def test_a_mixture_has_the_same_bits_in_any_batch_and_layout(
