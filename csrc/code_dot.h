@@ -111,6 +111,8 @@ BATON_INLINE inline void multiply_group(const Reader& reader, int centre, const 
       to = fused_mul_add(to_floats(Dot::total(sums[r][v])), scales[v0 + v] * scale, to);
     });
   });
+  // A block's results do not fit the registers. Without this, GCC keeps copies on the stack.
+  if constexpr (Rows * Vectors > 8) asm volatile("" ::: "memory");
 }
 
 // Adds the offsets of a stretch's groups to one row's results. The sums were taken about the
