@@ -94,6 +94,8 @@ BATON_INLINE inline void multiply_group(const Reader& reader, int centre, const 
     unrolled<Vectors>([&](int v) BATON_INLINE { sums[r][v] = input(r).start + Ints{}; });
   });
   unrolled<Reader::kGroup / 4>([&](int word) BATON_INLINE {
+    // A large block has no registers to keep packed words in, so this makes GCC load them again.
+    if constexpr (Rows * Vectors > 16) asm volatile("" : "+r"(codes));
     decltype(Dot::weights(Ints{}, 0)) w[Vectors];
     unrolled<Vectors>([&](int v) BATON_INLINE {
       if (v % kLineVectors == 0) prefetch();

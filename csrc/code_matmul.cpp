@@ -8,14 +8,17 @@ namespace baton {
 namespace {
 
 // The most rows for which codes are unpacked in registers. For more, each stretch is unpacked once.
-constexpr int kDirectRows = kLanes == 16 ? 6 : 4;
+template <class Reader>
+constexpr int kDirectRows = kLanes < 16          ? 4
+                            : Reader::kBits == 4 ? 24
+                                                 : 6;
 
 // The width of a register block, which must leave registers for the weights and their unpacking.
 template <class Reader>
 constexpr int vectors_for(int rows) {
-  bool unpacks = Reader::kGroupBytes < Reader::kGroup * kTile;
-  int room = (kLanes == 16 ? 32 : 16) - (unpacks ? 4 : 2);
-  int each = rows + CodeDot<Reader::kNarrow>::kRegisters + (unpacks && kLanes == 16);
+  bool has_high_bits = Reader::kBits == 5 || Reader::kBits == 6;
+  int room = (kLanes == 16 ? 32 : 16) - (Reader::kBits < 8 ? 4 : 2);
+  int each = rows + CodeDot<Reader::kNarrow>::kRegisters + (has_high_bits && kLanes == 16);
   return std::clamp<int>(std::bit_floor<unsigned>(room / each), 1, 4);
 }
 
@@ -143,7 +146,7 @@ class CodeMultiplier {
     TileSums* out = scratch.reserve(rows.size());
     std::fill_n(out[0], rows.size() * kTileVectors, Floats{});
     const int64_t bytes = layout_.stretch_bytes(kStretch);
-    const int64_t blocks = rows.size() <= kDirectRows ? 1 : ceil_div(rows.size(), kBlockRows);
+    const int64_t blocks = ceil_div(rows.size(), kBlockRows);
     // These lines are prefetched at once, to keep memory busy while the factors are decoded.
     const int64_t burst = rows.size() == 1 ? 48 : 24;
     StretchFactors factors;
@@ -154,13 +157,12 @@ class CodeMultiplier {
       int64_t calls = blocks * stretch.groups * kGroup * kTile / kCacheLine;
       Prefetcher prefetcher{ahead + burst * kCacheLine,
                             ceil_div(bytes - burst * kCacheLine, calls)};
-      if (rows.size() > kDirectRows) {
-        multiply_blocks(stretch, rows, blocks, out, prefetcher);
-        continue;
+      if (rows.size() <= kDirectRows<Reader>) {
+        multiply_blocks(reader_, stretch, rows, out, prefetcher);
+      } else {
+        Ints levels[kStretch / 4][kTileVectors];
+        multiply_blocks(Unpacked<Reader>(), unpacked(stretch, levels), rows, out, prefetcher);
       }
-      with_rows<kDirectRows>(rows.size(), [&]<int Rows>() {
-        multiply_stretch<Rows>(reader_, stretch, rows.data(), out, prefetcher);
-      });
     }
     for (size_t i = 0; i < rows.size(); ++i) finish(i, out[i]);
   }
@@ -178,9 +180,7 @@ class CodeMultiplier {
     return {codes, &factors, input / kGroup, groups, layout_.centre, layout_.offset.count > 0};
   }
 
-  void multiply_blocks(Stretch stretch, std::span<const Row> rows, int64_t blocks, TileSums* out,
-                       Prefetcher& prefetcher) const {
-    Ints levels[kStretch / 4][kTileVectors];
+  Stretch unpacked(Stretch stretch, Ints (*levels)[kTileVectors]) const {
     if constexpr (!std::is_same_v<Reader, Unpacked<Reader>>) {
       const Reader reader = reader_;
       for (int64_t g = 0; g < stretch.groups; ++g) {
@@ -194,11 +194,18 @@ class CodeMultiplier {
       }
       stretch.codes = reinterpret_cast<const char*>(levels);
     }
-    for (int64_t b = 0; b < blocks; ++b) {
-      int64_t first = rows.size() * b / blocks, count = rows.size() * (b + 1) / blocks - first;
+    return stretch;
+  }
+
+  template <class AnyReader>
+  static void multiply_blocks(const AnyReader& reader, const Stretch& stretch,
+                              std::span<const Row> rows, TileSums* out, Prefetcher& prefetcher) {
+    for (int blocks = ceil_div(rows.size(), kBlockRows), first = 0; blocks; --blocks) {
+      int count = (int(rows.size()) - first) / blocks;
       with_rows<kBlockRows>(count, [&]<int Rows>() {
-        multiply_stretch<Rows>(Unpacked<Reader>(), stretch, &rows[first], out + first, prefetcher);
+        multiply_stretch<Rows>(reader, stretch, &rows[first], out + first, prefetcher);
       });
+      first += count;
     }
   }
 

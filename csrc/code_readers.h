@@ -11,7 +11,7 @@ namespace baton {
 
 // `Codes.to_words` in shared/ops/encodings/codes.py describes the bits.
 template <int Bits, int Group, bool Narrow = Bits<8> struct Linear {
-  static constexpr int kGroup = Group, kGroupBytes = Group * Bits * kTile / 8;
+  static constexpr int kBits = Bits, kGroup = Group, kGroupBytes = Group * Bits * kTile / 8;
   static constexpr bool kNarrow = Narrow;
 
   Linear() = default;
@@ -35,7 +35,7 @@ class Tabled {
   using Table = uint8_t __attribute__((vector_size(sizeof(Ints))));
 
  public:
-  static constexpr int kGroup = Group, kGroupBytes = Linear<4, Group>::kGroupBytes;
+  static constexpr int kBits = 4, kGroup = Group, kGroupBytes = Linear<4, Group>::kGroupBytes;
   static constexpr bool kNarrow = Narrow;
 
   explicit Tabled(const CodeLayout& layout) {
