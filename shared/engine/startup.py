@@ -144,7 +144,7 @@ def follow(leader: Leader, setup: "RankSetup", policy: RolePolicy) -> NoReturn:
 class RankSetup:
     """The parts of start-up that are the same for the leader and for a follower."""
 
-    def __init__(self, config: RankConfig, rank: int, gpu: int) -> None:
+    def __init__(self, config: RankConfig, rank: int, gpu: int, own_snapshot: bool = False) -> None:
         options, topology = config.options, config.topology
         if options.model.device == "cuda":
             _take_gpu(gpu)
@@ -155,7 +155,7 @@ class RankSetup:
         self.config = config
         self._may_spin = threads * rivals <= usable_cores()
         rank_info = RankInfo(options.parallel.layout, rank)
-        snapshot = Snapshot.at(Path(config.snapshot))
+        snapshot = None if own_snapshot else Snapshot.at(Path(config.snapshot))
         self.plan = ModelPlan(replace(options.model, threads=threads), rank_info, snapshot)
         self.footprint = footprint(self.plan, len(neighbours))
 

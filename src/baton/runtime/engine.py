@@ -42,7 +42,7 @@ def follow_external_leader(options: WorkerOptions) -> None:
     launcher = ExternalLauncher(options.parallel.layout.ranks)
     rendezvous = launcher.rendezvous()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # All ranks get it, and the leader is to drain.
-    rank.follow(rendezvous, launcher.rank, launcher.gpu)
+    rank.follow(rendezvous, launcher.rank, launcher.gpu, external=True)
 
 
 def _rank_options(options: WorkerOptions) -> startup.RankOptions:

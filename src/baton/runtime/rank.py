@@ -22,9 +22,10 @@ from baton.shared.parallel.launchers import Rendezvous
 log = logging.getLogger(__name__)
 
 
-def follow(rendezvous: Rendezvous, rank: int, gpu: int) -> NoReturn:
+def follow(rendezvous: Rendezvous, rank: int, gpu: int, external: bool = False) -> NoReturn:
     """Serves as a follower until the leader goes, and then ends the process. An error is sent to
-    the leader, which reports it to the user."""
+    the leader, which reports it to the user. An `external` rank was not started by the leader, so
+    it finds the model for itself, and the leader checks that it is the same."""
     logging.basicConfig(format=f"%(asctime)s rank{rank:<4} %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("baton").setLevel(logging.WARNING)
     gc.freeze()
@@ -33,7 +34,7 @@ def follow(rendezvous: Rendezvous, rank: int, gpu: int) -> NoReturn:
     try:
         with leader.heartbeat.guard():
             config = leader.steps.receive(startup.RankConfig)
-            setup = startup.RankSetup(config, rank, gpu)
+            setup = startup.RankSetup(config, rank, gpu, own_snapshot=external)
             torch.set_num_threads(setup.plan.backend.torch_threads)
             startup.follow(leader, setup, policy(config.options.speculation))
     except RankLostError:
