@@ -114,7 +114,8 @@ class Deployment:
 
 def _generations(deployment):
     details = {"max_tokens": 4, "ignore_eos": True, "prompt_logprobs": 1, "return_token_ids": True}
-    calls = MESSAGES | {"tools": [TOOL], "parallel_tool_calls": False, "max_tokens": 60}
+    # The random model writes as much white space as a call may have.
+    calls = MESSAGES | {"tools": [TOOL], "parallel_tool_calls": False, "max_tokens": 600}
     # The random model must open <tool_call> and not <think>, which it would never close.
     tokenized = json.loads(deployment.call("router", "POST /tokenize", {"prompt": "tool"})[1])
     calls["logit_bias"] = dict.fromkeys(map(str, tokenized["tokens"]), 100)

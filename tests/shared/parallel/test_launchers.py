@@ -54,6 +54,7 @@ def ray_cluster(monkeypatch, tmp_path):
     ray.shutdown()
 
 
+@pytest.mark.slow
 async def test_ray(ray_cluster, servers, tiny):
     def start(*flags):
         backend, environment = "--distributed-executor-backend=ray", {"RAY_ADDRESS": ray_cluster}
@@ -72,6 +73,7 @@ async def test_ray(ray_cluster, servers, tiny):
     wait_for(lambda: has_ended(actor), 10)
 
 
+@pytest.mark.slow
 async def test_two_hosts_share_memory_within_and_use_gloo_between(two_hosts, servers, tiny):
     flags = ["-tp", "2", "-dp", "2", "-ep", "--enable-eplb", "--eplb-config.step_interval=2"]
     leader, *_ = (

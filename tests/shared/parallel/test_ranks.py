@@ -15,7 +15,7 @@ from tests.support.engines import LocalLLM, greedy
 from tests.support.models import random_tokens
 from tests.support.oracle import assert_greedy, load_oracle
 from tests.support.processes import children_of, has_ended, ranks_of
-from tests.support.servers import COMPLETIONS, GREEDY, wait_for
+from tests.support.servers import COMPLETIONS, GREEDY, SCRIPT, wait_for
 
 ENDLESS = GREEDY | {"prompt": [5, 6, 7], "max_tokens": 100_000}
 
@@ -127,7 +127,7 @@ async def test_no_rank_outlives_its_leader(servers, tiny, ending):
 
 
 def test_a_rank_that_dies_during_start_up_ends_the_launch(servers, tiny):
-    worker = servers.start("serve", tiny, "-tp", 2)
+    worker = servers.start("serve", tiny, "-tp", 2, program=SCRIPT)  # A fork is ready too soon.
     (rank,) = wait_for(lambda: children_of(worker.process.pid))
     time.sleep(0.1)
     rank.kill()

@@ -42,6 +42,7 @@ def test_a_rank_holds_its_share_of_the_experts(wide, layout):
     assert [expert_bytes(RankInfo(layout, rank)) for rank in (0, layout.ranks - 1)] == [share] * 2
 
 
+@pytest.mark.slow
 def test_no_rank_loads_the_whole_even_while_packing(servers, wide, tiny):
     def peaks(model):
         worker = servers.start(
