@@ -65,14 +65,14 @@ def trial(other: peer.Peer, flags: str, work: Work) -> tuple[float, float]:
 
 
 def our_rates(baton: InProcess, work: Work) -> tuple[float, float]:
+    baton.measure(baton.random_prompts(1, 32), 1)  # the warm-up that the peers have too
     prompts = baton.random_prompts(work.streams, work.prompt)
     run = baton.measure(prompts, work.generated, sampled=True)
     return run.prefill, run.decode
 
 
 def experts_in_a_step(baton: InProcess, work: Work) -> float:
-    """Returns how many experts a layer reads in a decode step, on average. The run is also Baton's
-    warm-up."""
+    """Returns how many experts a layer reads in a decode step, on average."""
     prompts, probe = (
         baton.random_prompts(work.streams, work.prompt),
         baton.engine.executor.expert_loads,

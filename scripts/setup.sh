@@ -49,7 +49,7 @@ if [[ $(uname) == Linux ]] && ! nvidia-smi &>/dev/null && ! pip show -q torch 2>
   echo "Installing torch for the CPU" >&2
   install_cpu_torch || echo "No CPU build of torch was found; taking the default." >&2
 fi
-echo "Installing Baton and compiling its kernels, which takes a minute or two" >&2
+echo "Installing Baton and compiling its kernels, which takes a few minutes" >&2
 rm -f shared/ops/native/*.so
 pip install -q -e ".${1:+[$1]}"
 if ! built; then
