@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from baton.runtime.policy import INDEXERS
-from baton.shared.layers.latent import LatentAttention
+from baton.shared.layers.context import PassContext
+from baton.shared.layers.latent import KeySelector, LatentAttention
 from baton.shared.models.loader import Model, ModelPlan
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import Forward
@@ -27,7 +28,7 @@ def measure(model: Model, context: int) -> dict[str, float]:
     """Returns the median seconds of each part of the layer. The parts take turns."""
     decoder, layer = model.decoder, model.decoder.layers[0]
     attention = layer.attention
-    assert isinstance(attention, LatentAttention) and attention.selector
+    assert isinstance(attention, LatentAttention) and isinstance(attention.selector, KeySelector)
     latent, keys = attention.cache, attention.selector.cache
     caches = {
         spec: model.backend.new_cache(spec, context, torch.bfloat16) for spec in (latent, keys)
@@ -44,8 +45,8 @@ def measure(model: Model, context: int) -> dict[str, float]:
         "indexer": lambda ops: ops.select_keys(index_q, weights, keys, PICKS),
         "sparse": lambda ops: ops.latent_attention(q, latent, VALUE, attention.scale, picks),
         "dense": lambda ops: ops.latent_attention(q, latent, VALUE, attention.scale, None),
-        "sparse layer": lambda ops: layer.attend(ops, x, decoder.rope.angles(ops), 1),
-        "dense layer": lambda ops: dense.attend(ops, x, decoder.rope.angles(ops), 1),
+        "sparse layer": lambda ops: layer.attend(ops, x, PassContext(decoder.rope.angles(ops)), 1),
+        "dense layer": lambda ops: dense.attend(ops, x, PassContext(decoder.rope.angles(ops)), 1),
     }
     programs = {name: model.backend.prepare(part, caches, 1) for name, part in parts.items()}
     seconds: dict[str, list[float]] = {name: [] for name in parts}

@@ -56,6 +56,25 @@ async def test_the_default_model_colocated_and_split(servers, precision):
     await assert_same_through_the_split(fleet, requests, alone)
 
 
+@pytest.mark.parametrize(
+    ("arch", "precision"),
+    [
+        ("glm4_moe", "w4a8"),
+        ("glm4_moe_lite", "bf16"),
+        ("glm_moe_dsa", "w8a8"),
+        ("granite", "w4a8"),
+        ("kimi_k2", "w8a8"),
+        ("minimax_m2", "bf16"),
+        ("mistral", "fp32"),
+        ("qwen2", "w8a8"),
+        ("qwen3", "bf16"),
+    ],
+)
+def test_families_that_are_variations_of_the_others(tiny_of, arch, precision):
+    requests = sixteen_requests(longest=130, max_tokens=12)
+    assert_same_in_one_process(tiny_of(arch, **SMALL_VOCABULARY), requests, **PRECISIONS[precision])
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
     ("arch", "method"),

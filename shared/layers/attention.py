@@ -1,12 +1,30 @@
 """Grouped-query attention."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from baton.shared.layers.context import PassContext
 from baton.shared.layers.linear import JoinedLinear, SplitLinear
 from baton.shared.layers.norm import Norm
 from baton.shared.ops.interface import CacheSpec, Ops
+from baton.shared.parallel.layout import RankGroup
+
+
+@dataclass(frozen=True)
+class NormAcrossHeads:
+    """A norm of the queries or the keys of all heads as one vector. Every rank gathers the whole
+    vector, since partial sums of squares would round differently."""
+
+    norm: Norm
+    group: RankGroup
+    width: int
+    own: range  # the columns of this rank's heads
+
+    def __call__(self, ops: Ops, shard: Tensor) -> Tensor:
+        whole = self.norm(ops, ops.comm.gather_columns(shard, self.group, self.width))
+        return whole[:, self.own.start : self.own.stop]
 
 
 @dataclass(frozen=True)
@@ -14,22 +32,27 @@ class GroupedAttention:
     """This rank's heads of a grouped-query attention layer."""
 
     qkv: JoinedLinear
+    widths: list[int]  # of its three parts
     output: SplitLinear
     heads: int  # on this rank
     cache: CacheSpec
     scale: float
-    head_norms: tuple[Norm, Norm] | None = None  # for queries and for keys
+    # Each of these is empty, or has a norm for the queries and one for the keys.
+    head_norms: Sequence[Norm] = ()
+    norms_across_heads: Sequence[NormAcrossHeads] = ()
 
     @property
     def caches(self) -> list[CacheSpec]:
         return [self.cache]
 
-    def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, context: PassContext) -> Tensor:
         """Returns the heads' results side by side. The caller applies `output`."""
-        sizes = [self.heads, self.cache.heads, self.cache.heads]
-        q, k, v = self.qkv(ops, x).unflatten(1, (sum(sizes), -1)).split(sizes, dim=1)
+        q, k, v = self.qkv(ops, x).split(self.widths, dim=1)
+        if self.norms_across_heads:
+            q, k = self.norms_across_heads[0](ops, q), self.norms_across_heads[1](ops, k)
+        q, k, v = (each.unflatten(1, (-1, self.cache.width // 2)) for each in (q, k, v))
         if self.head_norms:
             q, k = self.head_norms[0](ops, q), self.head_norms[1](ops, k)
-        ops.rotate(q, angles)
-        ops.rotate(k, angles)
+        for each in (q, k):
+            ops.rotate(each[..., : context.angles.shape[1]], context.angles)
         return ops.attention(q, k, v, self.cache, self.scale).flatten(1)

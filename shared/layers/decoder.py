@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from baton.shared.layers.attention import GroupedAttention
+from baton.shared.layers.context import PassContext
 from baton.shared.layers.latent import LatentAttention
 from baton.shared.layers.linear import SplitLinear
 from baton.shared.layers.mlp import MLP
@@ -36,9 +37,9 @@ class Layer:
     feed_forward_norm: Norm
     feed_forward: FeedForward
 
-    def attend(self, ops: Ops, x: Tensor, angles: Tensor, scale: float) -> Tensor:
+    def attend(self, ops: Ops, x: Tensor, context: PassContext, scale: float) -> Tensor:
         """Adds the attention's output to the residual stream x."""
-        heads = self.attention(ops, self.attention_norm(ops, x), angles)
+        heads = self.attention(ops, self.attention_norm(ops, x), context)
         return self.attention.output.from_shards(ops, heads, scale, x)
 
     def transform(self, ops: Ops, x: Tensor, scale: float) -> Tensor:
@@ -117,9 +118,9 @@ class Decoder:
         return ops.comm.gather_columns(x, self.head.group, self.head.inputs)
 
     def _through(self, ops: Ops, layers: Sequence[Layer], x: Tensor, outputs_only: bool) -> Tensor:
-        angles = self.rope.angles(ops)
+        context = PassContext(self.rope.angles(ops))
         for layer in layers:
-            x = layer.attend(ops, x, angles, self.multipliers.residual)
+            x = layer.attend(ops, x, context, self.multipliers.residual)
             # Once the last layer has stored their keys, the other rows are no longer needed.
             if outputs_only and layer is layers[-1]:
                 x = ops.keep_outputs(x)

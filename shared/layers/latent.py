@@ -1,12 +1,23 @@
 """DeepSeek's multi-head latent attention, and V3.2's indexer that makes it sparse."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from baton.shared.layers.context import PassContext
 from baton.shared.layers.linear import SplitLinear
 from baton.shared.layers.norm import Norm
 from baton.shared.ops.interface import CacheSpec, Matrices, Ops
+
+# From a layer's input and its queries' latent, gives the positions to attend to, as [rows, picks].
+Selector = Callable[[Ops, Tensor, Tensor, PassContext], Tensor]
+
+
+def last_selection(ops: Ops, x: Tensor, query_latent: Tensor, context: PassContext) -> Tensor:
+    """The `Selector` of a layer that has no indexer of its own."""
+    assert context.selection is not None
+    return context.selection
 
 
 @dataclass(frozen=True)
@@ -20,18 +31,19 @@ class KeySelector:
     head_weights: Matrices
     cache: CacheSpec
     picks: int
+    interleaved: bool
 
-    def __call__(self, ops: Ops, x: Tensor, query_latent: Tensor, angles: Tensor) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, query_latent: Tensor, context: PassContext) -> Tensor:
         """Stores the rows' index keys, and returns the chosen positions as [rows, picks]."""
         heads, width = self.head_weights.format.outputs, self.cache.width
         q = ops.linear(query_latent, self.queries).unflatten(1, (heads, width))
         k = self.key_norm(ops, ops.linear(x, self.key))
-        # Unlike MLA's, this RoPE is on the first dimensions and is not interleaved.
-        for each in (q, k[:, None]):
-            ops.rotate(each[..., : angles.shape[1]], angles)
+        for each in (q, k[:, None]):  # Unlike MLA's, this RoPE is on the first dimensions.
+            ops.rotate(each[..., : context.angles.shape[1]], context.angles, self.interleaved)
         ops.store(k, self.cache)
         weights = ops.linear(x, self.head_weights, (heads * width) ** -0.5)
-        return ops.select_keys(q, weights, self.cache, self.picks)
+        context.selection = ops.select_keys(q, weights, self.cache, self.picks)
+        return context.selection
 
 
 @dataclass(frozen=True)
@@ -53,13 +65,15 @@ class LatentAttention:
     cache: CacheSpec
     scale: float
     interleaved: bool
-    selector: KeySelector | None
+    selector: Selector | None
 
     @property
     def caches(self) -> list[CacheSpec]:
-        return [self.cache, self.selector.cache] if self.selector else [self.cache]
+        if isinstance(self.selector, KeySelector):
+            return [self.cache, self.selector.cache]
+        return [self.cache]
 
-    def __call__(self, ops: Ops, x: Tensor, angles: Tensor) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, context: PassContext) -> Tensor:
         """Returns the heads' results side by side. The caller applies `output`."""
         nope, rank = self.absorb.format.inputs, self.absorb.format.outputs
         query_latent = x
@@ -68,10 +82,10 @@ class LatentAttention:
             query_latent = norm(ops, ops.linear(x, down))
         q = ops.linear(query_latent, self.query_up).unflatten(1, (self.heads, -1))
         k = ops.linear(x, self.key_down)
-        ops.rotate(q[..., nope:], angles, self.interleaved)
-        ops.rotate(k[:, None, rank:], angles, self.interleaved)
+        ops.rotate(q[..., nope:], context.angles, self.interleaved)
+        ops.rotate(k[:, None, rank:], context.angles, self.interleaved)
         ops.store(ops.concat(self.key_norm(ops, k[:, :rank]), k[:, rank:]), self.cache)
         q = ops.concat(ops.linear(q[..., :nope], self.absorb), q[..., nope:])
-        selection = self.selector(ops, x, query_latent, angles) if self.selector else None
+        selection = self.selector(ops, x, query_latent, context) if self.selector else None
         latents = ops.latent_attention(q, self.cache, rank, self.scale, selection)
         return ops.linear(latents, self.values_up).flatten(1)

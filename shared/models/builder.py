@@ -1,15 +1,17 @@
 """Builds the layers that model families have in common."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from torch import Tensor
 
 from baton.shared.errors import SetupError
-from baton.shared.layers.attention import GroupedAttention
-from baton.shared.layers.decoder import Attention, Decoder, FeedForward, Layer
+from baton.shared.layers.attention import GroupedAttention, NormAcrossHeads
+from baton.shared.layers.decoder import Attention, Decoder, FeedForward, Layer, MtpLayer
 from baton.shared.layers.mlp import MLP
 from baton.shared.layers.moe import Experts, Router
 from baton.shared.layers.norm import Norm
+from baton.shared.layers.rope import Rope
 from baton.shared.models.config import ModelConfig
 from baton.shared.models.lazy_tensor import LazyTensor, rows_of
 from baton.shared.models.precision import Use
@@ -19,6 +21,8 @@ from baton.shared.moe.expert_map import ExpertMap
 from baton.shared.ops.interface import CacheSpec, RoutingRule
 
 _GATE_AND_UP = "gate_proj", "up_proj"
+# Builds a layer from its prefix and its number.
+BuildLayer = Callable[["LayerBuilder", str, int], Layer]
 
 
 def check_aligned(name: str, size: int) -> int:
@@ -36,8 +40,6 @@ class LayerBuilder:
         if config.text("hidden_act", default="silu") != "swish":  # another name for it
             config.require("hidden_act", "silu")
         config.require("is_causal", True)
-        config.require("attention_bias", False)
-        config.require("mlp_bias", False)
         self.config = config
         self.weights = weights
         self.hidden = config.integer("hidden_size")
@@ -49,6 +51,11 @@ class LayerBuilder:
     def head_dim(self) -> int:
         return self.config.integer("head_dim", default=self.hidden // self.heads)
 
+    @property
+    def biases(self) -> str:
+        """The projections of attention that have a bias, in a family where all or none do."""
+        return "qkvo" if self.config.flag("attention_bias") else ""
+
     def norm(self, prefix: str, size: int | None = None, epsilon: float | None = None) -> Norm:
         """Builds an RMSNorm. It may have a bias, which quantisers that smooth outliers can add."""
         size, weights = size or self.hidden, self.weights
@@ -59,37 +66,64 @@ class LayerBuilder:
             bias=weights.vector(bias, size) if bias in weights.checkpoint else None,
         )
 
-    def attention(self, prefix: str, scale: float | None = None) -> GroupedAttention:
-        dim = check_aligned("head_dim", self.head_dim)
+    def attention(
+        self,
+        prefix: str,
+        biases: str = "",
+        scale: float | None = None,
+        norms: Literal["each head", "all heads"] | None = None,
+    ) -> GroupedAttention:
+        """Builds grouped-query attention. `biases` has the letters of the projections with a bias,
+        and `norms` says what the norms of the queries and of the keys span."""
+        weights, group, dim = self.weights, self.tp_group, check_aligned("head_dim", self.head_dim)
         kv_heads = self.config.integer("num_key_value_heads", default=self.heads)
         if self.heads % kv_heads:
             raise SetupError(f"config.json: {self.heads} heads cannot share {kv_heads} KV heads.")
-        local_kv = self.tp_group.kv_heads(kv_heads)
-        shards = (self.heads, self.local_heads), (kv_heads, local_kv), (kv_heads, local_kv)
-        qkv = [
+        local_kv = group.kv_heads(kv_heads)
+        whole = {"q": self.heads * dim, "k": kv_heads * dim, "v": kv_heads * dim}
+        own = {
+            x: range(heads.start * dim, heads.stop * dim)
+            for x, heads in zip("qkv", (self.local_heads, local_kv, local_kv), strict=True)
+        }
+        # A norm across heads gathers its columns, so no two ranks compute the same ones.
+        rows = own | {x: group.shard(whole[x]) for x in "qk" if norms == "all heads"}
+        qkv = (
             rows_of(
-                self.weights.projection(f"{prefix}.{n}_proj", heads * dim, self.hidden), own, dim
+                weights.projection(f"{prefix}.{x}_proj", whole[x], self.hidden, x in biases),
+                rows[x],
             )
-            for n, (heads, own) in zip("qkv", shards, strict=True)
-        ]
+            for x in "qkv"
+        )
         return GroupedAttention(
-            qkv=self.weights.joined([[each] for each in qkv]),
-            output=self.weights.split_linear(f"{prefix}.o_proj", self.hidden, self.heads * dim),
+            qkv=weights.joined([[each] for each in qkv]),
+            widths=[len(rows[x]) for x in "qkv"],
+            output=weights.split_linear(
+                f"{prefix}.o_proj", self.hidden, whole["q"], bias="o" in biases
+            ),
             heads=len(self.local_heads),
             cache=CacheSpec(len(local_kv), 2 * dim),
             scale=scale or dim**-0.5,
+            head_norms=[self.norm(f"{prefix}.{x}_norm", dim) for x in "qk" if norms == "each head"],
+            norms_across_heads=[
+                NormAcrossHeads(self.norm(f"{prefix}.{x}_norm", whole[x]), group, whole[x], own[x])
+                for x in "qk"
+                if norms == "all heads"
+            ],
         )
 
-    def mlp(self, prefix: str, width: int, dense_model: bool = False) -> MLP:
-        """Builds an MLP. `dense_model` says that the model has no experts at all."""
-        use = Use.BULK if dense_model else Use.OTHER
+    def only_mlp(self, prefix: str, bias: bool = False) -> MLP:
+        """Builds an MLP of a model without experts, whose MLPs are most of its weights."""
+        return self.mlp(prefix, self.config.integer("intermediate_size"), Use.BULK, bias)
+
+    def mlp(self, prefix: str, width: int, use: Use = Use.OTHER, bias: bool = False) -> MLP:
         weights, shard = self.weights, self.tp_group.shard(width)
         halves = (
-            weights.projection(f"{prefix}.{name}", width, self.hidden) for name in _GATE_AND_UP
+            weights.projection(f"{prefix}.{name}", width, self.hidden, bias)
+            for name in _GATE_AND_UP
         )
         return MLP(
             weights.joined([[rows_of(half, shard)] for half in halves], True, use),
-            weights.split_linear(f"{prefix}.down_proj", self.hidden, width, use),
+            weights.split_linear(f"{prefix}.down_proj", self.hidden, width, use, bias),
         )
 
     def experts(self, prefix: str, count: int, width: int) -> Experts:
@@ -126,17 +160,27 @@ class LayerBuilder:
         before, after = f"{prefix}.input_layernorm", f"{prefix}.post_attention_layernorm"
         return Layer(self.norm(before), attention, self.norm(after), feed_forward)
 
-    def decoder(
-        self, layer: Callable[[str, int], Layer], rotary_width: int | None = None
-    ) -> Decoder:
-        """Builds the whole model. `layer` builds one layer from its prefix and its number."""
+    def mtp(self, block: BuildLayer) -> MtpLayer:
+        """Builds the MTP layer, which checkpoints store as one more layer after the last."""
+        number = self.config.integer("num_hidden_layers")
+        prefix = f"model.layers.{number}"
+        return MtpLayer(
+            token_norm=self.norm(f"{prefix}.enorm"),
+            hidden_norm=self.norm(f"{prefix}.hnorm"),
+            merge=self.weights.split_linear(f"{prefix}.eh_proj", self.hidden, 2 * self.hidden),
+            layer=block(self, prefix, number),
+            norm=self.norm(f"{prefix}.shared_head.norm"),
+        )
+
+    def decoder(self, layer: BuildLayer, rope: Rope | None = None) -> Decoder:
+        """Builds the whole model. By default, RoPE turns all of a head."""
         vocabulary, count = map(self.config.integer, ("vocab_size", "num_hidden_layers"))
         embedding, head = self._embedding_and_head()
         tied = embedding == head
         return Decoder(
             embedding=self.weights.embedding(embedding, vocabulary, self.hidden, tied),
-            rope=read_rope(self.config, rotary_width or self.head_dim),
-            layers=[layer(f"model.layers.{number}", number) for number in range(count)],
+            rope=rope or read_rope(self.config, self.head_dim),
+            layers=[layer(self, f"model.layers.{number}", number) for number in range(count)],
             norm=self.norm("model.norm"),
             head=self.weights.split_linear(
                 head, vocabulary, self.hidden, Use.TIED if tied else Use.OTHER

@@ -1,5 +1,6 @@
 """A checkpoint's tensors, read one at a time."""
 
+import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -65,6 +66,7 @@ class Checkpoint:
         self.index = index or CheckpointIndex.read(origin)
         self.origin, self.folder = origin, origin.parent if self.index.is_gguf else origin
         self._used: set[str] = set()
+        self._hidden: str | None = None
         self._readers = {name: WeightFile(self.folder, name) for name in self.index.files}
 
     @property
@@ -80,7 +82,13 @@ class Checkpoint:
         return "float32" if first in ("F32", "F64") else "bfloat16"
 
     def __contains__(self, name: str) -> bool:
-        return name in self.index.tensors
+        return name in self.index.tensors and name != self._hidden
+
+    def without(self, name: str) -> "Checkpoint":
+        """Returns a view of the same files that lacks one tensor."""
+        view = copy.copy(self)
+        view._hidden = name
+        return view
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._stored(name).part_shape

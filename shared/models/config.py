@@ -22,11 +22,23 @@ CONFIG_CLASSES = {
     "deepseek_v3": "DeepseekV3Config",
     "deepseek_v32": "DeepseekV32Config",
     "deepseekv2": "DeepseekV2Config",  # msModelSlim's older name, which transformers does not know
+    "glm4_moe": "Glm4MoeConfig",
+    "glm4_moe_lite": "Glm4MoeLiteConfig",
+    "glm_moe_dsa": "GlmMoeDsaConfig",
+    "granite": "GraniteConfig",
     "granitemoe": "GraniteMoeConfig",
+    "kimi_k2": "DeepseekV3Config",
     "llama": "LlamaConfig",
+    "minimax_m2": "MiniMaxM2Config",
+    "mistral": "MistralConfig",
     "mixtral": "MixtralConfig",
+    "qwen2": "Qwen2Config",
+    "qwen3": "Qwen3Config",
     "qwen3_moe": "Qwen3MoeConfig",
 }
+# Multimodal models, with the type of a text model that names none.
+WRAPPERS = {"kimi_k25": "deepseek_v3"}
+_OF_THE_WHOLE = "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings"
 
 
 class ModelConfig:
@@ -42,7 +54,7 @@ class ModelConfig:
     def read(cls, folder: Path) -> "ModelConfig":
         """Reads config.json. transformers fills in the defaults and resolves the aliases, unless
         the architecture is one that Baton does not run."""
-        written = read_json(folder / "config.json")
+        written = _text_settings(folder)
         if cls(written).text("model_type") not in CONFIG_CLASSES:
             return cls(written)
         config, mistyped = _parse(written)
@@ -127,6 +139,17 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def _text_settings(folder: Path) -> dict[str, Any]:
+    """Returns config.json as it is written or, for a multimodal model, its text model's part."""
+    whole = read_json(folder / "config.json")
+    if (kind := ModelConfig(whole).text("model_type", default="")) not in WRAPPERS:
+        return whole
+    if not isinstance(text := whole.get("text_config"), dict):
+        raise SetupError("config.json lacks text_config.")
+    outer = {key: whole[key] for key in _OF_THE_WHOLE if whole.get(key) is not None}
+    return {"model_type": WRAPPERS[kind]} | text | outer
+
+
 def _parse(written: Mapping[str, Any]) -> tuple["PreTrainedConfig", dict[str, Any]]:
     """Returns transformers' configuration, and the values whose types it would refuse.
 
@@ -158,7 +181,7 @@ def _parse(written: Mapping[str, Any]) -> tuple["PreTrainedConfig", dict[str, An
 
 def transformers_config(folder: Path) -> "PreTrainedConfig":
     """Returns transformers' own object for the configuration of a supported architecture."""
-    return _parse(read_json(folder / "config.json"))[0]
+    return _parse(_text_settings(folder))[0]
 
 
 def _warn_of_lost_theta(written: ModelConfig, settings: ModelConfig) -> None:
@@ -176,6 +199,8 @@ def end_tokens(folder: Path) -> frozenset[int]:
     """Returns the tokens that end an answer. Those of generation_config.json replace those of
     config.json."""
     for file in (folder / "generation_config.json", folder / "config.json"):
-        if file.exists() and "eos_token_id" in (stated := ModelConfig(read_json(file), file.name)):
-            return frozenset(stated.integers("eos_token_id"))
+        whole = ModelConfig(read_json(file) if file.exists() else {}, file.name)
+        for stated in (whole, whole.section("text_config")):
+            if "eos_token_id" in stated:
+                return frozenset(stated.integers("eos_token_id"))
     return frozenset()

@@ -12,9 +12,10 @@ from baton.shared.errors import SetupError
 from baton.shared.layers.decoder import Decoder
 from baton.shared.layers.mlp import MLP
 from baton.shared.machine import total_memory, usable_cores
-from baton.shared.models import deepseek, granitemoe, llama, mixtral, qwen3_moe
+from baton.shared.models.builder import LayerBuilder
 from baton.shared.models.checkpoint import Checkpoint
-from baton.shared.models.config import ModelConfig
+from baton.shared.models.config import WRAPPERS, ModelConfig
+from baton.shared.models.families import FAMILIES, Family
 from baton.shared.models.packed_cache import cache_folder
 from baton.shared.models.packed_weights import PackedWeights
 from baton.shared.models.packing import PackTask
@@ -30,17 +31,6 @@ from baton.shared.torch_threads import limited_torch_threads
 
 log = logging.getLogger(__name__)
 
-Family = Callable[[ModelConfig, Weights], Decoder]
-FAMILIES: dict[str, Family] = {
-    "deepseek_v2": deepseek.build,
-    "deepseek_v3": deepseek.build,
-    "deepseek_v32": deepseek.build,
-    "deepseekv2": deepseek.build,  # in msModelSlim's older exports, of R1 too
-    "granitemoe": granitemoe.build,
-    "llama": llama.build,
-    "mixtral": mixtral.build,
-    "qwen3_moe": qwen3_moe.build,
-}
 _CACHED_BYTES = 1 << 26  # Smaller weights stay in the processor's caches, so tuning gains nothing.
 _PACKING_SHARE = 1 / 8  # of the machine's memory, for the pieces that all ranks have under way
 
@@ -101,10 +91,10 @@ class ModelPlan:
             Weights(self.checkpoint, self._scheme, self.precision, self.backend, rank_info, packed)
             for _ in range(2)
         )
-        decoder = self._family(self.config, main)
+        decoder = self._family.build(LayerBuilder(self.config, main))
         parts = {"": list(main.pack_tasks.values())}
-        if self._mtp:
-            decoder = replace(decoder, mtp=deepseek.build_mtp(self.config, mtp))
+        if self._mtp and (block := self._family.mtp_block):
+            decoder = replace(decoder, mtp=LayerBuilder(self.config, mtp).mtp(block))
             parts["-mtp"] = list(mtp.pack_tasks.values())
         return decoder, parts
 
@@ -168,14 +158,11 @@ def _describe(
 def _family(config: ModelConfig, mtp: bool) -> Family:
     kind = config.text("model_type")
     if kind not in FAMILIES:
-        raise SetupError(
-            f"The architecture {kind} is not supported. These are: {', '.join(FAMILIES)}."
-        )
-    if not mtp:
-        return FAMILIES[kind]
-    if FAMILIES[kind] is not deepseek.build or not _mtp_layers(config):
+        known = ", ".join(sorted([*FAMILIES, *WRAPPERS]))
+        raise SetupError(f"The architecture {kind} is not supported. These are: {known}.")
+    if mtp and not (FAMILIES[kind].mtp_block and _mtp_layers(config)):
         raise SetupError("This checkpoint has no MTP layer. Try --speculative-config.method=ngram.")
-    return deepseek.build
+    return FAMILIES[kind]
 
 
 def _mtp_layers(config: ModelConfig) -> int:

@@ -12,13 +12,29 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 def read_rope(config: ModelConfig, width: int) -> Rope:
-    """Returns the configuration's RoPE for `width` rotated dimensions."""
+    """Returns the configuration's RoPE for a family that always rotates `width` dimensions."""
+    rope = _settings(config)
+    if _kind(rope) != "default":  # Unscaled, such a family passes over the setting.
+        rope.require("partial_rotary_factor", 1)
+    return _rope(config, width)
+
+
+def read_partial_rope(config: ModelConfig, head_dim: int) -> Rope:
+    """Returns the RoPE of a family whose configuration says how much of a head is rotated."""
+    factor = _settings(config).positive("partial_rotary_factor", default=1)
+    if (width := int(head_dim * factor)) not in range(2, head_dim + 1, 2):
+        raise SetupError(
+            f"config.json: partial_rotary_factor = {factor} must select whole pairs of a head's "
+            f"{head_dim} dimensions."
+        )
+    return _rope(config, width)
+
+
+def _rope(config: ModelConfig, width: int) -> Rope:
     rope, scale = _settings(config), 1.0
     base = rope.positive("rope_theta")
     # In doubles, so that every machine rounds to the same fp32.
     frequencies = [base ** (-i / width) for i in range(0, width, 2)]
-    if _kind(rope) != "default":  # Unscaled, these families pass over the setting.
-        rope.require("partial_rotary_factor", 1)
     match _kind(rope):
         case "default" | "dynamic":  # Dynamic scaling starts beyond max_position_embeddings.
             pass

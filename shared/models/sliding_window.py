@@ -7,12 +7,23 @@ from baton.shared.models.rope import context_length
 
 def check_window(config: ModelConfig, max_model_len: int | None) -> None:
     """Baton attends to every token, so it refuses a window that a request could outgrow."""
-    kind = config.text("model_type")
-    if kind != "mixtral" and not (kind == "qwen3_moe" and config.flag("use_sliding_window")):
-        return  # transformers passes over the setting too.
+    if not _has_window(config):
+        return
     context = max_model_len or context_length(config)
     if (window := config.integer("sliding_window", default=context)) < context:
         raise SetupError(
             f"config.json: sliding_window = {window} is not supported for a context of {context} "
             f"tokens. Add --max-model-len {window}, within which the window changes nothing."
         )
+
+
+def _has_window(config: ModelConfig) -> bool:
+    """Whether transformers would obey sliding_window in any layer."""
+    match config.text("model_type"):
+        case "mistral" | "mixtral":
+            return True
+        case "qwen3_moe":
+            return config.flag("use_sliding_window")
+        case "qwen2" | "qwen3":
+            return "sliding_attention" in config.texts("layer_types")
+    return False

@@ -15,10 +15,13 @@ from baton.shared.models.weight_file import StoredTensor
 _RENAMINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
+        # A multimodal model holds the text model, by its publisher's name or by transformers'.
+        (r"^(model\.)?language_model\.", ""),
+        (r"^model\.blocks\.", "model.layers."),  # as transformers saves Kimi K2.5
         # A base model is saved without `model.`, and a wrapped model with one too many.
         (r"^(?=(embed_tokens|layers|norm)\.)", "model."),
         (r"^model\.(?=(model|lm_head)\.)", ""),
-        # Mixtral's and Granite's publishers have names of their own.
+        # Mixtral's, MiniMax's and Granite's publishers have names of their own.
         (r"\.block_sparse_moe\.", ".mlp."),
         (r"\.w1\.", ".gate_proj."),
         (r"\.w2\.", ".down_proj."),

@@ -79,21 +79,27 @@ class Weights:
         return self._plain(columns(whole), self._precision.dtype)
 
     def split_linear(
-        self, name: str, outputs: int, inputs: int, use: Use = Use.OTHER
+        self, name: str, outputs: int, inputs: int, use: Use = Use.OTHER, bias: bool = False
     ) -> SplitLinear:
         """Returns a linear layer whose outputs are divided among the replica's ranks."""
         group = self.rank_info.tp_group
-        shard = rows_of(self.projection(name, outputs, inputs), group.shard(outputs))
+        shard = rows_of(self.projection(name, outputs, inputs, bias), group.shard(outputs))
         return SplitLinear(self.matrices([shard], use=use), group, outputs)
 
     def linear(self, name: str, outputs: int, inputs: int, use: Use = Use.OTHER) -> Matrices:
         """Returns a linear layer's whole matrix, which every rank holds."""
         return self.matrices([self.projection(name, outputs, inputs)], use=use)
 
-    def projection(self, name: str, outputs: int, inputs: int) -> LazyTensor:
+    def projection(self, name: str, outputs: int, inputs: int, bias: bool = False) -> LazyTensor:
         """Returns a linear layer's weight unread, to be sliced or joined and passed to
-        `matrices`."""
-        return self._scheme(self.checkpoint, name, outputs, inputs)
+        `matrices`. `bias` says that the architecture gives the layer one."""
+        # msModelSlim's static W8A8 has the layer's bias inside its quant_bias.
+        if not bias or f"{name}.quant_bias" in self.checkpoint:
+            return self._scheme(self.checkpoint, name, outputs, inputs)
+        vector = self.checkpoint.tensor(f"{name}.bias", outputs)
+        weight = self._scheme(self.checkpoint.without(f"{name}.bias"), name, outputs, inputs)
+        column = LazyTensor(vector.name, (outputs, 1), lambda: vector.read()[:, None])
+        return replace(weight, bias=column)
 
     def joined(
         self,

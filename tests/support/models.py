@@ -31,9 +31,12 @@ def one_real_layer(hidden, heads, **others):
 
 
 _MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-_MLA |= {"first_k_dense_replace": 0, "num_nextn_predict_layers": 0, "n_routed_experts": 4}
-_MLA |= {"num_experts_per_tok": 2}
+_EXPERTS = {"first_k_dense_replace": 0, "num_nextn_predict_layers": 0, "n_routed_experts": 4}
+_EXPERTS |= {"num_experts_per_tok": 2}
+_MLA |= _EXPERTS
 _V32 = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048, "q_lora_rank": 1536}
+_GLM5 = _V32 | {"index_n_heads": 32, "index_topk_pattern": "F", "q_lora_rank": 2048}
+_GLM5 |= {"qk_nope_head_dim": 192, "v_head_dim": 256}
 REAL_LAYERS = {
     "deepseek_v32": one_real_layer(
         7168, 128, **_MLA, **_V32, moe_intermediate_size=2048, n_group=2, topk_group=1
@@ -42,6 +45,14 @@ REAL_LAYERS = {
     "qwen3_moe": one_real_layer(
         2048, 32, num_key_value_heads=4, head_dim=128, moe_intermediate_size=768
     ),
+    "glm4_moe": one_real_layer(
+        4096, 96, **_EXPERTS, num_key_value_heads=8, head_dim=128, moe_intermediate_size=1408
+    ),
+    "glm_moe_dsa": one_real_layer(6144, 64, **_MLA | _GLM5, moe_intermediate_size=2048),
+    "minimax_m2": one_real_layer(
+        3072, 48, num_key_value_heads=8, head_dim=128, rotary_dim=64, intermediate_size=1536
+    ),
+    "qwen2": one_real_layer(3584, 28, num_key_value_heads=4, intermediate_size=18944),
     "mixtral": one_real_layer(
         4096, 32, num_key_value_heads=8, intermediate_size=14336, num_local_experts=2
     ),

@@ -1,19 +1,27 @@
 """transformers as the judge of an answer."""
 
 import torch
-from transformers import AutoModelForCausalLM, logging
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    DeepseekV3Config,
+    logging,
+)
 
 from baton.runtime.policy import INDEXERS
-from baton.shared.models.hub import locate
+from baton.shared.models.hub import locate, read_json
 from baton.shared.ops.batch import Batch
 
 logging.set_verbosity_error()  # It lists every tensor of an MTP layer as unexpected.
 
 
 def load_oracle(model):
-    return AutoModelForCausalLM.from_pretrained(
-        locate(str(model)), dtype=torch.float32, use_kernels=False
-    )
+    folder = locate(str(model))
+    settings, options = read_json(folder / "config.json"), {}
+    if settings["model_type"] == "kimi_k2":  # Its publisher names V3's class.
+        options["config"] = DeepseekV3Config.from_dict(settings | {"model_type": "deepseek_v3"})
+    reader = AutoModelForImageTextToText if "text_config" in settings else AutoModelForCausalLM
+    return reader.from_pretrained(folder, dtype=torch.float32, use_kernels=False, **options)
 
 
 @torch.inference_mode()

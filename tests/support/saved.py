@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from tests.released.surface import DATA
-from tests.support.tiny import CONFIGS, Weights, write_json
+from tests.support.tiny import Weights, write_json
+from tests.support.tiny_configs import CONFIGS
 
 VOCABULARY = 256  # that of the tokenizer
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -36,6 +37,8 @@ class Draft:
         small = {key: value for key, value in _SMALL.items() if key in CONFIGS[arch]}
         if arch == "mixtral":  # Without it, transformers' Mixtral fails under scaled RoPE.
             small["head_dim"] = 16
+        if arch == "glm_moe_dsa":
+            small["index_topk_pattern"] = "FS"
         self.arch, self.rng = arch, random.Random(f"{arch} {seed}")
         self.config = CONFIGS[arch] | small | changes
         self.tensors = Weights(self.config, seed).build()

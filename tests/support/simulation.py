@@ -29,7 +29,8 @@ from baton.shared.options import CacheOptions, PromptOptions, StepLimits, Transf
 from baton.shared.protocol.events import NewToken, PromptComputed
 from baton.shared.protocol.sampling import Sampled, Sampling
 from baton.shared.protocol.task import Prompt, Task
-from tests.support.tiny import COMMON, TOKENIZER
+from tests.support.tiny import TOKENIZER
+from tests.support.tiny_configs import COMMON
 
 HOST, SPEC = "127.0.0.1", CacheSpec(heads=1, width=1)
 

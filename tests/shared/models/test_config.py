@@ -4,7 +4,8 @@ import pytest
 
 from baton.shared.errors import SetupError
 from baton.shared.models.config import CONFIG_CLASSES, ModelConfig, end_tokens
-from baton.shared.models.loader import FAMILIES, ModelPlan
+from baton.shared.models.families import FAMILIES
+from baton.shared.models.loader import ModelPlan
 from baton.shared.options import ModelOptions
 from tests.support import saved
 from tests.support.saved import Draft

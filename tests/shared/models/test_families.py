@@ -8,10 +8,18 @@ from tests.support.engines import LocalLLM, greedy
 from tests.support.models import REAL_LAYERS, random_tokens
 from tests.support.oracle import assert_greedy, assert_sampled_greedily, load_oracle
 from tests.support.processes import peak_bytes
+from tests.support.sameness import (
+    SMALL_VOCABULARY,
+    assert_same_through_the_split,
+    sixteen_requests,
+)
 from tests.support.servers import SCRIPT
 from tests.support.tiny import make_tiny
+from tests.support.tiny_configs import DENSE
 
 FAMILIES = ["deepseek_v2", "deepseek_v3", "deepseek_v32", "qwen3_moe", "mixtral"]
+MTP = "--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}'
+NGRAM = "--speculative-config", '{"method": "ngram", "prompt_lookup_min": 1}'
 
 
 @pytest.mark.parametrize("arch", FAMILIES)
@@ -25,16 +33,49 @@ async def test_greedy_tokens_through_the_split_equal_transformers(servers, tiny_
 
 
 @pytest.mark.parametrize(
+    ("arch", "drafts", "ranks"),
+    [
+        ("minimax_m2", NGRAM, 2),
+        pytest.param("minimax_m2", NGRAM, 4, marks=pytest.mark.slow),  # It has 2 KV heads.
+        *(
+            pytest.param(arch, NGRAM, 2, marks=pytest.mark.slow)
+            for arch in ("granite", "mistral", "qwen2", "qwen3", "kimi_k2")
+        ),
+        *(
+            pytest.param(arch, MTP, 2, marks=pytest.mark.slow)
+            for arch in ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa")
+        ),
+    ],
+)
+async def test_a_split_with_ranks_and_drafts_gives_the_bits_of_one_process(
+    servers, tiny_of, arch, drafts, ranks
+):
+    model, requests = tiny_of(arch, **SMALL_VOCABULARY), sixteen_requests(130, max_tokens=12)
+    alone = LocalLLM(model, dtype="bfloat16").one_by_one(requests)
+    layout = f"-tp {ranks}" + " -ep" * (arch not in DENSE)
+    flags = "--dtype=bfloat16", "--max-num-batched-tokens=50", "--decode-args", layout, *drafts
+    fleet = servers.start("up", model, *flags)
+    await assert_same_through_the_split(fleet, requests, alone)
+    drafted, accepted = [
+        await fleet.metric(f"vllm:spec_decode_num_{kind}_tokens_total")
+        for kind in ("draft", "accepted")
+    ]
+    assert 0 < accepted < drafted
+
+
+@pytest.mark.parametrize(
     "arch",
     [
-        pytest.param(arch, marks=[pytest.mark.slow] * (arch in ("deepseek_v32", "mixtral")))
+        pytest.param(arch, marks=[pytest.mark.slow] * (arch not in ("deepseek_v2", "qwen3_moe")))
         for arch in REAL_LAYERS
     ],
 )
 def test_one_layer_of_the_real_shapes(tmp_path, monkeypatch, arch):
     monkeypatch.setenv("BATON_CACHE_DIR", str(tmp_path))
     model = make_tiny(arch, tmp_path, **REAL_LAYERS[arch])
-    prompt = [token % 512 for token in random_tokens(2100 if arch == "deepseek_v32" else 40)]
+    prompt = [
+        token % 512 for token in random_tokens(2100 if "index_topk" in REAL_LAYERS[arch] else 40)
+    ]
     answer = LocalLLM(model).answer(prompt, greedy(4))
     assert_sampled_greedily(load_oracle(model), prompt, answer)
     shutil.rmtree(tmp_path)
@@ -47,6 +88,10 @@ def test_one_layer_of_the_real_shapes(tmp_path, monkeypatch, arch):
         ("deepseek_v2", {"q_lora_rank": 96, "routed_scaling_factor": 16.0, "rope_scaling": None}),
         ("qwen3_moe", {"mlp_only_layers": [1], "norm_topk_prob": False}),
         ("qwen3_moe", {"decoder_sparse_step": 2, "rope_scaling": None}),
+        ("qwen3_moe", {"attention_bias": True}),
+        ("glm4_moe", {"use_qk_norm": False}),  # GLM-4.5-Air
+        ("glm_moe_dsa", {"index_topk_pattern": "FSF"}),
+        ("glm_moe_dsa", {"index_topk_pattern": "FSS"}),
     ],
 )
 def test_variants_that_publishers_ship(tmp_path, arch, changes):

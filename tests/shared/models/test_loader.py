@@ -26,7 +26,7 @@ def load(model):
         ({"intermediate_size": 64}, r"input_linear.weight has shape \[16, 96, 128\]"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"hidden_size": "128"}, "hidden_size must be int"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"attention_bias": True}, "lacks the tensor model.layers.0.self_attn.q_proj.bias"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
     ],

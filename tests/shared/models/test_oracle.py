@@ -10,7 +10,8 @@ from tests.support.engines import LocalLLM, greedy
 from tests.support.kernels import KERNELS
 from tests.support.models import GRANITE, LONG_TEXT, PRECISIONS, SMOL, random_tokens
 from tests.support.oracle import assert_sampled_greedily, divergences, load_oracle
-from tests.support.tiny import CONFIGS, make_tiny
+from tests.support.tiny import make_tiny
+from tests.support.tiny_configs import CONFIGS, DENSE
 
 PROMPTS = [
     "The capital of France is",
@@ -79,7 +80,7 @@ def test_w4a8_rounds_the_routed_experts_or_else_the_mlps(tiny_of, arch):
     llm, oracle = LocalLLM(model, **PRECISIONS["w4a8"]), copy.deepcopy(load_oracle(model))
     before = divergences(llm, oracle, prompt).mean()
     for name, weight in oracle.named_parameters():
-        if (".mlp." if arch == "llama" else ".experts.") in name and weight.shape[-1] % 32 == 0:
+        if (".mlp." if arch in DENSE else ".experts.") in name and weight.shape[-1] % 32 == 0:
             weight.data = codes.decode(codes.encode(weight.data.flatten(0, -2))).view_as(weight)
     assert divergences(llm, oracle, prompt).mean() < min(0.01, before)
 

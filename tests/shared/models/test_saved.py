@@ -10,10 +10,10 @@ from tests.support import saved
 from tests.support.engines import LocalLLM, greedy
 from tests.support.oracle import assert_sampled_greedily, load_oracle
 from tests.support.saved import EMBEDDING, HEAD, Draft, stale
-from tests.support.tiny import CONFIGS
+from tests.support.tiny_configs import CONFIGS, DENSE
 
 PROMPT = [7 * n % saved.VOCABULARY for n in range(40)]
-MOE = [arch for arch in CONFIGS if arch != "llama"]
+MOE = [arch for arch in CONFIGS if arch not in DENSE]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALINGS = [
@@ -207,10 +207,10 @@ def test_v32s_list_of_layers_decides_which_are_dense(tmp_path):
     assert_like_transformers(folder)
 
 
-@pytest.mark.parametrize("arch", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("arch", ["mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"])
 def test_a_sliding_window_is_accepted_only_if_it_cannot_bind(tmp_path, arch):
     window = {"sliding_window": 64, "use_sliding_window": True, "rope_scaling": None}
-    folder = Draft(arch, max_position_embeddings=64, **window).save(tmp_path)
+    folder = Draft(arch, max_position_embeddings=64, max_window_layers=1, **window).save(tmp_path)
     found = assert_like_transformers(folder, max_model_len=None)
     edit_config(folder, max_position_embeddings=65)
     with pytest.raises(ValueError, match=r"sliding_window = 64 .* --max-model-len 64"):

@@ -1,0 +1,39 @@
+"""The model families. Each file states how its models differ from what builder.py builds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from baton.shared.layers.decoder import Decoder
+from baton.shared.models.builder import BuildLayer, LayerBuilder
+from baton.shared.models.families import deepseek, glm, granite, llama, minimax, mistral, qwen
+
+
+@dataclass(frozen=True)
+class Family:
+    """How to build a model, and the transformer block inside its MTP layer if it has one."""
+
+    build: Callable[[LayerBuilder], Decoder]
+    mtp_block: BuildLayer | None = None
+
+
+_V2 = Family(deepseek.v2, deepseek.v2_layer)
+_V3 = Family(deepseek.v3, deepseek.v3_layer)
+FAMILIES = {  # by model_type
+    "deepseek_v2": _V2,
+    "deepseek_v3": _V3,
+    "deepseek_v32": Family(deepseek.v32, deepseek.v32_layer),
+    "deepseekv2": _V2,  # in msModelSlim's older exports of V3 and R1
+    "glm4_moe": Family(glm.glm4_moe, glm.glm4_moe_layer),
+    "glm4_moe_lite": Family(glm.glm4_moe_lite, glm.glm4_moe_lite_layer),
+    "glm_moe_dsa": Family(glm.glm5, glm.glm5_layer),
+    "granite": Family(granite.granite),
+    "granitemoe": Family(granite.granitemoe),
+    "kimi_k2": _V3,
+    "llama": Family(llama.llama),
+    "minimax_m2": Family(minimax.minimax_m2),
+    "mistral": Family(mistral.mistral),
+    "mixtral": Family(mistral.mixtral),
+    "qwen2": Family(qwen.qwen2),
+    "qwen3": Family(qwen.qwen3),
+    "qwen3_moe": Family(qwen.qwen3_moe),
+}

@@ -1,0 +1,28 @@
+"""Mistral: Llama without biases. Mixtral has experts in place of the MLP."""
+
+from baton.shared.layers.decoder import Decoder, Layer
+from baton.shared.layers.moe import MoE
+from baton.shared.models.builder import LayerBuilder
+from baton.shared.ops.interface import RoutingRule
+
+
+def mistral(builder: LayerBuilder) -> Decoder:
+    return builder.decoder(_dense_layer)
+
+
+def mixtral(builder: LayerBuilder) -> Decoder:
+    return builder.decoder(_moe_layer)
+
+
+def _dense_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
+    attention = builder.attention(f"{prefix}.self_attn")
+    return builder.layer(prefix, attention, builder.only_mlp(f"{prefix}.mlp"))
+
+
+def _moe_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
+    config, attention = builder.config, builder.attention(f"{prefix}.self_attn")
+    count, width = config.integer("num_local_experts"), config.integer("intermediate_size")
+    rule = RoutingRule(config.integer("num_experts_per_tok"))
+    experts = builder.experts(f"{prefix}.mlp.experts", count, width)
+    router = builder.router(f"{prefix}.mlp.gate", count, rule)
+    return builder.layer(prefix, attention, MoE(router, experts))

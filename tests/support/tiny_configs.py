@@ -1,0 +1,205 @@
+"""A tiny configuration of each family, with the keys that its publisher writes.
+
+The DeepSeek sizes split over up to 16 ranks, and the others over up to 8.
+"""
+
+from typing import Any
+
+Config = dict[str, Any]
+
+COMMON: Config = {
+    "attention_dropout": 0.0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "hidden_act": "silu",
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "num_attention_heads": 8,
+    "num_experts_per_tok": 4,
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "torch_dtype": "float32",
+    "use_cache": True,
+    "vocab_size": 49152,
+}
+YARN: Config = {
+    "type": "yarn",
+    "factor": 40,
+    "original_max_position_embeddings": 4096,
+    "beta_fast": 32,
+    "beta_slow": 1,
+}
+V2: Config = COMMON | {
+    "architectures": ["DeepseekV2ForCausalLM"],
+    "model_type": "deepseek_v2",
+    "attention_bias": False,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 64,
+    "max_position_embeddings": 163840,
+    "moe_intermediate_size": 64,
+    "moe_layer_freq": 1,
+    "n_group": 1,
+    "n_routed_experts": 16,
+    "n_shared_experts": 2,
+    "norm_topk_prob": False,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": None,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+    "rope_theta": 10000,
+    "routed_scaling_factor": 1.0,
+    "scoring_func": "softmax",
+    "topk_group": 1,
+    "topk_method": "greedy",
+    "v_head_dim": 32,
+}
+V3: Config = V2 | {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "ep_size": 1,
+    "n_group": 4,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "num_nextn_predict_layers": 1,
+    "q_lora_rank": 96,
+    "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    "routed_scaling_factor": 2.5,
+    "scoring_func": "sigmoid",
+    "topk_group": 2,
+    "topk_method": "noaux_tc",
+}
+V32: Config = V3 | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "index_head_dim": 32,
+    "index_n_heads": 32,  # with few heads, ReLU leaves many scores tied at exactly zero
+    "index_topk": 32,
+}
+QWEN3: Config = COMMON | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "attention_bias": False,
+    "decoder_sparse_step": 1,
+    "head_dim": 32,  # not hidden_size / heads, as in the real model
+    "max_position_embeddings": 131072,
+    "mlp_only_layers": [],
+    "moe_intermediate_size": 64,
+    "norm_topk_prob": True,
+    "num_experts": 16,
+    "num_key_value_heads": 4,
+    "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768},
+    "rope_theta": 1000000.0,
+    "sliding_window": None,
+    "use_sliding_window": False,
+}
+MIXTRAL: Config = COMMON | {
+    "architectures": ["MixtralForCausalLM"],
+    "model_type": "mixtral",
+    "intermediate_size": 64,
+    "max_position_embeddings": 131072,
+    "num_experts_per_tok": 2,
+    "num_local_experts": 16,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1000000.0,
+    "sliding_window": None,
+}
+LLAMA: Config = COMMON | {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "max_position_embeddings": 131072,
+    "num_key_value_heads": 2,
+    "rope_theta": 10000.0,
+}
+GRANITE: Config = LLAMA | {
+    "architectures": ["GraniteMoeForCausalLM"],
+    "model_type": "granitemoe",
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 1.5,
+    "intermediate_size": 48,  # not a whole tile
+    "logits_scaling": 1.25,
+    "num_key_value_heads": 4,
+    "num_local_experts": 16,
+    "residual_multiplier": 0.75,
+}
+DENSE_GRANITE: Config = {k: v for k, v in GRANITE.items() if k != "num_local_experts"} | {
+    "architectures": ["GraniteForCausalLM"],
+    "model_type": "granite",
+    "attention_bias": True,
+    "intermediate_size": 384,
+    "mlp_bias": True,
+}
+MISTRAL: Config = LLAMA | {
+    "architectures": ["MistralForCausalLM"],
+    "model_type": "mistral",
+    "head_dim": 32,
+    "sliding_window": None,
+}
+QWEN2: Config = LLAMA | {
+    "architectures": ["Qwen2ForCausalLM"],
+    "model_type": "qwen2",
+    "max_window_layers": 2,
+    "sliding_window": 16,
+    "use_sliding_window": False,
+}
+DENSE_QWEN3: Config = QWEN2 | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "attention_bias": False,
+    "head_dim": 32,
+}
+GLM: Config = {
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 64,
+    "n_group": 1,
+    "n_routed_experts": 16,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "num_nextn_predict_layers": 1,
+    "rms_norm_eps": 1e-5,
+    "rope_scaling": None,
+    "rope_theta": 1000000,
+    "routed_scaling_factor": 2.5,
+    "topk_group": 1,
+}
+GLM4: Config = (LLAMA | GLM) | {
+    "architectures": ["Glm4MoeForCausalLM"],
+    "model_type": "glm4_moe",
+    "attention_bias": True,
+    "head_dim": 32,
+    "partial_rotary_factor": 0.5,
+    "use_qk_norm": True,
+}
+GLM4_LITE: Config = (V3 | GLM) | {
+    "architectures": ["Glm4MoeLiteForCausalLM"],
+    "model_type": "glm4_moe_lite",
+    "v_head_dim": 48,
+}
+GLM5: Config = (V32 | GLM) | {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "model_type": "glm_moe_dsa",
+    "index_topk_pattern": "FFS",
+    "indexer_rope_interleave": True,
+    "rope_interleave": True,
+}
+MINIMAX: Config = MIXTRAL | {
+    "architectures": ["MiniMaxM2ForCausalLM"],
+    "model_type": "minimax_m2",
+    "head_dim": 32,
+    "num_experts_per_tok": 4,
+    "num_key_value_heads": 2,
+    "rotary_dim": 16,
+    "scoring_func": "sigmoid",
+}
+KIMI: Config = V3 | {
+    "model_type": "kimi_k2",
+    "n_group": 1,
+    "num_nextn_predict_layers": 0,
+    "topk_group": 1,
+}
+_ALL = V32, V3, V2, QWEN3, MIXTRAL, LLAMA, GRANITE, DENSE_GRANITE, MISTRAL, QWEN2, DENSE_QWEN3
+CONFIGS = {c["model_type"]: c for c in (*_ALL, GLM4, GLM4_LITE, GLM5, MINIMAX, KIMI)}
+DENSE = "llama", "granite", "mistral", "qwen2", "qwen3"
