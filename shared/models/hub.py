@@ -5,6 +5,7 @@ import fnmatch
 import glob
 import json
 import logging
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -109,11 +110,19 @@ def _checked_name(name: object, source: Path) -> str:
 def locate(model: str, weights: bool = True) -> Path:
     """Returns the model's folder, or a GGUF model's first file, after downloading what is missing.
     With `weights` off, it needs only the configuration and the tokenizer."""
-    path = Path(model).expanduser()
-    if path.is_dir():
-        return _model_in(path.resolve())
-    if path.is_file():
-        return gguf_files.first_shard(path)
+    path = Path(os.path.expanduser(model))
+    try:
+        if path.is_dir():
+            return _model_in(path.resolve())
+        if path.is_file():
+            return gguf_files.first_shard(path)
+    except OSError as error:
+        raise SetupError(f"Cannot read {model}: {error.strerror}.") from None
+    if "://" in model or model.startswith(("hf.co/", "huggingface.co/")):
+        raise SetupError(
+            f"{model} is an address. Name a model on the hub as OWNER/NAME, and one of its GGUF "
+            "files as OWNER/NAME:VARIANT, such as :Q4_K_M."
+        )
     repository, colon, variant = model.partition(":")
     # A repository's own name may end in -GGUF or .gguf, but it has exactly one slash.
     is_file = gguf_files.is_gguf(repository) and (model.count("/") != 1 or path.parent.is_dir())
@@ -127,14 +136,15 @@ def locate(model: str, weights: bool = True) -> Path:
 
 def _model_in(folder: Path) -> Path:
     """A folder with weights of both kinds stands for those in transformers' layout."""
-    return folder if _has_own_weights(folder) else gguf_files.model_in(folder) or folder
+    if _has_weights(folder) or _is_checkpoint(os.listdir(folder)):
+        return folder
+    return gguf_files.model_in(folder) or folder
 
 
-def _has_own_weights(folder: Path) -> bool:
-    try:
-        return bool(weight_files(folder))
-    except (SetupError, OSError):
-        return False
+def _is_checkpoint(names: Collection[str]) -> bool:
+    """Whether the files are meant as a checkpoint in transformers' layout, even a damaged one."""
+    patterns = "*.safetensors", "pytorch_model*.bin"
+    return "config.json" in names and any(fnmatch.filter(names, each) for each in patterns)
 
 
 def _variant(repository: str, variant: str, weights: bool) -> Path:
@@ -186,8 +196,7 @@ def _download(model: str, weights: bool) -> Path:
         if _has_weights(folder) or (is_described and not weights):
             return folder
         present = list_repo_files(model, revision=folder.name)
-        has_others = any(name.endswith((".safetensors", ".bin")) for name in present)
-        if gguf_files.models_among(present) and not has_others:
+        if gguf_files.models_among(present) and not _is_checkpoint(present):
             return gguf_download.download(model, None, weights)
         if weights:
             _download_weights(model, folder, present)

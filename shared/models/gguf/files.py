@@ -1,13 +1,13 @@
 """The names of GGUF files: which are shards of one model, and which variant a name asks for."""
 
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from baton.shared.errors import SetupError
 
-_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_SHARD = re.compile(r"(.*)-(\d{5})(-of-(\d{5})\.gguf)", re.IGNORECASE)
+_DRAFTERS = "mtp-", "eagle3-", "dflash-", "dspark-"  # how the names of their files start
 _PRECISION = re.compile(r"(?<![a-z0-9])([it]?q\d|b?fp?(16|32)|(mx|nv)fp4)", re.IGNORECASE)
 
 
@@ -17,10 +17,10 @@ def is_gguf(name: str) -> bool:
 
 def shard_names(name: str) -> list[str]:
     """Returns the names of all of a model's files, given any one of them."""
-    if not (shard := _SHARD.fullmatch(name)) or not 1 <= int(shard[2]) <= int(shard[3]):
+    if not (shard := _SHARD.fullmatch(name)) or not 1 <= int(shard[2]) <= int(shard[4]):
         return [name]
-    stem, _, count, suffix = shard.groups()
-    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+    stem, _, ending, count = shard.groups()
+    return [f"{stem}-{number:05}{ending}" for number in range(1, int(count) + 1)]
 
 
 def shards(file: Path) -> list[Path]:
@@ -30,17 +30,22 @@ def shards(file: Path) -> list[Path]:
 def first_shard(file: Path) -> Path:
     """Returns the path that stands for the model which `file` belongs to, if no shard is missing.
 
-    A link is followed only to another GGUF name, since the hub's cache links to nameless blobs.
+    Any link on the way to the file may be the one with a shard's name, since the hub's cache and
+    git-annex give the files themselves names of their own.
     """
-    if file.is_symlink() and is_gguf(target := os.path.realpath(file)):
-        file = Path(target)
-    files = shards(file.parent.resolve() / file.name)
-    if missing := [each.name for each in files if not each.is_file()]:
-        raise SetupError(
-            f"The model is split into {len(files)} files, and {files[0].parent} lacks "
-            f"{', '.join(missing)}. Download all of them."
-        )
-    return files[0]
+    links = [file.parent.resolve() / file.name]
+    while links[-1].is_symlink():
+        target = links[-1].parent / links[-1].readlink()
+        links.append(target.parent.resolve() / target.name)
+    if not (splits := [files for files in map(shards, links) if len(files) > 1]):
+        return next((link for link in reversed(links) if is_gguf(link.name)), links[0])
+    for files in splits:
+        if not (missing := [each.name for each in files if not each.is_file()]):
+            return files[0]
+    raise SetupError(
+        f"The model is split into {len(files)} files, and {files[0].parent} lacks "
+        f"{', '.join(missing)}. Download all of them."
+    )
 
 
 def models_among(names: Iterable[str]) -> list[str]:
@@ -50,19 +55,24 @@ def models_among(names: Iterable[str]) -> list[str]:
 
 
 def _is_auxiliary(name: str) -> bool:
-    """Vision projectors and importance matrices are published beside the models. A model's own
-    name may say that it was quantised with such a matrix."""
+    """Vision projectors, drafters and importance matrices are published beside the models. A
+    model's own name may say that it was quantised with such a matrix."""
     base = PurePosixPath(name).name.lower()
     is_imatrix = "imatrix" in base and not _PRECISION.search(base)
-    return is_imatrix or "mmproj" in base or base.startswith(".")
+    return is_imatrix or "mmproj" in base or base.startswith((".", *_DRAFTERS))
 
 
 def model_in(folder: Path) -> Path | None:
-    """Returns the folder's one GGUF model, or None if it has none."""
-    models = models_among(path.name for path in folder.iterdir() if path.is_file())
-    if len(models) > 1:
-        raise SetupError(f"{folder} holds several models. Name one file: {', '.join(models)}.")
-    return first_shard(folder / models[0]) if models else None
+    """Returns the folder's one GGUF model, or None if it has none. A download from the hub may
+    have put it in a sub-folder that is named after its variant."""
+    inner = (path for path in folder.glob("*/*") if _PRECISION.search(path.parent.name))
+    for paths in (folder.iterdir(), inner):
+        names = (str(path.relative_to(folder)) for path in paths if path.is_file())
+        if len(models := models_among(names)) > 1:
+            raise SetupError(f"{folder} holds several models. Name one file: {', '.join(models)}.")
+        if models:
+            return first_shard(folder / models[0])
+    return None
 
 
 def _stem(name: str) -> str:
@@ -83,7 +93,8 @@ def variant_of(name: str) -> str:
 
 def matching(models: Iterable[str], variant: str) -> list[str]:
     """Returns the models that `variant` names, in any case. It is a file's name or a whole variant.
-    Failing that, it may be the last words of a name."""
+    Failing that, it may be the last words of a name. Of a model that is published both whole and
+    in shards, it names the whole file."""
     wanted = variant.lower()
 
     def names_file(model: str) -> bool:
@@ -94,11 +105,14 @@ def matching(models: Iterable[str], variant: str) -> list[str]:
         return _stem(model).lower().endswith(tuple(mark + wanted for mark in "-."))
 
     models = list(models)
-    return (
-        list(filter(names_file, models))
+    found = (
+        [model for model in models if model == variant]
+        or list(filter(names_file, models))
         or [model for model in models if variant_of(model).lower() == wanted]
         or list(filter(ends_name, models))
     )
+    whole = {_stem(model) for model in found if not _SHARD.fullmatch(model)}
+    return [model for model in found if not (_SHARD.fullmatch(model) and _stem(model) in whole)]
 
 
 def choices(models: Iterable[str]) -> str:

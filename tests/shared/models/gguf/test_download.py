@@ -63,6 +63,24 @@ def test_a_variant_is_matched_whole(variant, expected):
     assert files.matching(files.models_among(NAMES), variant) == expected
 
 
+@pytest.mark.parametrize(
+    ("others", "variant", "expected"),
+    [
+        (["mtp-M-Q4_0.gguf", "eagle3-M-Q4_0.gguf"], "Q4_0", "M-Q4_0.gguf"),
+        (["M-Q4_0-00001-of-00002.gguf"], "Q4_0", "M-Q4_0.gguf"),
+        (
+            ["M-Q4_0-00001-of-00002.gguf"],
+            "M-Q4_0-00001-of-00002.gguf",
+            "M-Q4_0-00001-of-00002.gguf",
+        ),
+        (["old/M-Q4_0.gguf"], "M-Q4_0.gguf", "M-Q4_0.gguf"),
+        (["old/M-Q4_0.gguf"], "old/M-Q4_0.gguf", "old/M-Q4_0.gguf"),
+    ],
+)
+def test_a_model_can_be_named_among_files_of_its_variant(others, variant, expected):
+    assert files.matching(files.models_among(["M-Q4_0.gguf", *others]), variant) == [expected]
+
+
 def test_only_the_named_variant_is_downloaded_and_then_found_offline(tmp_path):
     def located(*models, offline="0"):
         env = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
