@@ -16,12 +16,14 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # the types
 _PADDING = re.compile(r"\[PAD\d+\]")  # The converter fills the vocabulary up with these.
 _SPACE = "\u2581"  # as SentencePiece spells it
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-# The converter keeps only one of a model's end tokens, so the others are known by their text.
-_END_TEXTS = {
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # unless the file says
+# The converter keeps only one of a model's end tokens, so the others are known by their text. Older
+# converters did not always mark them as control tokens.
+_SURE_ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|eot_id|>", "<|eom_id|>"),
-    *("</s>", "<end_of_turn>", "<EOT>", "[EOT]", "[EOS]"),
-    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    *("<end_of_turn>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
 }
+_END_TEXTS = {*_SURE_ENDS, "</s>", "<EOT>", "[EOT]", "[EOS]"}  # These four may be ordinary text.
 _UNSUPPORTED = "normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces"
 
 
@@ -37,7 +39,7 @@ class Vocabulary:
         for key in ("precompiled_charsmap", "suppress_tokens"):
             settings.require(key, [])
         tokens = settings.array("tokens", str)
-        self._types = settings.array("token_type", int, [_NORMAL] * len(tokens))
+        self._types = list(settings.array("token_type", int, [_NORMAL] * len(tokens)))
         if len(self._types) != len(tokens):
             raise settings.error("token_type", "does not have a value for each token")
         size = len(tokens)
@@ -46,6 +48,8 @@ class Vocabulary:
         self._tokens = tokens[:size]
         # Of two tokens with one text, the first is the one that text is encoded as.
         self._ids = {token: number for number, token in reversed(list(enumerate(self._tokens)))}
+        for text in _SURE_ENDS & self._ids.keys():
+            self._types[self._ids[text]] = _CONTROL
 
     def tokenizer_json(self) -> Json:
         kind = self._pre_tokenizer
@@ -70,8 +74,9 @@ class Vocabulary:
 
     def _token_id(self, name: str) -> int | None:
         """Like llama.cpp, this takes an id beyond the vocabulary as no token."""
-        token = self._settings.optional(f"{name}_token_id", int)
-        return token if token is not None and 0 <= token < len(self._tokens) else None
+        usual = -1 if self._pre_tokenizer else _SENTENCEPIECE_IDS.get(name, -1)
+        token = self._settings.get(f"{name}_token_id", int, usual)
+        return token if 0 <= token < len(self._tokens) else None
 
     def _chat_templates(self) -> str | list[Json] | None:
         default = self._metadata.optional("tokenizer.chat_template", str)

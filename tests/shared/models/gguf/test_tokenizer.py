@@ -72,9 +72,9 @@ def test_sentencepiece_tokens_equal_those_of_its_library(tmp_path):
         "tokens": [source.id_to_piece(token) for token in ids],
         "scores": [source.get_score(token) for token in ids],
         "token_type": [2, 3, 3, *(6 if source.is_byte(token) else 1 for token in ids[3:])],
-        "bos_token_id": 1,
     }
     ours = tokenizer_of(tmp_path, {f"tokenizer.ggml.{k}": v for k, v in settings.items()})
+    assert ours.end_token == source.eos_id()  # The file names neither it nor the BOS.
     for text in texts():
         assert ours.encode(text) == [1, *source.encode(text)]
         assert ours.decode(ours.encode(text, add_special_tokens=False)) == text
@@ -124,11 +124,15 @@ def test_added_tokens_stay_whole_and_padding_has_no_text(tmp_path):
 
 def test_end_tokens_templates_and_sampling_defaults_come_from_the_file(tmp_path):
     metadata = TinyModel.of("llama", num_hidden_layers=1).metadata
-    metadata |= small(extra=[("<|eom_id|>", 3), ("</s>", 1)], eot_token_id=5)
+    metadata |= small(
+        extra=[("<|eom_id|>", 3), ("</s>", 1), ("<|eot_id|>", 1), ("<|end|>", 4)], eot_token_id=5
+    )
     metadata |= {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
     metadata |= {"tokenizer.chat_templates": ["tool_use"], "tokenizer.chat_template.tool_use": "t"}
     write_description(Container.open(write_file(tmp_path / "a.gguf", metadata)), tmp_path)
-    assert end_tokens(tmp_path) == {0, 2, 5, 2051}  # The first is <|endoftext|>.
+    assert end_tokens(tmp_path) == {0, 2, 5, 2051, 2053, 2054}  # The first is <|endoftext|>.
     assert Defaults.read(tmp_path, PromptOptions()) == Defaults(temperature=0.6, top_k=20)
-    templates = Tokenizer(tmp_path).pretrained.chat_template
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode("<|eot_id|>") == [2053]
+    templates = tokenizer.pretrained.chat_template
     assert templates == {"default": metadata["tokenizer.chat_template"], "tool_use": "t"}
