@@ -43,6 +43,9 @@ class StoredTensor:
     offset: int | None = None  # of its first byte, in a GGUF file
     # The size of a head, if a GGUF file has the rows of each head's two halves in alternation.
     paired_rows: int = 0
+    scale: tuple[str, int] | None = (
+        None  # the GGUF file and offset of an fp32 factor for all values
+    )
 
     @property
     def part_shape(self) -> tuple[int, ...]:

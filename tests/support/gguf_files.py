@@ -121,6 +121,8 @@ def random_blocks(dtype, count, seed=0):
     """Returns blocks of random bytes, but only such as have finite weights."""
     size = gguf.GGML_QUANT_SIZES[Type[dtype]][1]
     blocks = np.random.default_rng(seed).integers(256, size=(2 * count + 64, size), dtype=np.uint8)
+    if dtype == "NVFP4":
+        blocks[:, :4] &= 0x7F  # Its scales have no sign.
     with np.errstate(all="ignore"):
         return blocks[np.isfinite(gguf.dequantize(blocks, Type[dtype])).all(1)][:count]
 

@@ -1,5 +1,5 @@
 """Unpacks GGUF's quantised blocks into the codes and factors that the kernels take, without
-rounding. A block holds 32 or 256 consecutive weights of a row."""
+rounding. A block holds 32, 64 or 256 consecutive weights of a row."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,13 +20,17 @@ class BlockType:
     encoding: Codes
     layout: str  # a block's fields, each as name:bytes
     unpack: Callable[[Array], Sequence[Array]]  # gives the encoding's parts in any shape
+    scaled: bool = False  # whether the last factor is the whole matrix's, which no block holds
 
-    def parts(self, rows: NDArray[np.uint8]) -> Parts:
+    def parts(self, rows: NDArray[np.uint8], inputs: int, scale: float) -> Parts:
         """Unpacks the bytes of some rows."""
         fields = (field.split(":") for field in self.layout.split())
         blocks = rows.reshape(-1).view([(name, np.uint8, (int(size),)) for name, size in fields])
         types = torch.uint8, *(factor.dtype for factor in self.encoding.factors)
-        parts = (np.ascontiguousarray(part).reshape(len(rows), -1) for part in self.unpack(blocks))
+        parts = [np.ascontiguousarray(part).reshape(len(rows), -1) for part in self.unpack(blocks)]
+        if self.scaled:
+            count = self.encoding.factors[-1].count(inputs)
+            parts.append(np.full((len(rows), count), scale, np.float32))
         return [torch.from_numpy(part).view(to) for part, to in zip(parts, types, strict=True)]
 
 
@@ -86,6 +90,12 @@ def _iq4_xs(blocks: Array) -> list[Array]:
     return [_nibbles(blocks), blocks["scale"], factors - np.uint8(32)]
 
 
+def _nvfp4(blocks: Array) -> list[Array]:
+    """The scales are FP8 without a sign, and FP8's code for NaN stands for zero."""
+    scales = blocks["scales"] & 0x7F
+    return [_spread(blocks["codes"], 4, 8), scales * (scales != 0x7F)]
+
+
 _HALF = (Factor(torch.float16, 32),)
 _UNIT = Factor(torch.float16, 256)
 _TWO_LEVELS = _UNIT, Factor(torch.uint8, 32)
@@ -135,5 +145,13 @@ BLOCK_TYPES = {
         Codes(4, 32, (Factor(torch.float8_e8m0fnu, 32),), table=Table.E2M1),
         "exponent:1 codes:16",
         lambda b: [_nibbles(b), b["exponent"]],
+    ),
+    "NVFP4": BlockType(
+        Codes(
+            4, 16, (Factor(torch.float8_e4m3fn, 16), Factor(torch.float32, 256)), table=Table.E2M1
+        ),
+        "scales:4 codes:32",
+        _nvfp4,
+        scaled=True,
     ),
 }

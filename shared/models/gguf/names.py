@@ -1,6 +1,7 @@
 """Gives a GGUF model's tensors the names of tensor_names.py, and undoes the converter's stacking
 and fusing."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +10,7 @@ from baton.shared.errors import SetupError
 from baton.shared.models.gguf.config import Config
 from baton.shared.models.gguf.container import Container
 from baton.shared.models.gguf.description import ROPE_FACTORS
-from baton.shared.models.gguf.header import row_bytes
+from baton.shared.models.gguf.header import TensorInfo, row_bytes
 from baton.shared.models.weight_file import StoredTensor
 
 _Named = Iterator[tuple[str, StoredTensor]]
@@ -64,6 +65,8 @@ _LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 _ONE_EXPERT = re.compile(r"ffn_(gate|up|down)\.(\d+)\.weight")  # in Mixtral's first files
 # For these, the converter puts the two rows that RoPE turns together next to each other.
 _PAIRED = "llama", "mixtral", "granitemoe"
+# The source's scales for activations and the KV cache. Baton computes its own at run time.
+_UNUSED = ".input_scale", ".k_scale", ".v_scale"
 
 
 def named(model: Container) -> dict[str, StoredTensor]:
@@ -71,7 +74,13 @@ def named(model: Container) -> dict[str, StoredTensor]:
     config = model.config
     found: dict[str, StoredTensor] = {}
     for file, info in model.tensors.values():
-        whole = StoredTensor(file.name, info.name, info.shape, info.dtype, offset=info.offset)
+        stem, _, kind = info.name.rpartition(".")
+        if info.name.endswith(_UNUSED) or (kind == "scale" and f"{stem}.weight" in model.tensors):
+            continue
+        scale = _scale(model, f"{stem}.scale", info) if kind == "weight" else None
+        whole = StoredTensor(
+            file.name, info.name, info.shape, info.dtype, offset=info.offset, scale=scale
+        )
         for name, tensor in _parts(whole, config):
             if name in found:
                 raise SetupError(f"{file}: {found[name].name} and {info.name} are the same weight.")
@@ -79,6 +88,18 @@ def named(model: Container) -> dict[str, StoredTensor]:
             is_paired = is_rotated and config["model_type"] in _PAIRED
             found[name] = replace(tensor, paired_rows=config["head_dim"]) if is_paired else tensor
     return found
+
+
+def _scale(model: Container, name: str, weight: TensorInfo) -> tuple[str, int] | None:
+    """Returns the place of a weight's factors, if it has any. A stack has one for each matrix. The
+    converter writes them beside NVFP4 and FP8."""
+    if name not in model.tensors:
+        return None
+    file, scale = model.tensors[name]
+    count = math.prod(weight.shape[:-2])
+    if (scale.dtype, scale.shape) != ("F32", (count,)):
+        raise SetupError(f"{file}: the tensor {name} must be F32 of shape [{count}].")
+    return file.name, scale.offset
 
 
 def _parts(tensor: StoredTensor, config: Config) -> _Named:
@@ -131,7 +152,9 @@ def _rows(tensor: StoredTensor, first: int, count: int) -> StoredTensor:
     assert tensor.offset is not None
     width = tensor.shape[-1]
     offset = tensor.offset + first * row_bytes(tensor.dtype, width)
-    return replace(tensor, shape=(count, width), offset=offset)
+    matrix = first // tensor.shape[-2]
+    scale = tensor.scale and (tensor.scale[0], tensor.scale[1] + row_bytes("F32", matrix))
+    return replace(tensor, shape=(count, width), offset=offset, scale=scale)
 
 
 def _unknown(tensor: StoredTensor) -> SetupError:

@@ -28,7 +28,7 @@ def check_types(tensors: Collection[StoredTensor], source: str) -> None:
     """Refuses a type that cannot be read, and reports those that will be rounded again."""
     import gguf
 
-    others = {t.name: t.dtype for t in tensors if t.dtype not in _FLOATS.keys() | BLOCK_TYPES}
+    others = {t.name: t.dtype for t in tensors if not _is_kept(t)}
     for dtype, count in sorted(Counter(others.values()).items()):
         _, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
         try:
@@ -40,9 +40,17 @@ def check_types(tensors: Collection[StoredTensor], source: str) -> None:
                 "variant, such as Q4_K_M."
             ) from None
         log.warning(
-            "%s has no kernel, so its %d tensors are converted to int8, a byte for each weight.",
-            *(dtype, count),
+            "%s has no kernel, so its %d tensors are converted to int8, a byte for each weight. "
+            "With -q w4a8, experts and a dense model's MLPs get 4 bits instead.",
+            *(f"Scaled {dtype}" if dtype in _FLOATS.keys() | BLOCK_TYPES else dtype, count),
         )
+
+
+def _is_kept(tensor: StoredTensor) -> bool:
+    """Whether there is an encoding that holds the tensor exactly."""
+    if blocks := BLOCK_TYPES.get(tensor.dtype):
+        return blocks.scaled or not tensor.scale
+    return tensor.dtype in _FLOATS and not tensor.scale
 
 
 def lazy_tensor(file: Path, stored: StoredTensor) -> LazyTensor:
@@ -50,13 +58,16 @@ def lazy_tensor(file: Path, stored: StoredTensor) -> LazyTensor:
     rows, name, shape = _Rows(file, stored), stored.name, stored.shape
     if len(shape) == 1:
         return LazyTensor(name, shape, lambda: rows.floats(slice(0, 1))[0])
+    if not _is_kept(stored):
+        return computed_by_rows(name, shape, rows.floats)
     if stored.dtype in _FLOATS:
         return _floats(rows, range(shape[0]))
-    if not (blocks := BLOCK_TYPES.get(stored.dtype)):
-        return computed_by_rows(name, shape, rows.floats)
-    outputs, inputs = shape
+    blocks, (outputs, inputs) = BLOCK_TYPES[stored.dtype], shape
     return stored_as(
-        name, (outputs, inputs), blocks.encoding, lambda cut: blocks.parts(rows.bytes(cut))
+        name,
+        (outputs, inputs),
+        blocks.encoding,
+        lambda cut: blocks.parts(rows.bytes(cut), inputs, rows.scale()),
     )
 
 
@@ -77,8 +88,16 @@ class _Rows:
     def floats(self, rows: slice) -> Tensor:
         data, dtype = self.bytes(rows), self.stored.dtype
         if dtype in _FLOATS:
-            return torch.from_numpy(data).view(_FLOATS[dtype])
-        return torch.from_numpy(_dequantized(data, dtype))
+            values = torch.from_numpy(data).view(_FLOATS[dtype])
+        else:
+            values = torch.from_numpy(_dequantized(data, dtype))
+        return values.float() * self.scale() if self.stored.scale else values
+
+    def scale(self) -> float:
+        if not self.stored.scale:
+            return 1.0
+        name, offset = self.stored.scale
+        return float(read_bytes(self.file.with_name(name), offset, 4).view("<f4")[0])
 
     def _read(self, start: int, stop: int) -> NDArray[np.uint8]:
         assert self.stored.offset is not None

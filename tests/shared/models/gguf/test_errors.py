@@ -111,6 +111,8 @@ def test_a_setting_that_baton_lacks_is_refused(tmp_path, model, key, value, caus
     ("name", "tensor", "cause"),
     [
         ("blk.0.attn_q.bias", VECTOR, "blk.0.attn_q.bias is not supported"),
+        ("blk.0.attn_q.scale", VECTOR, "blk.0.attn_q.scale must be F32 of shape [1]"),
+        ("blk.0.attn_gate.scale", VECTOR[:1], "blk.0.attn_gate.scale is not supported"),
         ("rope_factors_long.weight", VECTOR, "rope_factors_long.weight is not supported"),
         ("blk.0.attn_q_norm.weight", VECTOR, "blk.0.attn_q_norm.weight has no place"),
         ("blk.1.attn_norm.weight", VECTOR, "blk.1.attn_norm.weight has no place"),

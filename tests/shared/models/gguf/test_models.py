@@ -26,7 +26,7 @@ FEW_EXPERTS = {
     "deepseek_v3": {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "kv_lora_rank": 256},
 }
 MIXTURE = ["Q4_K", "Q6_K", "IQ4_XS", "Q5_0", "Q5_K", "Q8_0", "MXFP4", "Q4_1", "F16", "IQ4_NL"]
-MIXTURE += ["Q4_0", "BF16", "Q5_1"]
+MIXTURE += ["Q4_0", "BF16", "Q5_1", "NVFP4"]
 
 
 def slow(*values):

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from baton.shared.errors import SetupError
+from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.gguf import tensors
 from baton.shared.models.gguf.blocks import BLOCK_TYPES
 from baton.shared.models.lazy_tensor import rows_of
 from baton.shared.models.weight_file import StoredTensor
-from tests.support.gguf_files import Type, random_blocks
+from tests.support.gguf_files import TinyModel, Type, random_blocks, write_file
 
 CODED = [
     "Q4_0",
@@ -24,6 +25,7 @@ CODED = [
     "IQ4_NL",
     "IQ4_XS",
     "MXFP4",
+    "NVFP4",
 ]
 OTHERS = [
     "Q2_K",
@@ -37,7 +39,6 @@ OTHERS = [
     "IQ3_S",
     "TQ1_0",
     "TQ2_0",
-    "NVFP4",
 ]
 ROWS, WIDTH = 96, 768
 
@@ -83,3 +84,27 @@ def test_only_the_rows_that_are_asked_for_are_read(tmp_path, dtype):
     assert torch.equal(part.read().float(), expected[15:30])
     with pytest.raises(SetupError, match="cut short"):
         matrix.read()
+
+
+@pytest.mark.parametrize("dtype", ["NVFP4", "Q8_0", "F16"])
+def test_a_matrix_and_each_expert_get_their_scale_from_any_shard(tmp_path, caplog, dtype):
+    metadata = TinyModel.of("mixtral", num_hidden_layers=1).metadata
+    data = random_blocks(dtype, 6 * 64 // gguf.GGML_QUANT_SIZES[Type[dtype]][0]).reshape(6, -1)
+    stored = {
+        "blk.0.attn_v.weight": (dtype, data),
+        "blk.0.ffn_gate_up_exps.weight": (dtype, data.reshape(3, 2, -1)),
+        "blk.0.attn_v.scale": np.float32([0.25]),
+        "blk.0.attn_v.input_scale": np.float32([7]),
+        "blk.0.ffn_gate_up_exps.scale": np.float32([2, 4, 0.5]),
+    }
+    checkpoint = Checkpoint(write_file(tmp_path / "a.gguf", metadata, stored, split_max_tensors=2))
+    plain = torch.from_numpy(gguf.dequantize(data, Type[dtype]).astype(np.float32))
+    for name, expected in (
+        ("self_attn.v_proj", plain * 0.25),
+        ("mlp.experts.0.up_proj", plain[1:2] * 2),
+        ("mlp.experts.2.gate_proj", plain[4:5] * 0.5),
+    ):
+        matrix = checkpoint.tensor(f"model.layers.0.{name}.weight", *expected.shape)
+        assert torch.equal(matrix.read(), expected)
+        assert bool(matrix.encoding) == (dtype == "NVFP4")
+    assert (f"Scaled {dtype} has no kernel" in caplog.text) == (dtype != "NVFP4")
