@@ -33,7 +33,7 @@ class CheckpointIndex:
     @classmethod
     def of_gguf(cls, model: Container) -> "CheckpointIndex":
         tensors = gguf_names.named(model)
-        gguf_tensors.check_types(tensors.values(), model.metadata.source)
+        gguf_tensors.report_rounding(tensors.values())
         return cls(tuple(file.name for file in model.files), tensors, is_gguf=True)
 
     @classmethod

@@ -109,7 +109,8 @@ def _checked_name(name: object, source: Path) -> str:
 
 def locate(model: str, weights: bool = True) -> Path:
     """Returns the model's folder, or a GGUF model's first file, after downloading what is missing.
-    With `weights` off, it needs only the configuration and the tokenizer."""
+    With `weights` off, it needs only the configuration and the tokenizer, so a GGUF file from the
+    hub may end after its header."""
     path = Path(os.path.expanduser(model))
     try:
         if path.is_dir():

@@ -4,7 +4,6 @@ import pickle
 import threading
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -12,6 +11,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from baton.shared.errors import SetupError
+from baton.shared.models.stored_tensor import StoredTensor
+
+__all__ = ["StoredTensor", "WeightFile"]
 
 # safetensors' names for torch's types, which Baton uses for both formats.
 _TYPES = {
@@ -28,31 +30,6 @@ _TYPES = {
 # Opening a file parses its whole header, which is slow if it lists many experts. But what has been
 # read of an open file counts as the process's memory, so it is opened anew after this many bytes.
 _BYTES_PER_OPENING = 256 << 20
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """A tensor in a weight file, or one expert's part of a tensor that is stacked over experts."""
-
-    file: str  # relative to the checkpoint's folder
-    name: str  # in that file
-    shape: tuple[int, ...]  # of the whole tensor
-    dtype: str
-    expert: int | None = None
-    rows: tuple[int, int] | None = None  # the start and the end of the expert's rows
-    offset: int | None = None  # of its first byte, in a GGUF file
-    # The size of a head, if a GGUF file has the rows of each head's two halves in alternation.
-    paired_rows: int = 0
-    scale: tuple[str, int] | None = (
-        None  # the GGUF file and offset of an fp32 factor for all values
-    )
-
-    @property
-    def part_shape(self) -> tuple[int, ...]:
-        return self.shape if self.rows is None else (self.rows[1] - self.rows[0], *self.shape[2:])
-
-    def part_of(self, whole: Tensor) -> Tensor:
-        return whole if self.rows is None else whole[self.expert, self.rows[0] : self.rows[1]]
 
 
 class WeightFile:

@@ -38,7 +38,8 @@ def local_hub(repositories):
             return body
 
         def do_GET(self):
-            self.wfile.write(self.do_HEAD())
+            with contextlib.suppress(ConnectionError):  # A client may want only the start.
+                self.wfile.write(self.do_HEAD())
 
         def log_message(self, *_):
             pass

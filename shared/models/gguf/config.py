@@ -13,7 +13,7 @@ Config = dict[str, Any]
 _SOFTMAX, _SIGMOID = 1, 2  # the values of expert_gating_func
 
 
-def architecture(metadata: Metadata) -> str:
+def _architecture(metadata: Metadata) -> str:
     """Returns the file's architecture, after checking that it is a model that Baton runs."""
     if (kind := metadata.get("general.type", str, "model")) != "model":
         raise SetupError(f"{metadata.source} is of the type {kind}, not a model.")
@@ -28,7 +28,7 @@ def architecture(metadata: Metadata) -> str:
 def config_of(metadata: Metadata, tensors: Collection[str]) -> Config:
     """Returns the configuration of a model with these tensors. Any setting of the architecture
     that goes unread is refused, since it could change the answer."""
-    name = architecture(metadata)
+    name = _architecture(metadata)
     settings = metadata.section(name)
     tokens = len(metadata.array("tokenizer.ggml.tokens", str))
     config = {

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from baton.shared.errors import SetupError
 from baton.shared.models.gguf.config import Config, config_of
 from baton.shared.models.gguf.files import shards
-from baton.shared.models.gguf.header import Header, TensorInfo
+from baton.shared.models.gguf.header import Header, TensorInfo, is_readable
 from baton.shared.models.gguf.metadata import Metadata
 
 _CHUNK_BYTES = 1 << 20
@@ -30,7 +31,11 @@ class Container:
     @classmethod
     def open(cls, first_shard: Path) -> "Container":
         files = shards(first_shard)
-        headers = [_header(file) for file in files]
+        return cls.of(files, [_checked_against_size(file) for file in files])
+
+    @classmethod
+    def of(cls, files: list[Path], headers: list[Header]) -> "Container":
+        """Reads nothing, so the files need not be on this machine."""
         tensors: dict[str, tuple[Path, TensorInfo]] = {}
         for number, (file, header) in enumerate(zip(files, headers, strict=True)):
             _check_place(Metadata(header.metadata, str(file)), number, len(files))
@@ -38,17 +43,20 @@ class Container:
                 if tensor.name in tensors:
                     raise SetupError(f"Cannot read {file}: it repeats the tensor {tensor.name}.")
                 tensors[tensor.name] = file, tensor
-        metadata = Metadata(headers[0].metadata, str(first_shard))
+        metadata = Metadata(headers[0].metadata, str(files[0]))
         if (stated := metadata.get("split.tensors.count", int, 0)) not in (0, len(tensors)):
             raise SetupError(
-                f"{first_shard} says that the model has {stated} tensors, but its files hold "
+                f"{files[0]} says that the model has {stated} tensors, but its files hold "
                 f"{len(tensors)}. They may be shards of different models."
             )
-        return cls(files, metadata, tensors, config_of(metadata, tensors))
+        config = config_of(metadata, tensors)
+        _check_types(tensors.values())
+        return cls(files, metadata, tensors, config)
 
     @staticmethod
     def metadata_of(first_shard: Path) -> Metadata:
-        return Metadata(_header(first_shard).metadata, str(first_shard))
+        """The file may end after its header."""
+        return Metadata(_header(first_shard)[0].metadata, str(first_shard))
 
 
 def read_bytes(file: Path, offset: int, size: int) -> NDArray[np.uint8]:
@@ -66,13 +74,18 @@ def read_bytes(file: Path, offset: int, size: int) -> NDArray[np.uint8]:
     return data
 
 
-def _header(file: Path) -> Header:
+def _header(file: Path) -> tuple[Header, int]:
+    """Returns a file's header and its size."""
     try:
         with file.open("rb") as stream:
             header = Header.parse(iter(partial(stream.read, _CHUNK_BYTES), b""), str(file))
-            size = os.fstat(stream.fileno()).st_size
+            return header, os.fstat(stream.fileno()).st_size
     except OSError as error:
         raise SetupError(f"Cannot read {file}: {error.strerror}.") from None
+
+
+def _checked_against_size(file: Path) -> Header:
+    header, size = _header(file)
     tensors = sorted(header.tensors, key=lambda tensor: tensor.offset)
     for tensor, following in itertools.pairwise(tensors):
         if tensor.offset + tensor.size > following.offset:
@@ -87,6 +100,15 @@ def _header(file: Path) -> Header:
             "end. Download it again."
         )
     return header
+
+
+def _check_types(tensors: Iterable[tuple[Path, TensorInfo]]) -> None:
+    for dtype, (file, tensor) in {each[1].dtype: each for each in tensors}.items():
+        if not is_readable(dtype):
+            raise SetupError(
+                f"{file}: the tensor {tensor.name} has the unsupported type {dtype}. Use another "
+                "variant, such as Q4_K_M."
+            )
 
 
 def _check_place(metadata: Metadata, number: int, count: int) -> None:

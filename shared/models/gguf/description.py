@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from baton.shared.errors import SetupError
-from baton.shared.models.gguf.config import architecture
 from baton.shared.models.gguf.container import Container, read_bytes
 from baton.shared.models.gguf.metadata import Metadata
 from baton.shared.models.gguf.tokenizer import Vocabulary
@@ -31,12 +30,6 @@ def write_description(model: Container, folder: Path) -> None:
 def write_tokenizer(first_shard: Path, folder: Path) -> None:
     """Writes only the tokenizer, for which the other shards and the architecture do not matter."""
     _write_tokenizer(Vocabulary(Container.metadata_of(first_shard)), folder)
-
-
-def check_supported(metadata: Metadata) -> None:
-    """Refuses a model of an architecture or with a tokenizer that Baton lacks."""
-    architecture(metadata)
-    Vocabulary(metadata)
 
 
 def _write_tokenizer(vocabulary: Vocabulary, folder: Path) -> None:

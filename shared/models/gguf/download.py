@@ -2,23 +2,27 @@
 
 import glob
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from baton.shared.errors import SetupError
 from baton.shared.models.gguf import files
+from baton.shared.models.gguf.header import Header
 from baton.shared.models.hashing import short_hash
 
 log = logging.getLogger(__name__)
 
 
 def downloaded(repository: str, variant: str | None, weights: bool) -> Path | None:
-    """Returns the first shard of a variant that is in the cache. Without `weights`, the other
-    shards may be missing. That needs no network."""
+    """Returns what `download` has returned before, if it is still there. That needs no network."""
     chosen = _choice_path(repository, variant)
-    if chosen.is_file() and (first := chosen.parents[1] / chosen.read_text()).is_file():
-        return first if not weights or all(map(Path.is_file, files.shards(first))) else None
-    return None
+    if chosen.is_file() and _is_whole(first := chosen.parents[1] / chosen.read_text()):
+        return first
+    return header if not weights and (header := chosen.with_suffix(".header")).is_file() else None
+
+
+def _is_whole(first_shard: Path) -> bool:
+    return all(map(Path.is_file, files.shards(first_shard)))
 
 
 def _in_cache(repository: str, variant: str | None) -> Path | None:
@@ -33,7 +37,8 @@ def _in_cache(repository: str, variant: str | None) -> Path | None:
 
 
 def download(repository: str, variant: str | None, weights: bool) -> Path:
-    """Downloads a variant, or without `weights` its first shard, and returns that shard."""
+    """Downloads a variant and returns its first shard. Without `weights`, it returns only the
+    start of that file, which holds the tokenizer."""
     from huggingface_hub import list_repo_files, model_info, snapshot_download
 
     try:
@@ -47,12 +52,13 @@ def download(repository: str, variant: str | None, weights: bool) -> Path:
     names = files.shard_names(name)
     if missing := [each for each in names if each not in present]:
         raise SetupError(f"{repository} lacks {', '.join(missing)}, so {name} is incomplete.")
-    if not (_cache(repository) / "snapshots" / str(commit) / name).is_file():
-        _check_header(repository, name, commit)
-    log.info("Downloading %s of %s", name, repository)
-    patterns = list(map(glob.escape, names if weights else names[:1]))
-    first = Path(snapshot_download(repository, revision=commit, allow_patterns=patterns), name)
-    (chosen := _choice_path(repository, variant)).parent.mkdir(exist_ok=True)
+    (chosen := _choice_path(repository, variant)).parent.mkdir(parents=True, exist_ok=True)
+    if not _is_whole(first := _cache(repository) / f"snapshots/{commit}/{name}"):
+        if not weights:
+            return _save_header(repository, name, commit, chosen.with_suffix(".header"))
+        _check_supported(repository, names, commit)
+        log.info("Downloading %s of %s", name, repository)
+        snapshot_download(repository, revision=commit, allow_patterns=list(map(glob.escape, names)))
     chosen.write_text(f"snapshots/{commit}/{name}")
     return first
 
@@ -94,19 +100,38 @@ def _choose(repository: str, present: Collection[str], variant: str | None) -> s
     )
 
 
-def _check_header(repository: str, name: str, commit: str | None) -> None:
-    """Reads the start of a file on the hub, so that a model that cannot run is not downloaded."""
+def _save_header(repository: str, name: str, commit: str | None, path: Path) -> Path:
+    (partial := path.with_suffix(".partial")).write_bytes(_header(repository, name, commit)[1])
+    return partial.replace(path)
+
+
+def _check_supported(repository: str, names: Sequence[str], commit: str | None) -> None:
+    """Checks the shards' headers, so that a model that cannot run is not downloaded."""
+    from baton.shared.models.gguf.container import Container
+    from baton.shared.models.gguf.names import named
+    from baton.shared.models.gguf.tokenizer import Vocabulary
+
+    headers = [_header(repository, name, commit)[0] for name in names]
+    model = Container.of([Path(repository, name) for name in names], headers)
+    named(model)
+    Vocabulary(model.metadata)
+
+
+def _header(repository: str, name: str, commit: str | None) -> tuple[Header, bytes]:
+    """Returns the header of a file on the hub, and the start of the file that holds it."""
     from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    from baton.shared.models.gguf.description import check_supported
-    from baton.shared.models.gguf.header import Header
-    from baton.shared.models.gguf.metadata import Metadata
-
-    url, source = hf_hub_url(repository, name, revision=commit), f"{name} of {repository}"
+    url = hf_hub_url(repository, name, revision=commit)
     with get_session().stream(
         "GET", url, headers=build_hf_headers(), follow_redirects=True, timeout=60
     ) as response:
         hf_raise_for_status(response)
-        header = Header.parse(response.iter_bytes(), source)
-    check_supported(Metadata(header.metadata, source))
+        start = bytearray()
+
+        def chunks() -> Iterator[bytes]:
+            for chunk in response.iter_bytes():
+                start.extend(chunk)
+                yield chunk
+
+        return Header.parse(chunks(), f"{repository}/{name}"), bytes(start)

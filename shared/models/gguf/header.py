@@ -53,6 +53,19 @@ def row_bytes(dtype: str, width: int) -> int:
     return width // values * size
 
 
+def is_readable(dtype: str) -> bool:
+    """Whether the gguf package can turn values of a type into floats."""
+    import gguf
+    import numpy as np
+
+    kind = gguf.GGMLQuantizationType[dtype]
+    try:
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
 class _InvalidError(Exception):
     """The message says what is wrong with the file."""
 

@@ -11,7 +11,7 @@ from baton.shared.models.gguf.config import Config
 from baton.shared.models.gguf.container import Container
 from baton.shared.models.gguf.description import ROPE_FACTORS
 from baton.shared.models.gguf.header import TensorInfo, row_bytes
-from baton.shared.models.weight_file import StoredTensor
+from baton.shared.models.stored_tensor import StoredTensor
 
 _Named = Iterator[tuple[str, StoredTensor]]
 

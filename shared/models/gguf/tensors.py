@@ -11,12 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.shared.errors import SetupError
 from baton.shared.models.gguf.blocks import BLOCK_TYPES
 from baton.shared.models.gguf.container import read_bytes
 from baton.shared.models.gguf.header import row_bytes
 from baton.shared.models.lazy_tensor import LazyTensor, computed_by_rows, stored_as
-from baton.shared.models.weight_file import StoredTensor
+from baton.shared.models.stored_tensor import StoredTensor
 from baton.shared.ops.encodings.floats import Floats
 
 log = logging.getLogger(__name__)
@@ -24,21 +23,10 @@ log = logging.getLogger(__name__)
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
-def check_types(tensors: Collection[StoredTensor], source: str) -> None:
-    """Refuses a type that cannot be read, and reports those that will be rounded again."""
-    import gguf
-
+def report_rounding(tensors: Collection[StoredTensor]) -> None:
+    """Reports the types whose weights will be rounded again."""
     others = {t.name: t.dtype for t in tensors if not _is_kept(t)}
     for dtype, count in sorted(Counter(others.values()).items()):
-        _, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
-        try:
-            _dequantized(np.zeros((1, size), np.uint8), dtype)
-        except NotImplementedError:
-            name = next(name for name in others if others[name] == dtype)
-            raise SetupError(
-                f"{source}: the tensor {name} has the unsupported type {dtype}. Use another "
-                "variant, such as Q4_K_M."
-            ) from None
         log.warning(
             "%s has no kernel, so its %d tensors are converted to int8, a byte for each weight. "
             "With -q w4a8, experts and a dense model's MLPs get 4 bits instead.",
@@ -86,11 +74,13 @@ class _Rows:
         return self._read(start, stop)[order[rows.start - start : rows.stop - start]]
 
     def floats(self, rows: slice) -> Tensor:
+        import gguf
+
         data, dtype = self.bytes(rows), self.stored.dtype
         if dtype in _FLOATS:
             values = torch.from_numpy(data).view(_FLOATS[dtype])
         else:
-            values = torch.from_numpy(_dequantized(data, dtype))
+            values = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[dtype]))
         return values.float() * self.scale() if self.stored.scale else values
 
     def scale(self) -> float:
@@ -114,9 +104,3 @@ def _floats(source: _Rows, rows: range) -> LazyTensor:
         narrow=lambda inner: _floats(source, rows[inner.start : inner.stop]),
         encoding=Floats(_FLOATS[source.stored.dtype]),
     )
-
-
-def _dequantized(rows: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
-    import gguf
-
-    return gguf.dequantize(rows, gguf.GGMLQuantizationType[dtype])

@@ -10,7 +10,7 @@ from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.gguf import tensors
 from baton.shared.models.gguf.blocks import BLOCK_TYPES
 from baton.shared.models.lazy_tensor import rows_of
-from baton.shared.models.weight_file import StoredTensor
+from baton.shared.models.stored_tensor import StoredTensor
 from tests.support.gguf_files import TinyModel, Type, random_blocks, write_file
 
 CODED = [
