@@ -1,7 +1,9 @@
 """Finds a rank's packed weights in the cache, and packs those that are missing or damaged."""
 
 import contextlib
+import errno
 import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,10 +73,21 @@ class PackedWeights:
 
     def _pack(self, path: Path, tasks: Sequence[PackTask]) -> None:
         origin, digest = self.snapshot.origin, self.snapshot.digest()
+        size = sum(task.size for task in tasks)
         with write_packed(path, origin, digest) as writer, self.snapshot.reading_weights():
-            log.info("Packing %.2f GB of weights, once", sum(task.size for task in tasks) / 1e9)
+            log.info("Packing %.2f GB of weights, once", size / 1e9)
             remove_superseded(path.parent, origin, digest)
             # Version 1 of the same weights has no checksum, so it cannot be used.
             earlier = short_hash(str(origin), [task.keys[0] for task in tasks])
             path.with_name(f"{earlier}-{self.variant}.packed").unlink(missing_ok=True)
+            _check_room(path.parent, size)
             pack(tasks, writer, self.threads, self.memory, self.check)
+
+
+def _check_room(folder: Path, size: int) -> None:
+    """Fails now if the disk would fill up later. Some network file systems report no sizes, and
+    root may use the blocks that are reserved for it."""
+    disk = os.statvfs(folder)
+    free = (disk.f_bavail if os.geteuid() else disk.f_bfree) * disk.f_frsize
+    if disk.f_blocks and free < size:
+        raise OSError(errno.ENOSPC, f"its disk has only {free / 1e9:.1f} GB free")

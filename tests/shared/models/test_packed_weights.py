@@ -168,6 +168,19 @@ def test_a_checkpoint_that_changes_while_it_is_packed_leaves_no_file(model, cach
     assert not [*cache.glob("*.packed"), *cache.glob("*.partial")]
 
 
+def test_a_disk_without_room_is_reported_before_any_weight_is_packed(model, cache, monkeypatch):
+    plan, pieces = ModelPlan(ModelOptions(str(model))), []
+    free = plan.weight_bytes - 1
+    disk = SimpleNamespace(f_frsize=1, f_blocks=10**9, f_bfree=free, f_bavail=free)
+    monkeypatch.setattr(os, "statvfs", lambda _: disk)
+    with pytest.raises(SetupError, match=r"only 0\.0 GB free\. Set BATON_CACHE_DIR"):
+        plan.load(check=lambda: pieces.append(1))
+    assert not [*pieces, *cache.glob("*.packed"), *cache.glob("*.partial")]
+    disk.f_blocks = 0  # The file system does not know its size.
+    plan.load()
+    assert only_file(cache).stat().st_size > free
+
+
 def test_packing_removes_what_a_killed_process_left_half_written(model, cache):
     cache.mkdir()
     (left := cache / "0123456789abcdef-bfloat16-tiled.1a2b.partial").write_bytes(bytes(100))
