@@ -1,5 +1,6 @@
 """Typed access to a GGUF file's metadata, with errors that name the key."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -30,6 +31,8 @@ class Metadata:
         if kind is float and type(value) in (int, float):
             # The shortest decimal with these 32 bits is what the source's config.json had.
             value = float(str(np.float32(value)))
+            if not math.isfinite(value):
+                raise self.error(key, f"must be a finite number, not {value}")
         if type(value) is not kind:
             raise self.error(key, f"must be {kind.__name__}, not {value!r:.80}")
         return value
