@@ -42,6 +42,11 @@ def scheme_of(config: ModelConfig, folder: Path) -> Quantization:
         settings = ModelConfig(read_json(files[0]), files[0].name)
     else:
         return Quantization(unquantized)
+    if "quantization" in config and "bits" in settings and "quant_method" not in settings:
+        raise SetupError(
+            "The checkpoint is quantised for MLX, which is not supported. Use the model that it "
+            "was made from with -q w4a8, or a GGUF file of it."
+        )
     method = settings.text("quant_method", default=_implied_method(settings)).lower()
     if method == "mxfp4":
         raise SetupError(

@@ -278,6 +278,14 @@ def test_unsupported_settings_are_named_before_anything_is_read(read, weight, fo
         read(form.settings | change, form(LAYER, weight)[0])
 
 
+def test_mlx_is_named_and_not_taken_for_gptq(tmp_path):
+    settings = {"group_size": 64, "bits": 4}
+    config = {"model_type": "llama", "quantization": settings, "quantization_config": settings}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SetupError, match="quantised for MLX"):
+        scheme_of(ModelConfig.read(tmp_path), tmp_path)
+
+
 def test_a_tensor_that_transforms_the_input_is_refused(read, weight):
     form = Nvfp4("modelopt")
     tensors = form(LAYER, weight)[0] | named(LAYER, pre_quant_scale=torch.ones(INPUTS))
