@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from baton.shared.machine import return_free_memory
-from baton.shared.models.lazy_tensor import LazyTensor, rows_of
+from baton.shared.models.lazy_tensor import LazyTensor, concatenated, rows_of
 from baton.shared.models.packed_file import PackedWriter
 from baton.shared.ops.interface import PACK_ROWS
 from baton.shared.torch_threads import limit_torch_threads
@@ -34,14 +34,19 @@ class PackTask:
     encoding: str  # Whatever else decides the bytes. It is part of the file's name.
     size: int  # in bytes, near enough
     stacked: bool = False  # whether the tensors have a first dimension that counts the sources
-    divisible: bool = True  # whether runs of a source's rows can be packed one after another
+    parts: int = 1  # A piece takes the same run of rows from each of a source's equal parts.
 
     def pieces(self) -> Iterator[LazyTensor]:
         for source in self.sources:
-            rows, width = source.shape[0], math.prod(source.shape[1:])
-            run = max(1, PIECE_VALUES // width // PACK_ROWS) * PACK_ROWS if self.divisible else rows
+            rows, width = source.shape[0] // self.parts, self.parts * math.prod(source.shape[1:])
+            run = max(1, PIECE_VALUES // width // PACK_ROWS) * PACK_ROWS
+            if run >= rows:
+                yield source
+                continue
             for start in range(0, rows, run):
-                yield rows_of(source, range(start, min(start + run, rows)))
+                stop, firsts = min(start + run, rows), range(0, source.shape[0], rows)
+                runs = [rows_of(source, range(first + start, first + stop)) for first in firsts]
+                yield concatenated(runs) if self.parts > 1 else runs[0]
 
 
 _Packed = tuple[PackTask, list[Tensor]]

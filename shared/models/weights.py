@@ -143,9 +143,8 @@ class Weights:
             return backend.pack(backend.encode(source.read(), form.encoding), form)
 
         recipe, size = f"{form.encoding.key}, gated={form.gated}", len(sources) * form.size
-        self.pack_tasks[keys[0]] = PackTask(
-            keys, sources, pack, recipe, size, stacked=True, divisible=not form.gated
-        )
+        parts = 2 if form.gated and backend.interleaves_halves else 1
+        self.pack_tasks[keys[0]] = PackTask(keys, sources, pack, recipe, size, True, parts)
         return [self._get(key) for key in keys]
 
     def _orders(self, key: str, sources: Sequence[LazyTensor], form: MatrixFormat) -> Tensor:

@@ -20,7 +20,7 @@ from baton.shared.ops.encodings.floats import Floats
 from baton.shared.parallel.communicators import SINGLE_RANK, Communicators
 
 PAGE_SLOTS = 16  # A back end may keep this many consecutive slots of a cache together.
-PACK_ROWS = 64  # A matrix that is not gated may be packed in runs of any multiple of these rows.
+PACK_ROWS = 64  # A matrix may be packed in runs of any multiple of these rows.
 
 
 @dataclass(frozen=True)
@@ -241,6 +241,7 @@ class Backend(ABC):
 
     name: str
     layout: str  # Back ends with the same layout share packed weights.
+    interleaves_halves: bool  # If so, a run of a gated matrix has the same rows of both halves.
     shares_memory: bool  # Whether ranks on one host can do without torch.distributed.
     device: torch.device
     # How many threads torch's own operations should use. Whoever runs the back end applies it.

@@ -65,6 +65,7 @@ class NativeBackend(Backend):
     """Runs the kernels of one instruction set, on a thread pool of its own."""
 
     layout = "tiled"
+    interleaves_halves = True
     shares_memory = True
     device = torch.device("cpu")
     torch_threads = 1  # The idle threads of a larger team would spin on the kernels' cores.

@@ -28,6 +28,7 @@ class TorchBackend(Backend):
 
     name = "torch"
     layout = "plain"  # part of the packed file's name
+    interleaves_halves = False
     shares_memory = False
 
     def __init__(self, device: torch.device) -> None:

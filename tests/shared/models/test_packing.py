@@ -45,6 +45,15 @@ def test_pieces_and_threads_change_no_byte(quantized, cache, monkeypatch, kernel
     assert packed[0] == packed[1]
 
 
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_no_piece_grows_with_a_gated_matrix(small, monkeypatch, kernels):
+    monkeypatch.setattr(packing, "PIECE_VALUES", 1)
+    tasks = ModelPlan(ModelOptions(str(small), kernels=kernels))._parts[""]
+    (task,) = (task for task in tasks if "layers.0.mlp.gate_proj" in task.keys[0])
+    rows = [piece.shape[0] for piece in task.pieces()]
+    assert (sum(rows), max(rows)) == (768, 128 if kernels == "auto" else 64)
+
+
 def test_every_thread_packs_at_the_same_time(small, cache, monkeypatch):
     plan, threads = ModelPlan(ModelOptions(str(small), threads=3)), set()
     pack, all_three = plan.backend.pack, threading.Barrier(3, timeout=60)
