@@ -65,7 +65,7 @@ class LatentAttention:
     cache: CacheSpec
     scale: float
     interleaved: bool
-    selector: Selector | None
+    selector: Selector | None = None
 
     @property
     def caches(self) -> list[CacheSpec]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from baton.shared.errors import SetupError
 from baton.shared.layers.decoder import Decoder
-from baton.shared.layers.latent import KeySelector, LatentAttention, Selector
+from baton.shared.layers.latent import KeySelector, LatentAttention
 from baton.shared.models.builder import BuildLayer, LayerBuilder, check_aligned
 from baton.shared.models.lazy_tensor import LazyTensor, per_head, rows_of
 from baton.shared.models.precision import Use
@@ -20,9 +20,7 @@ def latent_decoder(builder: LayerBuilder, layer: BuildLayer) -> Decoder:
     return builder.decoder(layer, read_rope(config, config.integer("qk_rope_head_dim")))
 
 
-def latent_attention(
-    builder: LayerBuilder, prefix: str, interleaved: bool = True, selector: Selector | None = None
-) -> LatentAttention:
+def latent_attention(builder: LayerBuilder, prefix: str, interleaved: bool = True) -> LatentAttention:
     config, weights, heads = builder.config, builder.weights, builder.heads
     config.require("attention_bias", False)
     config.require("mlp_bias", False)
@@ -48,7 +46,6 @@ def latent_attention(
         cache=CacheSpec(1, rank + rotary, shared_by_heads=True),
         scale=softmax_gain(config) * (nope + rotary) ** -0.5,
         interleaved=interleaved,
-        selector=selector,
     )
 
 

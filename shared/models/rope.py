@@ -104,6 +104,8 @@ def _yarn_scale(config: ModelConfig) -> float:
 def _yarn(frequencies: list[float], base: float, config: ModelConfig) -> list[float]:
     rope, width = _settings(config), 2 * len(frequencies)
     original = rope.positive(_ORIGINAL)
+    if base <= 1:
+        raise SetupError(f"config.json: YaRN needs a rope_theta above 1, not {base}.")
 
     def pair_that_turns(times: float) -> float:
         return width * math.log(original / (2 * math.pi * times)) / (2 * math.log(base))

@@ -45,8 +45,10 @@ def v3_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
 
 def v32_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
     builder.config.pass_over("rope_interleave", True)
-    selector = key_selector(builder, f"{prefix}.self_attn.indexer", interleaved=False)
-    attention = latent_attention(builder, f"{prefix}.self_attn", selector=selector)
+    attention = replace(
+        latent_attention(builder, f"{prefix}.self_attn"),
+        selector=key_selector(builder, f"{prefix}.self_attn.indexer", interleaved=False),
+    )
     return layer(builder, prefix, attention, is_listed_dense(builder.config, number))
 
 
@@ -57,8 +59,8 @@ def is_leading(config: ModelConfig, number: int) -> bool:
 
 def is_listed_dense(config: ModelConfig, number: int) -> bool:
     """Newer configurations list the kind of each layer but the MTP layer."""
-    kinds = config.texts("mlp_layer_types")
-    return kinds[number] != "sparse" if number < len(kinds) else is_leading(config, number)
+    leading, kinds = is_leading(config, number), config.texts("mlp_layer_types")
+    return kinds[number] != "sparse" if number < len(kinds) else leading
 
 
 def layer(

@@ -53,5 +53,5 @@ def glm5_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
     shares = config.texts("indexer_types")[number : number + 1] == ["shared"]
     indexer = f"{prefix}.self_attn.indexer"
     selector = last_selection if shares else key_selector(builder, indexer, interleaved=True)
-    attention = latent_attention(builder, f"{prefix}.self_attn", selector=selector)
+    attention = replace(latent_attention(builder, f"{prefix}.self_attn"), selector=selector)
     return deepseek.layer(builder, prefix, attention, deepseek.is_listed_dense(config, number))

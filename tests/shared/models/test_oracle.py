@@ -10,6 +10,7 @@ from tests.support.engines import LocalLLM, greedy
 from tests.support.kernels import KERNELS
 from tests.support.models import GRANITE, LONG_TEXT, PRECISIONS, SMOL, random_tokens
 from tests.support.oracle import assert_sampled_greedily, divergences, load_oracle
+from tests.support.sameness import SMALL_VOCABULARY
 from tests.support.tiny import make_tiny
 from tests.support.tiny_configs import CONFIGS, DENSE
 
@@ -61,14 +62,15 @@ def back_end(name):
 @pytest.mark.parametrize("kernels", [*KERNELS, "torch", CUDA])
 @pytest.mark.parametrize("arch", CONFIGS)
 def test_every_family_on_every_back_end(tiny_of, arch, kernels):
-    model = tiny_of(arch)
-    oracle, prompts = load_oracle(model), [random_tokens(length) for length in (1, 20, 32, 320)]
+    model = tiny_of(arch, **SMALL_VOCABULARY)
+    oracle = load_oracle(model)
+    prompts = [random_tokens(length, end=2000) for length in (1, 20, 32, 320)]
     settings = back_end(kernels) | {"max_num_batched_tokens": 100, "num_gpu_blocks_override": 100}
     params = greedy(12)
     answers = LocalLLM(model, **settings).answers([(prompt, params) for prompt in prompts])
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_sampled_greedily(oracle, prompt, answer)
-    smooth = tiny_of(arch, smooth=True)
+    smooth = tiny_of(arch, smooth=True, **SMALL_VOCABULARY)
     for precision in ("bf16", "w8a8"):
         llm = LocalLLM(smooth, **settings, **PRECISIONS[precision])
         assert divergences(llm, load_oracle(smooth), prompts[2]).mean() < 0.01
@@ -76,11 +78,12 @@ def test_every_family_on_every_back_end(tiny_of, arch, kernels):
 
 @pytest.mark.parametrize("arch", CONFIGS)
 def test_w4a8_rounds_the_routed_experts_or_else_the_mlps(tiny_of, arch):
-    model, codes, prompt = tiny_of(arch, smooth=True), FittedInt4(), random_tokens(32)
+    model, codes, prompt = tiny_of(arch, smooth=True, **SMALL_VOCABULARY), FittedInt4(), random_tokens(32, end=2000)
     llm, oracle = LocalLLM(model, **PRECISIONS["w4a8"]), copy.deepcopy(load_oracle(model))
     before = divergences(llm, oracle, prompt).mean()
     for name, weight in oracle.named_parameters():
-        if (".mlp." if arch in DENSE else ".experts.") in name and weight.shape[-1] % 32 == 0:
+        is_bulk = (".mlp." if arch in DENSE else ".experts.") in name and weight.ndim > 1
+        if is_bulk and weight.shape[-1] % 32 == 0:
             weight.data = codes.decode(codes.encode(weight.data.flatten(0, -2))).view_as(weight)
     assert divergences(llm, oracle, prompt).mean() < min(0.01, before)
 
