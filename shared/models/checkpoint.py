@@ -16,7 +16,8 @@ from baton.shared.models.gguf.container import Container
 from baton.shared.models.hub import ascend_descriptions, model_files, weight_files
 from baton.shared.models.lazy_tensor import LazyTensor
 from baton.shared.models.smoothed_norms import with_smoothed_norms
-from baton.shared.models.weight_file import StoredTensor, WeightFile
+from baton.shared.models.stored_tensor import StoredTensor
+from baton.shared.models.weight_file import WeightFile
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class CheckpointIndex:
             return tuple(str(path.relative_to(folder)) for path in paths)
 
         def view(stored: StoredTensor) -> Tensor:
-            return files[stored.file].view(stored.name)
+            return files[stored.file].view(stored)
 
         if (folder / "adapter_config.json").exists():
             log.warning("The adapter in %s is not applied. Merge it into the weights.", folder)
@@ -118,7 +119,7 @@ class Checkpoint:
         stored = self._stored(name)
         if self.index.is_gguf:
             return self.tensor(name, *stored.shape).read()
-        return stored.part_of(self._readers[stored.file].view(stored.name))
+        return stored.part_of(self._readers[stored.file].view(stored))
 
     def check_all_used(self, except_layers: range) -> None:
         """Refuses a checkpoint with a tensor that nothing has asked for."""

@@ -20,7 +20,9 @@ def latent_decoder(builder: LayerBuilder, layer: BuildLayer) -> Decoder:
     return builder.decoder(layer, read_rope(config, config.integer("qk_rope_head_dim")))
 
 
-def latent_attention(builder: LayerBuilder, prefix: str, interleaved: bool = True) -> LatentAttention:
+def latent_attention(
+    builder: LayerBuilder, prefix: str, interleaved: bool = True
+) -> LatentAttention:
     config, weights, heads = builder.config, builder.weights, builder.heads
     config.require("attention_bias", False)
     config.require("mlp_bias", False)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from baton.shared.errors import SetupError
-from baton.shared.models.weight_file import StoredTensor
+from baton.shared.models.stored_tensor import StoredTensor
 
 # For each norm that msModelSlim may smooth, the linear layers that can read its output.
 _READERS = {

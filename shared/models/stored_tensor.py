@@ -16,12 +16,11 @@ class StoredTensor:
     dtype: str
     expert: int | None = None
     rows: tuple[int, int] | None = None  # the start and the end of the expert's rows
-    offset: int | None = None  # of its first byte, in a GGUF file
+    offset: int | None = None  # of its first byte, unless the file is from `torch.save`
     # The size of a head, if a GGUF file has the rows of each head's two halves in alternation.
     paired_rows: int = 0
-    scale: tuple[str, int] | None = (
-        None  # the GGUF file and offset of an fp32 factor for all values
-    )
+    # The GGUF file and the offset of an fp32 factor for all values.
+    scale: tuple[str, int] | None = None
 
     @property
     def part_shape(self) -> tuple[int, ...]:

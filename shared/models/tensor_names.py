@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from baton.shared.errors import SetupError
-from baton.shared.models.weight_file import StoredTensor
+from baton.shared.models.stored_tensor import StoredTensor
 
 _RENAMINGS = [
     (re.compile(pattern), replacement)
@@ -23,6 +23,7 @@ _RENAMINGS = [
         (r"^model\.(?=(model|lm_head)\.)", ""),
         # Mixtral's, MiniMax's and Granite's publishers have names of their own.
         (r"\.block_sparse_moe\.", ".mlp."),
+        (r"\.mlp\.e_score_correction_bias$", ".mlp.gate.e_score_correction_bias"),
         (r"\.w1\.", ".gate_proj."),
         (r"\.w2\.", ".down_proj."),
         (r"\.w3\.", ".up_proj."),

@@ -1,11 +1,14 @@
 """Reads one file of weights, in the format of safetensors or of `torch.save`."""
 
+import json
+import math
 import pickle
 import threading
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -13,23 +16,22 @@ from torch import Tensor
 from baton.shared.errors import SetupError
 from baton.shared.models.stored_tensor import StoredTensor
 
-__all__ = ["StoredTensor", "WeightFile"]
-
-# safetensors' names for torch's types, which Baton uses for both formats.
+# By safetensors' names, which Baton uses for both formats.
 _TYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.int32: "I32",
-    torch.int64: "I64",
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BOOL": torch.bool,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
 }
-# Opening a file parses its whole header, which is slow if it lists many experts. But what has been
-# read of an open file counts as the process's memory, so it is opened anew after this many bytes.
-_BYTES_PER_OPENING = 256 << 20
+_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
 class WeightFile:
@@ -38,52 +40,53 @@ class WeightFile:
     def __init__(self, folder: Path, name: str) -> None:
         self._name, self._path = name, folder / name
         self._state: Mapping[str, Tensor] | None = None
-        self._shard: safe_open | None = None
-        self._viewed: set[str] = set()  # the tensors that `_shard` has given out
-        self._viewed_bytes = 0
         self._loading = threading.Lock()
 
     def contents(self) -> list[StoredTensor]:
         """Lists the file's tensors without reading their values."""
         if self._path.suffix != ".safetensors":
             return [
-                StoredTensor(self._name, name, (*it.shape,), _TYPES.get(it.dtype, str(it.dtype)))
+                StoredTensor(self._name, name, (*it.shape,), _NAMES.get(it.dtype, str(it.dtype)))
                 for name, it in self._state_dict().items()
             ]
         try:
-            with safe_open(self._path, "pt") as shard:
-                parts = ((name, shard.get_slice(name)) for name in shard.keys())  # noqa: SIM118
-                return [
-                    StoredTensor(self._name, name, (*part.get_shape(),), part.get_dtype())
-                    for name, part in parts
-                ]
+            # safetensors checks the file, but does not say where the tensors lie.
+            with safe_open(self._path, "np") as checked, self._path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                entries, start = [(name, header[name]) for name in checked.keys()], file.tell()  # noqa: SIM118
         except (OSError, SafetensorError) as error:
             raise self._unreadable(str(error)) from None
+        return [
+            StoredTensor(
+                self._name, name, (*it["shape"],), it["dtype"], offset=start + it["data_offsets"][0]
+            )
+            for name, it in entries
+        ]
 
-    def view(self, name: str) -> Tensor:
-        """Returns a tensor that maps the file, so only the parts that are used are read."""
-        if self._path.suffix != ".safetensors":
+    def view(self, stored: StoredTensor) -> Tensor:
+        """Returns a whole tensor that maps the file, so only the parts that are used are read.
+
+        Each tensor has a mapping of its own, which ends with it. safetensors would map the whole
+        file for writing, and Linux refuses that for a file that is larger than its memory.
+        """
+        if stored.offset is None:
             with self._loading:
                 if self._state is None:
                     self._state = self._state_dict()
-                return self._state[name].detach()
+                return self._state[stored.name].detach()
+        if not (dtype := _TYPES.get(stored.dtype)):
+            raise SetupError(f"The tensor {stored.name} has the unsupported type {stored.dtype}.")
+        size = math.prod(stored.shape) * dtype.itemsize
         try:
-            with self._loading:
-                full = self._viewed_bytes > _BYTES_PER_OPENING and name not in self._viewed
-                if self._shard is None or full:
-                    self._shard = safe_open(self._path, "pt")
-                    self._viewed, self._viewed_bytes = set(), 0
-                tensor: Tensor = self._shard.get_tensor(name)
-                self._viewed_bytes += 0 if name in self._viewed else tensor.nbytes
-                self._viewed.add(name)
-        except (OSError, SafetensorError) as error:
+            data = np.memmap(self._path, np.uint8, "c", stored.offset, (size,))
+        except (OSError, ValueError) as error:
             raise self._unreadable(str(error)) from None
-        return tensor
+        return torch.from_numpy(data).view(dtype).view(stored.shape)
 
     def release(self) -> None:
-        """Lets go of the file, which stays open or loaded from one `view` to the next."""
+        """Lets go of a file from `torch.save`, which stays loaded from one `view` to the next."""
         with self._loading:
-            self._state = self._shard = None
+            self._state = None
 
     def _state_dict(self) -> Mapping[str, Tensor]:
         """`weights_only` keeps the file from running code. Only torch's zip format can be mapped;

@@ -20,9 +20,15 @@ ARCHITECTURES = {
     "deepseek_v2": "deepseek2",
     "deepseek_v3": "deepseek2",
     "deepseek_v32": "deepseek32",
+    "glm4_moe": "glm4moe",
+    "glm_moe_dsa": "glm-dsa",
+    "granite": "granite",
     "granitemoe": "granitemoe",
     "llama": "llama",
     "mixtral": "llama",
+    "minimax_m2": "minimax-m2",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
 }
 KEYS = {
@@ -161,6 +167,7 @@ class TinyModel:
     @classmethod
     def of(cls, arch, split_mla=True, **changes):
         config = tiny.CONFIGS[arch] | {"vocab_size": VOCABULARY, "num_hidden_layers": 2} | changes
+        config |= {"index_topk_pattern": "FS"} if arch == "glm_moe_dsa" else {}
         weights = tiny.Weights(config, seed=0).build()
         if config["tie_word_embeddings"]:
             del weights["lm_head.weight"]
@@ -202,7 +209,7 @@ class TinyModel:
 
 
 def _has_mtp(config):
-    return config["model_type"] == "deepseek_v32"
+    return config["model_type"] in ("deepseek_v32", "glm4_moe", "glm_moe_dsa")
 
 
 def _metadata(config, split_mla):
@@ -227,7 +234,13 @@ def _metadata(config, split_mla):
         values["attention.head_count_kv"] = 1 if split_mla else config["num_attention_heads"]
         values["expert_gating_func"] = {"softmax": 1, "sigmoid": 2}[config["scoring_func"]]
         values["expert_weights_norm"] = config["norm_topk_prob"] or None
-        values["rope.scaling.yarn_log_multiplier"] = 0.1 * rope["mscale_all_dim"]
+        values["rope.scaling.yarn_log_multiplier"] = 0.1 * rope.get("mscale_all_dim", 0) or None
+    if pattern := config.get("index_topk_pattern"):
+        values["attention.indexer.types"] = [each == "F" for each in pattern]
+    if config["model_type"] in ("glm4_moe", "minimax_m2"):
+        values["rope.dimension_count"] = config["head_dim"] // 2
+        values["expert_weights_norm"] = config.get("norm_topk_prob")
+        values.setdefault("expert_feed_forward_length", config["intermediate_size"])
     name = ARCHITECTURES[config["model_type"]]
     return {
         "general.architecture": name,
@@ -242,7 +255,7 @@ def _metadata(config, split_mla):
 def _converted(weights, config, split_mla):
     name = ARCHITECTURES[config["model_type"]]
     known = {text: arch for arch, text in gguf.MODEL_ARCH_NAMES.items()}
-    names = gguf.get_tensor_name_map(known[name.replace("32", "2")], 8)
+    names = gguf.get_tensor_name_map(known[name.replace("deepseek32", "deepseek2")], 8)
     found, experts = {}, {}
     for key, tensor in weights.items():
         key = key.replace("e_score_correction_bias", "e_score_correction.bias")
@@ -263,7 +276,7 @@ def _converted(weights, config, split_mla):
         elif layer and inner in NAMES:
             found[f"blk.{layer}.{NAMES[inner]}.{kind}"] = tensor
         else:
-            if name in ("llama", "granitemoe") and inner.endswith(("q_proj", "k_proj")):
+            if name in ("llama", "granite", "granitemoe") and inner.endswith(("q_proj", "k_proj")):
                 dim = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
                 tensor = tensor.unflatten(0, (-1, 2, dim // 2)).transpose(1, 2).flatten(0, 2)
             found[names.get_name(key, try_suffixes=(".weight", ".bias"))] = tensor

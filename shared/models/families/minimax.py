@@ -17,7 +17,7 @@ def _layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
     config.require("scoring_func", "sigmoid")
     count, width = config.integer("num_local_experts"), config.integer("intermediate_size")
     rule = RoutingRule(config.integer("num_experts_per_tok"), sigmoid=True)
-    bias = builder.weights.vector(f"{prefix}.mlp.e_score_correction_bias", count)
+    bias = builder.weights.vector(f"{prefix}.mlp.gate.e_score_correction_bias", count)
     router = builder.router(f"{prefix}.mlp.gate", count, rule, bias)
     experts = builder.experts(f"{prefix}.mlp.experts", count, width)
     return builder.layer(prefix, attention, MoE(router, experts))

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.shared.errors import SetupError
-from baton.shared.models.gguf.config import Config, config_of
+from baton.shared.models.gguf.architectures import Config
+from baton.shared.models.gguf.config import config_of
 from baton.shared.models.gguf.files import shards
 from baton.shared.models.gguf.header import Header, TensorInfo, is_readable
 from baton.shared.models.gguf.metadata import Metadata

@@ -37,6 +37,11 @@ class Metadata:
             raise self.error(key, f"must be {kind.__name__}, not {value!r:.80}")
         return value
 
+    def size(self, key: str, default: int | None = None) -> int:
+        if (size := self.get(key, int, default)) < 1:
+            raise self.error(key, f"must be at least 1, not {size}")
+        return size
+
     def optional(self, key: str, kind: type[T]) -> T | None:
         return self.get(key, kind) if key in self else None
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from baton.shared.errors import SetupError
-from baton.shared.models.gguf.config import Config
+from baton.shared.models.gguf.architectures import Config
 from baton.shared.models.gguf.container import Container
 from baton.shared.models.gguf.description import ROPE_FACTORS
 from baton.shared.models.gguf.header import TensorInfo, row_bytes
@@ -40,6 +40,7 @@ _WEIGHTS = {
     "indexer.k_norm": "self_attn.indexer.k_norm",
     "indexer.proj": "self_attn.indexer.weights_proj",
     "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
     "ffn_gate_inp": "mlp.gate",
     **{f"ffn_{matrix}": f"mlp.{matrix}_proj" for matrix in _MATRICES},
     **{f"ffn_{matrix}_shexp": f"mlp.shared_experts.{matrix}_proj" for matrix in _MATRICES},
@@ -54,6 +55,11 @@ _IN_LAYER = {f"{theirs}.weight": f"{ours}.weight" for theirs, ours in _WEIGHTS.i
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
     "indexer.k_norm.bias": "self_attn.indexer.k_norm.bias",
 }
+# For each setting, the biases that it implies.
+_BIASES = {
+    "attention_bias": [f"attn_{x}.bias" for x in ("q", "k", "v", "qkv", "output")],
+    "mlp_bias": [f"ffn_{matrix}.bias" for matrix in _MATRICES],
+}
 # The matrices that each entry of a stack holds, one below the other. {} is an expert or a head.
 _STACKS = {
     **{f"ffn_{matrix}_exps.weight": [f"mlp.experts.{{}}.{matrix}_proj"] for matrix in _MATRICES},
@@ -64,7 +70,7 @@ _STACKS = {
 _LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 _ONE_EXPERT = re.compile(r"ffn_(gate|up|down)\.(\d+)\.weight")  # in Mixtral's first files
 # For these, the converter puts the two rows that RoPE turns together next to each other.
-_PAIRED = "llama", "mixtral", "granitemoe"
+_PAIRED = "llama", "mixtral", "granite", "granitemoe"
 # The source's scales for activations and the KV cache. Baton computes its own at run time.
 _UNUSED = ".input_scale", ".k_scale", ".v_scale"
 
@@ -84,7 +90,7 @@ def named(model: Container) -> dict[str, StoredTensor]:
         for name, tensor in _parts(whole, config):
             if name in found:
                 raise SetupError(f"{file}: {found[name].name} and {info.name} are the same weight.")
-            is_rotated = name.endswith((".q_proj.weight", ".k_proj.weight"))
+            is_rotated = name.split(".")[-2] in ("q_proj", "k_proj")
             is_paired = is_rotated and config["model_type"] in _PAIRED
             found[name] = replace(tensor, paired_rows=config["head_dim"]) if is_paired else tensor
     return found
@@ -106,6 +112,11 @@ def _parts(tensor: StoredTensor, config: Config) -> _Named:
     if tensor.name in _OUTER:
         yield _OUTER[tensor.name], tensor
     elif layer := _LAYER.fullmatch(tensor.name):
+        number = int(layer[1])
+        # Some files have a copy of an indexer in each layer that shares its picks.
+        shares = config.get("indexer_types", [])[number : number + 1] == ["shared"]
+        if shares and layer[2].startswith("indexer."):
+            return
         for name, part in _parts_in_layer(layer[2], tensor, config):
             yield f"model.layers.{layer[1]}.{name}", part
     elif tensor.name != ROPE_FACTORS:  # That one is part of the configuration.
@@ -113,6 +124,8 @@ def _parts(tensor: StoredTensor, config: Config) -> _Named:
 
 
 def _parts_in_layer(name: str, tensor: StoredTensor, config: Config) -> _Named:
+    stem, _, kind = name.rpartition(".")
+    is_bias = any(config.get(key) and name in names for key, names in _BIASES.items())
     if name == "ffn_gate_inp.weight" and config["model_type"] == "granitemoe":
         yield "mlp.router.weight", tensor
     elif name in _IN_LAYER:
@@ -121,8 +134,10 @@ def _parts_in_layer(name: str, tensor: StoredTensor, config: Config) -> _Named:
         yield from _unstacked(tensor, _STACKS[name])
     elif expert := _ONE_EXPERT.fullmatch(name):
         yield f"mlp.experts.{expert[2]}.{expert[1]}_proj.weight", tensor
-    elif name == "attn_qkv.weight" and "head_dim" in config:
-        yield from _queries_keys_and_values(tensor, config)
+    elif stem == "attn_qkv" and (kind == "weight" or is_bias) and "head_dim" in config:
+        yield from _queries_keys_and_values(tensor, kind, config)
+    elif is_bias:
+        yield f"{_WEIGHTS[stem]}.bias", tensor
     else:
         raise _unknown(tensor)
 
@@ -137,14 +152,16 @@ def _unstacked(tensor: StoredTensor, names: list[str]) -> _Named:
             yield f"{name.format(number)}.weight", _rows(tensor, first, rows)
 
 
-def _queries_keys_and_values(tensor: StoredTensor, config: Config) -> _Named:
+def _queries_keys_and_values(tensor: StoredTensor, kind: str, config: Config) -> _Named:
+    """Splits a fused weight or bias."""
     queries = config["num_attention_heads"] * config["head_dim"]
     keys = config["num_key_value_heads"] * config["head_dim"]
-    if tensor.shape[:-1] != (queries + 2 * keys,):
+    matrix = tensor if kind == "weight" else replace(tensor, shape=(*tensor.shape, 1))
+    if matrix.shape[:-1] != (queries + 2 * keys,):
         raise _misshapen(tensor, f"a matrix of {queries + 2 * keys} rows")
-    yield "self_attn.q_proj.weight", _rows(tensor, 0, queries)
-    yield "self_attn.k_proj.weight", _rows(tensor, queries, keys)
-    yield "self_attn.v_proj.weight", _rows(tensor, queries + keys, keys)
+    for x, first, count in ("q", 0, queries), ("k", queries, keys), ("v", queries + keys, keys):
+        part = _rows(matrix, first, count)
+        yield f"self_attn.{x}_proj.{kind}", replace(part, shape=part.shape[: len(tensor.shape)])
 
 
 def _rows(tensor: StoredTensor, first: int, count: int) -> StoredTensor:

@@ -85,6 +85,7 @@ _KINDS = {
     "llama-bpe llama-v3 llama3": PreTokenizer(
         (_words(_THREE_DIGITS),), ignore_merges=True, adds_bos=True
     ),
+    "minimax-m2": PreTokenizer((_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),), nfc=True),
     "qwen2 deepseek-r1-qwen": PreTokenizer((_words(_DIGIT),), nfc=True),
     "refact smollm starcoder": PreTokenizer((_DIGIT, _GPT2)),
     "tekken pixtral": PreTokenizer((_cased_words(_DIGIT),), ignore_merges=True, adds_bos=True),
@@ -95,6 +96,6 @@ PRE_TOKENIZERS = {name: kind for names, kind in _KINDS.items() for name in names
 def pre_tokenizer(name: str, architecture: str) -> PreTokenizer | None:
     """The converter names a tokenizer by its tokens for one text, which does not tell Granite's
     from Refact's. Granite's does not cut digits out first, which shows after two spaces."""
-    if (name, architecture) == ("refact", "granitemoe"):
+    if name == "refact" and architecture.startswith("granite"):
         return PRE_TOKENIZERS["gpt-2"]
     return PRE_TOKENIZERS.get(name)

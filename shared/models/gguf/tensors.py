@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +44,9 @@ def _is_kept(tensor: StoredTensor) -> bool:
 def lazy_tensor(file: Path, stored: StoredTensor) -> LazyTensor:
     """Returns a vector or a matrix, in the encoding that holds it exactly if there is one."""
     rows, name, shape = _Rows(file, stored), stored.name, stored.shape
+    if len(shape) == 1 and stored.paired_rows:  # A bias is reordered as a column.
+        column = _Rows(file, replace(stored, shape=(*shape, 1)))
+        return LazyTensor(name, shape, lambda: column.floats(slice(0, shape[0]))[:, 0])
     if len(shape) == 1:
         return LazyTensor(name, shape, lambda: rows.floats(slice(0, 1))[0])
     if not _is_kept(stored):

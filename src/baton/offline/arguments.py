@@ -26,7 +26,7 @@ _ONLY: dict[str, Any] = {
     "hf_token": [True],
     "kv_cache_dtype": ["auto"],
     "kv_cache_memory_bytes": [],
-    "load_format": ["auto", "safetensors"],
+    "load_format": ["auto", "safetensors", "gguf"],
     "max_logprobs": range(MAX_LOGPROBS + 1),
     "pipeline_parallel_size": [1],
     "revision": ["main"],
@@ -39,6 +39,7 @@ _INSTEAD = {
     "download_dir": "Set HF_HUB_CACHE.",
     "hf_token": "Set HF_TOKEN.",
     "kv_cache_memory_bytes": "Use num_gpu_blocks_override.",
+    "tokenizer": "Baton uses the model's own, also in a GGUF file.",
 }
 
 

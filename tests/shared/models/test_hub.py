@@ -39,6 +39,21 @@ REPOSITORIES = {
         files("part[1].bin part[2].bin"),
         files("training_args.bin original/tokenizer.model"),
     ),
+    "a/multimodal": (
+        USUAL
+        | {
+            "model.safetensors.index.json": json.dumps(
+                {
+                    "weight_map": {
+                        "lm_head.weight": "1.safetensors",
+                        "vision_tower.a": "2.safetensors",
+                    }
+                }
+            )
+        },
+        files("1.safetensors"),
+        files("2.safetensors"),
+    ),
     "a/merges": (
         files("config.json tokenizer_config.json vocab.json merges.txt"),
         files("pytorch_model.bin"),

@@ -78,7 +78,8 @@ def test_every_family_on_every_back_end(tiny_of, arch, kernels):
 
 @pytest.mark.parametrize("arch", CONFIGS)
 def test_w4a8_rounds_the_routed_experts_or_else_the_mlps(tiny_of, arch):
-    model, codes, prompt = tiny_of(arch, smooth=True, **SMALL_VOCABULARY), FittedInt4(), random_tokens(32, end=2000)
+    model = tiny_of(arch, smooth=True, **SMALL_VOCABULARY)
+    codes, prompt = FittedInt4(), random_tokens(32, end=2000)
     llm, oracle = LocalLLM(model, **PRECISIONS["w4a8"]), copy.deepcopy(load_oracle(model))
     before = divergences(llm, oracle, prompt).mean()
     for name, weight in oracle.named_parameters():

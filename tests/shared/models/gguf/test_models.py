@@ -91,8 +91,19 @@ def test_fused_matrices_and_single_experts_are_read(tmp_path):
     )
 
 
-def test_the_mtp_layer_drafts_as_the_checkpoints_does(tmp_path):
-    model, accepted = TinyModel.of("deepseek_v32"), []
+def test_fused_biases_are_read(tmp_path):
+    model = TinyModel.of("granite")
+    for kind in ("weight", "bias"):
+        parts = [model.tensors.pop(f"blk.1.attn_{x}.{kind}") for x in "qkv"]
+        model.tensors[f"blk.1.attn_qkv.{kind}"] = np.concatenate(parts)
+    assert_answers_like(
+        model.write_checkpoint(tmp_path / "source"), model.write(tmp_path / "a.gguf")
+    )
+
+
+@pytest.mark.parametrize("arch", ["deepseek_v32", slow("glm4_moe"), slow("glm_moe_dsa")])
+def test_the_mtp_layer_drafts_as_the_checkpoints_does(tmp_path, arch):
+    model, accepted = TinyModel.of(arch), []
     for source in (model.write_checkpoint(tmp_path / "source"), model.write(tmp_path / "a.gguf")):
         llm = LocalLLM(str(source), speculative_config={"method": "mtp"})
         answers = llm.answers(sixteen_requests(longest=20, max_tokens=12))
@@ -105,6 +116,7 @@ def test_the_mtp_layer_drafts_as_the_checkpoints_does(tmp_path):
     ("arch", "changes"),
     [
         slow("llama", {}),
+        slow("qwen2", {}),
         ("granitemoe", {"tie_word_embeddings": True}),
         ("deepseek_v3", {}),
         slow("deepseek_v3", {"split_mla": False}),
