@@ -11,12 +11,13 @@ from baton.shared.protocol.messages import Conversation
 from baton.shared.protocol.pacing import pause
 from baton.shared.protocol.request import PromptInputs
 from baton.shared.protocol.task import Prompt
+from baton.shared.text.call_syntax import ToolFormat
 from baton.shared.text.chat import ChatTemplate
 from baton.shared.text.deepseek_v32 import DeepseekV32Chat
 from baton.shared.text.grammar_compiler import GrammarCompiler
 from baton.shared.text.render_threads import RenderThreads
 from baton.shared.text.tokenizer import Tokenizer
-from baton.shared.text.tool_formats import TOOL_FORMATS, ToolFormat
+from baton.shared.text.tool_formats import TOOL_FORMATS, format_named
 
 
 class ModelText:
@@ -100,10 +101,9 @@ class ModelText:
 def _chat_encoding(
     folder: Path, tokenizer: Tokenizer, options: PromptOptions
 ) -> ChatTemplate | DeepseekV32Chat:
-    calls = TOOL_FORMATS[options.tool_format] if options.tool_format else None
-    v32 = DeepseekV32Chat(calls) if calls else DeepseekV32Chat()
+    v32 = DeepseekV32Chat(format_named(options.tool_format or "deepseek_v32"))
     if options.tokenizer_mode == "deepseek_v32":
         return v32
-    template = ChatTemplate(tokenizer, options.chat_template, calls)
+    template = ChatTemplate(tokenizer, options.chat_template, options.tool_format)
     is_v32 = ModelConfig.read(folder).text("model_type") == "deepseek_v32"
     return v32 if is_v32 and not template.exists else template

@@ -13,28 +13,32 @@ from baton.shared.text import rewriting
 from baton.shared.text.jinja_template import JinjaTemplate
 from baton.shared.text.pretrained import read_template
 from baton.shared.text.tokenizer import Tokenizer
-from baton.shared.text.tool_formats import TOOL_FORMATS, ToolFormat, format_in
+from baton.shared.text.tool_formats import TOOL_FORMATS, format_in, format_named
 
 _VARIABLES = {"tools", "documents", "add_generation_prompt"}  # among apply_chat_template's own
 
 
 class ChatTemplate:
     """The prompt is that of transformers' `apply_chat_template`, except that tools, calls and
-    results which the template would leave out are written into the messages' text."""
+    results which the template would leave out are written into the messages' text, and that
+    calls get ids of the form that the template needs."""
 
     def __init__(
-        self, tokenizer: Tokenizer, override: str | None = None, calls: ToolFormat | None = None
+        self, tokenizer: Tokenizer, override: str | None = None, parser: str | None = None
     ) -> None:
-        """`override` is a file, a template, or the name of one of the model's. `calls` is the
+        """`override` is a file, a template, or the name of one of the model's. `parser` names the
         format of tool calls, if it is not to be inferred."""
         pretrained = tokenizer.pretrained
         override = None if override is None else _given_source(override, pretrained.chat_template)
         self._plain = _template(tokenizer, override, with_tools=False)
         self._for_tools = for_tools = _template(tokenizer, override, with_tools=True)
-        self.tool_format = calls or format_in(for_tools.source if for_tools else "")
+        source = for_tools.source if for_tools else ""
+        own = format_in(source)
+        self.tool_format = format_named(parser, source, tokenizer.added_tokens()) if parser else own
+        self._template_id = own.template_id
         # Whether the model has a format of its own that Baton lacks.
         self.has_foreign_calls = (
-            calls is None
+            parser is None
             and self.tool_format is TOOL_FORMATS["hermes"]
             and for_tools is not None
             and for_tools.has_calls_unlike_hermes()
@@ -61,6 +65,8 @@ class ChatTemplate:
             field = "chat_template_kwargs"
             raise ApiError(f"{field} may not set {min(reserved)}.", field)
         messages = list(map(template.with_known_role, messages))
+        if self._template_id:
+            messages = rewriting.with_ids(messages, self._template_id)
         if tools and not template.shows_tools:
             has_system_role = not template.leaves_out("system")
             messages = rewriting.with_instructions(messages, tools, calls, has_system_role)

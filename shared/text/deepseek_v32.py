@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.messages import Conversation, Message
+from baton.shared.text.call_syntax import ToolFormat
 from baton.shared.text.reasoning import END_THINK, THINK
 from baton.shared.text.rewriting import tool_objects, with_calls_as_text, with_instructions
-from baton.shared.text.tool_formats import TOOL_FORMATS, ToolFormat, deepseek_tag
+from baton.shared.text.tool_formats import TOOL_FORMATS, deepseek_tag
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,15 @@ from baton.shared.protocol.constraints import ToolUse
 from baton.shared.protocol.messages import Function, Schema
 from baton.shared.protocol.task import Signatures
 from baton.shared.text import grammar_markup
+from baton.shared.text.call_syntax import (
+    NAME_KEY,
+    ArgumentTags,
+    ToolFormat,
+    to_json,
+    untagged_opening,
+)
 from baton.shared.text.grammar_json import JsonWriter, Style, builtin_json
-from baton.shared.text.grammar_rules import Rules, fault_in
+from baton.shared.text.grammar_rules import Rules, fault_in, spelled
 from baton.shared.text.grammar_schema import (
     ANY_OBJECT,
     NOTHING,
@@ -20,12 +27,6 @@ from baton.shared.text.grammar_schema import (
     Object,
     SchemaReader,
     UnenforceableError,
-)
-from baton.shared.text.tool_formats import (
-    NAME_KEY,
-    ToolFormat,
-    to_json,
-    untagged_opening,
 )
 
 # Until a call has its name, the parser follows the arguments of every function at once.
@@ -65,6 +66,9 @@ class CallWriter:
 
     def _any_call(self) -> str:
         call = self._rules.either(map(self._call, self._arguments_of))
+        if self.form.enveloped and (own := self.form.call_id):
+            ending = self._rules.terminal(f"/{own.pattern}/ {json.dumps(own.after)}")
+            call += f" ({self._loose(own.before)} {ending})?"
         kind = self._loose('"type": "function",')
         return f"({kind})? {call}" if self.form.untagged else call
 
@@ -81,7 +85,7 @@ class CallWriter:
         """From the function's name to the end of its arguments, whichever comes first."""
         if not self.form.enveloped:
             line, _, rest = self.form.middle.partition("\n")
-            named = self._rules.literal(name + line)
+            named = self._named(name, line)
             return f"{named} {self._loose(rest)} SPACE? {self._arguments_of[name]}"
         key, arguments = self._loose('"name":'), self._arguments_member(name)
         named = f"{key} SPACE? {json.dumps(to_json(name))}"
@@ -90,6 +94,18 @@ class CallWriter:
             return usual
         arguments = self._arguments_member(name, self._before_name.get(name))
         return f'{usual} | {arguments} SPACE? "," {named}'
+
+    def _named(self, name: str, ending: str) -> str:
+        """The function's name, the model's id for the call if the format has one, and `ending`."""
+        rules, own = self._rules, self.form.call_id
+        if not own:
+            return rules.literal(name + ending)
+        pieces = rules.pieces(name + own.before)
+        # One terminal holds the text and the id, since another function's name may go on like it.
+        text = pieces.pop() if isinstance(pieces[-1], str) else ""
+        with_id = rules.terminal(f"{json.dumps(text)} /{own.pattern}/")
+        options = [f"{spelled(pieces)} {with_id} SPACE? {rules.literal(ending)}"]
+        return rules.either(options + ([] if own.required else [rules.literal(name + ending)]))
 
     def _arguments_member(self, name: str, arguments: str | None = None) -> str:
         key = self._loose(self.form.middle.removeprefix('",'))
@@ -129,11 +145,13 @@ class CallWriter:
             if self.form.enveloped and 1 < len(self.tools.functions) <= MAX_FUNCTIONS_NAMED_LAST:
                 self._before_name[function.name] = writer.value(_declared_only(function, shapes))
             return writer.value(Node([*shapes]))
-        spell = grammar_markup.dsml_arguments
-        if syntax == "xml":
-            spell = grammar_markup.xml_arguments
+        rules = self._rules
+        if isinstance(syntax, ArgumentTags):
             self.signatures[function.name] = grammar_markup.signature(shapes)
-        return self._rules.either(spell(self._rules, writer, shape) for shape in shapes)
+            return rules.either(
+                grammar_markup.tagged_arguments(rules, writer, shape, syntax) for shape in shapes
+            )
+        return rules.either(grammar_markup.dsml_arguments(rules, writer, each) for each in shapes)
 
 
 def _declared_only(function: Function, shapes: list[Object]) -> Node:

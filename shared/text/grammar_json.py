@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from baton.shared.protocol.messages import Schema
+from baton.shared.text.call_syntax import BLANKS
 from baton.shared.text.grammar_numbers import number_terminal
 from baton.shared.text.grammar_patterns import JSON_CHARACTER, quoted_search, with_any_letters
 from baton.shared.text.grammar_rules import Rules, fault_in
@@ -24,7 +25,6 @@ from baton.shared.text.grammar_schema import (
     String,
     UnenforceableError,
 )
-from baton.shared.text.tool_formats import BLANKS
 
 MAX_PATTERN = 4096  # characters
 _BITS = 64  # in the parameter of a rule

@@ -2,9 +2,10 @@
 
 import json
 
+from baton.shared.text.call_syntax import AS_JSON, AS_TEXT, END_PARAMETER, PARAMETER, ArgumentTags
 from baton.shared.text.grammar_json import JsonWriter
 from baton.shared.text.grammar_patterns import bare_search
-from baton.shared.text.grammar_rules import Rules
+from baton.shared.text.grammar_rules import Rules, spelled
 from baton.shared.text.grammar_schema import (
     ANYTHING,
     Constant,
@@ -13,15 +14,6 @@ from baton.shared.text.grammar_schema import (
     String,
     UnenforceableError,
     type_of,
-)
-from baton.shared.text.tool_formats import (
-    AS_JSON,
-    AS_TEXT,
-    END_PARAMETER,
-    PARAMETER,
-    PYTHON_CONSTANTS,
-    XML_END_PARAMETER,
-    XML_PARAMETER,
 )
 
 # llguidance knows these formats too, but only between quotes.
@@ -49,16 +41,17 @@ def dsml_arguments(rules: Rules, writer: JsonWriter, shape: Object) -> str:
         values = [f"{json.dumps(AS_JSON[1:])} SPACE? {writer.value(node)} {ending}"]
         if text := _bare_text(node, writer):
             values.append(f"{json.dumps(AS_TEXT[1:])} {rules.through(END_PARAMETER, text)}")
-        key = rules.terminal(_key(shape, name, '"'))
+        key = _key(rules, shape, name, '"')
         return f"{rules.literal(PARAMETER)} {key} {rules.either(values)}"
 
     return writer.members(shape, parameter, "SPACE?")
 
 
-def xml_arguments(rules: Rules, writer: JsonWriter, shape: Object) -> str:
+def tagged_arguments(rules: Rules, writer: JsonWriter, shape: Object, tags: ArgumentTags) -> str:
     def parameter(name: str | None, node: Node) -> str:
-        key = rules.terminal(_key(shape, name, ">"))
-        return f"{rules.literal(XML_PARAMETER)} {key} {_xml_value(rules, writer, node)}"
+        key = f"{rules.literal(tags.key)} {_key(rules, shape, name, tags.end_key)}"
+        opening = f"SPACE? {rules.literal(tags.value)}" if tags.value else ""
+        return f"{key} {opening} {_tagged_value(rules, writer, node, tags)}"
 
     return writer.members(shape, parameter, "SPACE?")
 
@@ -74,30 +67,38 @@ def signature(shapes: list[Object]) -> dict[str, list[str]]:
     }
 
 
-def _key(shape: Object, name: str | None, end: str) -> str:
-    """A terminal's expression for a name, or for any that is not declared, and what ends it."""
+def _key(rules: Rules, shape: Object, name: str | None, end: str) -> str:
+    """A name, or any that is not declared, and the marker that ends it."""
+    pieces = rules.pieces(end)
+    # As far as the marker is text, it belongs to the name's terminal.
+    text = str(pieces.pop(0)) if isinstance(pieces[0], str) else ""
     if name is not None:
-        return json.dumps(name + end)
-    declared = " | ".join(json.dumps(each + end) for each in shape.properties)
-    return f"/[^{end}]*{end}/" + (f" & ~({declared})" if declared else "")
+        key = json.dumps(name + text)
+    else:
+        key = f"/[^{end[0]}]*/ {json.dumps(text)}"
+        if declared := " | ".join(json.dumps(each + text) for each in shape.properties):
+            key = f"({key}) & ~({declared})"
+    return f"{rules.terminal(key)} {spelled(pieces)}"
 
 
-def _xml_value(rules: Rules, writer: JsonWriter, node: Node) -> str:
+def _tagged_value(rules: Rules, writer: JsonWriter, node: Node, tags: ArgumentTags) -> str:
     types = set(map(type_of, node.shapes))
     if "string" not in types:
         written = {json.dumps(each.value) for each in node.shapes if isinstance(each, Constant)}
-        python = [json.dumps(word) for word, same in PYTHON_CONSTANTS.items() if same in written]
-        value = rules.either([writer.value(node), *python])
-        return f"SPACE? {value} SPACE? {rules.literal(XML_END_PARAMETER)}"
+        others = [json.dumps(word) for word, same in tags.constants.items() if same in written]
+        value = rules.either([writer.value(node), *others])
+        return f"SPACE? {value} SPACE? {rules.literal(tags.end_value)}"
     if types <= {"string", "null"} and (text := _bare_text(node, writer)):
         if text != "TEXT":
-            text += ' | "null" | "None"' * ("null" in types)
-            text = rf'"\n" ({text}) "\n"'
-        return rules.through(XML_END_PARAMETER, text)
+            nulls = ["null", *(word for word, same in tags.constants.items() if same == "null")]
+            text = " | ".join([text, *map(json.dumps, nulls if "null" in types else ())])
+            padding = json.dumps(tags.padding)
+            text = f"{padding} ({text}) {padding}"
+        return rules.through(tags.end_value, text)
     if writer.style.strict and node is not ANYTHING:
         what = "a string of this pattern or format, or a union of it with anything but null,"
         raise UnenforceableError(f"{what} is not supported in a strict schema for this model")
-    return rules.through(XML_END_PARAMETER)
+    return rules.through(tags.end_value)
 
 
 def _bare_text(node: Node, writer: JsonWriter) -> str:

@@ -66,7 +66,7 @@ class Rules:
         options = [self.define(f"{text} {quoted}", options="[lazy]")]
         first, *rest = self.pieces(marker)
         if isinstance(first, int):
-            options.append(f"{text}? {spelled([first, *rest])}")
+            options.append(f"{text}{'?' * (text == 'TEXT')} {spelled([first, *rest])}")
         elif rest:
             options.append(f"{self.terminal(f'{text} {json.dumps(first)}')} {spelled(rest)}")
         return self.either(options)

@@ -9,8 +9,8 @@ import jinja2
 from msgspec.structs import replace
 
 from baton.shared.protocol.messages import FunctionCall, Message, ToolCall
+from baton.shared.text.call_syntax import arguments_of, to_json
 from baton.shared.text.tokenizer import Tokenizer
-from baton.shared.text.tool_formats import arguments_of, to_json
 
 # How a template takes the content of one role: as one text, as a list of parts, either way, or as a
 # list of which it reads only the first part.

@@ -5,7 +5,7 @@ them. The parser is written as generators, which yield whenever they need more t
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from functools import partial
 from typing import TypeVar
 
@@ -13,20 +13,18 @@ import msgspec
 
 from baton.shared.protocol.events import Part, PartKind
 from baton.shared.protocol.task import OutputFormat, Signatures
-from baton.shared.text.grammar_schema import value_type
-from baton.shared.text.reasoning import END_THINK, THINK
-from baton.shared.text.tool_formats import (
+from baton.shared.text.call_syntax import (
     AS_TEXT,
     END_PARAMETER,
     PARAMETER,
-    PYTHON_CONSTANTS,
-    TOOL_FORMATS,
-    XML_END_PARAMETER,
-    XML_PARAMETER,
+    ArgumentTags,
     ToolFormat,
     to_json,
     untagged_opening,
 )
+from baton.shared.text.grammar_schema import value_type
+from baton.shared.text.reasoning import END_THINK, THINK
+from baton.shared.text.tool_formats import TOOL_FORMATS
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -97,19 +95,29 @@ class OutputParser:
                 continue
             for word in form.words(before):
                 yield from self._word(word)
-            self._emit("name", name := (yield from self._word(form.words(form.middle)[0])).strip())
-            if form.syntax == "xml":
-                yield from self._xml_parameters(self._functions.get(name, {}))
+            self._emit("name", name := (yield from self._name(form)))
+            if isinstance(form.syntax, ArgumentTags):
+                yield from self._tagged(form.syntax, self._functions.get(name, {}))
             else:
                 yield from self._parameters() if form.dsml else self._object(emit)
             before = form.head
+
+    def _name(self, form: ToolFormat) -> Reading[str]:
+        """Reads the function's name, and passes over the model's id for the call."""
+        if ending := form.words(form.middle):
+            name = yield from self._word(ending[0])
+        else:  # The next tag ends it.
+            name = yield from self._word("<")
+            self._text = "<" + self._text
+        return (name.rsplit(form.call_id.before, 1)[0] if form.call_id else name).strip()
 
     def _envelope(self) -> Reading[None]:
         """Reads a call that is a JSON object. Arguments that come before the name wait for it,
         unless there is only one function."""
         early: list[str] = []
         yield from self._word('"')
-        if (key := (yield from self._word('"'))) == "type":
+        # An id is the last member of the call before.
+        if (key := (yield from self._word('"'))) in ("type", "id"):
             yield from self._word(",")
             yield from self._word('"')
             key = yield from self._word('"')
@@ -166,27 +174,29 @@ class OutputParser:
             comma = ", "
         emit("}")
 
-    def _xml_parameters(self, signature: dict[str, list[str]]) -> Reading[None]:
-        """Reads Qwen3-Coder's parameters, and passes them on as the arguments of a JSON object."""
+    def _tagged(self, tags: ArgumentTags, signature: dict[str, list[str]]) -> Reading[None]:
+        """Reads arguments between tags, and passes them on as those of a JSON object."""
         emit, comma = partial(self._emit, "arguments"), ""
         emit("{")
-        while (yield from self._until(lambda _: None, XML_PARAMETER, "</")) == XML_PARAMETER:
-            name = yield from self._word(">")
+        while (yield from self._until(lambda _: None, tags.key, "</")) == tags.key:
+            name = yield from self._word(tags.end_key)
             types = signature.get(name, signature.get("", []))
             emit(f"{comma}{to_json(name)}: ")
-            comma, endings = ", ", ("\n" + XML_END_PARAMETER, XML_END_PARAMETER)
+            comma, endings = ", ", (tags.padding + tags.end_value, tags.end_value)
             pieces: list[str] = []
-            yield from self._skips("\n")
+            if tags.value:
+                yield from self._word(tags.value)
+            yield from self._skips(tags.padding)
             if types == ["string"]:
                 emit('"')
                 yield from self._until(lambda text: emit(to_json(text)[1:-1]), *endings)
                 emit('"')
             elif "string" in types:
                 yield from self._until(pieces.append, *endings)
-                emit(_typed("".join(pieces), types))
+                emit(_typed("".join(pieces), types, tags.constants))
             else:
-                yield from self._json(pieces.append, XML_END_PARAMETER[0])
-                emit(PYTHON_CONSTANTS.get(text := "".join(pieces).strip(), text))
+                yield from self._json(pieces.append, tags.end_value[0])
+                emit(tags.constants.get(text := "".join(pieces).strip(), text))
         emit("}")
 
     def _take(self, length: int) -> str:
@@ -235,10 +245,10 @@ class OutputParser:
             yield
 
 
-def _typed(text: str, types: list[str]) -> str:
+def _typed(text: str, types: list[str], constants: Mapping[str, str]) -> str:
     """The JSON of a bare value: the text itself if it is JSON of another of the `types`, and
     otherwise a string."""
-    written = PYTHON_CONSTANTS.get(text, text)
+    written = constants.get(text, text)
     try:
         kind = value_type(msgspec.json.decode(written))
     except (msgspec.DecodeError, RecursionError):

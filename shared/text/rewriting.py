@@ -1,15 +1,15 @@
-"""Writes into the messages' text what a chat template would leave out of the prompt."""
+"""Rewrites messages so that a chat template leaves nothing of them out, and refuses nothing."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from baton.shared.protocol.body import convert
-from baton.shared.protocol.messages import Conversation, Message, Tools
-from baton.shared.text.tool_formats import ToolFormat, instructions
+from baton.shared.protocol.messages import Conversation, FunctionCall, Message, ToolCall, Tools
+from baton.shared.text.call_syntax import ToolFormat, to_json
 
 ToolObject = dict[str, Any]
 
@@ -28,13 +28,40 @@ def with_instructions(
     has_system_role: bool = True,
 ) -> list[Message]:
     """Describes the tools in the system message, or else before the first message's text."""
-    text = instructions(calls, [tool["function"] for tool in tools])
+    text = _instructions(calls, [tool["function"] for tool in tools])
     first, *others = messages
     if not has_system_role:
         return [replace(first, content=f"{text}\n\n{first.text}"), *others]
     if first.role != "system":
         return [Message("system", text), *messages]
     return [Message("system", f"{first.text}\n\n{text}"), *others]
+
+
+def _instructions(calls: ToolFormat, functions: Sequence[object]) -> str:
+    """The system text that describes the tools when the chat template does not."""
+    example = calls.write([FunctionCall("NAME", {"text": "VALUE", "number": 1})])
+    listed = "\n".join(map(to_json, functions))
+    return (
+        f"## Tools\n\nYou can call these functions, each given with the JSON schema of its "
+        f"arguments:\n<functions>\n{listed}\n</functions>\n\n"
+        f"To call one, end your reply in this form, with its own name and arguments:\n{example}"
+    )
+
+
+def with_ids(messages: Sequence[Message], new_id: Callable[[ToolCall, int], str]) -> list[Message]:
+    """Gives each call the id that `new_id` makes of it and its number. A result gets the new id of
+    the latest call that had its old one."""
+    numbers, rewritten = itertools.count(), []
+    renamed: dict[str | None, str | None] = {}
+    for message in messages:
+        if old := message.tool_calls:
+            new = [replace(call, id=new_id(call, next(numbers))) for call in old]
+            renamed |= {before.id: after.id for before, after in zip(old, new, strict=True)}
+            message = replace(message, tool_calls=new)
+        elif message.role == "tool" and message.tool_call_id in renamed:
+            message = replace(message, tool_call_id=renamed[message.tool_call_id])
+        rewritten.append(message)
+    return rewritten
 
 
 def with_calls_as_text(message: Message, calls: ToolFormat) -> Message:

@@ -1,125 +1,49 @@
-"""How each model family writes tool calls. One description of a format yields its grammar, its
-parser, and the text of earlier calls in a conversation."""
+"""How each model family writes tool calls, and which format a chat template uses."""
 
-import json
+import hashlib
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Container
 
-from baton.shared.protocol.body import embedded_object
-from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.messages import FunctionCall
+from baton.shared.protocol.messages import ToolCall
+from baton.shared.text.call_syntax import DSML, ArgumentTags, CallId, ToolFormat
 
 _BAR, _SPACE = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
-_DSML = f"{_BAR}DSML{_BAR}"
-
-# In DeepSeek's DSML markup, each argument is PARAMETER name AS_TEXT text END_PARAMETER,
-# or the same with AS_JSON.
-PARAMETER, END_PARAMETER = f'<{_DSML}parameter name="', f"</{_DSML}parameter>"
-AS_TEXT, AS_JSON = '" string="true">', '" string="false">'
-
-# In Qwen3-Coder's XML, each argument is XML_PARAMETER name ">", the value on lines of its own, and
-# XML_END_PARAMETER. Only the function's schema tells whether the value is a bare string or JSON.
-XML_PARAMETER, XML_END_PARAMETER = "<parameter=", "</parameter>"
-PYTHON_CONSTANTS = {"None": "null", "True": "true", "False": "false"}  # Its template writes these.
-
-# White space in a call is bounded, so that a weak model cannot pad an answer for ever.
-BLANKS = r"[ \t\r\n]{0,64}"
-
-# A format whose `head` ends in this writes each call as one JSON object.
-NAME_KEY = '"name": "'
+_MISTRAL_ID = "[0-9A-Za-z]{9}"
 
 
 def deepseek_tag(name: str) -> str:
     return f"<{_BAR}{name.replace(' ', _SPACE)}{_BAR}>"
 
 
-@dataclass(frozen=True, kw_only=True)
-class ToolFormat:
-    """Calls are written as `opening`, the calls with `separator` between them, and `closing`.
-    Each call is `head`, the function's name, `middle`, the arguments and `tail`."""
-
-    name: str  # that of vLLM's parser
-    # Any of these ends the prose and starts the calls. `opening + head` begins with the first.
-    triggers: tuple[str, ...]
-    opening: str = ""
-    head: str
-    middle: str
-    tail: str
-    separator: str
-    closing: str = ""
-    gap: str = ""  # between prose and the calls
-    syntax: Literal["json", "dsml", "xml"] = "json"  # of the arguments
-    untagged: bool = False  # whether an answer may also begin with a call that has no trigger
-
-    @property
-    def dsml(self) -> bool:
-        return self.syntax == "dsml"
-
-    @property
-    def after_trigger(self) -> str:
-        """The text between the trigger and the first function's name."""
-        return (self.opening + self.head).removeprefix(self.triggers[0])
-
-    @property
-    def enveloped(self) -> bool:
-        """Whether the name and the arguments are members of a JSON object, in either order."""
-        return self.head.endswith(NAME_KEY)
-
-    @property
-    def markers(self) -> str:
-        """A text that holds every marker of the format."""
-        return "".join(self.triggers) + self.write([FunctionCall("", {"": ""})] * 2)
-
-    def words(self, text: str) -> list[str]:
-        """Splits the format's own text wherever a model may vary the white space."""
-        return re.findall(r"[][{},:]|[^][{},:\s]+" if self.enveloped else "[^\n]+", text)
-
-    def write(self, calls: Sequence[FunctionCall]) -> str:
-        written = (
-            self.head + call.name + self.middle + self._arguments(call) + self.tail
-            for call in calls
-        )
-        return self.opening + self.separator.join(written) + self.closing
-
-    def _arguments(self, call: FunctionCall) -> str:
-        arguments = arguments_of(call)
-        if self.syntax == "json":
-            return arguments if isinstance(arguments, str) else to_json(arguments)
-        if isinstance(arguments, str):
-            message = "In messages, a tool call's arguments must be a JSON object."
-            raise ApiError(message, "messages")
-        if self.syntax == "xml":
-            return "".join(
-                f"{XML_PARAMETER}{name}>\n{v if isinstance(v, str) else to_json(v)}\n"
-                f"{XML_END_PARAMETER}\n"
-                for name, v in arguments.items()
-            )
-        values = (
-            AS_TEXT + v if isinstance(v, str) else AS_JSON + to_json(v) for v in arguments.values()
-        )
-        pairs = zip(arguments, values, strict=True)
-        return "\n".join(PARAMETER + name + value + END_PARAMETER for name, value in pairs)
+def _mistral_id(call: ToolCall, number: int) -> str:
+    """Mistral's templates refuse any id but one of nine letters and digits."""
+    if call.id and re.fullmatch(_MISTRAL_ID, call.id):
+        return call.id
+    return hashlib.sha256(str(number).encode()).hexdigest()[:9]
 
 
-def untagged_opening(name: str) -> str:
-    """A regex for the beginning of a call without a trigger, up to the end of `name`, a regex."""
-    gap = BLANKS
-    kind = f'"type"{gap}:{gap}"function"{gap},{gap}'
-    return rf'{gap}\{{{gap}({kind})?"name"{gap}:{gap}"(?P<name>{name})"'
+def _kimi_id(call: ToolCall, number: int) -> str:
+    """Kimi's templates write a call's id in place of the function's name."""
+    return f"functions.{call.function.name}:{number}"
 
 
-def arguments_of(call: FunctionCall) -> dict[str, Any] | str:
-    """The arguments as an object, or as text if they are not one, as when they were cut short."""
-    if isinstance(call.arguments, dict):
-        return call.arguments
-    parsed = embedded_object(text := call.arguments or "{}")
-    return text if parsed is None else parsed
-
-
-def to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _glm(name: str, spacing: str) -> ToolFormat:
+    return ToolFormat(
+        name=name,
+        triggers=("<tool_call>",),
+        head="<tool_call>",
+        middle=spacing,
+        tail="</tool_call>",
+        separator=spacing,
+        gap=spacing,
+        syntax=ArgumentTags(
+            key="<arg_key>",
+            end_key="</arg_key>",
+            value="<arg_value>",
+            end_value="</arg_value>",
+            spacing=spacing,
+        ),
+    )
 
 
 _CALLS, _END_CALLS = deepseek_tag("tool calls begin"), deepseek_tag("tool calls end")
@@ -168,13 +92,13 @@ _FORMATS = (
     ),
     ToolFormat(
         name="deepseek_v32",
-        triggers=(f"<{_DSML}function_calls>",),
-        opening=f"<{_DSML}function_calls>\n",
-        head=f'<{_DSML}invoke name="',
+        triggers=(f"<{DSML}function_calls>",),
+        opening=f"<{DSML}function_calls>\n",
+        head=f'<{DSML}invoke name="',
         middle='">\n',
-        tail=f"\n</{_DSML}invoke>",
+        tail=f"\n</{DSML}invoke>",
         separator="\n",
-        closing=f"\n</{_DSML}function_calls>",
+        closing=f"\n</{DSML}function_calls>",
         gap="\n\n",
         syntax="dsml",
     ),
@@ -186,7 +110,14 @@ _FORMATS = (
         tail="</function>\n</tool_call>",
         separator="\n",
         gap="\n\n",
-        syntax="xml",
+        syntax=ArgumentTags(
+            key="<parameter=",
+            end_key=">",
+            end_value="</parameter>",
+            padding="\n",
+            spacing="\n",
+            constants={"None": "null", "True": "true", "False": "false"},  # as its template does
+        ),
     ),
     ToolFormat(
         name="llama3_json",
@@ -198,27 +129,87 @@ _FORMATS = (
         separator="; ",
         untagged=True,
     ),
+    ToolFormat(
+        name="mistral",
+        triggers=("[TOOL_CALLS]",),
+        head="[TOOL_CALLS]",
+        middle="[ARGS]",
+        tail="",
+        separator="",
+        call_id=CallId(before="[CALL_ID]", pattern=_MISTRAL_ID),
+        template_id=_mistral_id,
+    ),
+    ToolFormat(
+        name="mistral_json",  # vLLM's `mistral` covers this older form too.
+        triggers=("[TOOL_CALLS]",),
+        opening="[TOOL_CALLS][",
+        head='{"name": "',
+        middle='", "arguments": ',
+        tail="}",
+        separator=", ",
+        closing="]",
+        call_id=CallId(before=', "id": "', pattern=_MISTRAL_ID, after='"'),
+        template_id=_mistral_id,
+    ),
+    _glm("glm45", spacing="\n"),
+    _glm("glm47", spacing=""),
+    ToolFormat(
+        name="minimax_m2",
+        triggers=("<minimax:tool_call>",),
+        opening="<minimax:tool_call>\n",
+        head='<invoke name="',
+        middle='">\n',
+        tail="</invoke>",
+        separator="\n",
+        closing="\n</minimax:tool_call>",
+        gap="\n",
+        syntax=ArgumentTags(
+            key='<parameter name="', end_key='">', end_value="</parameter>", spacing="\n"
+        ),
+    ),
+    ToolFormat(
+        name="kimi_k2",
+        triggers=("<|tool_calls_section_begin|>",),
+        opening="<|tool_calls_section_begin|>",
+        head="<|tool_call_begin|>functions.",
+        middle="<|tool_call_argument_begin|>",
+        tail="<|tool_call_end|>",
+        separator="",
+        closing="<|tool_calls_section_end|>",
+        call_id=CallId(before=":", pattern="[0-9]{1,9}", required=True),
+        template_id=_kimi_id,
+    ),
 )
 TOOL_FORMATS = {each.name: each for each in _FORMATS}
+_ALIASES = {"qwen3_json": "hermes", "qwen3_xml": "qwen3_coder"}
+TOOL_PARSERS = (*TOOL_FORMATS, *_ALIASES)
+
+# A template uses the first of these formats whose texts it holds all.
+_SIGNS = {
+    "deepseek_v3": (_CALLS, "```json"),
+    "deepseek_v31": (_CALLS,),
+    "qwen3_coder": ("<tool_call>", "<function=", "<parameter="),
+    "llama3_json": ('"parameters": dictionary', "<|start_header_id|>"),
+    "granite": ("<|tool_call|>",),
+    "mistral": ("[TOOL_CALLS]", "[ARGS]"),
+    "mistral_json": ("[TOOL_CALLS]",),
+    "glm45": ("<tool_call>", "</arg_key>\n<arg_value>"),
+    "glm47": ("<tool_call>", "</arg_key><arg_value>"),
+    "minimax_m2": ("<minimax:tool_call>", '<parameter name="'),
+    "kimi_k2": ("<|tool_calls_section_begin|>", "<|tool_call_argument_begin|>"),
+}
 
 
 def format_in(template: str) -> ToolFormat:
     """The format that a chat template uses. A model without one is taught Qwen's (hermes)."""
-    if _CALLS in template:
-        return TOOL_FORMATS["deepseek_v3" if "```json" in template else "deepseek_v31"]
-    if all(marker in template for marker in ("<tool_call>", "<function=", XML_PARAMETER)):
-        return TOOL_FORMATS["qwen3_coder"]
-    if '"parameters": dictionary' in template and "<|start_header_id|>" in template:
-        return TOOL_FORMATS["llama3_json"]
-    return TOOL_FORMATS["granite" if TOOL_FORMATS["granite"].triggers[0] in template else "hermes"]
+    found = (name for name, signs in _SIGNS.items() if all(sign in template for sign in signs))
+    return TOOL_FORMATS[next(found, "hermes")]
 
 
-def instructions(calls: ToolFormat, functions: Sequence[object]) -> str:
-    """The system text that describes the tools when the chat template does not."""
-    example = calls.write([FunctionCall("NAME", {"text": "VALUE", "number": 1})])
-    listed = "\n".join(map(to_json, functions))
-    return (
-        f"## Tools\n\nYou can call these functions, each given with the JSON schema of its "
-        f"arguments:\n<functions>\n{listed}\n</functions>\n\n"
-        f"To call one, end your reply in this form, with its own name and arguments:\n{example}"
-    )
+def format_named(parser: str, template: str = "", added_tokens: Container[str] = ()) -> ToolFormat:
+    """The format for one of `TOOL_PARSERS`. Which form `mistral` means is told by the template, or
+    else by the vocabulary."""
+    if parser == "mistral":
+        shown = template if "[TOOL_CALLS]" in template else added_tokens
+        return TOOL_FORMATS["mistral" if "[ARGS]" in shown else "mistral_json"]
+    return TOOL_FORMATS[_ALIASES.get(parser, parser)]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 
+import pytest
 import tokenizers
 
 from baton.shared.models.hub import locate
@@ -12,7 +13,7 @@ from baton.shared.protocol.task import OutputFormat
 from baton.shared.text.grammar_compiler import GrammarCompiler
 from baton.shared.text.parser import OutputParser
 from baton.shared.text.tokenizer import Tokenizer
-from baton.shared.text.tool_formats import deepseek_tag
+from baton.shared.text.tool_formats import TOOL_FORMATS, deepseek_tag
 from tests.support.models import SMOL
 
 END = 2
@@ -24,11 +25,26 @@ MARKERS = [
     "</tool_call>",
     "<|python_tag|>",
     "\uff5cDSML\uff5c",
+    *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    *("<minimax:tool_call>", "</minimax:tool_call>"),
+    *("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
 ]
 MARKERS += [
     deepseek_tag(f"tool {end}")
     for end in ("calls begin", "calls end", "call begin", "call end", "sep")
 ]
+
+# Each grammar takes a process to compile, so the quick set has only examples of these formats.
+_SLOW = {"mistral", "mistral_json", "glm45", "glm47", "minimax_m2", "kimi_k2"}
+every_grammar = pytest.mark.parametrize(
+    "calls",
+    [
+        pytest.param(calls, id=name, marks=[pytest.mark.slow] * (name in _SLOW))
+        for name, calls in TOOL_FORMATS.items()
+    ],
+)
 
 
 class Grammars:

@@ -5,7 +5,7 @@ import argparse
 from baton.flags import parsing
 from baton.shared.errors import SetupError
 from baton.shared.options import PromptOptions
-from baton.shared.text.tool_formats import TOOL_FORMATS
+from baton.shared.text.tool_formats import TOOL_PARSERS
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer-mode", choices=["auto", "deepseek_v32"], default="auto")
     add(
         "--tool-call-parser",
-        choices=TOOL_FORMATS,
+        choices=TOOL_PARSERS,
         help="the format of calls (default: the model's)",
     )
     add(

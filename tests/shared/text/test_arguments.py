@@ -12,14 +12,14 @@ from msgspec.structs import replace
 from baton.shared.protocol.constraints import Constraint
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.messages import Function, FunctionCall
+from baton.shared.text.call_syntax import ArgumentTags
 from baton.shared.text.tool_formats import TOOL_FORMATS
-from tests.support.grammars import END, Grammars, allowed
+from tests.support.grammars import END, Grammars, allowed, every_grammar
 from tests.support.random_models import LEAVES, LOOSE_LEAVES, random_model
 from tests.support.schemas import record
 
 HERMES, DSML = TOOL_FORMATS["hermes"], TOOL_FORMATS["deepseek_v32"]
 XML = TOOL_FORMATS["qwen3_coder"]
-every_format = pytest.mark.parametrize("calls", TOOL_FORMATS.values(), ids=list(TOOL_FORMATS))
 both_syntaxes = pytest.mark.parametrize("calls", [HERMES, DSML], ids=["json", "dsml"])
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -59,10 +59,11 @@ def with_json(calls, name, text):
     return write(calls, name, {}).replace("{}", text)
 
 
-@every_format
+@every_grammar
 def test_every_valid_instance_of_a_pydantic_model_passes_in_any_order(grammars, models, calls):
-    # XML refuses some strict unions, since it cannot tell the string "12" from the number.
-    functions = [replace(f, strict=f.strict and calls is not XML) for f, _, _ in models]
+    # These refuse some strict unions, since they cannot tell the string "12" from the number.
+    is_bare = isinstance(calls.syntax, ArgumentTags)
+    functions = [replace(f, strict=f.strict and not is_bare) for f, _, _ in models]
     language, rng = grammars.of(calls, functions), random.Random(1)
     reordered = 0
     for function, model, make in models:
@@ -80,7 +81,7 @@ def test_every_valid_instance_of_a_pydantic_model_passes_in_any_order(grammars, 
                 assert text in language, (function.parameters, text)
                 ((name, parsed),) = language.calls_in(text, rng)
                 assert name == function.name
-                if calls is XML:  # A string that reads as another valid value is taken for that.
+                if is_bare:  # A string that reads as another valid value is taken for that.
                     model.model_validate_json(json.dumps(parsed))
                     for key in (key for key in parsed if parsed[key] != arguments[key]):
                         assert parsed[key] == json.loads(arguments[key])
@@ -281,6 +282,30 @@ def test_the_schema_tells_what_a_bare_value_in_xml_is(grammars):
         assert write(XML, "f", written | wrong) not in language
     with pytest.raises(ApiError, match=r"function g, .*union"):
         grammars.of(XML, [Function("g", None, one({"type": ["string", "integer"]}), True)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["glm45", "glm47", "minimax_m2"])
+def test_a_value_between_tags_keeps_its_white_space_and_has_no_python_in_it(grammars, name):
+    calls, maybe = TOOL_FORMATS[name], {"type": ["string", "null"]}
+    short = STRING | {"maxLength": 2}
+    schema = record(a=STRING, b={"enum": ["x"]}, c={"type": "boolean"}, d=maybe, e=maybe, f=short)
+    language, rng = grammars.of(calls, [Function("f", None, schema, True)]), random.Random(0)
+    arguments = {"f": "", "e": None, "d": "None", "c": True, "b": "x", "a": "\n 12\n"}
+    assert language.masks_allow(text := write(calls, "f", arguments))
+    assert language.calls_in(text, rng) == [("f", arguments)]
+    for wrong in ({"b": ""}, {"b": "x "}, {"c": "True"}, {"f": "abc"}, {"g": 1}):
+        assert write(calls, "f", arguments | wrong) not in language, wrong
+
+
+@pytest.mark.slow
+def test_kimis_number_for_a_call_is_told_from_the_end_of_its_name(grammars):
+    calls, names = TOOL_FORMATS["kimi_k2"], ["a", "a", "a:1", "functions.a"]
+    language = grammars.of(calls, [Function(name) for name in names[1:]])
+    text = calls.write(list(map(FunctionCall, names)))
+    assert language.masks_allow(text)
+    assert language.calls_in(text, random.Random(0)) == [(name, {}) for name in names]
+    assert text.replace("a:0", "a") not in language
 
 
 def test_bounds_on_numbers_are_exact_in_either_notation(grammars):

@@ -9,8 +9,8 @@ from baton.shared.protocol.constraints import Constraint
 from baton.shared.protocol.messages import Function, FunctionCall
 from baton.shared.protocol.task import OutputFormat
 from baton.shared.text.parser import OutputParser
-from baton.shared.text.tool_formats import TOOL_FORMATS, format_in
-from tests.support.grammars import Grammars
+from baton.shared.text.tool_formats import TOOL_FORMATS, format_in, format_named
+from tests.support.grammars import Grammars, every_grammar
 from tests.support.grammars import read as read_with
 
 PROPERTIES = {
@@ -58,7 +58,7 @@ def test_an_answer_is_read_alike_however_it_is_cut(calls, reasoning, opening):
         assert read(form, text, rng) == expected
 
 
-@every_format
+@every_grammar
 def test_a_call_within_the_reasoning_ends_it(grammar, calls):
     text, rng = f"I will plot.{calls.write(CALLS[2:])}", random.Random(0)
     assert grammar("begun", calls, required=True, parallel=False)(text)
@@ -99,7 +99,7 @@ def test_a_run_of_blank_lines_is_not_searched_again_for_each_token(calls, before
     assert "".join(text for _, text in parts) == "\n" * blank_lines + "a"
 
 
-@every_format
+@every_grammar
 def test_the_grammar_allows_good_calls_only(grammar, calls):
     auto = grammar("possible", calls)
     good = calls.write(CALLS)
@@ -137,8 +137,66 @@ def test_llama_may_begin_with_a_call_that_has_no_tag(grammar):
         assert read(form, text, rng) == {"reasoning": "", "content": text, "calls": []}
 
 
+# Two calls in each family's own words.
+EXAMPLES = {
+    "mistral": '[TOOL_CALLS]plot[CALL_ID]a1B2c3D4e[ARGS]{"unit": "F"}[TOOL_CALLS]plot.all[ARGS]{}',
+    "mistral_json": (
+        '[TOOL_CALLS] [{"name": "plot", "arguments": {"unit": "F"}, "id": "a1B2c3D4e"}, '
+        '{"arguments": {}, "name": "plot.all", "id": "000000000"}]'
+    ),
+    "glm45": (
+        "<tool_call>plot\n<arg_key>unit</arg_key>\n<arg_value>F</arg_value>\n</tool_call>\n"
+        "<tool_call>plot.all\n</tool_call>"
+    ),
+    "glm47": (
+        "<tool_call>plot<arg_key>unit</arg_key><arg_value>F</arg_value></tool_call>"
+        "<tool_call>plot.all</tool_call>"
+    ),
+    "minimax_m2": (
+        '<minimax:tool_call>\n<invoke name="plot">\n<parameter name="unit">F</parameter>\n'
+        '</invoke>\n<invoke name="plot.all">\n</invoke>\n</minimax:tool_call>'
+    ),
+    "kimi_k2": (
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.plot:9"
+        '<|tool_call_argument_begin|>{"unit": "F"}<|tool_call_end|>'
+        "<|tool_call_begin|>functions.plot.all:10<|tool_call_argument_begin|>{}<|tool_call_end|>"
+        "<|tool_calls_section_end|>"
+    ),
+}
+
+
+@pytest.mark.parametrize("grammar", ["special tokens"], indirect=True)
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_familys_own_calls_are_allowed_and_read(grammar, name):
+    text, rng = f"See.{EXAMPLES[name]}", random.Random(0)
+    allows = grammar("none", TOOL_FORMATS[name])
+    assert allows(text)
+    assert not any(allows(text.replace("F", unit)) for unit in ("K", ""))
+    calls = [["plot", '{"unit": "F"}'], ["plot.all", "{}"]]
+    for _ in range(10):
+        found = read(OutputFormat("none", name), text, rng)
+        assert found == {"reasoning": "", "content": "See.", "calls": calls}
+
+
 def test_a_templates_format_is_recognised():
     xml = "<tool_call>\n<function={{ name }}>\n<parameter={{ key }}>"
     llama = '<|start_header_id|>Respond as {"name": function name, "parameters": dictionary}'
     found = [format_in(template).name for template in (xml, llama, "<tool_call>")]
     assert found == ["qwen3_coder", "llama3_json", "hermes"]
+    assert [format_in(example).name for example in EXAMPLES.values()] == list(EXAMPLES)
+
+
+@pytest.mark.parametrize(
+    ("parser", "template", "tokens", "name"),
+    [
+        ("mistral", EXAMPLES["mistral"], [], "mistral"),
+        ("mistral", EXAMPLES["mistral_json"], ["[ARGS]"], "mistral_json"),
+        ("mistral", "", ["[TOOL_CALLS]", "[ARGS]"], "mistral"),
+        ("mistral", "", ["[TOOL_CALLS]"], "mistral_json"),
+        ("qwen3_xml", "", [], "qwen3_coder"),
+        ("glm45", EXAMPLES["mistral"], [], "glm45"),
+    ],
+    ids=["new template", "old template", "new vocabulary", "old vocabulary", "alias", "imposed"],
+)
+def test_a_parsers_name_leads_to_its_format(parser, template, tokens, name):
+    assert format_named(parser, template, tokens).name == name

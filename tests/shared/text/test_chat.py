@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 from transformers import AutoTokenizer
@@ -12,7 +13,6 @@ from baton.shared.models.hub import locate
 from baton.shared.protocol.errors import ApiError
 from baton.shared.text.chat import ChatTemplate
 from baton.shared.text.tokenizer import Tokenizer
-from baton.shared.text.tool_formats import TOOL_FORMATS
 from tests.support.models import GRANITE, SMOL
 from tests.support.templates import TEMPLATES, refusing, template
 from tests.support.vocabularies import save_tokenizer
@@ -212,15 +212,40 @@ def test_tools_join_a_developer_message_where_only_the_first_may_be_system(small
         (template(call="", tools=""), False),
         (template(call="<tool_call>\n<function=f>{{ call.function.arguments }}</tool_call>"), True),
         (template(call='{"name": "f", "parameters": {{ call.function.arguments }}}'), True),
-        (template(call="[TOOL_CALLS][{{ call.function | tojson }}]"), True),
+        (template(call="functools[{{ call.function | tojson }}]"), True),
         (template(call="", tools="{{ tools }} Write <function=NAME>{...}</function>."), True),
     ],
-    ids=["hermes", "lists tools", "knows no tools", "xml", "bare json", "mistral", "only asks"],
+    ids=["hermes", "lists tools", "knows no tools", "xml", "bare json", "array", "only asks"],
 )
 def test_a_format_that_baton_lacks_is_not_taken_for_hermes(small_tokenizer, source, is_foreign):
     ours = ChatTemplate(small_tokenizer, source)
     assert (ours.tool_format.name == "hermes" and not ours.has_foreign_calls) != is_foreign
-    assert not ChatTemplate(small_tokenizer, source, TOOL_FORMATS["hermes"]).has_foreign_calls
+    assert not ChatTemplate(small_tokenizer, source, "hermes").has_foreign_calls
+
+
+def ids_shown(tokenizer, signs, ids):
+    """The ids of calls and results in the prompt of two rounds, whose results come in reverse."""
+    call = signs + "({{ call.id }}){{ call.function.arguments }}"
+    result = "{{ m.content }}{% if m.tool_call_id %}({{ m.tool_call_id }}){% endif %}"
+    turn = [{"role": "assistant", "tool_calls": [CALL | {"id": each} for each in ids]}]
+    turn += [{"role": "tool", "content": "1", "tool_call_id": each} for each in reversed(ids)]
+    prompt = render(ChatTemplate(tokenizer, template(result, call)), [*HI, *turn, *turn])
+    return re.findall(r"\((.*?)\)", prompt)
+
+
+def test_mistrals_template_gets_ids_of_nine_characters(small_tokenizer):
+    shown = ids_shown(small_tokenizer, "[TOOL_CALLS]", ["call_0123456789abcdef_0_0", "a1B2c3D4e"])
+    first, kept, second = shown[0], "a1B2c3D4e", shown[4]
+    assert shown == [first, kept, kept, first, second, kept, kept, second]
+    assert first != second
+    assert all(re.fullmatch("[0-9a-z]{9}", each) for each in (first, second))
+
+
+def test_kimis_template_gets_ids_that_name_and_count_the_calls(small_tokenizer):
+    signs = "<|tool_calls_section_begin|><|tool_call_argument_begin|>"
+    expected = [f"functions.f:{number}" for number in (0, 1, 1, 0, 2, 3, 3, 2)]
+    assert ids_shown(small_tokenizer, signs, ["a", "b"]) == expected
+    assert ids_shown(small_tokenizer, "", ["a", "b"]) == list("abbaabba")
 
 
 def test_an_empty_template_file_is_named(tmp_path):
