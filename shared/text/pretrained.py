@@ -9,10 +9,11 @@ from typing import Any
 from baton.shared.errors import SetupError
 from baton.shared.models.gguf.description import write_tokenizer
 from baton.shared.models.hub import read_json
+from baton.shared.text import kimi_vocabulary
 
 _SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _NAMED_TEMPLATES = "additional_chat_templates"
-FILES = "tokenizer.json, tokenizer.model, or vocab.json with merges.txt"
+FILES = "tokenizer.json, tokenizer.model, Kimi's tiktoken.model, or vocab.json with merges.txt"
 
 
 def load(folder: Path) -> Any:
@@ -57,10 +58,12 @@ def _from_pretrained(folder: Path) -> Any:
 
     file = folder / "tokenizer_config.json"
     settings = read_json(file) if file.exists() else {}
+    whole = folder / "tokenizer.json"
+    if not whole.exists() and kimi_vocabulary.is_in(folder, settings):
+        whole.write_text(kimi_vocabulary.as_json(folder, settings), encoding="utf-8")
     # A model's own class rebuilds the tokenizer from its vocabulary, and loses steps that it was
     # trained with, such as SmolLM2's splitting of digits. So a tokenizer.json is taken as it is.
-    is_whole = (folder / "tokenizer.json").exists()
-    reader: Any = transformers.TokenizersBackend if is_whole else transformers.AutoTokenizer
+    reader: Any = transformers.TokenizersBackend if whole.exists() else transformers.AutoTokenizer
     pretrained = reader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     if not pretrained.is_fast:
         raise ValueError(f"{type(pretrained).__name__} cannot be converted to a tokenizer.json")
