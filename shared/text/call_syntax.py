@@ -18,6 +18,11 @@ DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"
 PARAMETER, END_PARAMETER = f'<{DSML}parameter name="', f"</{DSML}parameter>"
 AS_TEXT, AS_JSON = '" string="true">', '" string="false">'
 
+# Gemma writes JSON's values with GEMMA_QUOTE around strings, no escapes, and bare keys.
+GEMMA_QUOTE, GEMMA_PUNCTUATION = '<|"|>', "{}[],:"
+GEMMA_KEY = r"[^\s\x1c-\x1f<{}\[\],:]+( +[^\s\x1c-\x1f<{}\[\],:]+)*"  # Others are quoted.
+GEMMA_NULL = "None"  # Its first templates write this in place of null.
+
 # White space in a call is bounded, so that a weak model cannot pad an answer for ever.
 BLANKS = r"[ \t\r\n]{0,64}"
 
@@ -70,7 +75,7 @@ class ToolFormat:
     separator: str
     closing: str = ""
     gap: str = ""  # between prose and the calls
-    syntax: Literal["json", "dsml"] | ArgumentTags = "json"  # of the arguments
+    syntax: Literal["json", "dsml", "gemma"] | ArgumentTags = "json"  # of the arguments
     untagged: bool = False  # whether an answer may also begin with a call that has no trigger
     call_id: CallId | None = None
     # The id that the template needs for an earlier call, given its number in the conversation.
@@ -119,11 +124,23 @@ class ToolFormat:
             raise ApiError(message, "messages")
         if isinstance(self.syntax, ArgumentTags):
             return "".join(map(self.syntax.write, arguments, arguments.values()))
+        if self.syntax == "gemma":
+            return _in_gemmas_notation(arguments)
         values = (
             AS_TEXT + v if isinstance(v, str) else AS_JSON + to_json(v) for v in arguments.values()
         )
         pairs = zip(arguments, values, strict=True)
         return "\n".join(PARAMETER + name + value + END_PARAMETER for name, value in pairs)
+
+
+def _in_gemmas_notation(value: object) -> str:
+    if isinstance(value, dict):
+        keys = (key if re.fullmatch(GEMMA_KEY, key) else _in_gemmas_notation(key) for key in value)
+        members = zip(keys, map(_in_gemmas_notation, value.values()), strict=True)
+        return "{" + ",".join(map(":".join, members)) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_in_gemmas_notation, value)) + "]"
+    return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else to_json(value)
 
 
 def untagged_opening(name: str) -> str:

@@ -18,6 +18,7 @@ from baton.shared.text.call_syntax import (
     to_json,
     untagged_opening,
 )
+from baton.shared.text.grammar_gemma import GemmaWriter
 from baton.shared.text.grammar_json import JsonWriter, Style, builtin_json
 from baton.shared.text.grammar_rules import Rules, fault_in, spelled
 from baton.shared.text.grammar_schema import (
@@ -44,7 +45,8 @@ class CallWriter:
         self.form = form
         self.tools = tools
         self._depth = depth
-        self._writers = {strict: JsonWriter(rules, Style(strict)) for strict in (False, True)}
+        writer = GemmaWriter if form.syntax == "gemma" else JsonWriter
+        self._writers = {strict: writer(rules, Style(strict)) for strict in (False, True)}
         self.signatures: Signatures = {each.name: {} for each in tools.functions}
         self._before_name: dict[str, str] = {}  # arguments that differ when they come first
         self._arguments_of = {each.name: self._arguments(each) for each in tools.functions}
@@ -141,7 +143,7 @@ class CallWriter:
         shapes = [shape for shape in node.shapes if isinstance(shape, Object)]
         if not shapes:
             raise UnenforceableError("no arguments match the schema")
-        if syntax == "json":
+        if syntax in ("json", "gemma"):
             if self.form.enveloped and 1 < len(self.tools.functions) <= MAX_FUNCTIONS_NAMED_LAST:
                 self._before_name[function.name] = writer.value(_declared_only(function, shapes))
             return writer.value(Node([*shapes]))

@@ -138,18 +138,20 @@ class JsonWriter:
 
     def _object(self, shape: Object) -> str:
         def member(name: str | None, node: Node) -> str:
-            if name is not None:
-                key = _constant(name)
-            elif shape.properties:
-                key = (
-                    f"{self._string(String())} & ~({' | '.join(map(_constant, shape.properties))})"
-                )
-            else:
-                key = self._string(String())
-            return f"{self._rules.terminal(key)} {self._mark(':')} {self.value(node)}"
+            return f"{self._key(shape, name)} {self.value(node)}"
 
         members = self.members(shape, member, self._mark(","))
         return f"{self._mark('{')} {members} {self._mark('}')}"
+
+    def _key(self, shape: Object, name: str | None) -> str:
+        """A member's name, or any that is not declared, and the colon after it."""
+        if name is not None:
+            key = _constant(name)
+        elif shape.properties:
+            key = f"{self._string(String())} & ~({' | '.join(map(_constant, shape.properties))})"
+        else:
+            key = self._string(String())
+        return f"{self._rules.terminal(key)} {self._mark(':')}"
 
     def _array(self, shape: Array) -> str:
         comma, first = self._mark(","), shape.first

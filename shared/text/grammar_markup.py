@@ -39,7 +39,7 @@ def dsml_arguments(rules: Rules, writer: JsonWriter, shape: Object) -> str:
     def parameter(name: str | None, node: Node) -> str:
         ending = f"SPACE? {rules.literal(END_PARAMETER)}"
         values = [f"{json.dumps(AS_JSON[1:])} SPACE? {writer.value(node)} {ending}"]
-        if text := _bare_text(node, writer):
+        if text := bare_text(node, writer):
             values.append(f"{json.dumps(AS_TEXT[1:])} {rules.through(END_PARAMETER, text)}")
         key = _key(rules, shape, name, '"')
         return f"{rules.literal(PARAMETER)} {key} {rules.either(values)}"
@@ -88,7 +88,7 @@ def _tagged_value(rules: Rules, writer: JsonWriter, node: Node, tags: ArgumentTa
         others = [json.dumps(word) for word, same in tags.constants.items() if same in written]
         value = rules.either([writer.value(node), *others])
         return f"SPACE? {value} SPACE? {rules.literal(tags.end_value)}"
-    if types <= {"string", "null"} and (text := _bare_text(node, writer)):
+    if types <= {"string", "null"} and (text := bare_text(node, writer)):
         if text != "TEXT":
             nulls = ["null", *(word for word, same in tags.constants.items() if same == "null")]
             text = " | ".join([text, *map(json.dumps, nulls if "null" in types else ())])
@@ -101,7 +101,7 @@ def _tagged_value(rules: Rules, writer: JsonWriter, node: Node, tags: ArgumentTa
     return rules.through(tags.end_value)
 
 
-def _bare_text(node: Node, writer: JsonWriter) -> str:
+def bare_text(node: Node, writer: JsonWriter) -> str:
     """A terminal's expression for a node's strings without quotes or escapes, if it has any."""
     options = []
     for shape in node.shapes:

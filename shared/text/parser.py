@@ -16,6 +16,9 @@ from baton.shared.protocol.task import OutputFormat, Signatures
 from baton.shared.text.call_syntax import (
     AS_TEXT,
     END_PARAMETER,
+    GEMMA_NULL,
+    GEMMA_PUNCTUATION,
+    GEMMA_QUOTE,
     PARAMETER,
     ArgumentTags,
     ToolFormat,
@@ -98,6 +101,8 @@ class OutputParser:
             self._emit("name", name := (yield from self._name(form)))
             if isinstance(form.syntax, ArgumentTags):
                 yield from self._tagged(form.syntax, self._functions.get(name, {}))
+            elif form.syntax == "gemma":
+                yield from self._gemma_object()
             else:
                 yield from self._parameters() if form.dsml else self._object(emit)
             before = form.head
@@ -106,9 +111,10 @@ class OutputParser:
         """Reads the function's name, and passes over the model's id for the call."""
         if ending := form.words(form.middle):
             name = yield from self._word(ending[0])
-        else:  # The next tag ends it.
-            name = yield from self._word("<")
-            self._text = "<" + self._text
+        else:  # The arguments or the call's tail end it, and are still to be read.
+            pieces: list[str] = []
+            first = yield from self._until(pieces.append, "<", "{")
+            name, self._text = "".join(pieces), first + self._text
         return (name.rsplit(form.call_id.before, 1)[0] if form.call_id else name).strip()
 
     def _envelope(self) -> Reading[None]:
@@ -165,10 +171,9 @@ class OutputParser:
         while (yield from self._until(lambda _: None, PARAMETER, "</")) == PARAMETER:
             name = yield from self._word('" string="')
             is_text = AS_TEXT.endswith((yield from self._word(">")) + ">")
-            emit(f"{comma}{to_json(name)}: " + '"' * is_text)
+            emit(f"{comma}{to_json(name)}: ")
             if is_text:
-                yield from self._until(lambda text: emit(to_json(text)[1:-1]), END_PARAMETER)
-                emit('"')
+                yield from self._string(END_PARAMETER)
             else:
                 yield from self._json(emit, END_PARAMETER[0])
             comma = ", "
@@ -188,9 +193,7 @@ class OutputParser:
                 yield from self._word(tags.value)
             yield from self._skips(tags.padding)
             if types == ["string"]:
-                emit('"')
-                yield from self._until(lambda text: emit(to_json(text)[1:-1]), *endings)
-                emit('"')
+                yield from self._string(*endings)
             elif "string" in types:
                 yield from self._until(pieces.append, *endings)
                 emit(_typed("".join(pieces), types, tags.constants))
@@ -198,6 +201,28 @@ class OutputParser:
                 yield from self._json(pieces.append, tags.end_value[0])
                 emit(tags.constants.get(text := "".join(pieces).strip(), text))
         emit("}")
+
+    def _gemma_object(self) -> Reading[None]:
+        """Reads an object in Gemma's notation, and passes it on as JSON."""
+        emit, depth = partial(self._emit, "arguments"), 0
+        while True:
+            pieces: list[str] = []
+            mark = yield from self._until(pieces.append, GEMMA_QUOTE, *GEMMA_PUNCTUATION)
+            if word := "".join(pieces).strip():
+                emit(to_json(word) if mark == ":" else word.replace(GEMMA_NULL, "null"))
+            if mark == GEMMA_QUOTE:
+                yield from self._string(GEMMA_QUOTE)
+                continue
+            emit(mark + " " * (mark in ",:"))
+            if not (depth := depth + (mark == "{") - (mark == "}")):
+                return
+
+    def _string(self, *endings: str) -> Reading[None]:
+        """Passes on bare text up to one of the endings as a JSON string."""
+        emit = partial(self._emit, "arguments")
+        emit('"')
+        yield from self._until(lambda text: emit(to_json(text)[1:-1]), *endings)
+        emit('"')
 
     def _take(self, length: int) -> str:
         taken, self._text = self._text[:length], self._text[length:]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Container
 
 from baton.shared.protocol.messages import ToolCall
-from baton.shared.text.call_syntax import DSML, ArgumentTags, CallId, ToolFormat
+from baton.shared.text.call_syntax import DSML, GEMMA_QUOTE, ArgumentTags, CallId, ToolFormat
 
 _BAR, _SPACE = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
 _MISTRAL_ID = "[0-9A-Za-z]{9}"
@@ -179,6 +179,15 @@ _FORMATS = (
         call_id=CallId(before=":", pattern="[0-9]{1,9}", required=True),
         template_id=_kimi_id,
     ),
+    ToolFormat(
+        name="gemma4",
+        triggers=("<|tool_call>",),
+        head="<|tool_call>call:",
+        middle="",
+        tail="<tool_call|>",
+        separator="",
+        syntax="gemma",
+    ),
 )
 TOOL_FORMATS = {each.name: each for each in _FORMATS}
 _ALIASES = {"qwen3_json": "hermes", "qwen3_xml": "qwen3_coder"}
@@ -197,6 +206,7 @@ _SIGNS = {
     "glm47": ("<tool_call>", "</arg_key><arg_value>"),
     "minimax_m2": ("<minimax:tool_call>", '<parameter name="'),
     "kimi_k2": ("<|tool_calls_section_begin|>", "<|tool_call_argument_begin|>"),
+    "gemma4": ("<|tool_call>call:", GEMMA_QUOTE),
 }
 
 

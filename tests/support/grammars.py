@@ -30,6 +30,7 @@ MARKERS = [
     *("<minimax:tool_call>", "</minimax:tool_call>"),
     *("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
     *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>'),
 ]
 MARKERS += [
     deepseek_tag(f"tool {end}")
@@ -37,7 +38,7 @@ MARKERS += [
 ]
 
 # Each grammar takes a process to compile, so the quick set has only examples of these formats.
-_SLOW = {"mistral", "mistral_json", "glm45", "glm47", "minimax_m2", "kimi_k2"}
+_SLOW = {"mistral", "mistral_json", "glm45", "glm47", "minimax_m2", "kimi_k2", "gemma4"}
 every_grammar = pytest.mark.parametrize(
     "calls",
     [

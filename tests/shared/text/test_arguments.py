@@ -20,7 +20,12 @@ from tests.support.schemas import record
 
 HERMES, DSML = TOOL_FORMATS["hermes"], TOOL_FORMATS["deepseek_v32"]
 XML = TOOL_FORMATS["qwen3_coder"]
-both_syntaxes = pytest.mark.parametrize("calls", [HERMES, DSML], ids=["json", "dsml"])
+GEMMA = TOOL_FORMATS["gemma4"]
+typed_syntaxes = pytest.mark.parametrize(
+    "calls",
+    [HERMES, DSML, pytest.param(GEMMA, marks=pytest.mark.slow)],
+    ids=["json", "dsml", "gemma"],
+)
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"  # noqa: E501
@@ -104,7 +109,7 @@ def damaged(value, rng):
     return items if isinstance(value, dict) else list(items.values())
 
 
-@both_syntaxes
+@typed_syntaxes
 def test_a_strict_grammar_allows_no_invalid_call_and_has_no_dead_end(grammars, models, calls):
     strict = [(function, make) for function, _, make in models if function.strict]
     language, rng = grammars.of(calls, [function for function, _ in strict]), random.Random(0)
@@ -199,7 +204,7 @@ LOOSE = {
 }
 
 
-@both_syntaxes
+@typed_syntaxes
 def test_what_cannot_be_checked_is_passed_over_and_the_rest_still_holds(grammars, calls):
     functions = [Function(name, None, schema) for name, (schema, _, _) in LOOSE.items()]
     language, rng = grammars.of(calls, functions), random.Random(0)
@@ -306,6 +311,21 @@ def test_kimis_number_for_a_call_is_told_from_the_end_of_its_name(grammars):
     assert language.masks_allow(text)
     assert language.calls_in(text, random.Random(0)) == [(name, {}) for name in names]
     assert text.replace("a:0", "a") not in language
+
+
+@pytest.mark.slow
+def test_gemma_may_quote_keys_and_add_white_space(grammars):
+    schema = {"properties": {"a": INTEGER, "b:c": STRING}, "required": ["a"]}
+    language, rng = grammars.of(GEMMA, [Function("f", None, schema)]), random.Random(0)
+    written = "{ 'a' : 1,\n'b:c':'{x: \\n}', None of it : [None, null, {}] }"
+    text = with_json(GEMMA, "f", written.replace("'", '<|"|>'))
+    assert language.masks_allow(text)
+    parsed = {"a": 1, "b:c": "{x: \\n}", "None of it": [None, None, {}]}
+    assert language.calls_in(text, rng) == [("f", parsed)]
+    for wrong in ("{a:1,a :2}", "{a:1,'a':2}", "{a:1, a:'x'}", "{a:1,b:c:'x'}", "{a:None}"):
+        assert with_json(GEMMA, "f", wrong.replace("'", '<|"|>')) not in language, wrong
+    with pytest.raises(ApiError, match=r"function g, .*format"):
+        grammars.of(GEMMA, [Function("g", None, one(STRING | {"format": "uri"}), True)])
 
 
 def test_bounds_on_numbers_are_exact_in_either_notation(grammars):

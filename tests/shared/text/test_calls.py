@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -80,7 +81,7 @@ def test_an_answer_that_ends_early_loses_no_prose_and_shows_no_whole_call(calls)
     for text in ("<thi", "a \n", f"a {calls.triggers[0][:-1]}"):
         assert read(form, text, rng)["content"] == text
     text = calls.write(CALLS[:1])
-    for end in range(text.index('"x"')):
+    for end in range(re.search(r'x"?:', text).start()):
         for _, arguments in read(form, text[:end], rng)["calls"]:
             with pytest.raises(json.JSONDecodeError):
                 json.loads(arguments)
@@ -161,6 +162,9 @@ EXAMPLES = {
         '<|tool_call_argument_begin|>{"unit": "F"}<|tool_call_end|>'
         "<|tool_call_begin|>functions.plot.all:10<|tool_call_argument_begin|>{}<|tool_call_end|>"
         "<|tool_calls_section_end|>"
+    ),
+    "gemma4": (
+        '<|tool_call>call:plot{unit:<|"|>F<|"|>}<tool_call|><|tool_call>call:plot.all{}<tool_call|>'
     ),
 }
 
