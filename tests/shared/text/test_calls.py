@@ -94,7 +94,7 @@ def test_a_run_of_blank_lines_is_not_searched_again_for_each_token(calls, before
     parser.push(before, last=False)
     for _ in range(3000):
         parser.push("\n", last=False)
-    assert len(parser._text) <= 1
+    assert len(parser._scan.text) <= 1
     parts = parser.push("a", last=True)
     blank_lines = 0 if "<think>" in before else 3000  # Only prose holds them back.
     assert "".join(text for _, text in parts) == "\n" * blank_lines + "a"
