@@ -15,7 +15,13 @@ from baton.shared.protocol.constraints import ToolUse
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import NewToken, Part
 from baton.shared.protocol.limits import TopCount
-from baton.shared.protocol.messages import Conversation, Messages, ToolObjects, Tools
+from baton.shared.protocol.messages import (
+    Conversation,
+    Messages,
+    ReasoningEffort,
+    ToolObjects,
+    Tools,
+)
 from baton.shared.protocol.request import GenerationRequest, PromptInputs
 from baton.shared.protocol.task import Task
 
@@ -41,6 +47,7 @@ class ChatBody(openai_request.OpenAIBody, frozen=True, kw_only=True):
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    reasoning_effort: ReasoningEffort | None = None
     echo: Literal[False] = False
 
     @property
@@ -53,6 +60,7 @@ class ChatBody(openai_request.OpenAIBody, frozen=True, kw_only=True):
             tools=self.offered_tools,
             add_generation_prompt=self.add_generation_prompt,
             chat_template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
         )
         return PromptInputs(
             prompts=[conversation], field="messages", add_special_tokens=self.add_special_tokens

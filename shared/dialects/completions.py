@@ -17,7 +17,11 @@ from baton.shared.protocol.limits import MAX_CHOICES, NonNegative, TokenId, TopC
 from baton.shared.protocol.request import GenerationRequest, PromptInputs
 from baton.shared.protocol.task import Task
 
-_CHAT_ONLY: openai_request.Unsupported = {"tools": ([],), "tool_choice": ("none", "auto")}
+_CHAT_ONLY: openai_request.Unsupported = {
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "reasoning_effort": (),
+}
 UNSUPPORTED = openai_request.UNSUPPORTED | _CHAT_ONLY
 
 

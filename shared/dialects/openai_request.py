@@ -23,7 +23,7 @@ UNSUPPORTED: Unsupported = {
     **dict.fromkeys(("functions", "bad_words", "logits_processors", "documents"), ([],)),
     **dict.fromkeys(("guided_grammar", "guided_whitespace_pattern", "structural_tag"), ()),
     **dict.fromkeys(("allowed_token_ids", "audio", "prompt_embeds", "truncate_prompt_tokens"), ()),
-    **dict.fromkeys(("chat_template", "reasoning_effort", "web_search_options"), ()),
+    **dict.fromkeys(("chat_template", "web_search_options"), ()),
     **dict.fromkeys(("thinking_token_budget", "repetition_detection", "logprob_token_ids"), ()),
     "best_of": (1,),
     "function_call": ("none", "auto"),

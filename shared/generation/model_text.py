@@ -5,6 +5,7 @@ from pathlib import Path
 from baton.shared.generation.checks import check_ids, check_total
 from baton.shared.generation.prompt_codec import PromptCodec
 from baton.shared.models.config import ModelConfig, end_tokens
+from baton.shared.models.hub import read_json
 from baton.shared.options import PromptOptions
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.messages import Conversation
@@ -15,9 +16,16 @@ from baton.shared.text.call_syntax import ToolFormat
 from baton.shared.text.chat import ChatTemplate
 from baton.shared.text.deepseek_v32 import DeepseekV32Chat
 from baton.shared.text.grammar_compiler import GrammarCompiler
+from baton.shared.text.reasoning import ReasoningFormat, reasoning_in, reasoning_named
 from baton.shared.text.render_threads import RenderThreads
 from baton.shared.text.tokenizer import Tokenizer
 from baton.shared.text.tool_formats import TOOL_FORMATS, format_named
+
+# Clients of these families rely on finding the reasoning in the content, unless a parser is named.
+_REASONING_ONLY_BY_FLAG = {
+    *("deepseek_v2", "deepseekv2", "deepseek_v3", "deepseek_v32"),
+    *("granitemoe", "llama", "mixtral", "qwen3_moe"),
+}
 
 
 class ModelText:
@@ -27,6 +35,7 @@ class ModelText:
         self.vocabulary = vocabulary  # the model's, which may differ from the tokenizer's
         self.tokenizer = Tokenizer(folder)
         self.template = _chat_encoding(folder, self.tokenizer, options)
+        self.reasoning = _reasoning(folder, self.tokenizer, self.template.sources, options)
         ends = {*end_tokens(folder), self.tokenizer.end_token}
         self.end_tokens = frozenset(t for t in ends if t is not None and t < vocabulary)
         self.grammars = GrammarCompiler(self.tokenizer, vocabulary, self.end_tokens)
@@ -86,16 +95,29 @@ class ModelText:
         no path."""
         template, pretrained = self.template, self.tokenizer.pretrained
         named_tokens = sorted(pretrained.special_tokens_map.items())
+        # Workers that know only <think> state whether they parse it, and must still match.
+        reasoning = self.reasoning.name if self.reasoning else False
         return {
             "tokenizer": [self.tokenizer.to_json(), named_tokens, pretrained.split_special_tokens],
             "chat template": template.sources,
             "tool format": None if template.has_foreign_calls else template.tool_format.name,
+            "reasoning parser": reasoning == "think" or reasoning,
         }
 
     def close(self) -> None:
         self._renderer.close()
         self._codec.close()
         self.grammars.close()
+
+
+def _reasoning(
+    folder: Path, tokenizer: Tokenizer, templates: tuple[str, ...], options: PromptOptions
+) -> ReasoningFormat | None:
+    if options.reasoning_parser:
+        return reasoning_named(options.reasoning_parser, tokenizer.added_tokens())
+    if read_json(folder / "config.json").get("model_type") in _REASONING_ONLY_BY_FLAG:
+        return None
+    return reasoning_in("".join(templates))
 
 
 def _chat_encoding(

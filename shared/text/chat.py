@@ -10,6 +10,7 @@ from baton.shared.errors import SetupError
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.messages import Conversation
 from baton.shared.text import rewriting
+from baton.shared.text.effort import with_effort
 from baton.shared.text.jinja_template import JinjaTemplate
 from baton.shared.text.pretrained import read_template
 from baton.shared.text.tokenizer import Tokenizer
@@ -75,7 +76,7 @@ class ChatTemplate:
         if template.leaves_out("tool"):
             messages = rewriting.with_results_from_user(messages)
         variables = {"add_generation_prompt": conversation.add_generation_prompt}
-        variables |= conversation.chat_template_kwargs
+        variables |= with_effort(conversation, template.efforts)
         try:
             prompt = template.render(messages, **variables | ({"tools": tools} if tools else {}))
         except Exception as error:  # A template is a program, and may raise anything.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.messages import Conversation, Message
 from baton.shared.text.call_syntax import ToolFormat
+from baton.shared.text.effort import with_effort
 from baton.shared.text.reasoning import END_THINK, THINK
 from baton.shared.text.rewriting import tool_objects, with_calls_as_text, with_instructions
 from baton.shared.text.tool_formats import TOOL_FORMATS, deepseek_tag
@@ -18,7 +19,7 @@ class DeepseekV32Chat:
 
     def render(self, conversation: Conversation) -> str:
         messages, tools = conversation.messages, tool_objects(conversation)
-        options = conversation.chat_template_kwargs
+        options = with_effort(conversation, ["none"])
         if not conversation.add_generation_prompt:
             raise ApiError("This encoding needs add_generation_prompt.", "add_generation_prompt")
         if tools:

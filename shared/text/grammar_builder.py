@@ -11,7 +11,7 @@ from baton.shared.text.grammar_calls import CallWriter
 from baton.shared.text.grammar_json import JsonWriter, Style, builtin_json
 from baton.shared.text.grammar_rules import Rules, spelled
 from baton.shared.text.grammar_schema import MAX_DEPTH, SchemaReader, UnenforceableError
-from baton.shared.text.reasoning import END_THINK, THINK
+from baton.shared.text.reasoning import ALL_TAGS, REASONING_FORMATS
 from baton.shared.text.tool_formats import TOOL_FORMATS
 
 _AFTER_REASONING = r"/[ \n]{1,4}/?"
@@ -73,11 +73,15 @@ def _answer(rules: Rules, form: OutputFormat, content: str, writer: CallWriter |
             answer = rules.either([answer, writer.untagged_calls()])
     if form.reasoning == "none":
         return answer
-    thought = rules.either([f"{rules.through(END_THINK)} {_AFTER_REASONING} {answer}", *cut_short])
-    return thought if form.reasoning == "begun" else f"{rules.literal(THINK)} {thought} | {answer}"
+    tags = REASONING_FORMATS[form.reasoning_format]
+    closed = f"{rules.through(tags.closing)} {_AFTER_REASONING} {answer}"
+    thought = rules.either([closed, *cut_short])
+    if form.reasoning == "begun":
+        return thought
+    return f"{rules.either(map(rules.literal, tags.openings))} {thought} | {answer}"
 
 
 def _tags_in_prose(rules: Rules) -> str:
     """Without a reasoning parser, the reasoning's tags are ordinary parts of the prose."""
-    tags = [piece for piece in rules.pieces(THINK + END_THINK) if isinstance(piece, int)]
+    tags = dict.fromkeys(piece for piece in rules.pieces(ALL_TAGS) if isinstance(piece, int))
     return f"(TEXT? {rules.either(spelled([tag]) for tag in tags)})*" if tags else ""

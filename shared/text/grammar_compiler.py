@@ -14,7 +14,7 @@ from baton.shared.protocol.messages import Function
 from baton.shared.protocol.task import Grammar, OutputFormat
 from baton.shared.text import vetting
 from baton.shared.text.grammar_matcher import GrammarMatcher, refusal
-from baton.shared.text.reasoning import END_THINK, THINK
+from baton.shared.text.reasoning import ALL_TAGS
 from baton.shared.text.tokenizer import Tokenizer
 from baton.shared.text.tool_formats import TOOL_FORMATS
 from baton.shared.text.work_thread import WorkThread
@@ -24,7 +24,7 @@ MAX_SCHEMA_BYTES = 2 << 20  # of a request's schemas and choices together, as JS
 _CACHED_GRAMMARS = 32
 _AT_ONCE = 4  # new grammars
 
-_MARKERS = THINK + END_THINK + "".join(each.markers for each in TOOL_FORMATS.values())
+_MARKERS = ALL_TAGS + "".join(each.markers for each in TOOL_FORMATS.values())
 
 T = TypeVar("T")
 _Compiled = tuple[Grammar, LLMatcher]  # with a matcher at its start

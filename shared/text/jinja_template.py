@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from baton.shared.protocol.messages import FunctionCall, Message, ToolCall
 from baton.shared.text.call_syntax import arguments_of, to_json
+from baton.shared.text.effort import obeyed_efforts
 from baton.shared.text.tokenizer import Tokenizer
 
 # How a template takes the content of one role: as one text, as a list of parts, either way, or as a
@@ -60,6 +61,8 @@ class JinjaTemplate:
         self._find_form([_QUESTION, call], "tool", [])
         if re.search("""['"]developer['"]""", source):  # Others would only print the role's name.
             self._find_form([], "developer", [_QUESTION])
+        # The values of `reasoning_effort` that it obeys.
+        self.efforts = obeyed_efforts(source, lambda given: self._probe([_QUESTION], **given))
 
     def leaves_out(self, role: str) -> bool:
         """Whether it drops or refuses the role. If not even a user's text shows, as when a template
@@ -101,11 +104,13 @@ class JinjaTemplate:
         plain = {"id": call.id, "type": call.type or "function", "function": function}
         return {key: value for key, value in plain.items() if value is not None}
 
-    def _probe(self, messages: Sequence[Message | _Plain]) -> str:
+    def _probe(self, messages: Sequence[Message | _Plain], **variables: Any) -> str:
         """The prompt for these messages, or nothing if the template refuses them."""
         plain = [self._plain(each) if isinstance(each, Message) else each for each in messages]
         try:
-            return self._apply(plain, tools=self._probe_tools, add_generation_prompt=True)
+            return self._apply(
+                plain, tools=self._probe_tools, add_generation_prompt=True, **variables
+            )
         except jinja2.TemplateSyntaxError:
             raise
         except Exception:  # A template is a program, and may raise anything.

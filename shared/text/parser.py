@@ -6,7 +6,8 @@ from functools import partial
 from baton.shared.protocol.events import Part, PartKind
 from baton.shared.protocol.task import OutputFormat, Signatures
 from baton.shared.text.call_parser import CallParser
-from baton.shared.text.reasoning import END_THINK, THINK
+from baton.shared.text.call_syntax import ToolFormat
+from baton.shared.text.reasoning import REASONING_FORMATS, ReasoningFormat
 from baton.shared.text.scanner import Reading, Scanner
 from baton.shared.text.tool_formats import TOOL_FORMATS
 
@@ -31,16 +32,11 @@ class OutputParser:
     def _read(self, form: OutputFormat) -> Reading[None]:
         content = partial(self._emit, "content")
         calls = TOOL_FORMATS[form.tool_format] if form.tool_format else None
+        tags = REASONING_FORMATS[form.reasoning_format]
         if form.reasoning == "begun" or (
-            form.reasoning == "possible" and (yield from self._scan.skips(THINK))
+            form.reasoning == "possible" and (yield from self._scan.skips(*tags.openings))
         ):
-            endings = END_THINK, *(calls.triggers if calls else ())
-            ending = yield from self._scan.until(partial(self._emit, "reasoning"), *endings)
-            if calls and ending != END_THINK:
-                yield from self._calls.read(calls)
-            while not (rest := self._scan.take(len(self._scan.text)).lstrip(" \n")):
-                yield
-            self._scan.text = rest
+            yield from self._reasoning(tags, calls)
         if calls and calls.untagged and (yield from self._calls.comes_untagged()):
             yield from self._calls.read(calls)
         if calls and not form.constrained:
@@ -50,4 +46,22 @@ class OutputParser:
             yield from self._calls.read(calls)
         while True:
             content(self._scan.take(len(self._scan.text)))
+            yield
+
+    def _reasoning(self, tags: ReasoningFormat, calls: ToolFormat | None) -> Reading[None]:
+        """Reads from after the opening tag to the content. A call may end the reasoning too."""
+
+        def framing(text: str) -> None:
+            self._emit("content", text if tags.in_content else "")
+
+        scan, emit = self._scan, partial(self._emit, "content" if tags.in_content else "reasoning")
+        framing(tags.openings[0])
+        ending = yield from scan.until(emit, tags.closing, *(calls.triggers if calls else ()))
+        framing(tags.closing)
+        if calls and ending != tags.closing:
+            yield from self._calls.read(calls)
+        while True:
+            framing(scan.take(len(scan.text) - len(scan.text.lstrip(" \n"))))
+            if scan.text:
+                return
             yield

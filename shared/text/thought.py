@@ -6,7 +6,7 @@ The parser does the same later, but it may only see text that no stop string can
 from typing import Literal
 
 from baton.shared.protocol.task import OutputFormat
-from baton.shared.text.reasoning import END_THINK, THINK
+from baton.shared.text.reasoning import REASONING_FORMATS
 from baton.shared.text.tool_formats import TOOL_FORMATS
 
 _Stage = Literal["opening", "thought", "gap", "answer"]
@@ -16,7 +16,8 @@ _FIRST_STAGE: dict[str, _Stage] = {"none": "answer", "possible": "opening", "beg
 class ThoughtSplitter:
     def __init__(self, form: OutputFormat) -> None:
         triggers = TOOL_FORMATS[form.tool_format].triggers if form.tool_format else ()
-        self.endings = (END_THINK, *triggers)
+        self._tags = REASONING_FORMATS[form.reasoning_format]
+        self.endings = (self._tags.closing, *triggers)
         self._stage = _FIRST_STAGE[form.reasoning]
         self._held = ""  # what may be the beginning of the opening tag
         self._recent = ""  # the end of the thought, in which an ending may have begun
@@ -26,9 +27,9 @@ class ThoughtSplitter:
         Nothing is held back after the `last` text."""
         if self._stage == "opening":
             text, self._held = self._held + text, ""
-            if text.startswith(THINK):
+            if text.startswith(self._tags.openings):
                 self._stage = "thought"
-            elif THINK.startswith(text) and not last:
+            elif any(each.startswith(text) for each in self._tags.openings) and not last:
                 self._held, text = text, ""
             else:
                 self._stage = "answer"
@@ -42,7 +43,7 @@ class ThoughtSplitter:
         seen = self._recent + text
         if found := [(seen.index(each), each) for each in self.endings if each in seen]:
             start, ending = min(found)
-            self._stage = "gap" if ending == END_THINK else "answer"
+            self._stage = "gap" if ending == self._tags.closing else "answer"
             return start + len(ending) - len(self._recent)
         self._recent = seen[-max(map(len, self.endings)) :]
         return len(text)

@@ -20,6 +20,7 @@ END = 2
 MARKERS = [
     "<think>",
     "</think>",
+    *("[THINK]", "[/THINK]", "<|channel>", "<channel|>"),
     "<|tool_call|>",
     "<tool_call>",
     "</tool_call>",
@@ -59,8 +60,10 @@ class Grammars:
         self.tokenizer = Tokenizer(folder)
         self.compiler = GrammarCompiler(self.tokenizer, self.tokenizer.size, [END])
 
-    def of(self, calls=None, functions=(), constraint=None, reasoning="none", **tool_use):
-        form = OutputFormat(reasoning, calls and calls.name, bool(constraint))
+    def of(
+        self, calls=None, functions=(), constraint=None, reasoning="none", tags="think", **tool_use
+    ):
+        form = OutputFormat(reasoning, calls and calls.name, bool(constraint), tags)
         tools = ToolUse(tuple(functions), **tool_use) if functions else None
 
         async def start():

@@ -5,6 +5,7 @@ import argparse
 from baton.flags import parsing
 from baton.shared.errors import SetupError
 from baton.shared.options import PromptOptions
+from baton.shared.text.reasoning import REASONING_PARSERS
 from baton.shared.text.tool_formats import TOOL_PARSERS
 
 
@@ -19,8 +20,8 @@ def define(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--reasoning-parser",
-        choices=["deepseek_r1", "deepseek_v3", "qwen3"],
-        help="put what is inside <think> into a field of its own",
+        choices=REASONING_PARSERS,
+        help="put the reasoning into a field of its own (default: by the model's family)",
     )
     add(
         "--generation-config",
@@ -40,7 +41,7 @@ def prompt_options(given: argparse.Namespace) -> PromptOptions:
         seed=given.seed,
         tokenizer_mode=given.tokenizer_mode,
         tool_format=given.tool_call_parser,
-        reasoning=bool(given.reasoning_parser),
+        reasoning_parser=given.reasoning_parser,
         generation_config=given.generation_config,
         generation_overrides=given.override_generation_config or {},
     )

@@ -122,6 +122,25 @@ def test_a_constraint_begins_after_the_reasoning_and_leaves_room_for_calls(gramm
     assert not any(allows(text) for text in ("maybe", "<think>yes", "no" + calls.write(CALLS)))
 
 
+@pytest.mark.parametrize(
+    ("tags", "name", "thought"),
+    [
+        ("glm45", "glm45", "\n<think>Hm.</think>\n"),
+        pytest.param("mistral", "mistral", "[THINK]Hm.[/THINK]", marks=pytest.mark.slow),
+        pytest.param(
+            "gemma4", "gemma4", "<|channel>thought\nHm.<channel|>", marks=pytest.mark.slow
+        ),
+    ],
+    ids=["glm45", "mistral", "gemma4"],
+)
+def test_a_familys_own_tags_may_come_before_a_call(grammar, tags, name, thought):
+    calls = TOOL_FORMATS[name]
+    required = grammar("possible", calls, tags=tags, required=True)
+    assert required(thought + calls.write(CALLS))
+    assert not required(thought + "No.")
+    assert grammar("none", calls)(thought + calls.write(CALLS))  # Without a parser they are prose.
+
+
 def test_llama_may_begin_with_a_call_that_has_no_tag(grammar):
     calls, rng = TOOL_FORMATS["llama3_json"], random.Random(0)
     form, auto = OutputFormat("none", calls.name), grammar("none", calls)

@@ -1,0 +1,43 @@
+"""Passes a request's `reasoning_effort` to a chat template, if that template obeys it."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, get_args
+
+from baton.shared.protocol.errors import ApiError
+from baton.shared.protocol.messages import Conversation, ReasoningEffort
+
+_FIELD = "reasoning_effort"
+Variables = dict[str, Any]
+
+
+def _variables(effort: str) -> Variables:
+    """Many templates have only a switch, under one of these two names."""
+    return {_FIELD: effort, **dict.fromkeys(("enable_thinking", "thinking"), effort != "none")}
+
+
+def obeyed_efforts(source: str, prompt_with: Callable[[Variables], str]) -> list[str]:
+    """The efforts that a template tells from a meaningless one. `prompt_with` returns nothing where
+    it refuses. GLM's takes all that it does not know for its default, which it names."""
+    default = prompt_with(_variables("unheard_of"))
+    named = re.findall(r"\w+", default.lower()) if _FIELD in source else []
+    return [
+        effort
+        for effort in get_args(ReasoningEffort)
+        if (prompt := prompt_with(_variables(effort))) and (prompt != default or effort in named)
+    ]
+
+
+def with_effort(conversation: Conversation, obeyed: Sequence[str]) -> Variables:
+    """The request's variables for the template, with those that its effort stands for."""
+    effort, given = conversation.reasoning_effort, conversation.chat_template_kwargs
+    if effort is None:
+        return given
+    if effort not in obeyed:
+        remedy = f"It takes {', '.join(obeyed)}." if obeyed else "Leave the field out."
+        raise ApiError(f"The model's chat template has no {_FIELD} of {effort}. {remedy}", _FIELD)
+    wanted = _variables(effort)
+    for name, value in wanted.items():
+        if given.get(name, value) != value:
+            raise ApiError(f"{_FIELD} contradicts chat_template_kwargs.{name}. Drop one.", _FIELD)
+    return given | wanted
