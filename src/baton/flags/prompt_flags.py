@@ -5,7 +5,8 @@ import argparse
 from baton.flags import parsing
 from baton.shared.errors import SetupError
 from baton.shared.options import PromptOptions
-from baton.shared.text.tool_formats import TOOL_FORMATS
+from baton.shared.text.reasoning import REASONING_PARSERS
+from baton.shared.text.tool_formats import TOOL_PARSERS
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -14,13 +15,13 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer-mode", choices=["auto", "deepseek_v32"], default="auto")
     add(
         "--tool-call-parser",
-        choices=TOOL_FORMATS,
+        choices=TOOL_PARSERS,
         help="the format of calls (default: the model's)",
     )
     add(
         "--reasoning-parser",
-        choices=["deepseek_r1", "deepseek_v3", "qwen3"],
-        help="put what is inside <think> into a field of its own",
+        choices=REASONING_PARSERS,
+        help="put the reasoning into a field of its own (default: by the model's family)",
     )
     add(
         "--generation-config",
@@ -40,7 +41,7 @@ def prompt_options(given: argparse.Namespace) -> PromptOptions:
         seed=given.seed,
         tokenizer_mode=given.tokenizer_mode,
         tool_format=given.tool_call_parser,
-        reasoning=bool(given.reasoning_parser),
+        reasoning_parser=given.reasoning_parser,
         generation_config=given.generation_config,
         generation_overrides=given.override_generation_config or {},
     )
