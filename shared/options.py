@@ -76,7 +76,7 @@ class PromptOptions:
     seed: int | None = None  # of the seeds that requests without one are given
     tokenizer_mode: str = "auto"
     tool_format: str | None = None  # None takes it from the model
-    reasoning: bool = False  # whether to part it from the answer
+    reasoning_parser: str | None = None  # None takes it from the model
     generation_config: str = "auto"
     generation_overrides: Mapping[str, object] = field(default_factory=dict)
 

@@ -7,6 +7,7 @@ from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.messages import Conversation
 from baton.shared.protocol.request import GenerationRequest, PromptInputs
 from baton.shared.protocol.task import Task
+from baton.shared.text.reasoning import REASONING_FORMATS
 from baton.shared.text.tool_formats import TOOL_FORMATS
 
 
@@ -84,3 +85,5 @@ def check_task(task: Task, sent: list[list[int]], vocabulary: int, context: int)
         raise ApiError("The task's top_k or seed is out of range.")
     if task.text.format.tool_format not in (None, *TOOL_FORMATS):
         raise ApiError("The task names an unknown format of tool calls.")
+    if task.text.format.reasoning_format not in REASONING_FORMATS:
+        raise ApiError("The task names an unknown format of reasoning.")

@@ -8,7 +8,6 @@ import xxhash
 from baton.shared.engine.engine import Engine
 from baton.shared.generation.defaults import Defaults
 from baton.shared.generation.model_text import ModelText
-from baton.shared.options import PromptOptions
 from baton.shared.protocol import routed
 from baton.shared.protocol.errors import ApiError
 
@@ -29,7 +28,6 @@ class Identity:
         engine: Engine,
         text: ModelText,
         defaults: Defaults,
-        options: PromptOptions,
     ) -> "Identity":
         cache = engine.fingerprint
         values = _digest(cache.weights), cache.precision, engine.kernels
@@ -38,7 +36,6 @@ class Identity:
             **text.definition(),
             "end tokens": sorted(text.end_tokens),
             "sampling defaults": defaults,
-            "reasoning parser": options.reasoning,
         }
         language = {name: _digest(value) for name, value in others.items()}
         return cls(names, f"fp_{_digest(arithmetic)}_{_digest(language)}", arithmetic | language)

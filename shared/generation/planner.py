@@ -6,6 +6,8 @@ import secrets
 import time
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from baton.shared.generation.checks import check_ids, check_length
 from baton.shared.generation.defaults import Defaults
 from baton.shared.generation.identity import Identity
@@ -15,8 +17,7 @@ from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.limits import MAX_PROMPT_LOGPROBS
 from baton.shared.protocol.request import GenerationRequest
 from baton.shared.protocol.sampling import Sampling
-from baton.shared.protocol.task import Grammar, OutputFormat, Prompt, Reasoning, Task, TextOptions
-from baton.shared.text.reasoning import END_THINK, THINK, reasoning_after
+from baton.shared.protocol.task import Grammar, OutputFormat, Prompt, Task, TextOptions
 
 _PROMPT_ENDING = 16  # tokens, which is enough to hold a reasoning tag
 
@@ -38,7 +39,6 @@ class Planner:
         self._names = identity.names
         self._fingerprint = identity.fingerprint
         self._context = context
-        self._parses_reasoning = options.reasoning
         self._seeds = random.Random(options.seed)
 
     def model_name(self, asked: str | None) -> str:
@@ -117,19 +117,20 @@ class Planner:
 
     def _text_options(self, request: GenerationRequest, prompt: Prompt) -> TextOptions:
         asked, tokenizer = request.sampling, self._text.tokenizer
-        reasoning: Reasoning = "none"
-        if self._parses_reasoning and request.parses_reasoning:
-            reasoning = reasoning_after(tokenizer.decode(prompt.tokens[-_PROMPT_ENDING:]))
         calls = self._text.tool_format() if request.tool_use else None
-        markers = THINK + END_THINK if reasoning != "none" else ""
-        markers += calls.markers if calls else ""
+        form = OutputFormat("none", calls.name if calls else None, bool(request.constraint))
+        markers = calls.markers if calls else ""
+        if request.parses_reasoning and (tags := self._text.reasoning):
+            reasoning = tags.after(tokenizer.decode(prompt.tokens[-_PROMPT_ENDING:]))
+            form = replace(form, reasoning=reasoning, reasoning_format=tags.name)
+            markers += tags.markers if reasoning != "none" else ""
         stops = (asked.stop,) if isinstance(asked.stop, str) else asked.stop
         return TextOptions(
             stop=tuple(filter(None, stops)),
             include_stop=asked.include_stop_str_in_output,
             skip_special_tokens=asked.skip_special_tokens,
             kept_tokens=frozenset(tokenizer.encode(markers, False) if markers else ()),
-            format=OutputFormat(reasoning, calls.name if calls else None, bool(request.constraint)),
+            format=form,
         )
 
     async def _grammar(self, request: GenerationRequest, form: OutputFormat) -> Grammar | None:

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import force_setattr
 
 Schema = dict[str, Any]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Function(Struct, frozen=True, omit_defaults=True):
@@ -86,3 +87,4 @@ class Conversation(Struct, frozen=True, kw_only=True):
     tools: ToolObjects = []
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: ReasoningEffort | None = None

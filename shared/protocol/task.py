@@ -38,6 +38,7 @@ class OutputFormat(Struct, frozen=True):
     reasoning: Reasoning = "none"
     tool_format: str | None = None  # a name in text/tool_formats.py, if it may call tools
     constrained: bool = False  # Constrained content and tool calls exclude each other.
+    reasoning_format: str = "think"  # a name in text/reasoning.py
 
 
 class TextOptions(Struct, frozen=True):

@@ -31,7 +31,7 @@ def running_core(options: WorkerOptions) -> Iterator[Core]:
         defaults = Defaults.read(folder, options.prompts)
     try:
         with contextlib.closing(text), running_engine(plan, options) as engine:
-            identity = Identity.of(options.names, engine, text, defaults, options.prompts)
+            identity = Identity.of(options.names, engine, text, defaults)
             planner = Planner(text, defaults, options.prompts, identity, engine.max_model_len)
             with limited_torch_threads(engine.model.backend.torch_threads):
                 yield Core(identity, text, planner, Generator(engine, text), engine)
