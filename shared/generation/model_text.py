@@ -5,18 +5,27 @@ from pathlib import Path
 from baton.shared.generation.checks import check_ids, check_total
 from baton.shared.generation.prompt_codec import PromptCodec
 from baton.shared.models.config import ModelConfig, end_tokens
+from baton.shared.models.hub import read_json
 from baton.shared.options import PromptOptions
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.messages import Conversation
 from baton.shared.protocol.pacing import pause
 from baton.shared.protocol.request import PromptInputs
 from baton.shared.protocol.task import Prompt
+from baton.shared.text.call_syntax import ToolFormat
 from baton.shared.text.chat import ChatTemplate
 from baton.shared.text.deepseek_v32 import DeepseekV32Chat
 from baton.shared.text.grammar_compiler import GrammarCompiler
+from baton.shared.text.reasoning import ReasoningFormat, reasoning_in, reasoning_named
 from baton.shared.text.render_threads import RenderThreads
 from baton.shared.text.tokenizer import Tokenizer
-from baton.shared.text.tool_formats import TOOL_FORMATS, ToolFormat
+from baton.shared.text.tool_formats import TOOL_FORMATS, format_named
+
+# Clients of these families rely on finding the reasoning in the content, unless a parser is named.
+_REASONING_ONLY_BY_FLAG = {
+    *("deepseek_v2", "deepseekv2", "deepseek_v3", "deepseek_v32"),
+    *("granitemoe", "llama", "mixtral", "qwen3_moe"),
+}
 
 
 class ModelText:
@@ -26,6 +35,7 @@ class ModelText:
         self.vocabulary = vocabulary  # the model's, which may differ from the tokenizer's
         self.tokenizer = Tokenizer(folder)
         self.template = _chat_encoding(folder, self.tokenizer, options)
+        self.reasoning = _reasoning(folder, self.tokenizer, self.template.sources, options)
         ends = {*end_tokens(folder), self.tokenizer.end_token}
         self.end_tokens = frozenset(t for t in ends if t is not None and t < vocabulary)
         self.grammars = GrammarCompiler(self.tokenizer, vocabulary, self.end_tokens)
@@ -85,10 +95,13 @@ class ModelText:
         no path."""
         template, pretrained = self.template, self.tokenizer.pretrained
         named_tokens = sorted(pretrained.special_tokens_map.items())
+        # Workers that know only <think> state whether they parse it, and must still match.
+        reasoning = self.reasoning.name if self.reasoning else False
         return {
             "tokenizer": [self.tokenizer.to_json(), named_tokens, pretrained.split_special_tokens],
             "chat template": template.sources,
             "tool format": None if template.has_foreign_calls else template.tool_format.name,
+            "reasoning parser": reasoning == "think" or reasoning,
         }
 
     def close(self) -> None:
@@ -97,13 +110,22 @@ class ModelText:
         self.grammars.close()
 
 
+def _reasoning(
+    folder: Path, tokenizer: Tokenizer, templates: tuple[str, ...], options: PromptOptions
+) -> ReasoningFormat | None:
+    if options.reasoning_parser:
+        return reasoning_named(options.reasoning_parser, tokenizer.added_tokens())
+    if read_json(folder / "config.json").get("model_type") in _REASONING_ONLY_BY_FLAG:
+        return None
+    return reasoning_in("".join(templates))
+
+
 def _chat_encoding(
     folder: Path, tokenizer: Tokenizer, options: PromptOptions
 ) -> ChatTemplate | DeepseekV32Chat:
-    calls = TOOL_FORMATS[options.tool_format] if options.tool_format else None
-    v32 = DeepseekV32Chat(calls) if calls else DeepseekV32Chat()
+    v32 = DeepseekV32Chat(format_named(options.tool_format or "deepseek_v32"))
     if options.tokenizer_mode == "deepseek_v32":
         return v32
-    template = ChatTemplate(tokenizer, options.chat_template, calls)
+    template = ChatTemplate(tokenizer, options.chat_template, options.tool_format)
     is_v32 = ModelConfig.read(folder).text("model_type") == "deepseek_v32"
     return v32 if is_v32 and not template.exists else template

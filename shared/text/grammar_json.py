@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from baton.shared.protocol.messages import Schema
+from baton.shared.text.call_syntax import BLANKS
 from baton.shared.text.grammar_numbers import number_terminal
 from baton.shared.text.grammar_patterns import JSON_CHARACTER, quoted_search, with_any_letters
 from baton.shared.text.grammar_rules import Rules, fault_in
@@ -24,7 +25,6 @@ from baton.shared.text.grammar_schema import (
     String,
     UnenforceableError,
 )
-from baton.shared.text.tool_formats import BLANKS
 
 MAX_PATTERN = 4096  # characters
 _BITS = 64  # in the parameter of a rule
@@ -138,18 +138,20 @@ class JsonWriter:
 
     def _object(self, shape: Object) -> str:
         def member(name: str | None, node: Node) -> str:
-            if name is not None:
-                key = _constant(name)
-            elif shape.properties:
-                key = (
-                    f"{self._string(String())} & ~({' | '.join(map(_constant, shape.properties))})"
-                )
-            else:
-                key = self._string(String())
-            return f"{self._rules.terminal(key)} {self._mark(':')} {self.value(node)}"
+            return f"{self._key(shape, name)} {self.value(node)}"
 
         members = self.members(shape, member, self._mark(","))
         return f"{self._mark('{')} {members} {self._mark('}')}"
+
+    def _key(self, shape: Object, name: str | None) -> str:
+        """A member's name, or any that is not declared, and the colon after it."""
+        if name is not None:
+            key = _constant(name)
+        elif shape.properties:
+            key = f"{self._string(String())} & ~({' | '.join(map(_constant, shape.properties))})"
+        else:
+            key = self._string(String())
+        return f"{self._rules.terminal(key)} {self._mark(':')}"
 
     def _array(self, shape: Array) -> str:
         comma, first = self._mark(","), shape.first

@@ -1,52 +1,27 @@
-"""Splits an answer's text into reasoning, content and tool calls, as it arrives.
+"""Splits an answer's text into reasoning, content and tool calls, as it arrives. The result is the
+same wherever the text is cut."""
 
-The result is the same wherever the text is cut. Calls need no checking, because a grammar made
-them. The parser is written as generators, which yield whenever they need more text.
-"""
-
-import re
-from collections.abc import Callable, Generator
 from functools import partial
-from typing import TypeVar
-
-import msgspec
 
 from baton.shared.protocol.events import Part, PartKind
 from baton.shared.protocol.task import OutputFormat, Signatures
-from baton.shared.text.grammar_schema import value_type
-from baton.shared.text.reasoning import END_THINK, THINK
-from baton.shared.text.tool_formats import (
-    AS_TEXT,
-    END_PARAMETER,
-    PARAMETER,
-    PYTHON_CONSTANTS,
-    TOOL_FORMATS,
-    XML_END_PARAMETER,
-    XML_PARAMETER,
-    ToolFormat,
-    to_json,
-    untagged_opening,
-)
-
-T = TypeVar("T")
-Reading = Generator[None, None, T]
-
-_UNTAGGED = re.compile(untagged_opening(r'[^"]+'))
-_UNTAGGED_STARTS = '{"name":"', '{"type":"function","name":"'  # without white space
-_LONGEST_OPENING = 1000  # characters
+from baton.shared.text.call_parser import CallParser
+from baton.shared.text.call_syntax import ToolFormat
+from baton.shared.text.reasoning import REASONING_FORMATS, ReasoningFormat
+from baton.shared.text.scanner import Reading, Scanner
+from baton.shared.text.tool_formats import TOOL_FORMATS
 
 
 class OutputParser:
     def __init__(self, form: OutputFormat, functions: Signatures) -> None:
-        self._functions = functions
-        self._text = ""  # what has arrived but is not parsed yet
-        self._ended = False
+        self._scan = Scanner()
+        self._calls = CallParser(self._scan, self._emit, functions)
         self._parts: list[Part] = []
         self._reading = self._read(form)
 
     def push(self, text: str, last: bool) -> list[Part]:
         """Returns the parts that `text` completes. Nothing is held back after the `last`."""
-        self._text, self._ended, self._parts = self._text + text, last, []
+        self._scan.text, self._scan.ended, self._parts = self._scan.text + text, last, []
         next(self._reading)
         return self._parts
 
@@ -57,195 +32,36 @@ class OutputParser:
     def _read(self, form: OutputFormat) -> Reading[None]:
         content = partial(self._emit, "content")
         calls = TOOL_FORMATS[form.tool_format] if form.tool_format else None
+        tags = REASONING_FORMATS[form.reasoning_format]
         if form.reasoning == "begun" or (
-            form.reasoning == "possible" and (yield from self._skips(THINK))
+            form.reasoning == "possible" and (yield from self._scan.skips(*tags.openings))
         ):
-            endings = END_THINK, *(calls.triggers if calls else ())
-            ending = yield from self._until(partial(self._emit, "reasoning"), *endings)
-            if calls and ending != END_THINK:
-                yield from self._calls(calls)
-            while not (rest := self._take(len(self._text)).lstrip(" \n")):
-                yield
-            self._text = rest
-        if calls and calls.untagged and (yield from self._begins_with_call()):
-            yield from self._calls(calls)
+            yield from self._reasoning(tags, calls)
+        if calls and calls.untagged and (yield from self._calls.comes_untagged()):
+            yield from self._calls.read(calls)
         if calls and not form.constrained:
-            yield from self._until(content, *calls.triggers, trim=True)
-            yield from self._calls(calls)
-        if calls and (yield from self._skips(*calls.triggers)):
-            yield from self._calls(calls)
+            yield from self._scan.until(content, *calls.triggers, trim=True)
+            yield from self._calls.read(calls)
+        if calls and (yield from self._scan.skips(*calls.triggers)):
+            yield from self._calls.read(calls)
         while True:
-            content(self._take(len(self._text)))
+            content(self._scan.take(len(self._scan.text)))
             yield
 
-    def _begins_with_call(self) -> Reading[bool]:
-        """Whether a call without a trigger comes next. It consumes nothing."""
-        while not (opening := _UNTAGGED.match(self._text)):
-            start = "".join(self._text.split())
-            possible = any(each.startswith(start[: len(each)]) for each in _UNTAGGED_STARTS)
-            if self._ended or not possible or len(self._text) > _LONGEST_OPENING:
-                return False
-            yield
-        return opening["name"] in self._functions
+    def _reasoning(self, tags: ReasoningFormat, calls: ToolFormat | None) -> Reading[None]:
+        """Reads from after the opening tag to the content. A call may end the reasoning too."""
 
-    def _calls(self, form: ToolFormat) -> Reading[None]:
-        """Reads tool calls. It never returns, because nothing may follow them."""
-        before, emit = form.after_trigger, partial(self._emit, "arguments")
+        def framing(text: str) -> None:
+            self._emit("content", text if tags.in_content else "")
+
+        scan, emit = self._scan, partial(self._emit, "content" if tags.in_content else "reasoning")
+        framing(tags.openings[0])
+        ending = yield from scan.until(emit, tags.closing, *(calls.triggers if calls else ()))
+        framing(tags.closing)
+        if calls and ending != tags.closing:
+            yield from self._calls.read(calls)
         while True:
-            if form.enveloped:
-                yield from self._envelope()
-                continue
-            for word in form.words(before):
-                yield from self._word(word)
-            self._emit("name", name := (yield from self._word(form.words(form.middle)[0])).strip())
-            if form.syntax == "xml":
-                yield from self._xml_parameters(self._functions.get(name, {}))
-            else:
-                yield from self._parameters() if form.dsml else self._object(emit)
-            before = form.head
-
-    def _envelope(self) -> Reading[None]:
-        """Reads a call that is a JSON object. Arguments that come before the name wait for it,
-        unless there is only one function."""
-        early: list[str] = []
-        yield from self._word('"')
-        if (key := (yield from self._word('"'))) == "type":
-            yield from self._word(",")
-            yield from self._word('"')
-            key = yield from self._word('"')
-        if key != "name" and len(self._functions) == 1:
-            self._emit("name", *self._functions)
-            yield from self._object(partial(self._emit, "arguments"))
-            yield from self._word("}")
-            return
-        if key != "name":
-            yield from self._object(early.append)
-            yield from self._word('"name"')
-        yield from self._word('"')
-        self._emit("name", (yield from self._word('"')))
-        if early:
-            self._emit("arguments", "".join(early))
-        else:
-            yield from self._object(partial(self._emit, "arguments"))
-
-    def _object(self, emit: Callable[[str], None]) -> Reading[None]:
-        """Passes on the next JSON object."""
-        yield from self._word("{")
-        emit("{")
-        yield from self._json(emit, "}")
-        emit("}")
-
-    def _json(self, emit: Callable[[str], None], end: str) -> Reading[None]:
-        """Passes on JSON up to the character `end`, outside any string or object."""
-        depth, in_string, escaped = 0, False, False
-        while True:
-            for at, letter in enumerate(self._text):
-                if in_string:
-                    in_string, escaped = escaped or letter != '"', not escaped and letter == "\\"
-                    continue
-                if letter == end and depth == 0:
-                    return emit(self._take(at + 1)[:-1])
-                in_string, depth = letter == '"', depth + (letter == "{") - (letter == "}")
-            emit(self._take(len(self._text)))
+            framing(scan.take(len(scan.text) - len(scan.text.lstrip(" \n"))))
+            if scan.text:
+                return
             yield
-
-    def _parameters(self) -> Reading[None]:
-        """Reads DSML parameters, and passes them on as the arguments of a JSON object."""
-        emit, comma = partial(self._emit, "arguments"), ""
-        emit("{")
-        # A call that was cut short stays here, so its arguments do not look complete.
-        while (yield from self._until(lambda _: None, PARAMETER, "</")) == PARAMETER:
-            name = yield from self._word('" string="')
-            is_text = AS_TEXT.endswith((yield from self._word(">")) + ">")
-            emit(f"{comma}{to_json(name)}: " + '"' * is_text)
-            if is_text:
-                yield from self._until(lambda text: emit(to_json(text)[1:-1]), END_PARAMETER)
-                emit('"')
-            else:
-                yield from self._json(emit, END_PARAMETER[0])
-            comma = ", "
-        emit("}")
-
-    def _xml_parameters(self, signature: dict[str, list[str]]) -> Reading[None]:
-        """Reads Qwen3-Coder's parameters, and passes them on as the arguments of a JSON object."""
-        emit, comma = partial(self._emit, "arguments"), ""
-        emit("{")
-        while (yield from self._until(lambda _: None, XML_PARAMETER, "</")) == XML_PARAMETER:
-            name = yield from self._word(">")
-            types = signature.get(name, signature.get("", []))
-            emit(f"{comma}{to_json(name)}: ")
-            comma, endings = ", ", ("\n" + XML_END_PARAMETER, XML_END_PARAMETER)
-            pieces: list[str] = []
-            yield from self._skips("\n")
-            if types == ["string"]:
-                emit('"')
-                yield from self._until(lambda text: emit(to_json(text)[1:-1]), *endings)
-                emit('"')
-            elif "string" in types:
-                yield from self._until(pieces.append, *endings)
-                emit(_typed("".join(pieces), types))
-            else:
-                yield from self._json(pieces.append, XML_END_PARAMETER[0])
-                emit(PYTHON_CONSTANTS.get(text := "".join(pieces).strip(), text))
-        emit("}")
-
-    def _take(self, length: int) -> str:
-        taken, self._text = self._text[:length], self._text[length:]
-        return taken
-
-    def _skips(self, *markers: str) -> Reading[bool]:
-        """Consumes one of the markers if it comes next, and says whether it did."""
-        while True:
-            for marker in filter(self._text.startswith, markers):
-                self._take(len(marker))
-                return True
-            if self._ended or not _may_begin(self._text, markers):
-                return False
-            yield
-
-    def _word(self, marker: str) -> Reading[str]:
-        """Returns the text up to the marker, in one piece."""
-        pieces: list[str] = []
-        yield from self._until(pieces.append, marker)
-        return "".join(pieces)
-
-    def _until(
-        self, emit: Callable[[str], None], *markers: str, trim: bool = False
-    ) -> Reading[str]:
-        """Emits the text up to the first marker, and consumes and returns the marker. It holds back
-        whatever may be a marker's beginning. With `trim`, white space before the marker is dropped.
-        """
-        blanks: list[str] = []  # held back apart from the text, so that they are searched once
-        while True:
-            text = self._text
-            found = min(((text.index(m), m) for m in markers if m in text), default=None)
-            starts = range(max(0, len(text) - max(map(len, markers))), len(text) + 1)
-            if found:
-                free = self._take(found[0])
-            elif self._ended:
-                free, trim = self._take(len(text)), False
-            else:
-                free = self._take(next(at for at in starts if _may_begin(text[at:], markers)))
-            if (kept := free.rstrip() if trim else free) or not trim:
-                emit("".join(blanks) + kept)
-                blanks.clear()
-            blanks.append(free[len(kept) :])
-            if found:
-                return self._take(len(found[1]))
-            yield
-
-
-def _typed(text: str, types: list[str]) -> str:
-    """The JSON of a bare value: the text itself if it is JSON of another of the `types`, and
-    otherwise a string."""
-    written = PYTHON_CONSTANTS.get(text, text)
-    try:
-        kind = value_type(msgspec.json.decode(written))
-    except (msgspec.DecodeError, RecursionError):
-        return to_json(text)
-    fits = kind in types or (kind == "integer" and "number" in types)
-    return written if fits and kind != "string" else to_json(text)
-
-
-def _may_begin(text: str, markers: tuple[str, ...]) -> bool:
-    return any(marker.startswith(text) for marker in markers)
