@@ -63,19 +63,20 @@ class InProcess(BackgroundCore):
 
 
 async def _measure(core: Core, tasks: list[Task], probe: Callable[[], Any]) -> Run:
-    step, step_ends, probes = core.engine.step, list[float](), []
+    # Unlike `step`, which may be under way, `commit` is looked up anew after the arithmetic.
+    scheduler = core.engine.schedulers[0]
+    commit, step_ends, probes = scheduler.commit, list[float](), []
 
-    async def timed_step() -> bool:
-        if ran := await step():
-            step_ends.append(time.perf_counter())
-            probes.append(probe())
-        return ran
+    def timed_commit(*arguments: Any) -> None:
+        commit(*arguments)
+        step_ends.append(time.perf_counter())
+        probes.append(probe())
 
     async def steps_of_tokens(task: Task) -> list[int]:
         events = core.generator.generate(task)
         return [len(step_ends) - 1 async for event in events if isinstance(event, NewToken)]
 
-    with mock.patch.object(core.engine, "step", timed_step):
+    with mock.patch.object(scheduler, "commit", timed_commit):
         start = time.perf_counter()
         answers = await asyncio.gather(*map(steps_of_tokens, tasks))
     last_prefill = max(steps[0] for steps in answers)
