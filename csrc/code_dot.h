@@ -1,8 +1,5 @@
 // Multiplies one group of int8 inputs by one group of levels (code_readers.h).
-//
-// Order of summation: a group's sum is an exact integer, of the inputs times the levels less their
-// centre. For each stretch in turn, an output takes one fused multiply-add for each of its groups'
-// sums, and then one for each of their offsets. Every instruction set therefore has the same bits.
+// Its sum is an exact integer, of the inputs times the levels less their centre.
 #pragma once
 
 #include "code_readers.h"
@@ -13,14 +10,36 @@ namespace baton {
 template <int Group>
 struct InputGroup {
   int8_t values[Group];
-  float scale;
-  float total;    // the scale times the sum of the values
   int32_t start;  // what a sum starts from, to cancel the levels' centre
+};
+
+// Puts two numbers of 16 bits in each lane.
+BATON_INLINE inline Ints pair(Ints low, Ints high) {
+  return (Ints)(((Words)low & 0xffff) | (Words)high << 16);
+}
+
+// Adds the two products of each lane's pairs.
+BATON_INLINE inline Ints add_pairs(Ints sum, Ints a, Ints b) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  auto low = [](Ints v) { return (Ints)((Words)v << 16) >> 16; };
+  return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// What a group's sum of 32 bits is worth: `times(sum, multiplier(n))` is n times `total(sum)`.
+struct WideSum {
+  BATON_INLINE static Ints total(Ints sum) { return sum; }
+  BATON_INLINE static Ints multiplier(Ints n) { return n; }
+  BATON_INLINE static Ints times(Ints sum, Ints multiplier) { return sum * multiplier; }
 };
 
 // The arithmetic where 32-bit sums are as fast as any.
 template <bool Narrow>
-struct CodeDot {
+struct CodeDot : WideSum {
   static constexpr int kRegisters = 1;  // that the weights of one vector take
 
   template <int Group>
@@ -29,7 +48,6 @@ struct CodeDot {
   }
   BATON_INLINE static Ints weights(Ints levels, int) { return levels; }
   BATON_INLINE static Ints add(Ints sum, Ints w, Ints x) { return DotInt8::add(sum, w, x); }
-  BATON_INLINE static Ints total(Ints sum) { return sum; }
 };
 
 #if defined(__AVX2__) && !defined(__AVX512VNNI__)
@@ -53,14 +71,16 @@ struct CodeDot<true> {
     asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sum), "=x"(pairs) : "x"(w), "x"(x));
     return sum;
   }
-  BATON_INLINE static Ints total(Ints sum) {
-    return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
+  BATON_INLINE static Ints total(Ints sum) { return times(sum, multiplier(Ints{} + 1)); }
+  BATON_INLINE static Ints multiplier(Ints n) { return pair(n, n); }
+  BATON_INLINE static Ints times(Ints sum, Ints multiplier) {
+    return add_pairs(Ints{}, sum, multiplier);
   }
 };
 
 // A pair of products with wide levels would saturate, unless each level's sign moves to its input.
 template <>
-struct CodeDot<false> {
+struct CodeDot<false> : WideSum {
   static constexpr int kRegisters = 2;
   struct Weights {
     __m256i signs, sizes;
@@ -77,17 +97,16 @@ struct CodeDot<false> {
   BATON_INLINE static Ints add(Ints sum, Weights w, Ints x) {
     return DotInt8::add(sum, (Ints)w.sizes, (Ints)_mm256_sign_epi8((__m256i)x, w.signs));
   }
-  BATON_INLINE static Ints total(Ints sum) { return sum; }
 };
 
 #endif
 
-// Adds one group's products to `out`, for Rows rows and the Vectors vectors from `v0` on.
-// `input(row)` gives an InputGroup. `prefetch()` is called once for each cache line of levels.
-template <int Rows, int Vectors, class Reader, class Input, class Prefetch>
+// Calls take(row, vector, sum) with one group's sums, for Rows rows and the Vectors vectors from
+// `v0` on. `input(row)` gives an InputGroup. `prefetch()` is called once for each cache line of
+// levels.
+template <int Rows, int Vectors, class Reader, class Input, class Take, class Prefetch>
 BATON_INLINE inline void multiply_group(const Reader& reader, int centre, const char* codes,
-                                        const TileSums& scales, int64_t v0, Input input,
-                                        TileSums* out, Prefetch prefetch) {
+                                        int64_t v0, Input input, Take take, Prefetch prefetch) {
   using Dot = CodeDot<Reader::kNarrow>;
   Ints sums[Rows][Vectors];
   unrolled<Rows>([&](int r) BATON_INLINE {
@@ -107,33 +126,10 @@ BATON_INLINE inline void multiply_group(const Reader& reader, int centre, const 
     });
   });
   unrolled<Rows>([&](int r) BATON_INLINE {
-    Floats scale = splat(input(r).scale);
-    unrolled<Vectors>([&](int v) BATON_INLINE {
-      Floats& to = out[r][v0 + v];
-      to = fused_mul_add(to_floats(Dot::total(sums[r][v])), scales[v0 + v] * scale, to);
-    });
+    unrolled<Vectors>([&](int v) BATON_INLINE { take(r, v0 + v, sums[r][v]); });
   });
   // A block's results do not fit the registers. Without this, GCC keeps copies on the stack.
   if constexpr (Rows * Vectors > 8) asm volatile("" ::: "memory");
-}
-
-// Adds the offsets of a stretch's groups to one row's results. The sums were taken about the
-// levels' centre, so `offsets` must include the centre times the scale.
-template <int Rows, int Group>
-BATON_INLINE inline void add_offsets(const TileSums* offsets, int64_t groups,
-                                     const InputGroup<Group>* const* inputs, int64_t first,
-                                     TileSums* out) {
-  constexpr int kVectors = std::min(kTileVectors, block_vectors(Rows));
-  for (int v0 = 0; v0 < kTileVectors; v0 += kVectors) {
-    Block<DotF32, Rows, kVectors> block;
-    block.each([&](int r, int v, Floats& sum) BATON_INLINE { sum = out[r][v0 + v]; });
-    for (int64_t g = 0; g < groups; ++g) {
-      block.each([&](int r, int v, Floats& sum) BATON_INLINE {
-        sum = fused_mul_add(offsets[g][v0 + v], splat(inputs[r][first + g].total), sum);
-      });
-    }
-    block.each([&](int r, int v, Floats sum) BATON_INLINE { out[r][v0 + v] = sum; });
-  }
 }
 
 }  // namespace baton

@@ -111,6 +111,7 @@ struct CodeLayout {
   int32_t bits, group;
   int32_t centre;   // Kernels see levels as unsigned bytes, which are too large by this much.
   int32_t divisor;  // of the levels in the table
+  int32_t integer_scaling;  // code_scaling.h
   int32_t has_table, table[16];
   Product scale, offset;
 

@@ -1,8 +1,7 @@
-// Products with matrices of codes (code_layout.h). matmul.h divides the work, and code_dot.h has
-// the order of summation.
-#include "code_dot.h"
+// Products with matrices of codes (code_layout.h). matmul.h divides the work, and code_scaling.h
+// has the order of summation.
+#include "code_scaling.h"
 #include "matmul.h"
-#include "quantize.h"
 
 namespace baton {
 namespace {
@@ -32,12 +31,25 @@ BATON_INLINE inline void with_rows(int64_t rows, F f) {
 }
 
 // One stretch of a tile, ready to be multiplied.
+template <class Scaling>
 struct Stretch {
   const char* codes;
-  const StretchFactors* factors;
+  const Scaling* scaling;
   int64_t first, groups;  // `first` is the number of its first group in the row.
   int centre;
-  bool has_offsets;
+
+  // Multiplies group g by the vectors from `v0` on. `inputs` point at the stretch's first group.
+  template <int Rows, int Vectors, class Reader, class Totals, class Prefetch>
+  BATON_INLINE void add_group(const Reader& reader, int64_t g, int64_t v0,
+                              const typename Scaling::Input* const* inputs, Totals& totals,
+                              TileSums* out, Prefetch prefetch) const {
+    multiply_group<Rows, Vectors>(
+        reader, centre, codes + g * Reader::kGroupBytes, v0,
+        [&](int r) BATON_INLINE -> auto& { return inputs[r][g]; },
+        [&](int r, int64_t v, Ints sum)
+            BATON_INLINE { scaling->add(totals, r, v, g, inputs[r][g], sum, out); },
+        prefetch);
+  }
 };
 
 // Prefetches a run of memory at an even pace, in a known number of calls.
@@ -52,33 +64,32 @@ struct Prefetcher {
 };
 
 // Multiplies Rows rows by a stretch. It is not inlined, because it would run out of registers.
-template <int Rows, class Reader>
-BATON_NOINLINE void multiply_stretch(const Reader reader, const Stretch stretch,
-                                     const InputGroup<Reader::kGroup>* const* rows, TileSums* out,
+template <int Rows, class Reader, class Scaling>
+BATON_NOINLINE void multiply_stretch(const Reader reader, const Stretch<Scaling> stretch,
+                                     const typename Scaling::Input* const* rows, TileSums* out,
                                      Prefetcher& prefetcher) {
   constexpr int kVectors = vectors_for<Reader>(Rows);
   Prefetcher prefetch = prefetcher;
-  const InputGroup<Reader::kGroup>* inputs[Rows];
+  const typename Scaling::Input* inputs[Rows];
   unrolled<Rows>([&](int r) BATON_INLINE { inputs[r] = rows[r] + stretch.first; });
+  typename Scaling::template Totals<Rows> totals;
 #pragma GCC unroll 1
   for (int64_t v0 = 0; v0 < kTileVectors; v0 += kVectors) {
 #pragma GCC unroll 1
     for (int64_t g = 0; g < stretch.groups; ++g) {
-      multiply_group<Rows, kVectors>(
-          reader, stretch.centre, stretch.codes + g * Reader::kGroupBytes,
-          stretch.factors->scales[g], v0, [&](int r) BATON_INLINE -> auto& { return inputs[r][g]; },
-          out, [&]() BATON_INLINE { prefetch(); });
+      stretch.template add_group<Rows, kVectors>(reader, g, v0, inputs, totals, out,
+                                                 [&]() BATON_INLINE { prefetch(); });
     }
   }
-  if (stretch.has_offsets)
-    add_offsets<Rows>(stretch.factors->offsets, stretch.groups, inputs, 0, out);
+  stretch.scaling->finish(totals, stretch.groups, inputs, out);
   prefetcher = prefetch;
 }
 
-template <class Reader>
+template <class Reader, class Scaling>
 class CodeMultiplier {
-  static constexpr int kGroup = Reader::kGroup;
-  using Input = InputGroup<kGroup>;
+  static constexpr int kGroup = Reader::kGroup, kGroups = kStretch / kGroup;
+  using Input = typename Scaling::Input;
+  using Stretch = baton::Stretch<Scaling>;
 
  public:
   using Row = const Input*;
@@ -99,12 +110,9 @@ class CodeMultiplier {
       if (!used[i / x.parts]) return;
       const float* from = x.at(i / x.parts, i % x.parts);
       rows[i] = all + i * groups;
-      for (int64_t g = 0; g < groups; ++g) {
-        Input& to = all[i * groups + g];
-        auto [scale, sum] = round_group(from + g * kGroup, kGroup, 1.f, to.values);
-        to.scale = scale;
-        to.total = scale * sum;
-        to.start = CodeDot<Reader::kNarrow>::start(to, sum, layout_.centre);
+      for (int64_t g = 0; g < groups; g += kGroups) {
+        Scaling::round_inputs(from + g * kGroup, std::min<int64_t>(kGroups, groups - g),
+                              layout_.centre, all + i * groups + g);
       }
     });
     return rows;
@@ -115,26 +123,25 @@ class CodeMultiplier {
   void lone_row(Row row, std::span<const Tile> tiles, Finish finish) const {
     constexpr int kVectors = vectors_for<Reader>(1);
     const Reader reader = reader_;
-    StretchFactors factors[kMostStreams];
+    Scaling scalings[kMostStreams];
     Stretch stretches[kMostStreams];
     TileSums out[kMostStreams] = {};
     for (int64_t input = 0, offset = 0; input < inputs_; input += kStretch) {
       for (size_t i = 0; i < tiles.size(); ++i)
-        stretches[i] = open(tiles[i] + offset, input, factors[i]);
+        stretches[i] = open(tiles[i] + offset, input, scalings[i]);
       offset += layout_.stretch_bytes(kStretch);
-      const Stretch& any = stretches[0];
-      for (int64_t g = 0; g < any.groups; ++g) {
+      const int64_t groups = stretches[0].groups;
+      const Row inputs = row + stretches[0].first;
+      typename Scaling::template Totals<1> totals[kMostStreams];
+      for (int64_t g = 0; g < groups; ++g) {
         for (size_t i = 0; i < tiles.size(); ++i) {
-          for (int64_t v0 = 0; v0 < kTileVectors; v0 += kVectors) {
-            multiply_group<1, kVectors>(
-                reader, any.centre, stretches[i].codes + g * Reader::kGroupBytes,
-                factors[i].scales[g], v0,
-                [&](int) BATON_INLINE -> auto& { return row[any.first + g]; }, out + i, [] {});
-          }
+          for (int64_t v0 = 0; v0 < kTileVectors; v0 += kVectors)
+            stretches[i].template add_group<1, kVectors>(reader, g, v0, &inputs, totals[i], out + i,
+                                                         [] {});
         }
       }
-      for (size_t i = 0; any.has_offsets && i < tiles.size(); ++i)
-        add_offsets<1>(factors[i].offsets, any.groups, &row, any.first, out + i);
+      for (size_t i = 0; i < tiles.size(); ++i)
+        scalings[i].finish(totals[i], groups, &inputs, out + i);
     }
     for (size_t i = 0; i < tiles.size(); ++i) finish(i, out[i]);
   }
@@ -149,11 +156,11 @@ class CodeMultiplier {
     const int64_t blocks = ceil_div(rows.size(), kBlockRows);
     // These lines are prefetched at once, to keep memory busy while the factors are decoded.
     const int64_t burst = rows.size() == 1 ? 48 : 24;
-    StretchFactors factors;
+    Scaling scaling;
     for (int64_t input = 0; input < inputs_; input += kStretch, tile += bytes) {
       const char* ahead = input + kStretch < inputs_ ? tile + bytes : next;
       for (int i = 0; i < burst; ++i) __builtin_prefetch(ahead + i * kCacheLine, 0, 2);
-      Stretch stretch = open(tile, input, factors);
+      Stretch stretch = open(tile, input, scaling);
       int64_t calls = blocks * stretch.groups * kGroup * kTile / kCacheLine;
       Prefetcher prefetcher{ahead + burst * kCacheLine,
                             ceil_div(bytes - burst * kCacheLine, calls)};
@@ -169,15 +176,10 @@ class CodeMultiplier {
 
  private:
   // Decodes the factors of the stretch at `data`, whose first input is `input`.
-  Stretch open(const char* data, int64_t input, StretchFactors& factors) const {
-    int64_t count = std::min<int64_t>(kStretch, inputs_ - input), groups = count / kGroup;
-    const char* codes = factors.decode(layout_, data, count);
-    Floats centre = splat(layout_.centre);
-    for (int64_t g = 0; layout_.offset.count && layout_.centre && g < groups; ++g) {
-      for (int v = 0; v < kTileVectors; ++v)
-        factors.offsets[g][v] = fused_mul_add(factors.scales[g][v], centre, factors.offsets[g][v]);
-    }
-    return {codes, &factors, input / kGroup, groups, layout_.centre, layout_.offset.count > 0};
+  Stretch open(const char* data, int64_t input, Scaling& scaling) const {
+    int64_t groups = std::min<int64_t>(kStretch, inputs_ - input) / kGroup;
+    return {scaling.decode(layout_, data, groups), &scaling, input / kGroup, groups,
+            layout_.centre};
   }
 
   Stretch unpacked(Stretch stretch, Ints (*levels)[kTileVectors]) const {
@@ -215,6 +217,11 @@ class CodeMultiplier {
   const int64_t inputs_;
 };
 
+// The readers of the layouts that `Codes.integer_scaling` allows.
+template <class Reader>
+constexpr bool kHasIntegerScaling = std::is_same_v<Reader, Linear<4, 32>> || Reader::kBits == 6 ||
+                                    std::is_same_v<Reader, Tabled<32, false>>;
+
 // `matmul` (matmul.cpp) for matrices of codes.
 void code_matmul(Step& step, Tensor weights, Tensor layout, Tensor x, Tensor bias, Tensor choices,
                  Tensor sources, bool gated, int64_t streams, float scale, Tensor residual,
@@ -222,8 +229,15 @@ void code_matmul(Step& step, Tensor weights, Tensor layout, Tensor x, Tensor bia
   Operands operands{x,         bias,         choices,       sources, residual, out,
                     step.rows, weights.rows, weights.parts, streams, gated,    scale};
   const auto& codes = *layout.at<CodeLayout>(0);
-  with_reader(codes, [&](auto reader) {
-    Matmul(operands, CodeMultiplier(reader, codes, weights, x.width)).run();
+  with_reader(codes, [&]<class Reader>(Reader reader) {
+    auto run = [&]<class Scaling>() {
+      Matmul(operands, CodeMultiplier<Reader, Scaling>(reader, codes, weights, x.width)).run();
+    };
+    if constexpr (kHasIntegerScaling<Reader>) {
+      if (codes.integer_scaling)
+        return run.template operator()<IntegerScaling<Reader::kGroup, Reader::kNarrow>>();
+    }
+    run.template operator()<FloatScaling<Reader::kGroup, Reader::kNarrow>>();
   });
 }
 BATON_KERNEL(code_matmul);

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from baton.shared.ops.encodings.base import Encoding, Parts
 from baton.shared.ops.encodings.int8 import Int8
 
+STRETCH = 256  # inputs that the kernels take together
 # The types that a factor may have. csrc/code_layout.h lists them in the same order.
 FACTOR_TYPES = (
     torch.float32,
@@ -53,6 +55,8 @@ _SUPPORTED = {
     (6, 16, None),
     (8, 32, None),
 }
+# Those that also have kernels for integer scaling, and whether they then have an offset.
+_INTEGER_SCALED = {(4, 32, None, True), (4, 32, Table.IQ4, False), (6, 16, None, False)}
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,8 @@ class Codes(Encoding):
     there is an offset, and the code minus half its range if there is none.
 
     The parts are the codes, as a uint8 each, then the scale's factors and then the offset's. Every
-    span is a multiple of `group`, and activations are int8 with a scale for each `group`.
+    span is a multiple of `group`. Activations are int8, with a scale for each `group`, or for each
+    STRETCH with `integer_scaling`.
     """
 
     version = 1
@@ -83,6 +88,20 @@ class Codes(Encoding):
     @property
     def factors(self) -> tuple[Factor, ...]:
         return self.scale + self.offset
+
+    @property
+    def integer_scaling(self) -> bool:
+        """Whether the scale and the offset are a float for each STRETCH times a byte for each
+        group. The kernels then scale a stretch's sums as integers, which is faster."""
+
+        def has_two_levels(product: tuple[Factor, ...]) -> bool:
+            levels = [(f.span, f.dtype.is_floating_point, f.divisor) for f in product]
+            return levels == [(STRETCH, True, False), (self.group, False, False)]
+
+        kind = self.bits, self.group, self.table, bool(self.offset)
+        return kind in _INTEGER_SCALED and all(
+            map(has_two_levels, {self.scale, self.offset} - {()})
+        )
 
     def row_bytes(self, inputs: int) -> int:
         return inputs * self.bits // 8 + sum(
@@ -106,7 +125,8 @@ class Codes(Encoding):
         return weights
 
     def round_inputs(self, x: Tensor) -> Tensor:
-        return Int8(self.group, rotated=False).round_inputs(x)
+        group, inputs = STRETCH if self.integer_scaling else self.group, x.shape[-1]
+        return Int8(group, rotated=False).round_inputs(pad(x, (0, -inputs % group)))[..., :inputs]
 
     def _product(self, factors: Sequence[Factor], values: Parts, groups: int) -> Tensor:
         """Returns a scale or an offset for each group, as [rows, groups, 1]."""

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from baton.shared.ops.encodings.base import Parts
-from baton.shared.ops.encodings.codes import Codes, Factor
+from baton.shared.ops.encodings.codes import STRETCH, Codes, Factor
 
-GROUP, SPAN = 32, 256
+GROUP = 32
 _TINY = 1e-30  # stands in for a divisor of zero
 # How far past the first or the last level a group's extremes may lie, in steps between levels. On
 # normally distributed weights, four times as many margins would lower the error by under 2%.
@@ -50,12 +50,12 @@ def fit_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
 @dataclass(frozen=True)
 class FittedInt4(Codes):
     """Codes of 4 bits with a fitted scale and offset for each group, in 4.625 bits a weight. Scales
-    and offsets are bytes, with a bf16 factor for each span."""
+    and offsets are bytes, with a bf16 factor for each stretch."""
 
     bits: int = 4
     group: int = GROUP
-    scale: tuple[Factor, ...] = Factor(torch.bfloat16, SPAN), Factor(torch.uint8, GROUP)
-    offset: tuple[Factor, ...] = Factor(torch.bfloat16, SPAN), Factor(torch.int8, GROUP)
+    scale: tuple[Factor, ...] = Factor(torch.bfloat16, STRETCH), Factor(torch.uint8, GROUP)
+    offset: tuple[Factor, ...] = Factor(torch.bfloat16, STRETCH), Factor(torch.int8, GROUP)
 
     def encode(self, matrix: Tensor, fit: Fit = fit_groups) -> Parts:
         groups = matrix.float().reshape(len(matrix), -1, GROUP)
@@ -90,8 +90,8 @@ def _unit(values: Tensor, limit: int) -> Tensor:
 
 
 def _as_bytes(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """Rounds a value for each group. Returns the spans' factors, the bytes, and their products."""
-    count, each = values.shape[1], SPAN // GROUP
+    """Rounds a value for each group. Returns the units, the bytes, and their products."""
+    count, each = values.shape[1], STRETCH // GROUP
     units = _unit(pad(values, (0, -count % each)).unflatten(1, (-1, each)), torch.iinfo(dtype).max)
     by_group = units.float().repeat_interleave(each, 1)[:, :count]
     rounded = (values / by_group).round()

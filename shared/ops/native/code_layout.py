@@ -25,5 +25,6 @@ def code_layout(codes: Codes) -> Tensor:
         centre = 0 if codes.offset and codes.bits == 4 else 1 << codes.bits - 1
         table = list(range(16))
     divisor = round(1 / codes.table.unit) if codes.table else 1
-    fields = [codes.bits, codes.group, centre, divisor, codes.table is not None, *table]
+    fields = [codes.bits, codes.group, centre, divisor, codes.integer_scaling]
+    fields += [codes.table is not None, *table]
     return torch.tensor([*fields, *product(codes.scale), *product(codes.offset)], dtype=torch.int32)

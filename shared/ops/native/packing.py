@@ -8,14 +8,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from baton.shared.ops.encodings.base import Encoding, Parts
-from baton.shared.ops.encodings.codes import Codes, Factor
+from baton.shared.ops.encodings.codes import STRETCH, Codes, Factor
 from baton.shared.ops.encodings.int8 import Int8
 from baton.shared.ops.encodings.rounded import CANDIDATES, FittedInt4
 from baton.shared.ops.interface import MatrixFormat
 from baton.shared.ops.native.library import Library
 
 TILE = 64
-STRETCH = 256  # inputs whose factors and codes lie together
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by their size
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from baton.shared.ops.encodings.codes import Codes, Factor, Table
+from baton.shared.ops.encodings.rounded import FittedInt4
 from baton.shared.ops.interface import MatrixFormat
 from baton.shared.ops.native.backend import NativeBackend
 from baton.shared.ops.native.streams import STREAMS
@@ -13,14 +14,19 @@ from tests.support.kernels import REFERENCE, embedded, packed, run
 
 HALF, BYTE = Factor(torch.float16, 32), Factor(torch.uint8, 32)
 TWO_LEVELS = Factor(torch.float16, 256), BYTE
+HALF_STRETCH = Factor(torch.float16, 128), BYTE
 ENCODINGS = {
     "symmetric": Codes(4, 32, (HALF,)),
     "two levels": Codes(4, 32, TWO_LEVELS, TWO_LEVELS),
+    "signed offsets": FittedInt4(),
+    "two levels, cut for a rank": Codes(4, 32, HALF_STRETCH, HALF_STRETCH),
     "five bits": Codes(5, 32, TWO_LEVELS, TWO_LEVELS),
     "six bits": Codes(6, 16, (Factor(torch.float16, 256), Factor(torch.int8, 16))),
+    "six bits, cut for a rank": Codes(6, 16, (Factor(torch.float16, 128), Factor(torch.int8, 16))),
     "eight bits": Codes(8, 32, (HALF,)),
     "eight bits and zero points": Codes(8, 32, (HALF,), (HALF, Factor(torch.int8, 32))),
     "IQ4": Codes(4, 32, (Factor(torch.float16, 256), Factor(torch.int8, 32)), table=Table.IQ4),
+    "IQ4 with one level": Codes(4, 32, (HALF,), table=Table.IQ4),
     "exponents": Codes(4, 32, (Factor(torch.float8_e8m0fnu, 32),), table=Table.E2M1),
     "a divisor": Codes(
         4,
@@ -72,6 +78,16 @@ def test_random_shapes_agree_with_the_decoded_weights(native, codes):
         for backend in (native, REFERENCE):
             got = experts(backend, x, stack, form, choices)
             assert (got - expected).norm() < 2e-6 * expected.norm()
+
+
+@each_encoding
+def test_inputs_are_rounded_as_the_encoding_says(native, codes):
+    form = MatrixFormat(70, 608, codes)
+    parts, x = random_parts(form), torch.randn(9, 608) ** 3
+    weight = packed(native, [parts], form)
+    got = run(native, lambda ops: ops.linear(x, weight), len(x))
+    expected = codes.round_inputs(x) @ codes.decode(parts).T
+    assert (got - expected).norm() < (x @ codes.decode(parts).T - expected).norm() / 20
 
 
 @each_encoding

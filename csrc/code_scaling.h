@@ -1,0 +1,186 @@
+// The two ways in which the sums of a stretch's groups (code_dot.h) become results.
+//
+// A Scaling holds the decoded factors of one stretch of a tile. `round_inputs` converts one stretch
+// of a row. A block of rows has `Totals`, which take each group's sums through `add`, and `finish`
+// ends the stretch. A group's sum is an exact integer and the order of the floats is fixed, so
+// every instruction set gives the same bits.
+#pragma once
+
+#include "code_dot.h"
+#include "quantize.h"
+
+namespace baton {
+
+// Any layout. Each group of inputs has a scale of its own. An output takes one fused multiply-add
+// for each group's sum, and then one for each group's offset.
+template <int Group, bool Narrow>
+class FloatScaling {
+  using Dot = CodeDot<Narrow>;
+
+ public:
+  struct Input : InputGroup<Group> {
+    float scale;
+    float total;  // the scale times the sum of the values
+  };
+  template <int Rows>
+  struct Totals {};
+
+  static void round_inputs(const float* from, int64_t groups, int centre, Input* to) {
+    for (; groups; --groups, from += Group, ++to) {
+      auto [scale, sum] = round_group(from, Group, 1.f, to->values);
+      to->scale = scale;
+      to->total = scale * sum;
+      to->start = Dot::start(*to, sum, centre);
+    }
+  }
+
+  // Returns the stretch's codes.
+  const char* decode(const CodeLayout& layout, const char* data, int64_t groups) {
+    const char* codes = factors_.decode(layout, data, groups * Group);
+    has_offsets_ = layout.offset.count;
+    // The sums are taken about the levels' centre, which the offsets make up for.
+    Floats centre = splat(layout.centre);
+    for (int64_t g = 0; has_offsets_ && layout.centre && g < groups; ++g) {
+      auto &scales = factors_.scales[g], &offsets = factors_.offsets[g];
+      for (int v = 0; v < kTileVectors; ++v)
+        offsets[v] = fused_mul_add(scales[v], centre, offsets[v]);
+    }
+    return codes;
+  }
+
+  template <int Rows>
+  BATON_INLINE void add(Totals<Rows>&, int r, int64_t v, int64_t g, const Input& input, Ints sum,
+                        TileSums* out) const {
+    Floats scale = factors_.scales[g][v] * splat(input.scale);
+    out[r][v] = fused_mul_add(to_floats(Dot::total(sum)), scale, out[r][v]);
+  }
+
+  template <int Rows>
+  BATON_INLINE void finish(Totals<Rows>&, int64_t groups, const Input* const* inputs,
+                           TileSums* out) const {
+    constexpr int kVectors = std::min(kTileVectors, block_vectors(Rows));
+    for (int v0 = 0; has_offsets_ && v0 < kTileVectors; v0 += kVectors) {
+      Block<DotF32, Rows, kVectors> block;
+      block.each([&](int r, int v, Floats& sum) BATON_INLINE { sum = out[r][v0 + v]; });
+      for (int64_t g = 0; g < groups; ++g) {
+        block.each([&](int r, int v, Floats& sum) BATON_INLINE {
+          sum = fused_mul_add(factors_.offsets[g][v0 + v], splat(inputs[r][g].total), sum);
+        });
+      }
+      block.each([&](int r, int v, Floats sum) BATON_INLINE { out[r][v0 + v] = sum; });
+    }
+  }
+
+ private:
+  StretchFactors factors_;
+  bool has_offsets_;
+};
+
+// Layouts whose scale and offset are each a float for the stretch times a byte for the group. A
+// stretch of inputs has one scale, so its sums stay integers until it ends.
+template <int Group, bool Narrow>
+class IntegerScaling {
+  static constexpr int kGroups = kStretch / Group;
+  using Dot = CodeDot<Narrow>;
+  using TileInts = Ints[kTileVectors];
+
+ public:
+  struct Input : InputGroup<Group> {
+    float scale;
+    int16_t sums[2];  // In an even group: the sum of its values, and that of the next group's.
+  };
+  template <int Rows>
+  struct Totals {
+    TileInts sums[Rows];
+
+    BATON_INLINE Totals() {
+      unrolled<Rows * kTileVectors>(
+          [&](int i) BATON_INLINE { sums[i / kTileVectors][i % kTileVectors] = Ints{}; });
+    }
+  };
+
+  static void round_inputs(const float* from, int64_t groups, int centre, Input* to) {
+    int8_t values[kGroups][Group];
+    float scale = round_group(from, groups * Group, 1.f, values[0]).scale;
+    for (int64_t g = 0; g < groups; ++g) {
+      int16_t sum = 0;
+      for (int8_t value : values[g]) sum += value;
+      std::memcpy(to[g].values, values[g], Group);
+      to[g].scale = scale;
+      to[g].start = Dot::start(to[g], sum, centre);
+      to[g].sums[1] = 0;
+      to[g & ~1].sums[g & 1] = sum;
+    }
+  }
+
+  const char* decode(const CodeLayout& layout, const char* data, int64_t groups) {
+    data = decode_product(layout.scale, data, groups, scale_unit_, [&](int64_t g, auto byte) {
+      unrolled<kTileVectors>([&](int v)
+                                 BATON_INLINE { scales_[g][v] = Dot::multiplier(byte(g, v)); });
+    });
+    has_offsets_ = layout.offset.count;
+    if (!has_offsets_) return data;
+    return decode_product(layout.offset, data, groups, offset_unit_, [&](int64_t g, auto byte) {
+      if (g & 1) return;
+      int64_t next = std::min(g + 1, groups - 1);
+      unrolled<kTileVectors>(
+          [&](int v) BATON_INLINE { offsets_[g / 2][v] = pair(byte(g, v), byte(next, v)); });
+    });
+  }
+
+  template <int Rows>
+  BATON_INLINE void add(Totals<Rows>& totals, int r, int64_t v, int64_t g, const Input&, Ints sum,
+                        TileSums*) const {
+    totals.sums[r][v] += Dot::times(sum, scales_[g][v]);
+  }
+
+  template <int Rows>
+  BATON_INLINE void finish(Totals<Rows>& totals, int64_t groups, const Input* const* inputs,
+                           TileSums* out) const {
+#pragma GCC unroll 1
+    for (int r = 0; r < Rows; ++r) {
+      TileInts offsets = {};
+      for (int64_t g = 0; has_offsets_ && g < groups; g += 2) {
+        Ints sums = load<int32_t>(inputs[r][g].sums) + Ints{};
+        unrolled<kTileVectors>([&](int v) BATON_INLINE {
+          offsets[v] = add_pairs(offsets[v], offsets_[g / 2][v], sums);
+        });
+      }
+      Floats scale = splat(inputs[r]->scale);
+      unrolled<kTileVectors>([&](int v) BATON_INLINE {
+        Floats sum = to_floats(totals.sums[r][v]) * scale_unit_[v];
+        if (has_offsets_) sum = fused_mul_add(to_floats(offsets[v]), offset_unit_[v], sum);
+        out[r][v] = fused_mul_add(sum, scale, out[r][v]);
+      });
+    }
+  }
+
+ private:
+  // Writes the floats to `unit`, and calls f(g, byte) for each group, where byte(g, v) is a vector
+  // of a group's bytes. Returns the end of the product.
+  template <class F>
+  BATON_INLINE static const char* decode_product(const Product& product, const char* data,
+                                                 int64_t groups, TileSums& unit, F f) {
+    product.factors[0].with_values(data, [&](auto value) BATON_INLINE {
+      unrolled<kTileVectors>([&](int v) BATON_INLINE { unit[v] = value(v); });
+    });
+    data += product.factors[0].bytes(kStretch);
+    auto each_group = [&](auto read) BATON_INLINE {
+      auto byte = [&](int64_t g, int v)
+                      BATON_INLINE { return read(data + g * kTile + v * kLanes); };
+      for (int64_t g = 0; g < groups; ++g) f(g, byte);
+    };
+    if (product.factors[1].type == FactorType::kInt8) {
+      each_group([](const char* from) BATON_INLINE { return load_bytes(from); });
+    } else {
+      each_group([](const char* from) BATON_INLINE { return load_unsigned_bytes(from); });
+    }
+    return data + groups * kTile;
+  }
+
+  TileSums scale_unit_, offset_unit_;
+  TileInts scales_[kGroups], offsets_[kGroups / 2];
+  bool has_offsets_;
+};
+
+}  // namespace baton
