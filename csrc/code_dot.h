@@ -37,8 +37,8 @@ struct WideSum {
   BATON_INLINE static Ints times(Ints sum, Ints multiplier) { return sum * multiplier; }
 };
 
-// The arithmetic where 32-bit sums are as fast as any.
-template <bool Narrow>
+// The arithmetic where 32-bit sums are as fast as any, and where only pairs fit 16 bits.
+template <Fits Fit>
 struct CodeDot : WideSum {
   static constexpr int kRegisters = 1;  // that the weights of one vector take
 
@@ -55,7 +55,7 @@ struct CodeDot : WideSum {
 // AVX2 adds pairs of products in 16 bits, and narrow levels can stay there for a whole group. A
 // sum may wrap on the way, but it starts from the centre's correction and so ends in range.
 template <>
-struct CodeDot<true> {
+struct CodeDot<Fits::kHalfGroup> {
   static constexpr int kRegisters = 1;
 
   template <int Group>
@@ -80,7 +80,7 @@ struct CodeDot<true> {
 
 // A pair of products with wide levels would saturate, unless each level's sign moves to its input.
 template <>
-struct CodeDot<false> : WideSum {
+struct CodeDot<Fits::kProduct> : WideSum {
   static constexpr int kRegisters = 2;
   struct Weights {
     __m256i signs, sizes;
@@ -107,7 +107,7 @@ struct CodeDot<false> : WideSum {
 template <int Rows, int Vectors, class Reader, class Input, class Take, class Prefetch>
 BATON_INLINE inline void multiply_group(const Reader& reader, int centre, const char* codes,
                                         int64_t v0, Input input, Take take, Prefetch prefetch) {
-  using Dot = CodeDot<Reader::kNarrow>;
+  using Dot = CodeDot<Reader::kFit>;
   Ints sums[Rows][Vectors];
   unrolled<Rows>([&](int r) BATON_INLINE {
     unrolled<Vectors>([&](int v) BATON_INLINE { sums[r][v] = input(r).start + Ints{}; });

@@ -8,16 +8,18 @@ namespace {
 
 // The most rows for which codes are unpacked in registers. For more, each stretch is unpacked once.
 template <class Reader>
-constexpr int kDirectRows = kLanes < 16          ? 4
-                            : Reader::kBits == 4 ? 24
-                                                 : 6;
+constexpr int kDirectRows = Reader::kBits == 4 ? (kLanes < 16 ? 15 : 24) : (kLanes < 16 ? 4 : 6);
+
+// The height of a register block. Among 16 registers, unpacking takes the room of one row.
+template <class Reader>
+constexpr int kMostRows = kLanes < 16 && Reader::kBits < 8 ? std::min(kBlockRows, 5) : kBlockRows;
 
 // The width of a register block, which must leave registers for the weights and their unpacking.
 template <class Reader>
 constexpr int vectors_for(int rows) {
   bool has_high_bits = Reader::kBits == 5 || Reader::kBits == 6;
   int room = (kLanes == 16 ? 32 : 16) - (Reader::kBits < 8 ? 4 : 2);
-  int each = rows + CodeDot<Reader::kNarrow>::kRegisters + (has_high_bits && kLanes == 16);
+  int each = rows + CodeDot<Reader::kFit>::kRegisters + (has_high_bits && kLanes == 16);
   return std::clamp<int>(std::bit_floor<unsigned>(room / each), 1, 4);
 }
 
@@ -153,7 +155,8 @@ class CodeMultiplier {
     TileSums* out = scratch.reserve(rows.size());
     std::fill_n(out[0], rows.size() * kTileVectors, Floats{});
     const int64_t bytes = layout_.stretch_bytes(kStretch);
-    const int64_t blocks = ceil_div(rows.size(), kBlockRows);
+    const bool direct = rows.size() <= kDirectRows<Reader>;
+    const int64_t blocks = ceil_div(rows.size(), direct ? kMostRows<Reader> : kBlockRows);
     // These lines are prefetched at once, to keep memory busy while the factors are decoded.
     const int64_t burst = rows.size() == 1 ? 48 : 24;
     Scaling scaling;
@@ -164,7 +167,7 @@ class CodeMultiplier {
       int64_t calls = blocks * stretch.groups * kGroup * kTile / kCacheLine;
       Prefetcher prefetcher{ahead + burst * kCacheLine,
                             ceil_div(bytes - burst * kCacheLine, calls)};
-      if (rows.size() <= kDirectRows<Reader>) {
+      if (direct) {
         multiply_blocks(reader_, stretch, rows, out, prefetcher);
       } else {
         Ints levels[kStretch / 4][kTileVectors];
@@ -202,9 +205,9 @@ class CodeMultiplier {
   template <class AnyReader>
   static void multiply_blocks(const AnyReader& reader, const Stretch& stretch,
                               std::span<const Row> rows, TileSums* out, Prefetcher& prefetcher) {
-    for (int blocks = ceil_div(rows.size(), kBlockRows), first = 0; blocks; --blocks) {
+    for (int blocks = ceil_div(rows.size(), kMostRows<AnyReader>), first = 0; blocks; --blocks) {
       int count = (int(rows.size()) - first) / blocks;
-      with_rows<kBlockRows>(count, [&]<int Rows>() {
+      with_rows<kMostRows<AnyReader>>(count, [&]<int Rows>() {
         multiply_stretch<Rows>(reader, stretch, &rows[first], out + first, prefetcher);
       });
       first += count;
@@ -220,7 +223,7 @@ class CodeMultiplier {
 // The readers of the layouts that `Codes.integer_scaling` allows.
 template <class Reader>
 constexpr bool kHasIntegerScaling = std::is_same_v<Reader, Linear<4, 32>> || Reader::kBits == 6 ||
-                                    std::is_same_v<Reader, Tabled<32, false>>;
+                                    std::is_same_v<Reader, Tabled<32, Fits::kPair>>;
 
 // `matmul` (matmul.cpp) for matrices of codes.
 void code_matmul(Step& step, Tensor weights, Tensor layout, Tensor x, Tensor bias, Tensor choices,
@@ -235,9 +238,9 @@ void code_matmul(Step& step, Tensor weights, Tensor layout, Tensor x, Tensor bia
     };
     if constexpr (kHasIntegerScaling<Reader>) {
       if (codes.integer_scaling)
-        return run.template operator()<IntegerScaling<Reader::kGroup, Reader::kNarrow>>();
+        return run.template operator()<IntegerScaling<Reader::kGroup, Reader::kFit>>();
     }
-    run.template operator()<FloatScaling<Reader::kGroup, Reader::kNarrow>>();
+    run.template operator()<FloatScaling<Reader::kGroup, Reader::kFit>>();
   });
 }
 BATON_KERNEL(code_matmul);

@@ -1,18 +1,26 @@
 // Readers unpack the codes of a tile (code_layout.h) in registers.
 //
 // `levels(codes, word)` returns the levels of four consecutive inputs for a vector of outputs, as
-// an unsigned byte each. `codes` points at that vector in the first word of a group. A reader is
-// `kNarrow` if half a group's products fit 16 bits, which makes it faster on AVX2 (code_dot.h).
+// an unsigned byte each. `codes` points at that vector in the first word of a group.
 #pragma once
 
 #include "code_layout.h"
 
 namespace baton {
 
+// Which sums of a reader's levels times its inputs fit 16 bits. The more do, the faster AVX2 is
+// (code_dot.h).
+enum class Fits {
+  kHalfGroup,
+  kPair,  // because the inputs are rounded so that it does (code_scaling.h)
+  kProduct,
+};
+
 // `Codes.to_words` in shared/ops/encodings/codes.py describes the bits.
-template <int Bits, int Group, bool Narrow = Bits<8> struct Linear {
+template <int Bits, int Group, Fits Fit = Bits == 8 ? Fits::kProduct : Fits::kHalfGroup>
+struct Linear {
   static constexpr int kBits = Bits, kGroup = Group, kGroupBytes = Group * Bits * kTile / 8;
-  static constexpr bool kNarrow = Narrow;
+  static constexpr Fits kFit = Fit;
 
   Linear() = default;
   explicit Linear(const CodeLayout&) {}
@@ -30,13 +38,13 @@ template <int Bits, int Group, bool Narrow = Bits<8> struct Linear {
   }
 };
 
-template <int Group, bool Narrow>
+template <int Group, Fits Fit>
 class Tabled {
   using Table = uint8_t __attribute__((vector_size(sizeof(Ints))));
 
  public:
   static constexpr int kBits = 4, kGroup = Group, kGroupBytes = Linear<4, Group>::kGroupBytes;
-  static constexpr bool kNarrow = Narrow;
+  static constexpr Fits kFit = Fit;
 
   explicit Tabled(const CodeLayout& layout) {
     for (size_t i = 0; i < sizeof table_; ++i) table_[i] = layout.table[i % 16];
@@ -61,7 +69,7 @@ class Tabled {
 
 // Reads what another reader has unpacked to a byte for each level.
 template <class Reader>
-using Unpacked = Linear<8, Reader::kGroup, Reader::kNarrow>;
+using Unpacked = Linear<8, Reader::kGroup, Reader::kFit>;
 
 // Calls f(the reader for a layout).
 template <class F>
@@ -69,9 +77,10 @@ void with_reader(const CodeLayout& layout, F f) {
   if (layout.bits == 8) return f(Linear<8, 32>());
   if (layout.bits == 6) return f(Linear<6, 16>());
   if (layout.bits == 5) return f(Linear<5, 32>());
-  if (layout.group == 16) return f(Tabled<16, true>(layout));
+  if (layout.group == 16) return f(Tabled<16, Fits::kHalfGroup>(layout));
   if (!layout.has_table) return f(Linear<4, 32>());
-  return layout.centre <= 16 ? f(Tabled<32, true>(layout)) : f(Tabled<32, false>(layout));
+  if (layout.centre <= 16) return f(Tabled<32, Fits::kHalfGroup>(layout));
+  return f(Tabled<32, Fits::kPair>(layout));
 }
 
 }  // namespace baton

@@ -11,11 +11,28 @@
 
 namespace baton {
 
+// Rounds inputs that share a scale. For Fits::kPair, the scale leaves room for the sum of each two
+// neighbours, so that they add up to at most 128 and their products with bytes fit 16 bits.
+template <Fits Fit>
+BATON_INLINE inline GroupScale round_to_fit(const float* values, int64_t count, int8_t* out) {
+  float largest = 0;
+  if constexpr (Fit == Fits::kPair) {
+    Floats sums = {};
+    for (int64_t i = 0; i < count; i += kLanes) {
+      using Pairs = uint64_t __attribute__((vector_size(sizeof(Floats))));
+      Pairs pairs = load<Pairs>(values + i);
+      sums = max(sums, abs((Floats)pairs + (Floats)(pairs >> 32)));
+    }
+    largest = max_lanes(sums);
+  }
+  return round_group(values, count, 1.f, out, largest);
+}
+
 // Any layout. Each group of inputs has a scale of its own. An output takes one fused multiply-add
 // for each group's sum, and then one for each group's offset.
-template <int Group, bool Narrow>
+template <int Group, Fits Fit>
 class FloatScaling {
-  using Dot = CodeDot<Narrow>;
+  using Dot = CodeDot<Fit>;
 
  public:
   struct Input : InputGroup<Group> {
@@ -27,7 +44,7 @@ class FloatScaling {
 
   static void round_inputs(const float* from, int64_t groups, int centre, Input* to) {
     for (; groups; --groups, from += Group, ++to) {
-      auto [scale, sum] = round_group(from, Group, 1.f, to->values);
+      auto [scale, sum] = round_to_fit<Fit>(from, Group, to->values);
       to->scale = scale;
       to->total = scale * sum;
       to->start = Dot::start(*to, sum, centre);
@@ -78,10 +95,10 @@ class FloatScaling {
 
 // Layouts whose scale and offset are each a float for the stretch times a byte for the group. A
 // stretch of inputs has one scale, so its sums stay integers until it ends.
-template <int Group, bool Narrow>
+template <int Group, Fits Fit>
 class IntegerScaling {
   static constexpr int kGroups = kStretch / Group;
-  using Dot = CodeDot<Narrow>;
+  using Dot = CodeDot<Fit>;
   using TileInts = Ints[kTileVectors];
 
  public:
@@ -101,7 +118,7 @@ class IntegerScaling {
 
   static void round_inputs(const float* from, int64_t groups, int centre, Input* to) {
     int8_t values[kGroups][Group];
-    float scale = round_group(from, groups * Group, 1.f, values[0]).scale;
+    float scale = round_to_fit<Fit>(from, groups * Group, values[0]).scale;
     for (int64_t g = 0; g < groups; ++g) {
       int16_t sum = 0;
       for (int8_t value : values[g]) sum += value;

@@ -11,10 +11,10 @@ struct GroupScale {
   int32_t sum;  // of the int8 values
 };
 
-// Rounds values that are `gain` times too large.
+// Rounds values that are `gain` times too large. The scale leaves room for a value of `room`.
 BATON_INLINE inline GroupScale round_group(const float* values, int64_t count, float gain,
-                                           int8_t* out) {
-  Floats magnitudes = splat(1e-30f);  // All zeros must not divide by zero.
+                                           int8_t* out, float room = 0) {
+  Floats magnitudes = splat(room + 1e-30f);  // All zeros must not divide by zero.
   for (int64_t i = 0; i < count; i += kLanes) magnitudes = max(magnitudes, abs(load(values + i)));
   float largest = max_lanes(magnitudes), factor = 127.f / largest;
   Ints sums = {};

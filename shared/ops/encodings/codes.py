@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from baton.shared.ops.encodings.base import Encoding, Parts
-from baton.shared.ops.encodings.int8 import Int8
 
 STRETCH = 256  # inputs that the kernels take together
 # The types that a factor may have. csrc/code_layout.h lists them in the same order.
@@ -126,7 +125,12 @@ class Codes(Encoding):
 
     def round_inputs(self, x: Tensor) -> Tensor:
         group, inputs = STRETCH if self.integer_scaling else self.group, x.shape[-1]
-        return Int8(group, rotated=False).round_inputs(pad(x, (0, -inputs % group)))[..., :inputs]
+        groups = pad(x.float(), (0, -inputs % group)).unflatten(-1, (-1, group))
+        largest = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30)
+        if self.table is Table.IQ4:  # `round_to_fit` in csrc/code_scaling.h says why.
+            pairs = groups.unflatten(-1, (-1, 2)).sum(-1)
+            largest = largest.maximum(pairs.abs().amax(-1, keepdim=True))
+        return ((groups / largest * 127).round() * (largest / 127)).flatten(-2)[..., :inputs]
 
     def _product(self, factors: Sequence[Factor], values: Parts, groups: int) -> Tensor:
         """Returns a scale or an offset for each group, as [rows, groups, 1]."""

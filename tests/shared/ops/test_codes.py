@@ -59,10 +59,12 @@ def experts(backend, x, stack, form, choices, **extras):
     return run(backend, lambda ops: ops.grouped_linear(x, weights, choices), len(x))
 
 
-def whole_numbers(*shape):
+def whole_numbers(codes, *shape):
     """Inputs that no back end rounds, because every group has the scale 1."""
     x = torch.randint(-127, 128, shape).float()
     x[..., ::16] = 127
+    if codes.table is Table.IQ4:  # Its scale also covers the sum of two neighbours.
+        x[..., 1::2] = -x[..., 1::2].abs() * x[..., ::2].sign()
     return x
 
 
@@ -72,7 +74,7 @@ def test_random_shapes_agree_with_the_decoded_weights(native, codes):
     for _ in range(12):
         form = MatrixFormat(rng.randint(1, 150), 32 * rng.randint(1, 20), codes)
         rows, stack = rng.choice([1, 2, 5, 7, 33, 250]), [random_parts(form) for _ in range(3)]
-        x, choices = whole_numbers(rows, form.inputs), torch.randint(3, (rows, 2)).int()
+        x, choices = whole_numbers(codes, rows, form.inputs), torch.randint(3, (rows, 2)).int()
         products = torch.stack([x.double() @ codes.decode(each).double().T for each in stack], 1)
         expected = products[torch.arange(rows)[:, None], choices]
         for backend in (native, REFERENCE):
@@ -115,7 +117,7 @@ def test_sums_are_exact_at_the_ends_of_the_range(native, codes, rows):
     x = torch.tensor([127.0, -127.0]).repeat(7)[:rows, None].repeat(1, 64)
     weight = packed(native, [parts], form)
     got = run(native, lambda ops: ops.linear(x, weight), rows)
-    assert torch.equal(got, x @ codes.decode(parts).T)
+    assert torch.equal(got, codes.round_inputs(x) @ codes.decode(parts).T)
 
 
 @each_encoding
