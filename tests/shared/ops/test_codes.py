@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from baton.shared.ops.encodings.codes import Codes, Factor, Table
+from baton.shared.ops.encodings.rounded import FittedInt4
 from baton.shared.ops.interface import MatrixFormat
 from baton.shared.ops.native.backend import NativeBackend
 from baton.shared.ops.native.streams import STREAMS
@@ -13,14 +14,19 @@ from tests.support.kernels import REFERENCE, embedded, packed, run
 
 HALF, BYTE = Factor(torch.float16, 32), Factor(torch.uint8, 32)
 TWO_LEVELS = Factor(torch.float16, 256), BYTE
+HALF_STRETCH = Factor(torch.float16, 128), BYTE
 ENCODINGS = {
     "symmetric": Codes(4, 32, (HALF,)),
     "two levels": Codes(4, 32, TWO_LEVELS, TWO_LEVELS),
+    "signed offsets": FittedInt4(),
+    "two levels, cut for a rank": Codes(4, 32, HALF_STRETCH, HALF_STRETCH),
     "five bits": Codes(5, 32, TWO_LEVELS, TWO_LEVELS),
     "six bits": Codes(6, 16, (Factor(torch.float16, 256), Factor(torch.int8, 16))),
+    "six bits, cut for a rank": Codes(6, 16, (Factor(torch.float16, 128), Factor(torch.int8, 16))),
     "eight bits": Codes(8, 32, (HALF,)),
     "eight bits and zero points": Codes(8, 32, (HALF,), (HALF, Factor(torch.int8, 32))),
     "IQ4": Codes(4, 32, (Factor(torch.float16, 256), Factor(torch.int8, 32)), table=Table.IQ4),
+    "IQ4 with one level": Codes(4, 32, (HALF,), table=Table.IQ4),
     "exponents": Codes(4, 32, (Factor(torch.float8_e8m0fnu, 32),), table=Table.E2M1),
     "a divisor": Codes(
         4,
@@ -53,10 +59,12 @@ def experts(backend, x, stack, form, choices, **extras):
     return run(backend, lambda ops: ops.grouped_linear(x, weights, choices), len(x))
 
 
-def whole_numbers(*shape):
+def whole_numbers(codes, *shape):
     """Inputs that no back end rounds, because every group has the scale 1."""
     x = torch.randint(-127, 128, shape).float()
     x[..., ::16] = 127
+    if codes.table is Table.IQ4:  # Its scale also covers the sum of two neighbours.
+        x[..., 1::2] = -x[..., 1::2].abs() * x[..., ::2].sign()
     return x
 
 
@@ -66,12 +74,22 @@ def test_random_shapes_agree_with_the_decoded_weights(native, codes):
     for _ in range(12):
         form = MatrixFormat(rng.randint(1, 150), 32 * rng.randint(1, 20), codes)
         rows, stack = rng.choice([1, 2, 5, 7, 33, 250]), [random_parts(form) for _ in range(3)]
-        x, choices = whole_numbers(rows, form.inputs), torch.randint(3, (rows, 2)).int()
+        x, choices = whole_numbers(codes, rows, form.inputs), torch.randint(3, (rows, 2)).int()
         products = torch.stack([x.double() @ codes.decode(each).double().T for each in stack], 1)
         expected = products[torch.arange(rows)[:, None], choices]
         for backend in (native, REFERENCE):
             got = experts(backend, x, stack, form, choices)
             assert (got - expected).norm() < 2e-6 * expected.norm()
+
+
+@each_encoding
+def test_inputs_are_rounded_as_the_encoding_says(native, codes):
+    form = MatrixFormat(70, 608, codes)
+    parts, x = random_parts(form), torch.randn(9, 608) ** 3
+    weight = packed(native, [parts], form)
+    got = run(native, lambda ops: ops.linear(x, weight), len(x))
+    expected = codes.round_inputs(x) @ codes.decode(parts).T
+    assert (got - expected).norm() < (x @ codes.decode(parts).T - expected).norm() / 20
 
 
 @each_encoding
@@ -99,7 +117,7 @@ def test_sums_are_exact_at_the_ends_of_the_range(native, codes, rows):
     x = torch.tensor([127.0, -127.0]).repeat(7)[:rows, None].repeat(1, 64)
     weight = packed(native, [parts], form)
     got = run(native, lambda ops: ops.linear(x, weight), rows)
-    assert torch.equal(got, x @ codes.decode(parts).T)
+    assert torch.equal(got, codes.round_inputs(x) @ codes.decode(parts).T)
 
 
 @each_encoding
