@@ -129,8 +129,9 @@ class LayerBuilder:
     def experts(self, prefix: str, count: int, width: int) -> Experts:
         """Builds this rank's share of a layer's routed experts."""
 
-        def each(name: str, *shape: int) -> list[LazyTensor]:
-            return [self.weights.projection(f"{prefix}.{n}.{name}", *shape) for n in range(count)]
+        def each(name: str, outputs: int, inputs: int) -> list[LazyTensor]:
+            names = (f"{prefix}.{n}.{name}" for n in range(count))
+            return [self.weights.projection(each, outputs, inputs) for each in names]
 
         gates, ups = (each(name, width, self.hidden) for name in _GATE_AND_UP)
         downs = each("down_proj", self.hidden, width)

@@ -130,7 +130,8 @@ class Codes(Encoding):
         if self.table is Table.IQ4:  # `round_to_fit` in csrc/code_scaling.h says why.
             pairs = groups.unflatten(-1, (-1, 2)).sum(-1)
             largest = largest.maximum(pairs.abs().amax(-1, keepdim=True))
-        return ((groups / largest * 127).round() * (largest / 127)).flatten(-2)[..., :inputs]
+        rounded: Tensor = (groups / largest * 127).round() * (largest / 127)
+        return rounded.flatten(-2)[..., :inputs]
 
     def _product(self, factors: Sequence[Factor], values: Parts, groups: int) -> Tensor:
         """Returns a scale or an offset for each group, as [rows, groups, 1]."""
