@@ -52,6 +52,8 @@ struct Step {
   const int32_t* output_rows;       // [outputs]
   const int32_t* rank_rows;         // [ranks]: the rows that each rank takes to the experts
   const int32_t* rank_output_rows;  // the same, counting only output rows
+  const int32_t* state_segments;    // [segments, 3], for recurrent layers
+  const int32_t* segment_starts;    // [sequences + 1]
 
   int64_t slot(int64_t sequence, int64_t position) const {
     int64_t block = blocks[block_starts[sequence] + position / block_size];

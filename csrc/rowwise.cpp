@@ -51,6 +51,19 @@ void concat(Step& step, Tensor first, Tensor second, Tensor out) {
 }
 BATON_KERNEL(concat);
 
+// out = sigmoid(gates) * x. A part has a gate for each value, or one for all.
+void sigmoid_gate(Step& step, Tensor gates, Tensor x, Tensor out) {
+  parallel_rows(step.rows * out.parts, out.width, [&](int64_t item) {
+    int64_t row = item / out.parts, part = item % out.parts;
+    const float* gate = gates.at(row, part);
+    for (int64_t i = 0; i < out.width; i += kLanes) {
+      Floats logits = gates.width == 1 ? splat(*gate) : load(gate + i);
+      store(out.at(row, part) + i, sigmoid(logits) * load(x.at(row, part) + i));
+    }
+  });
+}
+BATON_KERNEL(sigmoid_gate);
+
 // out[row] = scale * [cosines, sines] of the row's position times each frequency. The angle is
 // rounded to fp32 as it was in training; the rest is double, so that no libm's last bit shows.
 void rotary_angles(Step& step, Tensor frequencies, double scale, Tensor out) {

@@ -47,7 +47,7 @@ class Transfer:
         self._timeout = options.timeout_seconds
         with _failures_as_unavailable():
             host, port = ticket.remote_host, ticket.remote_port
-            self._socket = transport.connect(host, port, store.token_bytes, options.curve_key)
+            self._socket = transport.connect(host, port, store.largest_row, options.curve_key)
 
     def __enter__(self) -> "Transfer":
         return self
@@ -76,19 +76,23 @@ class Transfer:
     async def load(
         self, table: BlockTable, start: int, end: int, prompt_logprobs: int | None
     ) -> AsyncIterator[Loaded]:
-        """Pulls each chunk of the prompt while prefill computes the next."""
-        total = 0.0
-        while start < end:
-            progress = await self._progress(start)
+        """Pulls each chunk of the prompt while prefill computes the next, and then any recurrent
+        state. A stretch counts as loaded only if the sequence could go on from its end."""
+        total, pulled, seconds = 0.0, start, 0.0
+        logprobs: list[TokenLogprobs] = []
+        while pulled < end:
+            progress = await self._progress(pulled)
             reached, began = min(progress.ready, end), time.monotonic()
-            await self._pull(table, start, reached)
-            logprobs: list[TokenLogprobs] = []
+            await self._pull(table, pulled, reached)
             if prompt_logprobs is not None:
-                logprobs = await self._scores(start, reached, prompt_logprobs)
-            total += (seconds := time.monotonic() - began)
-            self._metrics.kv_received_tokens.inc(reached - start)
-            yield Loaded(reached, logprobs, progress.cached_tokens, seconds)
-            start = reached
+                logprobs += await self._scores(pulled, reached, prompt_logprobs)
+            if reached == end and self._store.state_layers:
+                await self._pull(table, 0, self._store.state_layers, of_state=True)
+            pulled, seconds = reached, seconds + time.monotonic() - began
+            if table.resume_point(reached) == reached:
+                self._metrics.kv_received_tokens.inc(reached - start)
+                yield Loaded(reached, logprobs, progress.cached_tokens, seconds)
+                start, total, seconds, logprobs = reached, total + seconds, 0.0, []
         self._metrics.kv_transfer.observe(total)
 
     async def _progress(self, beyond: int) -> wire.Progress:
@@ -98,16 +102,17 @@ class Transfer:
             if (progress := (await self._receive(wire.Progress))[0]).ready > beyond:
                 return progress
 
-    async def _pull(self, table: BlockTable, start: int, end: int) -> None:
-        size = wire.chunk_tokens(self._store.token_bytes)
+    async def _pull(self, table: BlockTable, start: int, end: int, of_state: bool = False) -> None:
+        size = wire.chunk_tokens(self._store.row_bytes(of_state))
+        pull = wire.PullState if of_state else wire.Pull
         asked: deque[wire.Chunk] = deque()
         for first in range(start, end, size):
             asked.append(wire.Chunk(first, min(first + size, end)))
-            await self._send(wire.Pull(self._hello.lease, first, asked[-1].end))
+            await self._send(pull(self._hello.lease, first, asked[-1].end))
             if len(asked) == transport.CHUNKS_IN_FLIGHT:
-                await self._store_chunk(table, asked.popleft())
+                await self._store_chunk(table, asked.popleft(), of_state)
         while asked:
-            await self._store_chunk(table, asked.popleft())
+            await self._store_chunk(table, asked.popleft(), of_state)
 
     async def _scores(self, start: int, end: int, alternatives: int) -> list[TokenLogprobs]:
         scores: list[TokenLogprobs] = []
@@ -121,12 +126,12 @@ class Transfer:
             raise KVUnavailableError("the prompt logprobs are not those that were asked for")
         return scores
 
-    async def _store_chunk(self, table: BlockTable, expected: wire.Chunk) -> None:
+    async def _store_chunk(self, table: BlockTable, expected: wire.Chunk, of_state: bool) -> None:
         chunk, payload = await self._receive(wire.Chunk)
-        size = (expected.end - expected.start) * self._store.token_bytes
+        size = (expected.end - expected.start) * self._store.row_bytes(of_state)
         if chunk != expected or len(payload) != size:
             raise KVUnavailableError("a chunk is not the one that was asked for")
-        await self._store.write(table, chunk.start, chunk.end, payload)
+        await self._store.write(table, chunk.start, chunk.end, payload, of_state)
 
     async def _send(self, message: wire.Message) -> None:
         with _failures_as_unavailable():

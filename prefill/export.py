@@ -50,8 +50,9 @@ class Exporter:
                     raise wire.WireError("somebody is waiting for this lease already")
                 lease.claim()
                 self._waits[lease] = asyncio.create_task(self._report(peer, lease, message))
-            case wire.Pull() if lease := self._leases.renew(message.lease):
-                payload = await self._read(lease, message.start, message.end)
+            case wire.Pull() | wire.PullState() if lease := self._leases.renew(message.lease):
+                of_state = isinstance(message, wire.PullState)
+                payload = await self._read(lease, message.start, message.end, of_state)
                 await self._send(peer, wire.Chunk(message.start, message.end), payload)
             case wire.PullScores() if lease := self._leases.renew(message.lease):
                 await self._send(peer, wire.Scores(), _scores(lease, message))
@@ -74,13 +75,15 @@ class Exporter:
         progress = wire.Progress(lease.ready, lease.cached_tokens)
         await self._send(peer, _NO_LEASE if lease.ended.is_set() else progress)
 
-    async def _read(self, lease: Lease, start: int, end: int) -> memoryview:
-        kv, table = self._engine.kv, lease.table
-        if not table or not start < end <= min(
-            lease.ready, start + wire.chunk_tokens(kv.token_bytes)
-        ):
-            raise wire.WireError(f"tokens {start} to {end} are not a chunk of the lease")
-        payload = await kv.read(table, start, end)
+    async def _read(self, lease: Lease, start: int, end: int, of_state: bool) -> memoryview:
+        kv, table, rows = self._engine.kv, lease.table, lease.ready
+        if of_state:
+            rows = kv.state_layers if table and table.resume_point(lease.ready) else 0
+        is_ready = start < end <= rows
+        if not (table and is_ready and end - start <= wire.chunk_tokens(kv.row_bytes(of_state))):
+            kind = "layers" if of_state else "tokens"
+            raise wire.WireError(f"{kind} {start} to {end} are not a chunk of the lease")
+        payload = await kv.read(table, start, end, of_state)
         self._engine.metrics.kv_sent_bytes.inc(len(payload))
         return payload
 

@@ -40,6 +40,7 @@ MESSAGES = [
     wire.Welcome(1.0, "avx2"),
     wire.Await("a", 0, 1.0),
     wire.Progress(1, 0),
+    wire.PullState("a", 0, 1),
     wire.Pull("a", 0, 1),
     wire.Refusal("no"),
 ]

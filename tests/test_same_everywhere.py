@@ -4,36 +4,16 @@ import json
 
 import pytest
 
-from tests.support.engines import LocalLLM
 from tests.support.kernels import KERNELS
 from tests.support.models import GRANITE, PRECISIONS, precision_flags
-from tests.support.sameness import SMALL_VOCABULARY, assert_same_through_the_split, sixteen_requests
-
-DRAFTED, ACCEPTED = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted"))
-
-
-def assert_same_in_one_process(model, requests, **settings):
-    """Returns the answers, as computed one at a time."""
-    alone = LocalLLM(model, **settings, enable_prefix_caching=False).one_by_one(requests)
-
-    batched = LocalLLM(model, **settings, threads=3)
-    assert batched.answers(requests) == alone
-    assert batched.metric("vllm:prefix_cache_hits_total") == 0
-    assert batched.answers(requests) == alone
-    assert batched.metric("vllm:prefix_cache_hits_total") > 0
-
-    chunked = LocalLLM(model, **settings, threads=1, max_num_batched_tokens=23, block_size=64)
-    assert chunked.answers(requests) == alone
-
-    blocks = max(len(prompt) + params.max_tokens for prompt, params in requests) // 5 + 2
-    crowded = LocalLLM(model, **settings, block_size=5, num_gpu_blocks_override=blocks)
-    assert crowded.answers(requests) == alone
-    assert crowded.metric("vllm:num_preemptions_total") > 0
-
-    if "speculative_config" in settings:
-        for llm in (batched, chunked, crowded):
-            assert 0 < llm.metric(ACCEPTED) < llm.metric(DRAFTED)
-    return alone
+from tests.support.sameness import (
+    ACCEPTED,
+    DRAFTED,
+    SMALL_VOCABULARY,
+    assert_same_in_one_process,
+    assert_same_through_the_split,
+    sixteen_requests,
+)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

@@ -54,7 +54,7 @@ class Batcher:
         assert table is not None
         if drafts or self.spare_slots:
             length, room = len(sequence.tokens), sequence.params.max_tokens - sequence.generated - 1
-            drafts = drafts[: min(for_drafts, room)]
+            drafts = drafts[: min(for_drafts, room, table.most_drafts)]
             table.grow(length + min(room, len(drafts) + self.spare_slots))
             drafts = drafts[: len(table.blocks) * table.block_size - length]
         if sequence.grammar and count == sequence.pending:
@@ -76,4 +76,5 @@ class Batcher:
             scored=scored,
             masks=masks,
             copied_block=copied_block,
+            segments=table.state_segments(sequence.computed, count, len(drafts)),
         )

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TypeVar
 
 from baton.shared.cores import CoreShare
@@ -22,6 +23,9 @@ from baton.shared.engine.step_thread import StepThread
 from baton.shared.engine.trimmer import Trimmer
 from baton.shared.engine.watchdog import StepHungError, Watchdog
 from baton.shared.kv.pool import BlockHashes, BlockPool, BlockTable
+from baton.shared.kv.recurrent import RecurrentPool
+from baton.shared.kv.sizing import PoolSize
+from baton.shared.kv.store import state_bytes
 from baton.shared.kv.wire import Fingerprint
 from baton.shared.options import CacheOptions, StepLimits
 from baton.shared.parallel.heartbeat import RankLostError
@@ -53,15 +57,14 @@ class Engine:
         self.cores: CoreShare | None = None  # if it shares them with other workers
         self.on_failure: set[Callable[[ApiError], None]] = set()
         mtp = bool(model.decoder.mtp)
-        pools = [
-            BlockPool(size.num_blocks, size.block_size, size.idle_limit, int(mtp), replica)
-            for replica in range(executor.layout.dp)
-        ]
+        pools = [_pool(size, int(mtp), replica) for replica in range(executor.layout.dp)]
         spare_slots = drafter.depth if drafter and mtp else 0
         self._changed = asyncio.Event()
         wake = self._changed.set
         self.schedulers = [Scheduler(pool, limits, metrics, spare_slots, wake) for pool in pools]
-        self._trimmer = Trimmer(pools, size.block_size * executor.driver.store.token_bytes, wake)
+        self._trimmers = [Trimmer(pools, size.block_size * executor.driver.store.token_bytes, wake)]
+        if states := [pool.states for pool in pools if isinstance(pool, RecurrentPool)]:
+            self._trimmers.append(Trimmer(states, state_bytes(model.decoder.state), wake, True))
         self._thread = StepThread(model.backend.torch_threads)
         self._watchdog: Watchdog | None = None
         self._describe(cache)
@@ -89,6 +92,11 @@ class Engine:
                 size.slots * self.executor.driver.store.token_bytes / 1e9,
             ),
         )
+        if size.states:
+            log.info(
+                "Recurrent states: %d of %.1f MB a rank, of which the prefix cache keeps up to %d",
+                *(size.states, state_bytes(self.model.decoder.state) / 1e6, size.idle_states),
+            )
 
     @property
     def running(self) -> int:
@@ -136,8 +144,9 @@ class Engine:
 
     async def step(self) -> bool:
         """Runs one step, and returns whether there was anything to run."""
-        if trims := self._trimmer.due():
-            await self._on_thread(lambda: self.executor.trim(trims), [])
+        for trimmer in self._trimmers:
+            if trims := trimmer.due():
+                await self._on_thread(partial(self.executor.trim, trims), [])
         plans = [scheduler.schedule() for scheduler in self.schedulers]
         if not any(plan.sequences for plan in plans):
             return False
@@ -192,6 +201,13 @@ class Engine:
         self.failure = ApiError(f"The worker has failed. {reason}", status=503)
         for tell in list(self.on_failure):
             tell(self.failure)
+
+
+def _pool(size: PoolSize, lookahead: int, replica: int) -> BlockPool:
+    blocks = size.num_blocks, size.block_size, size.idle_limit, lookahead, replica
+    if not size.states:
+        return BlockPool(*blocks)
+    return RecurrentPool(*blocks, states=BlockPool(size.states, 1, size.idle_states))
 
 
 def _cost(scheduler: Scheduler, sequence: Sequence) -> int:

@@ -11,9 +11,9 @@ from baton.shared.engine.rank import Rank
 from baton.shared.engine.step_messages import StepEncoder, StepReply
 from baton.shared.kv.pool import Trim
 from baton.shared.kv.sizing import PoolSize
+from baton.shared.layers.decoder import Decoder
 from baton.shared.moe.balancer import Balancer, RebalanceAction, SwitchExperts
 from baton.shared.ops.batch import Batch
-from baton.shared.ops.interface import CacheSpec
 from baton.shared.options import Balancing
 from baton.shared.parallel.communicators import StoreServer
 from baton.shared.parallel.followers import Followers
@@ -27,15 +27,15 @@ class Executor:
         self,
         driver: Rank,
         size: PoolSize,
-        caches: Sequence[CacheSpec],
+        whole: Decoder,
         followers: Followers | None = None,
         balancing: Balancing | None = None,
         store: StoreServer | None = None,
     ) -> None:
-        """`driver` is rank 0, which runs in this process. `caches` are those of the whole model."""
+        """`driver` is rank 0, which runs in this process. `whole` has the whole model's shapes."""
         self.driver = driver
         self.size = size
-        self.caches = caches
+        self.caches, self.state = whole.caches, whole.state
         self.followers = followers
         self.layout = layout = driver.model.rank_info.layout
         experts = driver.model.decoder.experts

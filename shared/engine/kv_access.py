@@ -4,49 +4,81 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from baton.shared.engine.executor import Executor
 from baton.shared.kv.pool import BlockTable
+from baton.shared.kv.recurrent import RecurrentTable
 from baton.shared.kv.sharded_store import ShardedStore
-from baton.shared.kv.store import cache_format, token_bytes
-from baton.shared.ops.batch import slots_of
+from baton.shared.kv.store import KVStore, cache_format, token_bytes
+from baton.shared.ops.batch import NO_STATE, slots_of
 from baton.shared.torch_threads import limit_torch_threads
 
 T = TypeVar("T")
 
 
+class _Part(NamedTuple):
+    """One of the stores that every rank has."""
+
+    local: KVStore
+    sharded: ShardedStore | None
+    row_bytes: int  # over all ranks
+
+
 class KVAccess:
-    """The KV cache as bytes, in the form that `KVStore` describes, whatever the worker's layout."""
+    """The KV cache as bytes, in the form that `KVStore` describes, whatever the worker's layout.
+
+    Its rows are a table's positions or, with `of_state`, the layers of the table's checkpoint.
+    """
 
     def __init__(self, executor: Executor, release: Callable[[BlockTable], None]) -> None:
-        self._store = store = executor.driver.store
-        self.token_bytes = token_bytes(executor.caches, store.dtype)
-        self.format = cache_format(executor.caches, store.dtype)
+        stores, state, followers = executor.driver.stores, executor.state, executor.followers
+        self._parts: list[_Part] = []
+        formats = []
+        for number, store in enumerate(stores):
+            whole = [state.cache] if state and number else executor.caches
+            sharded = followers and ShardedStore(
+                store, number, whole, executor.layout, followers.kv
+            )
+            self._parts.append(_Part(store, sharded or None, token_bytes(whole, store.dtype)))
+            layers = state.layers if state and number else 1
+            formats.append(cache_format([*whole] * layers, store.dtype))
+        self.format = "; states of ".join(formats)
+        self.state_layers = state.layers if state else 0
+        self.largest_row = max(part.row_bytes for part in self._parts)
         self._executor = executor
         self._release = release
         threads = executor.driver.model.backend.torch_threads
         self._thread = ThreadPoolExecutor(1, "kv", limit_torch_threads, (threads,))
-        followers = executor.followers
-        self._sharded = followers and ShardedStore(
-            store, executor.caches, executor.layout, followers.kv
-        )
 
-    async def read(self, table: BlockTable, start: int, end: int) -> memoryview:
-        """Returns the KV cache of the positions from `start` up to `end`."""
-        slots = slots_of(table.blocks, table.block_size, start, end)
-        if not self._sharded:
-            return self._store.read(slots)
-        work = partial(self._sharded.read, table.replica, slots)
-        return await self._holding(table.share(start, end), work)
+    def row_bytes(self, of_state: bool = False) -> int:
+        return self._parts[of_state].row_bytes
 
-    async def write(self, table: BlockTable, start: int, end: int, data: memoryview) -> None:
-        """Stores `data` as the KV cache of the positions from `start` up to `end`."""
-        slots = slots_of(table.blocks, table.block_size, start, end)
-        if not self._sharded:
-            return self._store.write(slots, data)
-        work = partial(self._sharded.write, table.replica, slots, data)
-        return await self._holding(table.share(start, end), work)
+    async def read(
+        self, table: BlockTable, start: int, end: int, of_state: bool = False
+    ) -> memoryview:
+        """Returns the rows from `start` up to `end`."""
+        part, slots = self._parts[of_state], self._slots(table, start, end, of_state)
+        if not part.sharded:
+            return part.local.read(slots)
+        work = partial(part.sharded.read, table.replica, slots)
+        return await self._holding(table.share(0, 0) if of_state else table.share(start, end), work)
+
+    async def write(
+        self, table: BlockTable, start: int, end: int, data: memoryview, of_state: bool = False
+    ) -> None:
+        """Stores `data` as the rows from `start` up to `end`."""
+        part, slots = self._parts[of_state], self._slots(table, start, end, of_state)
+        if not part.sharded:
+            return part.local.write(slots, data)
+        work = partial(part.sharded.write, table.replica, slots, data)
+        return await self._holding(table.share(0, 0) if of_state else table.share(start, end), work)
+
+    def _slots(self, table: BlockTable, start: int, end: int, of_state: bool) -> list[int]:
+        if not of_state:
+            return slots_of(table.blocks, table.block_size, start, end)
+        assert isinstance(table, RecurrentTable) and table.checkpoint != NO_STATE
+        return slots_of([table.checkpoint], self.state_layers, start, end)
 
     async def _holding(self, blocks: BlockTable, work: Callable[[], T]) -> T:
         """Runs `work` on the KV thread, and releases `blocks` when it has finished. Ranks finish

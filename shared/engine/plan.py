@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from baton.shared.engine.tokens import Tokens
 from baton.shared.kv.pool import Trim
-from baton.shared.ops.batch import Batch
+from baton.shared.ops.batch import Batch, StateSegment
 from baton.shared.protocol.sampling import Sampled, Sampling, TokenLogprobs
 
 
@@ -26,6 +26,7 @@ class ScheduledSequence:
     masks: Sequence[bytes] = ()  # under a grammar: for each output, a bit for each allowed token
     # Before the step, the positions before `start` in its block are copied from this block.
     copied_block: int | None = None
+    segments: Sequence[StateSegment] = ()
 
     @property
     def outputs(self) -> int:
@@ -52,7 +53,12 @@ class StepPlan:
             *scheduled.drafts,
         ]
         self.batch.add(
-            tokens, scheduled.start, scheduled.blocks, scheduled.outputs, scheduled.scored
+            tokens,
+            scheduled.start,
+            scheduled.blocks,
+            scheduled.outputs,
+            scheduled.scored,
+            scheduled.segments,
         )
         self.sequences.append(scheduled)
 

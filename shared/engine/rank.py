@@ -8,6 +8,7 @@ from baton.shared.engine.plan import StepPlan
 from baton.shared.engine.runner import RolePolicy, Runner
 from baton.shared.engine.step_messages import StepReply
 from baton.shared.kv.pool import Trim
+from baton.shared.kv.sizing import PoolSize
 from baton.shared.kv.store import KVStore
 from baton.shared.models.loader import Model
 from baton.shared.moe.balancer import RebalanceAction
@@ -22,7 +23,7 @@ class Rank:
     def __init__(
         self,
         model: Model,
-        slots: int,
+        size: PoolSize,
         max_rows: int,
         policy: RolePolicy,
         communicators: Communicators,
@@ -30,8 +31,14 @@ class Rank:
         experts = model.decoder.experts
         self.model = model
         self._communicators = communicators
-        self.store = KVStore(model.backend, model.decoder.caches, slots, model.precision.dtype)
-        self.runner = Runner(model, self.store, max_rows, policy, communicators)
+        backend, decoder = model.backend, model.decoder
+        self.store = KVStore(backend, decoder.caches, size.slots, model.precision.dtype)
+        self.stores = [self.store]  # The second, if there is one, has the recurrent states.
+        if state := decoder.state:
+            rows = size.states * state.layers
+            self.stores.append(KVStore(backend, [state.cache], rows, torch.float32))
+        self.caches = {spec: cache for each in self.stores for spec, cache in each.caches.items()}
+        self.runner = Runner(model, self.caches, max_rows, policy, communicators)
         self._mover = None
         if background := communicators.background:
             self._mover = ExpertMover(experts, background, model.backend.torch_threads)
@@ -63,11 +70,13 @@ class Rank:
             fetched=self._mover is None or self._mover.fetched,
         )
 
-    def _trim(self, trim: Trim, size: int) -> None:
+    def _trim(self, trim: Trim, block_size: int) -> None:
+        store, state = self.stores[trim.of_states], self.model.decoder.state
+        size = state.layers if state and trim.of_states else block_size
         for source, target in trim.moves:
-            self.store.copy(source * size, target * size, size)
+            store.copy(source * size, target * size, size)
         for start, end in trim.emptied:
-            self.store.empty(start * size, end * size)
+            store.empty(start * size, end * size)
 
     def abort(self) -> None:
         """Makes a step that waits for another rank raise. Any thread may call it."""

@@ -1,6 +1,6 @@
 """Runs a step's plan on one rank's model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -11,10 +11,9 @@ from baton.shared.engine.lockstep import Lockstep
 from baton.shared.engine.logprobs import score_prompts
 from baton.shared.engine.plan import SequenceResult, StepPlan
 from baton.shared.engine.sampler import SamplingSlot, sample
-from baton.shared.kv.store import KVStore
 from baton.shared.models.loader import Model
 from baton.shared.ops.indexing import Indexers
-from baton.shared.ops.interface import Backend, Forward, Program
+from baton.shared.ops.interface import Backend, Cache, CacheSpec, Forward, Program
 from baton.shared.parallel.communicators import Communicators
 from baton.shared.protocol.sampling import Sampled
 
@@ -55,7 +54,7 @@ class Runner:
     def __init__(
         self,
         model: Model,
-        store: KVStore,
+        caches: Mapping[CacheSpec, Cache],
         max_rows: int,
         policy: RolePolicy,
         communicators: Communicators,
@@ -64,7 +63,7 @@ class Runner:
         lockstep = Lockstep(model.rank_info, backend, communicators)
 
         def prepare(forward: Forward) -> Program:
-            return backend.prepare(forward, store.caches, max_rows, communicators)
+            return backend.prepare(forward, caches, max_rows, communicators)
 
         def with_experts(forward: Forward) -> Program:
             return partial(lockstep.run, prepare(forward))

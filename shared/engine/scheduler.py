@@ -123,7 +123,7 @@ class Scheduler:
             if sequence.prompt_logprobs is not None:
                 sequence.prompt_logprobs += result.prompt_logprobs
             finished = any(sequence.append(token) for token in result.sampled)
-            # Rejected drafts' slots lie past this point, and are simply written again.
+            # What rejected drafts have left lies past this point.
             sequence.advance(
                 len(sequence.tokens) - 1 if result.sampled else scheduled.start + scheduled.count
             )
@@ -302,7 +302,12 @@ class Scheduler:
         prefix = self._prefixes.get(sequence.prompt)
         reusable = sequence.unscored.start if sequence.unscored else None
         table = self.pool.reserve(
-            sequence.hashes, len(sequence.tokens), self._spare_for(sequence), reusable, prefix
+            sequence.hashes,
+            len(sequence.tokens),
+            self._spare_for(sequence),
+            reusable,
+            prefix,
+            sequence.prompt_length,
         )
         if table is not None:
             sequence.attach(table, prefix)

@@ -217,15 +217,15 @@ class SequenceGroup:
             self._hashes.of(min(start + HASHED_BLOCKS, blocks) - 1, pool)
 
     async def _load(self, sequence: Sequence, source: KVSource) -> None:
-        """Reserves blocks, then fills those that the prefix cache did not. The last position is
-        computed here, so that the first token is sampled like any other."""
+        """Reserves blocks, then fills those that the prefix cache did not. At least the last
+        position is computed here, so that the first token is sampled like any other."""
         sequence.awaits_kv = True
         self._engine.submit(sequence)
         try:
             await source.keep_until(self._admitted)
             assert sequence.table is not None
             wanted = None if sequence.prompt_logprobs is None else self.sampling.prompt_logprobs
-            end = sequence.prompt_length - 1
+            end = sequence.table.resume_point(sequence.prompt_length - 1)
             async for loaded in source.load(sequence.table, sequence.computed, end, wanted):
                 self.prompt_logprobs += loaded.logprobs
                 self._hits = max(self._hits, loaded.cached_tokens)

@@ -18,7 +18,7 @@ from baton.shared.engine.step_messages import StepDecoder, StepRequest
 from baton.shared.errors import SetupError
 from baton.shared.kv.sharded_store import serve_shard
 from baton.shared.kv.sizing import Footprint, PoolSize, size_pool
-from baton.shared.kv.store import token_bytes
+from baton.shared.kv.store import state_bytes, token_bytes
 from baton.shared.machine import total_memory, usable_cores
 from baton.shared.models.loader import Model, ModelPlan
 from baton.shared.models.rope import context_length
@@ -67,9 +67,9 @@ def start_alone(
     size = size_pool(cache, footprint(plan))
     with contextlib.ExitStack() as on_error:
         on_error.callback(plan.backend.close)
-        driver = Rank(plan.load(), size.slots, max_rows, policy, SINGLE_RANK)
+        driver = Rank(plan.load(), size, max_rows, policy, SINGLE_RANK)
         on_error.pop_all()
-    return Executor(driver, size, plan.full_decoder.caches)
+    return Executor(driver, size, plan.full_decoder)
 
 
 def lead(
@@ -112,14 +112,14 @@ def lead(
             lambda: setup.connect(store.client if store else None)
         )
         on_error.callback(communicators.close)
-        driver = Rank(model, size.slots, options.max_rows, policy, communicators)
+        driver = Rank(model, size, options.max_rows, policy, communicators)
         for channel in channels:
             channel.receive(type(None))
         on_error.pop_all()
     if store and model.backend.device.type == "cpu":
         store.close()  # gloo has finished with it. NCCL needs it for a group's first collective.
     log.info("%d ranks are ready, with %s", parallel.layout.ranks, _links(topology))
-    return Executor(driver, size, plan.full_decoder.caches, followers, parallel.balancing, store)
+    return Executor(driver, size, plan.full_decoder, followers, parallel.balancing, store)
 
 
 def follow(leader: Leader, setup: "RankSetup", policy: RolePolicy) -> NoReturn:
@@ -132,8 +132,8 @@ def follow(leader: Leader, setup: "RankSetup", policy: RolePolicy) -> NoReturn:
     channel.receive(type(None))
     address = setup.config.store
     communicators = setup.connect(join_store(address) if address else None)
-    rank = Rank(model, size.slots, setup.config.options.max_rows, policy, communicators)
-    threading.Thread(target=serve_shard, args=(rank.store, leader), daemon=True).start()
+    rank = Rank(model, size, setup.config.options.max_rows, policy, communicators)
+    threading.Thread(target=serve_shard, args=(rank.stores, leader), daemon=True).start()
     channel.send(None)
     decoder = StepDecoder()
     while True:
@@ -178,6 +178,7 @@ def footprint(plan: ModelPlan, ranks_on_host: int = 1) -> Footprint:
         context=context_length(plan.config),
         block_size=plan.local_decoder.block_size,
         sharers=ranks_on_host if on_cpu else 1,
+        state_bytes=state_bytes(plan.local_decoder.state),
     )
 
 

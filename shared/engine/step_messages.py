@@ -10,7 +10,7 @@ from baton.shared.engine.plan import ScheduledSequence, SequenceResult, StepPlan
 from baton.shared.engine.tokens import SharedPrompt, Tokens
 from baton.shared.kv.pool import Trim
 from baton.shared.moe.balancer import RebalanceAction
-from baton.shared.ops.batch import Batch
+from baton.shared.ops.batch import Batch, StateSegment
 from baton.shared.protocol.sampling import Sampling
 
 
@@ -29,6 +29,7 @@ class _SequenceDelta(Struct, array_like=True):
     scored: tuple[int, int]
     masks: list[bytes]
     copied_block: int | None
+    segments: list[StateSegment]
 
 
 class StepRequest(Struct, array_like=True):
@@ -105,6 +106,7 @@ class StepEncoder:
             (scheduled.scored.start, scheduled.scored.stop),
             list(scheduled.masks),
             scheduled.copied_block,
+            list(scheduled.segments),
         )
 
 
@@ -150,4 +152,5 @@ def _restore(
         scored=range(*scheduled.scored),
         masks=scheduled.masks,
         copied_block=scheduled.copied_block,
+        segments=scheduled.segments,
     )

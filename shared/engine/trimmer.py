@@ -15,10 +15,14 @@ class Trimmer:
     """At rest, a pool keeps the memory of `idle_limit` blocks."""
 
     def __init__(
-        self, pools: Sequence[BlockPool], block_bytes: int, wake: Callable[[], None]
+        self,
+        pools: Sequence[BlockPool],
+        block_bytes: int,
+        wake: Callable[[], None],
+        of_states: bool = False,
     ) -> None:
         """`wake` makes an idle engine ask for what is `due`."""
-        self._pools = pools
+        self._pools, self._of_states = pools, of_states
         self._most = max(1, min(TRIM_BYTES // block_bytes, TRIM_BLOCKS))
         self._wake = wake
         self._keep: list[int] | None = None  # blocks in each pool, while trims are due
@@ -33,7 +37,7 @@ class Trimmer:
             trims = [pool.trim(keep, self._most) for pool, keep in pairs]
             if before != [pool.extent for pool in self._pools]:
                 self._wake()
-                return trims
+                return [trim._replace(of_states=self._of_states) for trim in trims]
             self._keep = None
         if not self._timer and any(pool.extent > pool.idle_limit for pool in self._pools):
             self._timer = asyncio.get_running_loop().call_later(PERIOD_SECONDS, self._end_period)

@@ -4,10 +4,13 @@ import hashlib
 import heapq
 import itertools
 import math
+import sys
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from baton.shared.ops.batch import StateSegment
 
 
 class BlockHashes:
@@ -51,6 +54,7 @@ class Trim(NamedTuple):
 
     moves: list[tuple[int, int]]  # First, the contents of each block are copied to the other.
     emptied: list[tuple[int, int]]  # Then the blocks from each start up to its end lose theirs.
+    of_states: bool = False  # whether the blocks are the slots of recurrent states
 
 
 class BlockPool:
@@ -124,18 +128,27 @@ class BlockPool:
         spare: int = 0,
         reusable: int | None = None,
         prefix: "SharedPrefix | None" = None,
+        prompt_length: int | None = None,
     ) -> "BlockTable | None":
         """Returns blocks for `tokens` tokens, or None if fewer than `spare` blocks would be left.
         The first blocks are those of `prefix`. The next, up to `reusable` tokens, may come from the
-        prefix cache."""
+        prefix cache. `prompt_length` says how many of the tokens are the prompt, if not all."""
         shared = prefix.full_blocks if prefix else 0
         hits = self._cached_blocks(hashes, tokens if reusable is None else reusable + 1, shared)
         needed = self.blocks_for(tokens) - shared - sum(block in self._holders for block in hits)
         if needed + spare > self.available:
             return None
-        table = BlockTable(self, hits, prefix)
+        table = self.new_table(hits, prefix)
         table.grow(tokens)
         return table
+
+    def new_table(
+        self, filled: Sequence[int], prefix: "SharedPrefix | None" = None
+    ) -> "BlockTable":
+        return BlockTable(self, filled, prefix)
+
+    def is_held(self, block: int) -> bool:
+        return block in self._holders
 
     def hold(self, block: int) -> None:
         """Adds a reference to a block."""
@@ -171,6 +184,16 @@ class BlockPool:
         """Enters a full block in the prefix cache, unless its hash `content` is there already."""
         if content not in self._block_of:
             self._block_of[content], self._hash_of[block] = block, content
+
+    def find(self, content: bytes) -> int | None:
+        """Returns the cached block with this hash."""
+        return self._block_of.get(content)
+
+    def forget(self, content: bytes) -> None:
+        """Takes a block out of the prefix cache, unless somebody holds it."""
+        if content in self._idle:
+            self._idle.move_to_end(content, last=False)
+            self._evict()
 
     def recent_peak(self) -> int:
         """Returns the most blocks that have been occupied since the last call."""
@@ -227,6 +250,20 @@ class BlockTable:
         """The number of its blocks that are not those of a `SharedPrefix`."""
         return len(self.blocks) - self._shared
 
+    @property
+    def most_drafts(self) -> int:
+        """How many draft tokens a step could take back. Their slots are simply written again."""
+        return sys.maxsize
+
+    def resume_point(self, end: int) -> int:
+        """Returns the last position up to `end` from which another table could go on, once this one
+        has been computed that far."""
+        return end
+
+    def state_segments(self, start: int, count: int, drafts: int) -> list[StateSegment]:
+        """Prepares a step over `count` tokens and then some drafts, for recurrent layers."""
+        return []
+
     def grow(self, tokens: int) -> bool:
         """Makes room for `tokens` tokens in all, or changes nothing and returns False."""
         missing = self._pool.blocks_for(tokens) - len(self.blocks)
@@ -247,7 +284,7 @@ class BlockTable:
     def share(self, start: int, end: int) -> "BlockTable":
         """Returns a second table, with references of its own to the blocks of these positions."""
         blocks = self.blocks[start // self.block_size : self._pool.blocks_for(end)]
-        return BlockTable(self._pool, blocks)
+        return self._pool.new_table(blocks)
 
     def release(self) -> None:
         """Drops all blocks, the last first, so that a shared prefix is evicted last. Idempotent."""
@@ -260,15 +297,16 @@ class BlockTable:
 
 
 class SharedPrefix:
-    """The KV cache of a table's first `tokens` tokens, with which other tables can begin. A table
-    holds it with one reference, so joining and leaving take the same time for any length."""
+    """The KV cache of a table's first tokens, with which other tables can begin. A table holds it
+    with one reference, so joining and leaving take the same time for any length."""
 
     def __init__(self, table: BlockTable, tokens: int) -> None:
-        """Whoever makes it holds it."""
-        self._table = table.share(0, tokens)
+        """It covers as many of `tokens` as others can go on from. Whoever makes it holds it."""
+        tokens = table.resume_point(tokens)
+        self.table = table.share(0, tokens)
         self._holders = 1
         self.tokens = tokens
-        self.blocks: array[int] = self._table.blocks  # The last may be filled only in part.
+        self.blocks: array[int] = self.table.blocks  # The last may be filled only in part.
         self.full_blocks: int = tokens // table.block_size
 
     def hold(self) -> None:
@@ -277,4 +315,4 @@ class SharedPrefix:
     def release(self) -> None:
         self._holders -= 1
         if not self._holders:
-            self._table.release()
+            self.table.release()

@@ -21,15 +21,17 @@ Heads = tuple[range, ...]  # a rank's heads, for each shape of cache
 class _Access(Struct, array_like=True):
     """The leader's request to read or write a follower's shard."""
 
+    store: int  # its index among the rank's
     slots: list[int]
     data: bytearray | None  # to write, or None to read
 
 
-def serve_shard(store: KVStore, leader: Leader) -> None:
+def serve_shard(stores: Sequence[KVStore], leader: Leader) -> None:
     """Answers the leader's reads and writes on a follower, until the leader goes."""
     with contextlib.suppress(RankLostError), leader.heartbeat.guard():
         while True:
-            leader.kv.send(_apply(leader.kv.receive(_Access), store))
+            access = leader.kv.receive(_Access)
+            leader.kv.send(_apply(access, stores[access.store]))
 
 
 def _apply(access: _Access, store: KVStore) -> memoryview:
@@ -45,11 +47,13 @@ class ShardedStore:
     def __init__(
         self,
         local: KVStore,
+        number: int,
         whole: Sequence[CacheSpec],
         layout: ParallelLayout,
         channels: Mapping[int, Channel],
     ) -> None:
-        self._local = local
+        """`local` is the leader's store, and has this `number` among every rank's stores."""
+        self._local, self._number = local, number
         self._groups = by_shape(whole)
         self._token_bytes = token_bytes(whole, local.dtype)
         self._channels = channels
@@ -63,7 +67,9 @@ class ShardedStore:
         """Returns all heads of `slots`. A head that several ranks hold, like MLA's latent, is read
         from the first of them alone."""
         indices = [self._heads.index(heads) for heads in dict.fromkeys(self._heads)]
-        shards = self._ask(replica, {index: _Access(slots, None) for index in indices})
+        shards = self._ask(
+            replica, {index: _Access(self._number, slots, None) for index in indices}
+        )
         if len(indices) == 1:
             return shards[0]
         data = empty_buffer(len(slots) * self._token_bytes)
@@ -78,7 +84,7 @@ class ShardedStore:
             shard = bytearray(len(slots) * self._local.token_bytes)
             for in_whole, in_shard in self._pairs(data, memoryview(shard), index):
                 in_shard[:] = in_whole
-            accesses[index] = _Access(slots, shard)
+            accesses[index] = _Access(self._number, slots, shard)
         self._ask(replica, accesses)
 
     def _ask(self, replica: int, accesses: Mapping[int, _Access]) -> dict[int, memoryview]:

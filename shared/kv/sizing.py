@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 SMALL_HOST_BYTES = 32 << 30
 SMALL_IDLE_SHARE, LARGE_IDLE_SHARE = 1 / 8, 1 / 3
 CPU_POOL_BYTES = 4 << 30  # A worker's pool is at least this large, where memory allows.
+# A sequence needs up to three states at once. Small states have a limit that no load reaches.
+FEWEST_STATES, MOST_STATES = 4, 1 << 14
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Footprint:
     context: int  # the model's own limit
     block_size: int = 16  # the model's default
     sharers: int = 1  # ranks that divide this memory
+    state_bytes: int = 0  # of one state of all the recurrent layers
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class PoolSize:
     block_size: int
     max_model_len: int
     idle_limit: int  # blocks kept for the prefix cache alone; 0 turns it off
+    states: int = 0  # slots for the states of recurrent layers
+    idle_states: int = 0  # of those, the most that the prefix cache alone keeps
 
     @property
     def slots(self) -> int:
@@ -55,17 +60,20 @@ def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
     needed = math.ceil(context / block_size)
     block_bytes = block_size * model.token_bytes
     allowed = int(model.memory * options.memory_fraction) // model.sharers
-    affordable = (allowed - model.weight_bytes) // block_bytes
+    states, idle_states = _states(options, model, allowed - model.weight_bytes)
+    state_bytes = states * model.state_bytes
+    affordable = (allowed - model.weight_bytes - state_bytes) // block_bytes
     if affordable < (options.num_blocks or 1):
         raise SetupError(
             f"The weights take {model.weight_bytes / 1e9:.2f} GB and the KV pool at least "
-            f"{(options.num_blocks or 1) * block_bytes / 1e9:.2f} GB, but "
+            f"{((options.num_blocks or 1) * block_bytes + state_bytes) / 1e9:.2f} GB, but "
             f"{'this worker' if model.sharers == 1 else 'each rank'} may use "
             f"{allowed / 1e9:.2f} GB. Try --quantization w8a8 or w4a8, a smaller pool, or a higher "
             "--gpu-memory-utilization."
         )
     host_block_bytes = block_bytes * model.sharers
     idle_bytes = _idle_bytes(affordable * host_block_bytes) / options.workers_on_host
+    idle_bytes /= 2 if states else 1  # The states get the other half.
     idle_blocks = math.ceil(idle_bytes / host_block_bytes)
     least = max(needed, CPU_POOL_BYTES // host_block_bytes, 2 * idle_blocks)
     wanted = least if model.on_cpu else affordable
@@ -83,7 +91,22 @@ def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
         )
     modest = model.on_cpu and not options.num_blocks
     idle_limit = idle_blocks if modest else num_blocks
-    return PoolSize(num_blocks, block_size, context, idle_limit if options.prefix_caching else 0)
+    if not options.prefix_caching:
+        idle_limit = idle_states = 0
+    return PoolSize(num_blocks, block_size, context, idle_limit, states, idle_states)
+
+
+def _states(options: CacheOptions, model: Footprint, spare: int) -> tuple[int, int]:
+    """Returns how many recurrent states there are room for, and how many of them may be idle. They
+    are sized as the blocks are, in at most half of a rank's `spare` bytes."""
+    if not model.state_bytes:
+        return 0, 0
+    host_bytes, count = model.state_bytes * model.sharers, spare // 2 // model.state_bytes
+    idle = math.ceil(_idle_bytes(spare * model.sharers) / options.workers_on_host / 2 / host_bytes)
+    if model.on_cpu:
+        count = min(count, max(CPU_POOL_BYTES // host_bytes, 2 * idle))
+    count = min(max(count, FEWEST_STATES), MOST_STATES)
+    return count, min(max(idle, 2), count // 2) if model.on_cpu else count // 2
 
 
 def _idle_bytes(spare: int) -> float:

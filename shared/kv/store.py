@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.shared.kv.wire import CHUNK_BYTES
-from baton.shared.ops.interface import PAGE_SLOTS, Backend, Cache, CacheSpec
+from baton.shared.kv.wire import CHUNK_BYTES, chunk_tokens
+from baton.shared.ops.interface import PAGE_SLOTS, Backend, Cache, CacheSpec, StateSpec
 from baton.shared.ops.memory import lazy_memory
 
 _libc = ctypes.CDLL(None)
@@ -21,6 +21,11 @@ _spare: deque[mmap.mmap] = deque(maxlen=8)
 def token_bytes(specs: Sequence[CacheSpec], dtype: torch.dtype) -> int:
     """Returns the bytes of KV cache that one token takes in all these layers."""
     return sum(spec.heads * spec.width for spec in specs) * dtype.itemsize
+
+
+def state_bytes(state: StateSpec | None) -> int:
+    """Returns the bytes that one state of all the recurrent layers takes."""
+    return state.layers * token_bytes([state.cache], torch.float32) if state else 0
 
 
 def by_shape(specs: Sequence[CacheSpec]) -> list[list[CacheSpec]]:
@@ -71,16 +76,19 @@ class KVStore:
 
     def copy(self, source: int, target: int, count: int) -> None:
         """Copies `count` consecutive slots."""
-        self.write(range(target, target + count), self.read(range(source, source + count)))
+        for first in range(0, count, most := chunk_tokens(self.token_bytes)):
+            last = min(first + most, count)
+            data = self.read(range(source + first, source + last))
+            self.write(range(target + first, target + last), data)
 
     def empty(self, start: int, end: int) -> None:
         """Gives the memory of the slots from `start` up to `end` back to the system, as far as it
         lies in whole pages. They take memory again when they are next written."""
-        start, end = _whole(start, end, PAGE_SLOTS)
-        for cache in self.caches.values():
+        for spec, cache in self.caches.items():
             if (storage := cache.storage).is_cpu:
+                first, last = _whole(start, end, 1 if spec.shared_by_heads else PAGE_SLOTS)
                 address, slot_bytes = storage.data_ptr(), storage.nbytes // self._slots
-                _give_back(address + start * slot_bytes, address + end * slot_bytes)
+                _give_back(address + first * slot_bytes, address + last * slot_bytes)
 
     def _pieces(
         self, slots: Sequence[int], data: memoryview

@@ -77,8 +77,17 @@ class Pull(Struct, frozen=True, tag=True):
     end: Position
 
 
+class PullState(Struct, frozen=True, tag=True):
+    """Asks for a `Chunk` with the recurrent layers from `start` up to `end`, of the state at the
+    prompt's checkpoint."""
+
+    lease: str
+    start: Position
+    end: Position
+
+
 class Chunk(Struct, frozen=True, tag=True):
-    """Answers a `Pull`. Its payload is the KV cache of the tokens from `start` up to `end`."""
+    """Answers a `Pull` or a `PullState`. Its payload has the rows from `start` up to `end`."""
 
     start: Position
     end: Position
@@ -111,7 +120,17 @@ class Refusal(Struct, frozen=True, tag=True):
 
 
 Message = (
-    Hello | Welcome | Await | Progress | Pull | Chunk | PullScores | Scores | Release | Refusal
+    Hello
+    | Welcome
+    | Await
+    | Progress
+    | Pull
+    | PullState
+    | Chunk
+    | PullScores
+    | Scores
+    | Release
+    | Refusal
 )
 
 

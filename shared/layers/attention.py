@@ -40,6 +40,7 @@ class GroupedAttention:
     # Each of these is empty, or has a norm for the queries and one for the keys.
     head_norms: Sequence[Norm] = ()
     norms_across_heads: Sequence[NormAcrossHeads] = ()
+    gated: bool = False  # whether each query is followed by gates for its head's result
 
     @property
     def caches(self) -> list[CacheSpec]:
@@ -50,9 +51,12 @@ class GroupedAttention:
         q, k, v = self.qkv(ops, x).split(self.widths, dim=1)
         if self.norms_across_heads:
             q, k = self.norms_across_heads[0](ops, q), self.norms_across_heads[1](ops, k)
-        q, k, v = (each.unflatten(1, (-1, self.cache.width // 2)) for each in (q, k, v))
+        dim = self.cache.width // 2
+        k, v = (each.unflatten(1, (-1, dim)) for each in (k, v))
+        q, gates = q.unflatten(1, (self.heads, -1)).tensor_split([dim], dim=2)
         if self.head_norms:
             q, k = self.head_norms[0](ops, q), self.head_norms[1](ops, k)
         for each in (q, k):
             ops.rotate(each[..., : context.angles.shape[1]], context.angles)
-        return ops.attention(q, k, v, self.cache, self.scale).flatten(1)
+        heads = ops.attention(q, k, v, self.cache, self.scale)
+        return (ops.sigmoid_gate(gates, heads) if self.gated else heads).flatten(1)

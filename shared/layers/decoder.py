@@ -7,15 +7,16 @@ from torch import Tensor
 
 from baton.shared.layers.attention import GroupedAttention
 from baton.shared.layers.context import PassContext
+from baton.shared.layers.delta_net import GatedDeltaNet
 from baton.shared.layers.latent import LatentAttention
 from baton.shared.layers.linear import SplitLinear
 from baton.shared.layers.mlp import MLP
 from baton.shared.layers.moe import Experts, MoE
 from baton.shared.layers.norm import Norm
 from baton.shared.layers.rope import Rope
-from baton.shared.ops.interface import CacheSpec, Matrices, Ops
+from baton.shared.ops.interface import CacheSpec, Matrices, Ops, StateSpec
 
-Attention = GroupedAttention | LatentAttention
+Attention = GroupedAttention | LatentAttention | GatedDeltaNet
 FeedForward = MLP | MoE  # called as (ops, x, scale, residual), for residual + scale * f(x)
 
 
@@ -83,6 +84,12 @@ class Decoder:
     @property
     def caches(self) -> list[CacheSpec]:
         return [cache for layer in self.all_layers for cache in layer.attention.caches]
+
+    @property
+    def state(self) -> StateSpec | None:
+        """The first recurrent layer's, which describes them all."""
+        layers = (layer.attention for layer in self.layers)
+        return next((each.state for each in layers if isinstance(each, GatedDeltaNet)), None)
 
     @property
     def experts(self) -> list[Experts]:

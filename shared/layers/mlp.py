@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from baton.shared.layers.linear import JoinedLinear, SplitLinear
-from baton.shared.ops.interface import Ops
+from baton.shared.ops.interface import Matrices, Ops
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,10 @@ class MLP:
 
     gate_up: JoinedLinear
     down: SplitLinear
+    output_gate: Matrices | None = None  # The sigmoid of its one output scales the MLP's.
 
     def __call__(self, ops: Ops, x: Tensor, scale: float, residual: Tensor) -> Tensor:
-        return self.down.from_shards(ops, self.gate_up(ops, x), scale, residual)
+        inner = self.gate_up(ops, x)
+        if self.output_gate:
+            inner = ops.sigmoid_gate(ops.linear(x, self.output_gate), inner)
+        return self.down.from_shards(ops, inner, scale, residual)

@@ -1,6 +1,8 @@
 """Builds the layers that model families have in common."""
 
+import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 from torch import Tensor
@@ -25,11 +27,15 @@ _GATE_AND_UP = "gate_proj", "up_proj"
 BuildLayer = Callable[["LayerBuilder", str, int], Layer]
 
 
-def check_aligned(name: str, size: int) -> int:
+def check_aligned(name: str, size: int, unit: int = ALIGNMENT) -> int:
     """Returns `size`, after checking that it is a whole number of the kernels' vectors."""
-    if size % ALIGNMENT:
-        raise SetupError(f"config.json: {name} is {size}, but must be a multiple of {ALIGNMENT}.")
+    if size % unit:
+        raise SetupError(f"config.json: {name} is {size}, but must be a multiple of {unit}.")
     return size
+
+
+def mtp_layers(config: ModelConfig) -> int:
+    return config.integer("num_nextn_predict_layers", "num_mtp_layers", default=0, minimum=0)
 
 
 class LayerBuilder:
@@ -46,6 +52,14 @@ class LayerBuilder:
         self.heads = config.integer("num_attention_heads")
         self.tp_group = weights.rank_info.tp_group
         self.local_heads = self.tp_group.shard(self.heads)
+        self.epsilon = config.number("rms_norm_eps", default=1e-6)
+        self._norm_offset = False
+
+    def with_norm_offset(self) -> "LayerBuilder":
+        """Returns a builder for a family whose norms multiply by 1 plus their weights."""
+        builder = copy.copy(self)
+        builder._norm_offset = True
+        return builder
 
     @property
     def head_dim(self) -> int:
@@ -59,10 +73,11 @@ class LayerBuilder:
     def norm(self, prefix: str, size: int | None = None, epsilon: float | None = None) -> Norm:
         """Builds an RMSNorm. It may have a bias, which quantisers that smooth outliers can add."""
         size, weights = size or self.hidden, self.weights
-        bias = f"{prefix}.bias"
+        stored, bias = weights.checkpoint.tensor(f"{prefix}.weight", size), f"{prefix}.bias"
+        raised = replace(stored, read=lambda: 1 + stored.read().float())
         return Norm(
-            weight=weights.vector(f"{prefix}.weight", size),
-            epsilon=epsilon or self.config.number("rms_norm_eps", default=1e-6),
+            weight=weights.floats(raised if self._norm_offset else stored),
+            epsilon=epsilon or self.epsilon,
             bias=weights.vector(bias, size) if bias in weights.checkpoint else None,
         )
 
@@ -72,6 +87,7 @@ class LayerBuilder:
         biases: str = "",
         scale: float | None = None,
         norms: Literal["each head", "all heads"] | None = None,
+        gated: bool = False,
     ) -> GroupedAttention:
         """Builds grouped-query attention. `biases` has the letters of the projections with a bias,
         and `norms` says what the norms of the queries and of the keys span."""
@@ -80,11 +96,13 @@ class LayerBuilder:
         if self.heads % kv_heads:
             raise SetupError(f"config.json: {self.heads} heads cannot share {kv_heads} KV heads.")
         local_kv = group.kv_heads(kv_heads)
-        whole = {"q": self.heads * dim, "k": kv_heads * dim, "v": kv_heads * dim}
-        own = {
-            x: range(heads.start * dim, heads.stop * dim)
-            for x, heads in zip("qkv", (self.local_heads, local_kv, local_kv), strict=True)
-        }
+        whole, own = {}, {}
+        for x, total, heads, width in (
+            ("q", self.heads, self.local_heads, dim * (1 + gated)),
+            ("k", kv_heads, local_kv, dim),
+            ("v", kv_heads, local_kv, dim),
+        ):
+            whole[x], own[x] = total * width, range(heads.start * width, heads.stop * width)
         # A norm across heads gathers its columns, so no two ranks compute the same ones.
         rows = own | {x: group.shard(whole[x]) for x in "qk" if norms == "all heads"}
         qkv = (
@@ -98,7 +116,7 @@ class LayerBuilder:
             qkv=weights.joined([[each] for each in qkv]),
             widths=[len(rows[x]) for x in "qkv"],
             output=weights.split_linear(
-                f"{prefix}.o_proj", self.hidden, whole["q"], bias="o" in biases
+                f"{prefix}.o_proj", self.hidden, self.heads * dim, bias="o" in biases
             ),
             heads=len(self.local_heads),
             cache=CacheSpec(len(local_kv), 2 * dim),
@@ -109,6 +127,7 @@ class LayerBuilder:
                 for x in "qk"
                 if norms == "all heads"
             ],
+            gated=gated,
         )
 
     def only_mlp(self, prefix: str, bias: bool = False) -> MLP:
@@ -161,8 +180,10 @@ class LayerBuilder:
         before, after = f"{prefix}.input_layernorm", f"{prefix}.post_attention_layernorm"
         return Layer(self.norm(before), attention, self.norm(after), feed_forward)
 
-    def mtp(self, block: BuildLayer) -> MtpLayer:
-        """Builds the MTP layer, which checkpoints store as one more layer after the last."""
+    def mtp(self, block: BuildLayer) -> MtpLayer | None:
+        """Builds an MTP layer that is stored as one more layer after the last, if there is one."""
+        if not mtp_layers(self.config):
+            return None
         number = self.config.integer("num_hidden_layers")
         prefix = f"model.layers.{number}"
         return MtpLayer(

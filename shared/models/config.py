@@ -34,10 +34,13 @@ CONFIG_CLASSES = {
     "mixtral": "MixtralConfig",
     "qwen2": "Qwen2Config",
     "qwen3": "Qwen3Config",
+    "qwen3_5_moe_text": "Qwen3_5MoeTextConfig",
+    "qwen3_5_text": "Qwen3_5TextConfig",
     "qwen3_moe": "Qwen3MoeConfig",
+    "qwen3_next": "Qwen3NextConfig",
 }
 # Multimodal models, with the type of a text model that names none.
-WRAPPERS = {"kimi_k25": "deepseek_v3"}
+WRAPPERS = {"kimi_k25": "deepseek_v3", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 _OF_THE_WHOLE = "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings"
 
 

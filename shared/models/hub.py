@@ -36,7 +36,7 @@ _WEIGHTS = [
 _ASCEND_WEIGHTS = [f"quant_model_weight*.safetensors{_INDEX}", "quant_model_weight*.safetensors"]
 # AutoGPTQ puts the bits and the group size in the name.
 _GPTQ_WEIGHTS = [f"gptq_model-*.safetensors{_INDEX}", "gptq_model-*g.safetensors"]
-_VISION = "vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector."
+_VISION = ("vision_tower.", "mm_projector.", "visual.")  # with or without `model.` before them
 _QUANTIZATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
 
 
@@ -99,7 +99,7 @@ def _with_shards(folder: Path, name: str) -> list[str]:
     shards = read_json(folder / name).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise SetupError(f"{folder / name} has no weight_map from tensors to files.")
-    needed = (shard for tensor, shard in shards.items() if not tensor.startswith(_VISION))
+    needed = (v for k, v in shards.items() if not k.removeprefix("model.").startswith(_VISION))
     distinct = {str(shard): shard for shard in needed}
     return sorted(_checked_name(shard, folder / name) for shard in distinct.values())
 

@@ -1,6 +1,7 @@
 """Loads a model: checks the checkpoint, packs its weights once, and maps the packed file."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from baton.shared.errors import SetupError
 from baton.shared.layers.decoder import Decoder
+from baton.shared.layers.delta_net import GatedDeltaNet
 from baton.shared.layers.mlp import MLP
 from baton.shared.machine import total_memory, usable_cores
-from baton.shared.models.builder import LayerBuilder
+from baton.shared.models.builder import LayerBuilder, mtp_layers
 from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.config import WRAPPERS, ModelConfig
 from baton.shared.models.families import FAMILIES, Family
@@ -76,7 +78,7 @@ class ModelPlan:
             self.full_decoder, self._parts = self._build(RankInfo())
         if self.checkpoint.index.is_gguf:  # transformers passes over tensors that it does not know.
             layers = len(self.full_decoder.layers)
-            self.checkpoint.check_all_used(range(layers, layers + _mtp_layers(self.config)))
+            self.checkpoint.check_all_used(range(layers, layers + mtp_layers(self.config)))
         self.local_decoder = self.full_decoder
         if self.rank_info != RankInfo():
             check_layout(self.rank_info.layout, _dimensions(self.full_decoder))
@@ -93,8 +95,12 @@ class ModelPlan:
         )
         decoder = self._family.build(LayerBuilder(self.config, main))
         parts = {"": list(main.pack_tasks.values())}
-        if self._mtp and (block := self._family.mtp_block):
-            decoder = replace(decoder, mtp=LayerBuilder(self.config, mtp).mtp(block))
+        if self._mtp:
+            if not (layer := self._family.mtp(LayerBuilder(self.config, mtp))):
+                raise SetupError(
+                    "This checkpoint has no MTP layer. Try --speculative-config.method=ngram."
+                )
+            decoder = replace(decoder, mtp=layer)
             parts["-mtp"] = list(mtp.pack_tasks.values())
         return decoder, parts
 
@@ -150,35 +156,27 @@ def _describe(
 ) -> tuple[ModelConfig, Family, Quantization]:
     """Reads what a model's small files say, and refuses a model that is not supported."""
     config = ModelConfig.read(folder)
-    family, scheme = _family(config, options.mtp), scheme_of(config, folder)
+    family, scheme = _family(config), scheme_of(config, folder)
     check_format(options.quantization, ("gguf",) if is_gguf else scheme.names)
     return config, family, scheme
 
 
-def _family(config: ModelConfig, mtp: bool) -> Family:
+def _family(config: ModelConfig) -> Family:
     kind = config.text("model_type")
     if kind not in FAMILIES:
         known = ", ".join(sorted([*FAMILIES, *WRAPPERS]))
         raise SetupError(f"The architecture {kind} is not supported. These are: {known}.")
-    if mtp and not (FAMILIES[kind].mtp_block and _mtp_layers(config)):
-        raise SetupError("This checkpoint has no MTP layer. Try --speculative-config.method=ngram.")
     return FAMILIES[kind]
 
 
-def _mtp_layers(config: ModelConfig) -> int:
-    return config.integer("num_nextn_predict_layers", "num_mtp_layers", default=0, minimum=0)
-
-
 def _dimensions(full_decoder: Decoder) -> Dimensions:
-    attention, hidden, experts = (
-        full_decoder.layers[0].attention,
-        full_decoder.head.inputs,
-        full_decoder.experts,
-    )
+    layers = (layer.attention for layer in full_decoder.layers)
+    attention = next(each for each in layers if not isinstance(each, GatedDeltaNet))
+    hidden, experts, state = full_decoder.head.inputs, full_decoder.experts, full_decoder.state
     blocks = (layer.feed_forward for layer in full_decoder.all_layers)
     dense = (block if isinstance(block, MLP) else block.shared for block in blocks)
     return Dimensions(
-        heads=attention.heads,
+        heads=math.gcd(attention.heads, state.cache.heads if state else 0),
         kv_heads=attention.cache.heads,
         experts=len(experts[0].expert_map.loads) if experts else 0,
         dense_width=min(

@@ -49,7 +49,11 @@ class Weights:
 
     def vector(self, name: str, size: int) -> Tensor:
         """Returns a vector, such as a norm's weight, in fp32."""
-        return self._plain(self.checkpoint.tensor(name, size), torch.float32)
+        return self.floats(self.checkpoint.tensor(name, size))
+
+    def floats(self, source: LazyTensor) -> Tensor:
+        """Returns a small tensor in fp32."""
+        return self._plain(source, torch.float32)
 
     def embedding(self, name: str, rows: int, width: int, tied: bool) -> Tensor | Matrices:
         """Returns this rank's shard of the columns of an embedding table.

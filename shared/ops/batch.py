@@ -4,11 +4,23 @@ import itertools
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from baton.shared.ops.indexing import Indexers, IndexQueries, TopKeys
+
+NO_STATE = -1  # in place of a slot, at a sequence's beginning
+
+
+class StateSegment(NamedTuple):
+    """A run of one sequence's tokens, for recurrent layers. It takes the state in the slot
+    `source`, and leaves the state at the position `end` in the slot `target`."""
+
+    end: int
+    source: int
+    target: int
 
 
 def _ints() -> "array[int]":
@@ -36,6 +48,9 @@ class Batch:
     block_starts: "array[int]" = field(default_factory=_ints)  # [sequences]
     blocks: "array[int]" = field(default_factory=_ints)  # the block tables, end to end
     output_rows: "array[int]" = field(default_factory=_ints)  # the rows that need logits
+    # Three numbers for each `StateSegment`, with a row as its end, and where each sequence's begin.
+    state_segments: "array[int]" = field(default_factory=_ints)
+    segment_starts: "array[int]" = field(default_factory=lambda: array("i", [0]))
     decodes: int = 0  # the number of decoding sequences, which come before the prompts
     indexers: Indexers | None = None
     hidden: Tensor | None = None  # [rows, width], for programs that start from hidden states
@@ -59,6 +74,7 @@ class Batch:
         blocks: Sequence[int],
         outputs: int,
         scored: range = range(0),
+        segments: Sequence[StateSegment] = (),
     ) -> None:
         """Adds a sequence's tokens from position `start`. Logits are computed for the `scored`
         positions, and then for the last `outputs` tokens."""
@@ -72,6 +88,9 @@ class Batch:
         self.blocks.extend(blocks)
         self.output_rows.extend(range(rows - end + scored.start, rows - end + scored.stop))
         self.output_rows.extend(range(rows - outputs, rows))
+        for segment in segments:
+            self.state_segments.extend((rows - end + segment.end, segment.source, segment.target))
+        self.segment_starts.append(self.segment_starts[-1] + len(segments))
 
     def like(self, decodes: int, hidden: Tensor | None = None) -> "Batch":
         """Returns an empty batch with the same block size and indexers."""

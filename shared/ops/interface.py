@@ -17,6 +17,7 @@ from baton.shared.ops.batch import Batch
 from baton.shared.ops.collectives import Collectives
 from baton.shared.ops.encodings.base import Encoding, Parts
 from baton.shared.ops.encodings.floats import Floats
+from baton.shared.ops.recurrent import DeltaNetInputs, DeltaNetWeights
 from baton.shared.parallel.communicators import SINGLE_RANK, Communicators
 
 PAGE_SLOTS = 16  # A back end may keep this many consecutive slots of a cache together.
@@ -74,6 +75,20 @@ class CacheSpec:
     heads: int
     width: int
     shared_by_heads: bool = False
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """Where one recurrent layer's states are. The `layers` of a model share one cache in fp32, in
+    which a state is a run of rows, one for each layer."""
+
+    cache: CacheSpec
+    layer: int
+    layers: int
+
+    def of(self, caches: "Mapping[CacheSpec, Cache]") -> Tensor:
+        """Returns this layer's part of every state, as [slots, heads, width]."""
+        return caches[self.cache].storage[self.layer :: self.layers]
 
 
 class RoutingRule(NamedTuple):
@@ -168,6 +183,10 @@ class Ops(ABC):
         """Returns silu(gate) * up, with the bits that a gated matrix would give."""
 
     @abstractmethod
+    def sigmoid_gate(self, gate: Tensor, x: Tensor) -> Tensor:
+        """Returns sigmoid(gate) * x. The gate has the width of x, or a width of 1."""
+
+    @abstractmethod
     def linear(
         self, x: Tensor, weight: Matrices, scale: float = 1.0, residual: Tensor | None = None
     ) -> Tensor:
@@ -212,6 +231,11 @@ class Ops(ABC):
     ) -> Tensor:
         """Attends causally, or only to the positions in `selection`. The first `width` dimensions
         of a key also serve as its value."""
+
+    @abstractmethod
+    def delta_net(self, x: DeltaNetInputs, weights: DeltaNetWeights, state: StateSpec) -> Tensor:
+        """Runs the convolution and the gated delta rule over the batch's `state_segments`. The
+        result has the shape of the values."""
 
     @abstractmethod
     def route(self, logits: Tensor, rule: RoutingRule, bias: Tensor | None = None) -> Routing:

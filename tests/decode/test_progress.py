@@ -7,6 +7,8 @@ from collections import Counter
 import pytest
 
 from baton.shared.engine import trimmer
+from baton.shared.kv import recurrent
+from baton.shared.kv.sizing import FEWEST_STATES
 from baton.shared.options import StepLimits
 from tests.support.simulation import ToyWorker, toy_answers, toy_task, until
 
@@ -14,12 +16,13 @@ FAILURES, RECEIVED = "baton:kv_transfer_failures_total", "baton:kv_received_toke
 PREEMPTIONS = "vllm:num_preemptions_total"
 
 
-def random_worker(rng):
+def random_worker(rng, has_states):
     block_size = rng.choice([1, 3, 4, 16])
     blocks = rng.randint(64, 128) // block_size + 1
     limits = StepLimits(rng.choice([8, 32, 512]), rng.choice([1, 4, 128]), rng.choice([None, 1]))
     idle_limit = rng.choice([0, blocks // 4, blocks])
-    return ToyWorker(blocks, block_size, idle_limit, rng.choice([1, 1, 2]), limits)
+    states = rng.choice([FEWEST_STATES, 7, 100]) if has_states else 0
+    return ToyWorker(blocks, block_size, idle_limit, rng.choice([1, 1, 2]), limits, states)
 
 
 def random_task(rng):
@@ -52,9 +55,9 @@ async def client(rng, task, route, prefill, decode):
     assert answers == toy_answers(task)
 
 
-async def simulate(seed, routes, both_ways):
+async def simulate(seed, routes, both_ways, has_states=False):
     rng = random.Random(seed)
-    async with random_worker(rng) as one, random_worker(rng) as other:
+    async with random_worker(rng, has_states) as one, random_worker(rng, has_states) as other:
         clients = []
         for _ in range(8):
             pair = rng.choices([one, other], k=2) if both_ways else (one, other)
@@ -76,6 +79,7 @@ TRAFFIC = {
     "router": (["router"], False),
     "proxy": (["proxy"], False),
     "everything": (["router", "proxy", "alone"], True),
+    "recurrent": (["router", "proxy", "alone"], True, True),
 }
 
 
@@ -85,6 +89,7 @@ TRAFFIC = {
 )
 async def test_random_traffic_on_small_pools_always_ends(monkeypatch, caplog, traffic, seeds):
     monkeypatch.setattr(trimmer, "PERIOD_SECONDS", 0)
+    monkeypatch.setattr(recurrent, "SAVE_EVERY", 8)
     met = Counter()
     for seed in seeds:
         met += await simulate(seed, *TRAFFIC[traffic])

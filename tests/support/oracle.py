@@ -10,7 +10,7 @@ from transformers import (
 
 from baton.runtime.policy import INDEXERS
 from baton.shared.models.hub import locate, read_json
-from baton.shared.ops.batch import Batch
+from baton.shared.ops.batch import NO_STATE, Batch, StateSegment
 
 logging.set_verbosity_error()  # It lists every tensor of an MTP layer as unexpected.
 
@@ -48,9 +48,15 @@ def divergences(llm, oracle, tokens):
     """Returns the KL divergence from the oracle at each position of `tokens`."""
     model, size = llm.engine.model, llm.engine.executor.size.block_size
     batch = Batch(size, indexers=INDEXERS)
-    batch.add(tokens, 0, range(len(tokens) // size + 1), outputs=len(tokens))
+    batch.add(
+        tokens,
+        0,
+        range(len(tokens) // size + 1),
+        outputs=len(tokens),
+        segments=[StateSegment(len(tokens), NO_STATE, 0)],
+    )
     program = model.backend.prepare(
-        model.decoder.logits, llm.engine.executor.driver.store.caches, len(tokens)
+        model.decoder.logits, llm.engine.executor.driver.caches, len(tokens)
     )
     got = program(batch).log_softmax(-1).cpu()
     expected = expected_logprobs(oracle, tokens[:1], [*tokens[1:], 0])

@@ -2,11 +2,12 @@
 
 import asyncio
 
-from tests.support.engines import greedy
+from tests.support.engines import LocalLLM, greedy
 from tests.support.models import random_tokens
 
 # With the usual 49,152 tokens, the logits would take most of a tiny model's time.
 SMALL_VOCABULARY = {"vocab_size": 2051}
+DRAFTED, ACCEPTED = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted"))
 STYLES = [
     {"temperature": 0},
     {"temperature": 1.0, "seed": 7},
@@ -46,3 +47,27 @@ async def assert_same_through_the_split(fleet, requests, alone):
     assert await served_answers(fleet, requests) == as_served(alone)
     assert await fleet.metric("baton:kv_received_tokens_total") > 0
     assert await fleet.metric("baton:kv_transfer_failures_total") == 0
+
+
+def assert_same_in_one_process(model, requests, **settings):
+    """Returns the answers, as computed one at a time."""
+    alone = LocalLLM(model, **settings, enable_prefix_caching=False).one_by_one(requests)
+
+    batched = LocalLLM(model, **settings, threads=3)
+    assert batched.answers(requests) == alone
+    assert batched.metric("vllm:prefix_cache_hits_total") == 0
+    assert batched.answers(requests) == alone
+    assert batched.metric("vllm:prefix_cache_hits_total") > 0
+
+    chunked = LocalLLM(model, **settings, threads=1, max_num_batched_tokens=23, block_size=64)
+    assert chunked.answers(requests) == alone
+
+    blocks = max(len(prompt) + params.max_tokens for prompt, params in requests) // 5 + 2
+    crowded = LocalLLM(model, **settings, block_size=5, num_gpu_blocks_override=blocks)
+    assert crowded.answers(requests) == alone
+    assert crowded.metric("vllm:num_preemptions_total") > 0
+
+    if "speculative_config" in settings:
+        for llm in (batched, chunked, crowded):
+            assert 0 < llm.metric(ACCEPTED) < llm.metric(DRAFTED)
+    return alone

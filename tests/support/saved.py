@@ -27,6 +27,8 @@ _SMALL = {
     "n_routed_experts": 8,
     "num_nextn_predict_layers": 0,
     "num_experts_per_tok": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "mtp_num_hidden_layers": 0,
 }
 
 

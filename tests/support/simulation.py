@@ -22,8 +22,8 @@ from baton.shared.generation.generator import Generator
 from baton.shared.generation.model_text import ModelText
 from baton.shared.kv.sizing import PoolSize
 from baton.shared.models.hub import locate
-from baton.shared.ops.batch import Batch, slots_of
-from baton.shared.ops.interface import CacheSpec
+from baton.shared.ops.batch import NO_STATE, Batch, slots_of
+from baton.shared.ops.interface import CacheSpec, StateSpec
 from baton.shared.ops.row_cache import RowCache
 from baton.shared.options import CacheOptions, PromptOptions, StepLimits, TransferOptions
 from baton.shared.protocol.events import NewToken, PromptComputed
@@ -33,6 +33,7 @@ from tests.support.tiny import TOKENIZER
 from tests.support.tiny_configs import COMMON
 
 HOST, SPEC = "127.0.0.1", CacheSpec(heads=1, width=1)
+STATE = StateSpec(CacheSpec(1, 1, shared_by_heads=True), layer=2, layers=3)
 
 
 def toy_token(total, index):
@@ -64,12 +65,25 @@ def model_text():
 class ToyRunner:
     drafter = None
 
-    def __init__(self, model, store, *others):
-        self._cache = store.caches[SPEC].storage.numpy()[:, 0, 0]
+    def __init__(self, model, caches, *others):
+        self._cache = caches[SPEC].storage.numpy()[:, 0, 0]
+        self._states = STATE.of(caches).numpy()[:, 0, 0] if model.decoder.state else None
 
     def run(self, plan):
         self._cache[plan.batch.slots] = plan.batch.tokens
+        for scheduled in plan.sequences:
+            self._advance_states(scheduled)
         return [SequenceResult(self._sample(scheduled), [], []) for scheduled in plan.sequences]
+
+    def _advance_states(self, scheduled):
+        """A state is the sum of the tokens before its position."""
+        start = scheduled.start
+        for end, source, target in scheduled.segments:
+            assert (0 if source == NO_STATE else self._states[source]) == sum(
+                scheduled.tokens[:start]
+            )
+            self._states[target], start = sum(scheduled.tokens[:end]), end
+        assert self._states is None or start == scheduled.start + scheduled.count
 
     def _sample(self, scheduled):
         if not scheduled.outputs:
@@ -86,19 +100,19 @@ class ToyExecutor:
     guard = contextlib.nullcontext
 
     def __init__(self, size, replicas):
-        cpu = torch.device("cpu")
+        cpu, self.state = torch.device("cpu"), STATE if size.states else None
         model = SimpleNamespace(
             backend=SimpleNamespace(
                 name="toy", torch_threads=1, new_cache=lambda *shape: RowCache(*shape, cpu)
             ),
-            decoder=SimpleNamespace(caches=self.caches, experts=[], mtp=None),
+            decoder=SimpleNamespace(caches=self.caches, state=self.state, experts=[], mtp=None),
             digest="toy",
             precision=SimpleNamespace(dtype=torch.int32),
             rank_info=mock.Mock(**{"tp_group.index": 0, "layout.ranks": 1}),
         )
         with mock.patch("baton.shared.engine.rank.Runner", ToyRunner):
             alone = SimpleNamespace(background=None)
-            self._ranks = [Rank(model, size.slots, 0, None, alone) for _ in range(replicas)]
+            self._ranks = [Rank(model, size, 0, None, alone) for _ in range(replicas)]
         self._codecs = [(StepEncoder(), StepDecoder()) for _ in range(replicas)]
         self.driver, self.size, self.layout = self._ranks[0], size, SimpleNamespace(dp=replicas)
         self.steps = self.moves = self.largest_message = 0
@@ -120,11 +134,13 @@ class ToyExecutor:
             results.append(rank.step(decoder.decode(request), []).results)
         return results
 
-    def read(self, replica, slots):
-        return self._ranks[replica].store.read(slots)
-
-    def write(self, replica, slots, data):
-        self._ranks[replica].store.write(slots, data)
+    def store(self, number):
+        """Returns what stands in for a `ShardedStore`."""
+        stores = [rank.stores[number] for rank in self._ranks]
+        return SimpleNamespace(
+            read=lambda replica, slots: stores[replica].read(slots),
+            write=lambda replica, slots, data: stores[replica].write(slots, data),
+        )
 
     def close(self):
         pass
@@ -133,12 +149,16 @@ class ToyExecutor:
 class ToyWorker:
     """It has both roles. Its leases last longer than any test."""
 
-    def __init__(self, blocks, block_size=4, idle_limit=0, replicas=1, limits=None):
-        size = PoolSize(blocks, block_size, blocks * block_size, idle_limit)
+    def __init__(self, blocks, block_size=4, idle_limit=0, replicas=1, limits=None, states=0):
+        idle_states = states // 2 if idle_limit else 0
+        size = PoolSize(blocks, block_size, blocks * block_size, idle_limit, states, idle_states)
         self.executor = ToyExecutor(size, replicas)
         self.engine = Engine(self.executor, CacheOptions(), limits or StepLimits(), Metrics("toy"))
         if replicas > 1:
-            self.engine.kv._sharded = self.executor
+            parts = self.engine.kv._parts
+            parts[:] = [
+                each._replace(sharded=self.executor.store(n)) for n, each in enumerate(parts)
+            ]
         options = TransferOptions("kv_both", lease_seconds=3600, timeout_seconds=3600)
         self.producer = PrefillRole(self.engine, options, HOST)
         self.consumer = DecodeRole(self.engine, options)

@@ -200,6 +200,34 @@ KIMI: Config = V3 | {
     "num_nextn_predict_layers": 0,
     "topk_group": 1,
 }
+HYBRID: Config = COMMON | {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 16,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_value_head_dim": 32,
+    "max_position_embeddings": 262144,
+    "mtp_num_hidden_layers": 1,
+    "num_key_value_heads": 2,
+    "partial_rotary_factor": 0.25,
+    "rope_theta": 10000000,
+}
+QWEN3_5: Config = HYBRID | {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text"}
+QWEN3_5_MOE: Config = HYBRID | {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "model_type": "qwen3_5_moe_text",
+    "moe_intermediate_size": 64,
+    "num_experts": 16,
+    "shared_expert_intermediate_size": 64,
+}
+QWEN3_NEXT: Config = QWEN3_5_MOE | {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "model_type": "qwen3_next",
+    "norm_topk_prob": True,
+}
 _ALL = V32, V3, V2, QWEN3, MIXTRAL, LLAMA, GRANITE, DENSE_GRANITE, MISTRAL, QWEN2, DENSE_QWEN3
-CONFIGS = {c["model_type"]: c for c in (*_ALL, GLM4, GLM4_LITE, GLM5, MINIMAX, KIMI)}
-DENSE = "llama", "granite", "mistral", "qwen2", "qwen3"
+_MORE = GLM4, GLM4_LITE, GLM5, MINIMAX, KIMI, QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
+CONFIGS = {c["model_type"]: c for c in _ALL + _MORE}
+DENSE = "llama", "granite", "mistral", "qwen2", "qwen3", "qwen3_5_text"

@@ -31,16 +31,21 @@ def _qwen3_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
 
 def _qwen3_moe_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
     attention = builder.attention(f"{prefix}.self_attn", builder.biases, norms="each head")
-    return builder.layer(prefix, attention, _feed_forward(builder, f"{prefix}.mlp", number))
+    return builder.layer(prefix, attention, feed_forward(builder, f"{prefix}.mlp", number))
 
 
-def _feed_forward(builder: LayerBuilder, prefix: str, number: int) -> FeedForward:
+def feed_forward(builder: LayerBuilder, prefix: str, number: int) -> FeedForward:
     config = builder.config
-    if not (count := config.integer("num_experts", minimum=0)):
+    if not config.integer("num_experts", minimum=0):
         return builder.only_mlp(prefix)
     step = config.integer("decoder_sparse_step", default=1)
     if number in config.integers("mlp_only_layers") or (number + 1) % step:
         return builder.mlp(prefix, config.integer("intermediate_size"))
-    rule = RoutingRule(config.integer("num_experts_per_tok"), config.flag("norm_topk_prob"))
+    return moe(builder, prefix, config.flag("norm_topk_prob"))
+
+
+def moe(builder: LayerBuilder, prefix: str, normalized: bool) -> MoE:
+    config, count = builder.config, builder.config.integer("num_experts")
+    rule = RoutingRule(config.integer("num_experts_per_tok"), normalized)
     experts = builder.experts(f"{prefix}.experts", count, config.integer("moe_intermediate_size"))
     return MoE(builder.router(f"{prefix}.gate", count, rule), experts)

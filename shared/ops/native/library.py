@@ -35,6 +35,8 @@ _ARRAYS = (
     "output_rows",
     "rank_rows",
     "rank_output_rows",
+    "state_segments",
+    "segment_starts",
 )
 _EXCHANGES = list(EXCHANGES)
 

@@ -10,11 +10,20 @@ from baton.shared.ops.batch import Batch
 from baton.shared.ops.encodings.codes import Codes
 from baton.shared.ops.encodings.int8 import Int8
 from baton.shared.ops.indexing import IndexQueries
-from baton.shared.ops.interface import Cache, CacheSpec, Matrices, Ops, Routing, RoutingRule
+from baton.shared.ops.interface import (
+    Cache,
+    CacheSpec,
+    Matrices,
+    Ops,
+    Routing,
+    RoutingRule,
+    StateSpec,
+)
 from baton.shared.ops.native.code_layout import code_layout
 from baton.shared.ops.native.collectives import RecordedCollectives
 from baton.shared.ops.native.library import Library, Step
 from baton.shared.ops.native.recording import Recording
+from baton.shared.ops.recurrent import DeltaNetInputs, DeltaNetWeights
 from baton.shared.parallel.communicators import Communicators
 
 
@@ -90,6 +99,10 @@ class Recorder(Ops):
         self._add("gate", gate, up, out)
         return out
 
+    def sigmoid_gate(self, gate: Tensor, x: Tensor) -> Tensor:
+        self._add("sigmoid_gate", gate, x, out := self._new(*x.shape[1:]))
+        return out
+
     def linear(
         self, x: Tensor, weight: Matrices, scale: float = 1.0, residual: Tensor | None = None
     ) -> Tensor:
@@ -162,6 +175,11 @@ class Recorder(Ops):
     ) -> Tensor:
         out = self._new(q.shape[1], width)
         self._add("latent_attention", q, self._storage(cache), selection, scale, out)
+        return out
+
+    def delta_net(self, x: DeltaNetInputs, weights: DeltaNetWeights, state: StateSpec) -> Tensor:
+        out = self._new(*x.v.shape[1:])
+        self._add("delta_net", *x, *weights, state.of(self._caches), out)
         return out
 
     def route(self, logits: Tensor, rule: RoutingRule, bias: Tensor | None = None) -> Routing:

@@ -9,9 +9,19 @@ from torch.nn import functional
 
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.indexing import IndexQueries
-from baton.shared.ops.interface import Cache, CacheSpec, Matrices, Ops, Routing, RoutingRule
+from baton.shared.ops.interface import (
+    Cache,
+    CacheSpec,
+    Matrices,
+    Ops,
+    Routing,
+    RoutingRule,
+    StateSpec,
+)
 from baton.shared.ops.pytorch.collectives import TorchCollectives
+from baton.shared.ops.pytorch.delta_net import delta_net
 from baton.shared.ops.pytorch.packing import unpack
+from baton.shared.ops.recurrent import DeltaNetInputs, DeltaNetWeights
 from baton.shared.parallel.communicators import Communicators
 
 
@@ -93,6 +103,9 @@ class TorchOps(Ops):
     def gate(self, gate: Tensor, up: Tensor) -> Tensor:
         return functional.silu(gate) * up
 
+    def sigmoid_gate(self, gate: Tensor, x: Tensor) -> Tensor:
+        return gate.sigmoid() * x
+
     def linear(
         self, x: Tensor, weight: Matrices, scale: float = 1.0, residual: Tensor | None = None
     ) -> Tensor:
@@ -168,6 +181,9 @@ class TorchOps(Ops):
                 scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1) @ keys[..., :width]
             )
         return out
+
+    def delta_net(self, x: DeltaNetInputs, weights: DeltaNetWeights, state: StateSpec) -> Tensor:
+        return delta_net(self._batch, x, weights, state.of(self._caches))
 
     def route(self, logits: Tensor, rule: RoutingRule, bias: Tensor | None = None) -> Routing:
         scores = logits.sigmoid() if rule.sigmoid else logits.softmax(-1)

@@ -59,7 +59,7 @@ def test_blocks_stay_held_until_the_ranks_have_finished_with_them(tiny):
     async def check(core):
         kv, pool = core.engine.kv, core.engine.schedulers[0].pool
         table = pool.reserve(BlockHashes([], ""), 40)
-        data = bytearray(random.Random(0).randbytes(20 * kv.token_bytes))
+        data = bytearray(random.Random(0).randbytes(20 * kv.row_bytes()))
         follower = children_of()[-1]
         follower.suspend()
         writing = asyncio.create_task(kv.write(table, 0, 20, memoryview(data)))
