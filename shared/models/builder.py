@@ -96,6 +96,7 @@ class LayerBuilder:
         if self.heads % kv_heads:
             raise SetupError(f"config.json: {self.heads} heads cannot share {kv_heads} KV heads.")
         local_kv = group.kv_heads(kv_heads)
+        head_norms = [self.norm(f"{prefix}.{x}_norm", dim) for x in "qk" if norms == "each head"]
         whole, own = {}, {}
         for x, total, heads, width in (
             ("q", self.heads, self.local_heads, dim * (1 + gated)),
@@ -121,7 +122,7 @@ class LayerBuilder:
             heads=len(self.local_heads),
             cache=CacheSpec(len(local_kv), 2 * dim),
             scale=scale or dim**-0.5,
-            head_norms=[self.norm(f"{prefix}.{x}_norm", dim) for x in "qk" if norms == "each head"],
+            head_norms=head_norms,
             norms_across_heads=[
                 NormAcrossHeads(self.norm(f"{prefix}.{x}_norm", whole[x]), group, whole[x], own[x])
                 for x in "qk"

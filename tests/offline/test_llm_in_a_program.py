@@ -124,7 +124,11 @@ def test_a_lost_rank_raises_and_the_program_goes_on(llm, tiny):
     assert len(llm.answer("a", greedy(3))) == 3
 
 
-def test_an_interrupted_call_stops_its_work_and_leaves_the_llm_usable(tiny):
+def test_an_interrupted_call_stops_its_work_and_leaves_the_llm_usable(tiny, request):
+    # A shell starts a background job with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def press_ctrl_c():
         wait_for(lambda: llm.metric("vllm:generation_tokens_total"))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

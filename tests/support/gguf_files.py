@@ -214,6 +214,8 @@ def _has_mtp(config):
 
 def _metadata(config, split_mla):
     values = {theirs: config[ours] for ours, theirs in KEYS.items() if ours in config}
+    if "expert_count" not in values:
+        del values["expert_used_count"]
     values["block_count"] = config["num_hidden_layers"] + _has_mtp(config)
     values["nextn_predict_layers"] = 1 if _has_mtp(config) else None
     values["rope.freq_base"] = float(config["rope_theta"])

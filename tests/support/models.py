@@ -52,6 +52,10 @@ REAL_LAYERS = {
     "minimax_m2": one_real_layer(
         3072, 48, num_key_value_heads=8, head_dim=128, rotary_dim=64, intermediate_size=1536
     ),
+    "qwen3_5_moe_text": one_real_layer(2048, 16, num_key_value_heads=2, head_dim=256)
+    | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "moe_intermediate_size": 512}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
     "qwen2": one_real_layer(3584, 28, num_key_value_heads=4, intermediate_size=18944),
     "mixtral": one_real_layer(
         4096, 32, num_key_value_heads=8, intermediate_size=14336, num_local_experts=2

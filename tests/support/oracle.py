@@ -1,5 +1,7 @@
 """transformers as the judge of an answer."""
 
+import os
+
 import torch
 from transformers import (
     AutoModelForCausalLM,
@@ -27,7 +29,7 @@ def load_oracle(model):
 @torch.inference_mode()
 def expected_logprobs(oracle, prompt, answer):
     """Returns the oracle's logprobs before each token of the answer: [len(answer), vocabulary]."""
-    torch.set_num_threads(2)
+    torch.set_num_threads(1 if "PYTEST_XDIST_WORKER" in os.environ else 2)
     tokens = torch.tensor([prompt + answer[:-1]])
     return oracle(tokens, logits_to_keep=len(answer)).logits[0].log_softmax(-1)
 

@@ -4,7 +4,7 @@ V3's layers."""
 from dataclasses import replace
 
 from baton.shared.errors import SetupError
-from baton.shared.layers.decoder import Attention, Decoder, Layer
+from baton.shared.layers.decoder import Decoder, FeedForward, Layer
 from baton.shared.layers.moe import MoE
 from baton.shared.models.builder import LayerBuilder
 from baton.shared.models.config import ModelConfig
@@ -30,26 +30,27 @@ def v32(builder: LayerBuilder) -> Decoder:
 
 
 def v2_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
-    config, attention = builder.config, latent_attention(builder, f"{prefix}.self_attn")
+    config = builder.config
     config.pass_over("rope_interleave", True)
     is_v2 = config.text("model_type") == "deepseek_v2"  # and not an export of V3 that says so
     method = config.text("topk_method", default="greedy") if is_v2 else _V3_METHOD
-    return layer(builder, prefix, attention, is_leading(config, number), method)
+    block = feed_forward(builder, f"{prefix}.mlp", is_leading(config, number), method)
+    return builder.layer(prefix, latent_attention(builder, f"{prefix}.self_attn"), block)
 
 
 def v3_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
     config = builder.config
+    block = feed_forward(builder, f"{prefix}.mlp", is_leading(config, number))
     attention = latent_attention(builder, f"{prefix}.self_attn", config.flag("rope_interleave"))
-    return layer(builder, prefix, attention, is_leading(config, number))
+    return builder.layer(prefix, attention, block)
 
 
 def v32_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
     builder.config.pass_over("rope_interleave", True)
-    attention = replace(
-        latent_attention(builder, f"{prefix}.self_attn"),
-        selector=key_selector(builder, f"{prefix}.self_attn.indexer", interleaved=False),
-    )
-    return layer(builder, prefix, attention, is_listed_dense(builder.config, number))
+    block = feed_forward(builder, f"{prefix}.mlp", is_listed_dense(builder.config, number))
+    attention = latent_attention(builder, f"{prefix}.self_attn")
+    selector = key_selector(builder, f"{prefix}.self_attn.indexer", interleaved=False)
+    return builder.layer(prefix, replace(attention, selector=selector), block)
 
 
 def is_leading(config: ModelConfig, number: int) -> bool:
@@ -63,17 +64,14 @@ def is_listed_dense(config: ModelConfig, number: int) -> bool:
     return kinds[number] != "sparse" if number < len(kinds) else leading
 
 
-def layer(
-    builder: LayerBuilder, prefix: str, attention: Attention, dense: bool, method: str = _V3_METHOD
-) -> Layer:
-    """Builds a layer around its attention. `method` is how experts are chosen."""
-    config, name = builder.config, f"{prefix}.mlp"
-    config.require("moe_layer_freq", 1)
+def feed_forward(
+    builder: LayerBuilder, prefix: str, dense: bool, method: str = _V3_METHOD
+) -> FeedForward:
+    """`method` is how experts are chosen."""
+    builder.config.require("moe_layer_freq", 1)
     if dense:
-        return builder.layer(
-            prefix, attention, builder.mlp(name, config.integer("intermediate_size"))
-        )
-    return builder.layer(prefix, attention, _moe(builder, name, method))
+        return builder.mlp(prefix, builder.config.integer("intermediate_size"))
+    return _moe(builder, prefix, method)
 
 
 def _moe(builder: LayerBuilder, prefix: str, method: str) -> MoE:

@@ -37,13 +37,17 @@ def glm4_moe_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
         biases="qkv" if config.flag("attention_bias") else "",
         norms="each head" if config.flag("use_qk_norm") else None,
     )
-    return deepseek.layer(builder, prefix, attention, deepseek.is_leading(config, number))
+    block = deepseek.feed_forward(builder, f"{prefix}.mlp", deepseek.is_leading(config, number))
+    return builder.layer(prefix, attention, block)
 
 
 def glm4_moe_lite_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
     config = builder.config
     attention = latent_attention(builder, f"{prefix}.self_attn", config.flag("rope_interleave"))
-    return deepseek.layer(builder, prefix, attention, deepseek.is_listed_dense(config, number))
+    block = deepseek.feed_forward(
+        builder, f"{prefix}.mlp", deepseek.is_listed_dense(config, number)
+    )
+    return builder.layer(prefix, attention, block)
 
 
 def glm5_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
@@ -54,4 +58,7 @@ def glm5_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
     indexer = f"{prefix}.self_attn.indexer"
     selector = last_selection if shares else key_selector(builder, indexer, interleaved=True)
     attention = replace(latent_attention(builder, f"{prefix}.self_attn"), selector=selector)
-    return deepseek.layer(builder, prefix, attention, deepseek.is_listed_dense(config, number))
+    block = deepseek.feed_forward(
+        builder, f"{prefix}.mlp", deepseek.is_listed_dense(config, number)
+    )
+    return builder.layer(prefix, attention, block)

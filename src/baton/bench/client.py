@@ -39,9 +39,9 @@ class Endpoint:
                 usage = chunk.get("usage") or usage
                 for choice in chunk.get("choices") or ():
                     timing.arrivals.append(time.perf_counter() - sent)
-                    timing.text += (
-                        choice.get("text") or choice.get("delta", {}).get("content") or ""
-                    )
+                    delta = choice.get("delta", {})
+                    texts = choice.get("text"), delta.get("reasoning"), delta.get("content")
+                    timing.text += "".join(text or "" for text in texts)
             timing.prompt_tokens = usage.get("prompt_tokens", sample.prompt_tokens)
             timing.output_tokens = usage.get("completion_tokens", len(timing.arrivals))
         except client.FAILURES as error:

@@ -41,6 +41,9 @@ MODELS = {
     "GLM-4.7-Flash": ("glm4_moe_lite", 30, {}),
     "GLM-5": ("glm_moe_dsa", 744, {}),
     "MiniMax-M2": ("minimax_m2", 229, {"rotary_dim": 64}),
+    "Qwen3-Next-80B-A3B": ("qwen3_next", 80, {}),
+    "Qwen3.5-9B": ("qwen3_5_text", 9.0, {}),
+    "Qwen3.6-35B-A3B": ("qwen3_5_moe_text", 34.7, {}),
     "Kimi-K2": (
         "kimi_k2",
         1026,

@@ -56,6 +56,21 @@ def test_a_model_that_transformers_saved(tmp_path, original):
     assert_sampled_greedily(load_oracle(tmp_path), PROMPT, answer(tmp_path))
 
 
+@pytest.mark.parametrize("arch", ["qwen3_5", "qwen3_5_moe"])
+def test_qwens_layout_gives_the_text_models_bits(tmp_path, arch):
+    draft = Draft(f"{arch}_text")
+    expected = answer(draft.save(tmp_path / "text"))
+    draft.rename(r"^model\.", "model.language_model.")
+    draft.tensors["model.visual.merger.norm.bias"] = torch.zeros(32)
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    draft.config = {"model_type": arch, "text_config": draft.config, "vision_config": vision}
+    folder = draft.save(tmp_path / "whole")
+    assert answer(folder) == expected
+    assert_sampled_greedily(oracle := load_oracle(folder), PROMPT, expected)
+    oracle.save_pretrained(again := draft.save(tmp_path / "again"))
+    assert answer(again) == expected
+
+
 def test_the_quantisation_may_be_stated_at_either_level(tmp_path):
     config, settings = published_kimi().config, {"quantization_config": {"quant_method": "fp8"}}
     for whole in (config | settings, config | {"text_config": config["text_config"] | settings}):

@@ -24,6 +24,9 @@ PROMPTS = [
     "A",
     LONG_TEXT[:10_000],
 ]
+# The quick set leaves out the families that only combine the others' layers.
+_COMBINED = "glm4_moe_lite", "kimi_k2", "mistral", "qwen2", "qwen3", "qwen3_5_text", "qwen3_next"
+FAMILIES = [pytest.param(arch, marks=[pytest.mark.slow] * (arch in _COMBINED)) for arch in CONFIGS]
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 )
@@ -60,7 +63,7 @@ def back_end(name):
 
 
 @pytest.mark.parametrize("kernels", [*KERNELS, "torch", CUDA])
-@pytest.mark.parametrize("arch", CONFIGS)
+@pytest.mark.parametrize("arch", FAMILIES)
 def test_every_family_on_every_back_end(tiny_of, arch, kernels):
     model = tiny_of(arch, **SMALL_VOCABULARY)
     oracle = load_oracle(model)
@@ -76,7 +79,7 @@ def test_every_family_on_every_back_end(tiny_of, arch, kernels):
         assert divergences(llm, load_oracle(smooth), prompts[2]).mean() < 0.01
 
 
-@pytest.mark.parametrize("arch", CONFIGS)
+@pytest.mark.parametrize("arch", FAMILIES)
 def test_w4a8_rounds_the_routed_experts_or_else_the_mlps(tiny_of, arch):
     model = tiny_of(arch, smooth=True, **SMALL_VOCABULARY)
     codes, prompt = FittedInt4(), random_tokens(32, end=2000)

@@ -26,8 +26,9 @@ from tests.support.packers import (
     PackQuantized,
     compressed_settings,
 )
-from tests.support.quantizers import is_any_linear, quantize_checkpoint
+from tests.support.quantizers import compressed_tensors, fp8, is_any_linear, quantize_checkpoint
 from tests.support.sameness import (
+    SMALL_VOCABULARY,
     as_served,
     assert_same_through_the_split,
     served_answers,
@@ -87,6 +88,29 @@ def test_logits_agree_with_transformers_on_the_dequantised_weights(tiny_of, tmp_
         experts = decoder.layers[-1].feed_forward.experts
         for matrices in (*experts.gate_up.parts, experts.down, decoder.head.shard):
             assert isinstance(matrices.format.encoding, Codes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "form"),
+    [
+        ("glm4_moe", fp8),
+        ("glm_moe_dsa", fp8),
+        ("kimi_k2", PackQuantized(symmetric=True)),
+        ("minimax_m2", fp8),
+        ("qwen2", Awq(group_size=64)),
+        ("qwen2", compressed_tensors),
+        ("qwen3_5_moe_text", fp8),
+        ("qwen3_5_text", ACT_ORDER),
+        ("qwen3_next", Awq(group_size=64)),
+    ],
+)
+def test_a_family_in_a_format_that_it_is_published_in(tiny_of, tmp_path, arch, form):
+    folder, twin = quantize_checkpoint(
+        tiny_of(arch, smooth=True, **SMALL_VOCABULARY), form, tmp_path
+    )
+    prompt = random_tokens(32, end=2000)
+    assert divergences(LocalLLM(folder), load_oracle(twin), prompt).mean() < 0.01
 
 
 BALANCED = "--enable-eplb --eplb-config.step_interval=3 --eplb-config.num_redundant_experts=4"
