@@ -222,8 +222,7 @@ class CodeMultiplier {
 
 // The readers of the layouts that `Codes.integer_scaling` allows.
 template <class Reader>
-constexpr bool kHasIntegerScaling = std::is_same_v<Reader, Linear<4, 32>> || Reader::kBits == 6 ||
-                                    std::is_same_v<Reader, Tabled<32, Fits::kPair>>;
+constexpr bool kHasIntegerScaling = std::is_same_v<Reader, Linear<4, 32>> || Reader::kBits == 6;
 
 // `matmul` (matmul.cpp) for matrices of codes.
 void code_matmul(Step& step, Tensor weights, Tensor layout, Tensor x, Tensor bias, Tensor choices,

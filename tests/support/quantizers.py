@@ -15,7 +15,7 @@ from tests.support.tiny import write_json, write_shards
 
 
 def is_linear(name, tensor):
-    kept = ("embed_tokens", "head.weight", "mlp.gate.", "weights_proj", "eh_proj")
+    kept = ("embed_tokens", "head.weight", "mlp.gate.", "expert_gate", "weights_proj", "eh_proj")
     return tensor.ndim == 2 and not any(part in name for part in kept)
 
 

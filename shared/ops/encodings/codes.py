@@ -55,7 +55,7 @@ _SUPPORTED = {
     (8, 32, None),
 }
 # Those that also have kernels for integer scaling, and whether they then have an offset.
-_INTEGER_SCALED = {(4, 32, None, True), (4, 32, Table.IQ4, False), (6, 16, None, False)}
+_INTEGER_SCALED = {(4, 32, None, True), (6, 16, None, False)}
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import pytest
 from baton.shared.kv.recurrent import SAVE_EVERY, checkpoint_of
 from tests.support.engines import LocalLLM, greedy
 from tests.support.models import PRECISIONS, random_tokens
+from tests.support.proxy import router_over_cuts
 from tests.support.sameness import (
     SMALL_VOCABULARY,
     assert_same_in_one_process,
@@ -72,6 +73,19 @@ async def test_the_state_is_handed_off_between_unlike_layouts(
     assert split == await fleet.worker("decode").choices(prompt, cache_salt="anew", **fields)
     assert await fleet.metric("baton:kv_received_tokens_total") == 112 + 80
     await fleet.until_empty()
+
+
+async def test_an_answer_goes_on_exactly_after_a_failover(servers, model):
+    worker = servers.start("serve", model)
+    body = {"prompt": random_tokens(50, end=2000), "max_tokens": 300, "ignore_eos": True}
+    body |= {"seed": 1, "logprobs": 0, "return_token_ids": True}
+
+    async def choices(server):
+        return [each["choices"] for each in await server.stream("/v1/completions", body)]
+
+    async with router_over_cuts(servers, worker, lambda: 30_000) as router:
+        assert await choices(router) == await choices(worker)
+        assert await router.metric("baton:failovers_total") > 1
 
 
 @pytest.mark.parametrize("drops_reasoning", [False, True])
