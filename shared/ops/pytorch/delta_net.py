@@ -38,4 +38,4 @@ def _advance(x: DeltaNetInputs, weights: DeltaNetWeights, state: Tensor) -> Tens
         matrices *= decays[row]
         matrices += key.mT * (value - key @ matrices) * strengths[row]
         out.append((q[row, :, None, None] @ matrices).flatten(1))
-    return torch.stack(out) * dim**-0.5
+    return torch.stack(out).mul_(dim**-0.5)

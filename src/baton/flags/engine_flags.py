@@ -43,7 +43,7 @@ class _TransferConfig(Struct, forbid_unknown_fields=True):
 
 
 class _SpeculativeConfig(Struct, forbid_unknown_fields=True):
-    method: Literal["mtp", "deepseek_mtp", "ngram"]
+    method: Literal["mtp", "deepseek_mtp", "glm4_moe_mtp", "qwen3_next_mtp", "qwen3_5_mtp", "ngram"]
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=64)] = 1
     prompt_lookup_min: Annotated[int, Meta(ge=1, le=128)] | None = None
     prompt_lookup_max: Annotated[int, Meta(ge=1, le=128)] | None = None
