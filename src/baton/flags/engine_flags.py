@@ -218,7 +218,7 @@ def _speculation(given: object) -> Speculation | None:
     if low and high and low > high:
         raise SetupError("--speculative-config: prompt_lookup_min is above prompt_lookup_max.")
     return Speculation(
-        config.method.removeprefix("deepseek_"), config.num_speculative_tokens, low, high
+        config.method.rpartition("_")[2], config.num_speculative_tokens, low, high
     )
 
 
