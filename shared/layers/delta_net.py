@@ -17,7 +17,6 @@ class GatedDeltaNet:
 
     qkvz: JoinedLinear  # queries, keys, values and the output's gates
     controls: JoinedLinear  # strengths and times
-    by_head: bool  # whether those two have all of one key head's outputs together
     weights: DeltaNetWeights
     norm: Norm
     output: SplitLinear
@@ -40,6 +39,4 @@ class GatedDeltaNet:
     def _split(self, y: Tensor, widths: list[int]) -> list[Tensor]:
         """Returns a projection's parts, each as [rows, key heads, width]."""
         heads = self.state.cache.heads
-        if self.by_head:
-            return list(y.unflatten(1, (heads, -1)).split(widths, dim=2))
         return [each.unflatten(1, (heads, -1)) for each in y.split([heads * w for w in widths], 1)]

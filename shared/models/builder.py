@@ -56,9 +56,10 @@ class LayerBuilder:
         self._norm_offset = False
 
     def with_norm_offset(self) -> "LayerBuilder":
-        """Returns a builder for a family whose norms multiply by 1 plus their weights."""
+        """Returns a builder for a family whose norms multiply by 1 plus their weights. The
+        converter to GGUF has added the 1 already."""
         builder = copy.copy(self)
-        builder._norm_offset = True
+        builder._norm_offset = not self.weights.checkpoint.index.is_gguf
         return builder
 
     @property

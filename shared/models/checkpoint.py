@@ -123,7 +123,7 @@ class Checkpoint:
 
     def check_all_used(self, except_layers: range) -> None:
         """Refuses a checkpoint with a tensor that nothing has asked for."""
-        optional = tuple(f"model.layers.{number}." for number in except_layers)
+        optional = "mtp.", *(f"model.layers.{number}." for number in except_layers)
         for name, stored in self.index.tensors.items():
             if name not in self._used and not name.startswith(optional):
                 raise SetupError(

@@ -126,6 +126,24 @@ def rows_of(source: LazyTensor, rows: range, each: int = 1) -> LazyTensor:
     return replace(source, shape=shape, read=lambda: source.read()[cut], bias=bias)
 
 
+def gathered(source: LazyTensor, runs: Sequence[range]) -> LazyTensor:
+    """Selects several ranges of a matrix's rows, one below the other."""
+    return replace(concatenated([rows_of(source, run) for run in runs]), order=source.order)
+
+
+def with_input_order(source: LazyTensor, order: Tensor) -> LazyTensor:
+    """Returns the matrix for which `source` has the weights of input order[j] in column j. Codes
+    stay in their stored order, because their groups cannot be taken apart."""
+    return replace(
+        source,
+        read=lambda: source.read()[:, order.argsort()],
+        narrow=lambda rows: with_input_order(rows_of(source, rows), order),
+        order=LazyTensor(source.name, (len(order),), lambda: order)
+        if source.read_encoded
+        else None,
+    )
+
+
 def per_head(
     source: LazyTensor, heads: int, rows: range, transposed: bool = False
 ) -> list[LazyTensor]:

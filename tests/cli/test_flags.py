@@ -29,6 +29,12 @@ def test_every_spelling_of_a_flag_means_the_same():
     )
 
 
+def test_every_familys_name_for_mtp_loads_the_layer():
+    for method in ("mtp", "deepseek_mtp", "glm4_moe_mtp", "qwen3_next_mtp", "qwen3_5_mtp"):
+        given = options("m", f"--speculative-config.method={method}")
+        assert given == options("m", "--speculative-config.method=mtp")
+
+
 def test_the_environment_gives_the_default_prefill_batch(monkeypatch):
     monkeypatch.setenv("MAX_PREFILL_NUM", "3")
     assert options("m").limits.prompts == 3

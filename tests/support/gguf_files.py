@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import save_file
 
 from baton.shared.models.hub import locate
+from tests.support import gguf_hybrid as hybrid
 from tests.support import tiny
 
 VOCABULARY = 2051
@@ -29,7 +30,10 @@ ARCHITECTURES = {
     "minimax_m2": "minimax-m2",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "qwen3_5_moe_text": "qwen35moe",
+    "qwen3_5_text": "qwen35",
     "qwen3_moe": "qwen3moe",
+    "qwen3_next": "qwen3next",
 }
 KEYS = {
     "vocab_size": "vocab_size",
@@ -56,6 +60,11 @@ KEYS = {
     "q_lora_rank": "attention.q_lora_rank",
     "kv_lora_rank": "attention.kv_lora_rank",
     "qk_rope_head_dim": "rope.dimension_count",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
     "index_n_heads": "attention.indexer.head_count",
     "index_head_dim": "attention.indexer.key_length",
     "index_topk": "attention.indexer.top_k",
@@ -168,6 +177,8 @@ class TinyModel:
     def of(cls, arch, split_mla=True, **changes):
         config = tiny.CONFIGS[arch] | {"vocab_size": VOCABULARY, "num_hidden_layers": 2} | changes
         config |= {"index_topk_pattern": "FS"} if arch == "glm_moe_dsa" else {}
+        if "layer_types" in config:
+            config["layer_types"] = config["layer_types"][:2]
         weights = tiny.Weights(config, seed=0).build()
         if config["tie_word_embeddings"]:
             del weights["lm_head.weight"]
@@ -176,8 +187,13 @@ class TinyModel:
         numbered = {
             name: run.view_as(weights[name]) for name, run in zip(weights, runs, strict=True)
         }
-        places = _converted(numbered, config, split_mla)
-        tensors = {name: values[each].numpy() for name, each in places.items()}
+        if "layer_types" in config:
+            numbered, places = hybrid.converted(numbered, config)
+            places |= _converted(numbered, config, split_mla)
+            tensors = {name: hybrid.stored(name, values[at]).numpy() for name, at in places.items()}
+        else:
+            places = _converted(numbered, config, split_mla)
+            tensors = {name: values[at].numpy() for name, at in places.items()}
         return cls(config, weights, _metadata(config, split_mla), tensors, places)
 
     def quantize(self, choose):
@@ -188,7 +204,7 @@ class TinyModel:
             np.random.default_rng(0),
         )
         for name, tensor in self.tensors.items():
-            if tensor.ndim > 1 and "gate_inp" not in name:
+            if tensor.ndim > 1 and "gate_inp" not in name and "conv1d" not in name:
                 dtype = choose(name, tensor.shape[-1])
                 self.tensors[name] = dtype, (data := quantized(tensor, dtype, rng))
                 values[self.places[name]] = torch.from_numpy(gguf.dequantize(data, Type[dtype]))
@@ -209,7 +225,8 @@ class TinyModel:
 
 
 def _has_mtp(config):
-    return config["model_type"] in ("deepseek_v32", "glm4_moe", "glm_moe_dsa")
+    with_mtp = "deepseek_v32", "glm4_moe", "glm_moe_dsa", "qwen3_5_moe_text"
+    return config["model_type"] in with_mtp
 
 
 def _metadata(config, split_mla):
@@ -237,6 +254,14 @@ def _metadata(config, split_mla):
         values["expert_gating_func"] = {"softmax": 1, "sigmoid": 2}[config["scoring_func"]]
         values["expert_weights_norm"] = config["norm_topk_prob"] or None
         values["rope.scaling.yarn_log_multiplier"] = 0.1 * rope.get("mscale_all_dim", 0) or None
+    if "layer_types" in config:
+        values["full_attention_interval"], values["rope.dimension_count"] = (
+            2,
+            config["head_dim"] // 4,
+        )
+        values["ssm.inner_size"] = (
+            config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        )
     if pattern := config.get("index_topk_pattern"):
         values["attention.indexer.types"] = [each == "F" for each in pattern]
     if config["model_type"] in ("glm4_moe", "minimax_m2"):
@@ -257,7 +282,7 @@ def _metadata(config, split_mla):
 def _converted(weights, config, split_mla):
     name = ARCHITECTURES[config["model_type"]]
     known = {text: arch for arch, text in gguf.MODEL_ARCH_NAMES.items()}
-    names = gguf.get_tensor_name_map(known[name.replace("deepseek32", "deepseek2")], 8)
+    names = gguf.get_tensor_name_map(known[{"deepseek32": "deepseek2"}.get(name, name)], 8)
     found, experts = {}, {}
     for key, tensor in weights.items():
         key = key.replace("e_score_correction_bias", "e_score_correction.bias")

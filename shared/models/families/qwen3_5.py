@@ -21,8 +21,7 @@ def decoder(builder: LayerBuilder) -> Decoder:
     kinds = config.texts("layer_types")
     if _FULL not in kinds or set(kinds) - {_FULL, _RECURRENT}:
         raise SetupError(f"config.json: layer_types must be {_RECURRENT} and some {_FULL}.")
-    by_head = config.text("model_type") == "qwen3_next"
-    delta_nets = DeltaNetBuilder(builder, kinds.count(_RECURRENT), by_head)
+    delta_nets = DeltaNetBuilder(builder, kinds.count(_RECURRENT))
 
     def layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
         if kinds[number] == _RECURRENT:

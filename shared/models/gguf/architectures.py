@@ -75,15 +75,48 @@ def _qwen3(settings: Metadata, common: Config, tensors: Collection[str]) -> Conf
     return {"model_type": "qwen3"} | _heads(settings, common) | _biases(tensors)
 
 
-def _qwen3moe(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
+def _qwen_experts(settings: Metadata) -> Config:
     """The converter does not write norm_topk_prob, and llama.cpp always normalises."""
-    return _qwen3(settings, common, tensors) | {
-        "model_type": "qwen3_moe",
+    return {
         "num_experts": settings.size("expert_count"),
         "num_experts_per_tok": settings.size("expert_used_count"),
         "moe_intermediate_size": settings.size("expert_feed_forward_length"),
         "norm_topk_prob": True,
     }
+
+
+def _qwen3moe(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
+    return _qwen3(settings, common, tensors) | _qwen_experts(settings) | {"model_type": "qwen3_moe"}
+
+
+def _qwen35(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
+    """RoPE's sections make no difference to text."""
+    settings.pass_over("rope.dimension_sections")
+    layers = common["num_hidden_layers"] - settings.get("nextn_predict_layers", int, 0)
+    every, heads = settings.size("full_attention_interval", 4), settings.size("ssm.time_step_rank")
+    usual = [(number + 1) % every > 0 for number in range(layers)]
+    recurrent = settings.array("attention.recurrent_layers", bool, usual)[:layers]
+    return _heads(settings, common, partly_rotated=True) | {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": layers,
+        "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
+        "linear_conv_kernel_dim": settings.size("ssm.conv_kernel"),
+        "linear_key_head_dim": settings.size("ssm.state_size"),
+        "linear_num_key_heads": settings.size("ssm.group_count"),
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": settings.size("ssm.inner_size") // heads,
+    }
+
+
+def _qwen35moe(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
+    return (_qwen35(settings, common, tensors) | _qwen_experts(settings)) | {
+        "model_type": "qwen3_5_moe_text",
+        "shared_expert_intermediate_size": settings.size("expert_shared_feed_forward_length"),
+    }
+
+
+def _qwen3next(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
+    return _qwen35moe(settings, common, tensors) | {"model_type": "qwen3_next"}
 
 
 def _minimax_m2(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
@@ -200,5 +233,8 @@ ARCHITECTURES: dict[str, Callable[[Metadata, Config, Collection[str]], Config]] 
     "minimax-m2": _minimax_m2,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen35": _qwen35,
+    "qwen35moe": _qwen35moe,
     "qwen3moe": _qwen3moe,
+    "qwen3next": _qwen3next,
 }

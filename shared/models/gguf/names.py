@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from baton.shared.errors import SetupError
+from baton.shared.models.gguf import hybrid_names
 from baton.shared.models.gguf.architectures import Config
 from baton.shared.models.gguf.container import Container
 from baton.shared.models.gguf.description import ROPE_FACTORS
@@ -117,10 +118,23 @@ def _parts(tensor: StoredTensor, config: Config) -> _Named:
         shares = config.get("indexer_types", [])[number : number + 1] == ["shared"]
         if shares and layer[2].startswith("indexer."):
             return
-        for name, part in _parts_in_layer(layer[2], tensor, config):
-            yield f"model.layers.{layer[1]}.{name}", part
+        is_recurrent = hybrid_names.is_recurrent(config, number)
+        read = _parts_in_recurrent_layer if is_recurrent else _parts_in_layer
+        for inner, part in read(layer[2], tensor, config):
+            name = f"model.layers.{number}.{inner}"
+            yield hybrid_names.as_qwens(name, config) if "layer_types" in config else name, part
     elif tensor.name != ROPE_FACTORS:  # That one is part of the configuration.
         raise _unknown(tensor)
+
+
+def _parts_in_recurrent_layer(name: str, tensor: StoredTensor, config: Config) -> _Named:
+    if name in hybrid_names.RECURRENT:
+        yield f"linear_attn.{hybrid_names.RECURRENT[name]}", tensor
+    elif rows := hybrid_names.fused_rows(name, config):
+        for part_name, part in zip(rows, _split(tensor, list(rows.values())), strict=True):
+            yield from _parts_in_recurrent_layer(part_name, part, config)
+    else:
+        yield from _parts_in_layer(name, tensor, config)
 
 
 def _parts_in_layer(name: str, tensor: StoredTensor, config: Config) -> _Named:
@@ -128,6 +142,8 @@ def _parts_in_layer(name: str, tensor: StoredTensor, config: Config) -> _Named:
     is_bias = any(config.get(key) and name in names for key, names in _BIASES.items())
     if name == "ffn_gate_inp.weight" and config["model_type"] == "granitemoe":
         yield "mlp.router.weight", tensor
+    elif name == "ffn_gate_inp_shexp.weight":  # Its one row is stored as a vector.
+        yield "mlp.shared_expert_gate.weight", replace(tensor, shape=(1, math.prod(tensor.shape)))
     elif name in _IN_LAYER:
         yield _IN_LAYER[name], tensor
     elif name in _STACKS:
@@ -154,14 +170,18 @@ def _unstacked(tensor: StoredTensor, names: list[str]) -> _Named:
 
 def _queries_keys_and_values(tensor: StoredTensor, kind: str, config: Config) -> _Named:
     """Splits a fused weight or bias."""
-    queries = config["num_attention_heads"] * config["head_dim"]
+    is_gated = "layer_types" in config
+    queries = config["num_attention_heads"] * config["head_dim"] * (1 + is_gated)
     keys = config["num_key_value_heads"] * config["head_dim"]
     matrix = tensor if kind == "weight" else replace(tensor, shape=(*tensor.shape, 1))
-    if matrix.shape[:-1] != (queries + 2 * keys,):
-        raise _misshapen(tensor, f"a matrix of {queries + 2 * keys} rows")
-    for x, first, count in ("q", 0, queries), ("k", queries, keys), ("v", queries + keys, keys):
-        part = _rows(matrix, first, count)
+    for x, part in zip("qkv", _split(matrix, [queries, keys, keys]), strict=True):
         yield f"self_attn.{x}_proj.{kind}", replace(part, shape=part.shape[: len(tensor.shape)])
+
+
+def _split(matrix: StoredTensor, counts: list[int]) -> list[StoredTensor]:
+    if matrix.shape[:-1] != (sum(counts),):
+        raise _misshapen(matrix, f"a matrix of {sum(counts)} rows")
+    return [_rows(matrix, sum(counts[:n]), count) for n, count in enumerate(counts)]
 
 
 def _rows(tensor: StoredTensor, first: int, count: int) -> StoredTensor:

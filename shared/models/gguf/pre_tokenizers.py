@@ -23,11 +23,10 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 
-def _words(number: str) -> str:
-    """GPT-4's pattern, with any pattern for numbers."""
-    return (
-        rf"{_CONTRACTION}|{_BEFORE_WORD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-    )
+def _words(number: str, letters: str = r"\p{L}") -> str:
+    """GPT-4's pattern, with any pattern for numbers and any classes of letters."""
+    others = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return rf"{_CONTRACTION}|{_BEFORE_WORD}[{letters}]+|{number}|{others}|{_SPACES}"
 
 
 def _cased_words(number: str, ending: str = "", only: str = "", after_marks: str = "/") -> str:
@@ -87,6 +86,7 @@ _KINDS = {
     ),
     "minimax-m2": PreTokenizer((_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),), nfc=True),
     "qwen2 deepseek-r1-qwen": PreTokenizer((_words(_DIGIT),), nfc=True),
+    "qwen35": PreTokenizer((_words(_DIGIT, r"\p{L}\p{M}"),), nfc=True),
     "refact smollm starcoder": PreTokenizer((_DIGIT, _GPT2)),
     "tekken pixtral": PreTokenizer((_cased_words(_DIGIT),), ignore_merges=True, adds_bos=True),
 }

@@ -217,9 +217,7 @@ def _speculation(given: object) -> Speculation | None:
         raise SetupError("--speculative-config: prompt_lookup_min and _max belong to ngram.")
     if low and high and low > high:
         raise SetupError("--speculative-config: prompt_lookup_min is above prompt_lookup_max.")
-    return Speculation(
-        config.method.rpartition("_")[2], config.num_speculative_tokens, low, high
-    )
+    return Speculation(config.method.rpartition("_")[2], config.num_speculative_tokens, low, high)
 
 
 def _transfer_options(given: object) -> TransferOptions | None:

@@ -23,6 +23,7 @@ FEW_EXPERTS = {
     "granitemoe": {"num_local_experts": 4},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 4},
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 256},
+    "qwen3_5_moe_text": {"num_experts": 4},
     "deepseek_v3": {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "kv_lora_rank": 256},
 }
 MIXTURE = ["Q4_K", "Q6_K", "IQ4_XS", "Q5_0", "Q5_K", "Q8_0", "MXFP4", "Q4_1", "F16", "IQ4_NL"]
@@ -91,6 +92,19 @@ def test_fused_matrices_and_single_experts_are_read(tmp_path):
     )
 
 
+def test_a_recurrent_layers_fused_projections_are_read(tmp_path):
+    model = TinyModel.of("qwen3_5_text")
+    for name, *parts in [
+        ("attn_qkv_gate", "attn_qkv", "attn_gate"),
+        ("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
+    ]:
+        matrices = [model.tensors.pop(f"blk.0.{part}.weight") for part in parts]
+        model.tensors[f"blk.0.{name}.weight"] = np.concatenate(matrices)
+    assert_answers_like(
+        model.write_checkpoint(tmp_path / "source"), model.write(tmp_path / "a.gguf")
+    )
+
+
 def test_fused_biases_are_read(tmp_path):
     model = TinyModel.of("granite")
     for kind in ("weight", "bias"):
@@ -101,7 +115,9 @@ def test_fused_biases_are_read(tmp_path):
     )
 
 
-@pytest.mark.parametrize("arch", ["deepseek_v32", slow("glm4_moe"), slow("glm_moe_dsa")])
+@pytest.mark.parametrize(
+    "arch", ["deepseek_v32", slow("glm4_moe"), slow("glm_moe_dsa"), "qwen3_5_moe_text"]
+)
 def test_the_mtp_layer_drafts_as_the_checkpoints_does(tmp_path, arch):
     model, accepted = TinyModel.of(arch), []
     for source in (model.write_checkpoint(tmp_path / "source"), model.write(tmp_path / "a.gguf")):
@@ -117,6 +133,7 @@ def test_the_mtp_layer_drafts_as_the_checkpoints_does(tmp_path, arch):
     [
         slow("llama", {}),
         slow("qwen2", {}),
+        slow("qwen3_5_moe_text", {}),
         ("granitemoe", {"tie_word_embeddings": True}),
         ("deepseek_v3", {}),
         slow("deepseek_v3", {"split_mla": False}),
@@ -172,6 +189,7 @@ def test_any_shard_or_their_folder_names_a_split_model(tmp_path):
         ("granitemoe", "-tp 1", "-tp 2 -ep"),
         slow("granitemoe", "-tp 8", "-dp 3"),
         slow("qwen3_moe", "-tp 2 -dp 2 -ep", "-tp 4"),
+        slow("qwen3_5_moe_text", "-tp 1", "-tp 2 -ep"),
         slow("deepseek_v3", "-tp 2", "-tp 2 -dp 2 -ep"),
     ],
 )
