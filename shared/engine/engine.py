@@ -111,7 +111,7 @@ class Engine:
         return sum(scheduler.pool.usage for scheduler in self.schedulers) / len(self.schedulers)
 
     def cached_tokens(self, hashes: BlockHashes, tokens: int) -> int:
-        return max(each.pool.cached_tokens(hashes, tokens) for each in self.schedulers)
+        return max(each.pool.nearly_cached_tokens(hashes, tokens) for each in self.schedulers)
 
     def watch_steps(self, timeout: float) -> None:
         """Makes a step that hangs fail the engine. Such an engine cannot be closed, so this is for

@@ -62,7 +62,7 @@ class KVAccess:
         if not part.sharded:
             return part.local.read(slots)
         work = partial(part.sharded.read, table.replica, slots)
-        return await self._holding(table.share(0, 0) if of_state else table.share(start, end), work)
+        return await self._holding(_held(table, start, end, of_state), work)
 
     async def write(
         self, table: BlockTable, start: int, end: int, data: memoryview, of_state: bool = False
@@ -72,7 +72,7 @@ class KVAccess:
         if not part.sharded:
             return part.local.write(slots, data)
         work = partial(part.sharded.write, table.replica, slots, data)
-        return await self._holding(table.share(0, 0) if of_state else table.share(start, end), work)
+        return await self._holding(_held(table, start, end, of_state), work)
 
     def _slots(self, table: BlockTable, start: int, end: int, of_state: bool) -> list[int]:
         if not of_state:
@@ -96,3 +96,8 @@ class KVAccess:
     def close(self) -> None:
         """Waits for reads and writes that have begun, and ends the thread."""
         self._thread.shutdown()
+
+
+def _held(table: BlockTable, start: int, end: int, of_state: bool) -> BlockTable:
+    """Returns a table that holds those rows. Any share of a table holds its checkpoint."""
+    return table.share(0, 0) if of_state else table.share(start, end)

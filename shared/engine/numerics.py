@@ -7,7 +7,7 @@ from baton.shared.ops.pytorch.backend import TorchBackend
 
 # Raise this with any change that moves a bit of a supported checkpoint's KV cache, logprobs or
 # samples. Workers of different versions then have different fingerprints and share no KV cache.
-VERSION = 1
+VERSION = 2
 _SAME_BITS = {"avx512vnni": "avx2"}  # setup.py says why
 
 

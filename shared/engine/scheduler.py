@@ -144,8 +144,9 @@ class Scheduler:
             metrics.accepted_tokens.inc(len(result.sampled) - 1)
 
     def _share_prefix(self, sequence: Sequence) -> None:
-        if sequence.table and sequence.computed >= (tokens := sequence.prompt_length - 1) > 0:
-            self._prefixes[sequence.prompt] = SharedPrefix(sequence.table, tokens)
+        table, tokens = sequence.table, sequence.prompt_length - 1
+        if table and table.shares_prompt and sequence.computed >= tokens > 0:
+            self._prefixes[sequence.prompt] = SharedPrefix(table, tokens)
 
     def _drop_prefix(self, prompt: SharedPrompt) -> None:
         if prefix := self._prefixes.pop(prompt, None):

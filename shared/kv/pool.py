@@ -112,6 +112,11 @@ class BlockPool:
         """Returns how many of a sequence's first `tokens` tokens the prefix cache could supply."""
         return len(self._cached_blocks(hashes, tokens)) * self.block_size
 
+    def nearly_cached_tokens(self, hashes: BlockHashes, tokens: int) -> int:
+        """The same, but it may count a few more tokens that are quick to restore. It decides
+        whether a prompt is worth a hand-off."""
+        return self.cached_tokens(hashes, tokens)
+
     def _cached_blocks(self, hashes: BlockHashes, tokens: int, first: int = 0) -> list[int]:
         hits: list[int] = []
         # The last token is always computed, for its logits, and so needs a block of its own.
@@ -181,7 +186,9 @@ class BlockPool:
             self._evict()
 
     def publish(self, block: int, content: bytes) -> None:
-        """Enters a full block in the prefix cache, unless its hash `content` is there already."""
+        """Enters a full block in the prefix cache, unless another with its hash `content` is in
+        use. It replaces an idle one, which would be evicted before the blocks that follow it."""
+        self.forget(content)
         if content not in self._block_of:
             self._block_of[content], self._hash_of[block] = block, content
 
@@ -226,6 +233,10 @@ class BlockPool:
 
 class BlockTable:
     """A sequence's blocks in order. The table holds a reference to each until `release`."""
+
+    shares_prompt = (
+        True  # whether a `SharedPrefix` of it would save the prompt's other samples work
+    )
 
     def __init__(
         self, pool: BlockPool, filled: Sequence[int], prefix: "SharedPrefix | None" = None

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from baton.shared.kv.pool import BlockHashes, BlockPool, BlockTable, SharedPrefix
 from baton.shared.ops.batch import NO_STATE, StateSegment
 
-SAVE_EVERY = 256
+SAVE_EVERY = 128
 # Both workers of a hand-off derive the checkpoint from these, so they are part of the KV wire.
 _GRID, _TAIL = 16, 8
 
@@ -36,12 +36,13 @@ class RecurrentTable(BlockTable):
         super().__init__(pool, filled, prefix)
         self.checkpoint = NO_STATE
         self._checkpoint_at = 0
+        self.shares_prompt = False
         self._latest = NO_STATE  # the state after the computed tokens
         self._own = NO_STATE  # the one slot that steps may overwrite
         self._written: dict[int, int] = {}  # by position, the slots that the step under way fills
         self._wanted: set[int] = set()  # positions in the first `_known` tokens, for the cache
         self._known = 0
-        self._in_answer: bytes | None = None  # the hash of the answer's cached state
+        self._in_answer: list[bytes] = []  # the hashes of the answer's cached states
 
     def begin(self, start: int, source: int, prompt_length: int, tokens: int, matched: int) -> None:
         """Starts from the state `source`, which follows `start` of the sequence's `tokens`. The
@@ -50,9 +51,9 @@ class RecurrentTable(BlockTable):
         self._latest, self._known = self._hold(source), tokens
         self._own = states.take()
         if start <= at:
-            self._checkpoint_at = at
+            self._checkpoint_at, self.shares_prompt = at, True
             self.checkpoint = states.take() if start < at else self._hold(source)
-        self._wanted = {at - at % self.block_size, matched}
+        self._wanted = {at - at % self.block_size} | ({matched} if matched < at else set())
 
     @property
     def most_drafts(self) -> int:
@@ -90,7 +91,10 @@ class RecurrentTable(BlockTable):
             self._drop(slot)
         if computed > self._known:  # Whoever needs the checkpoint has taken it by now.
             self._drop(self.checkpoint)
-            self.checkpoint, self._checkpoint_at = NO_STATE, 0
+            self.checkpoint, self._checkpoint_at, self.shares_prompt = NO_STATE, 0, False
+        # A state replaces the one before, once a prompt that ends here could go on from it.
+        while len(self._in_answer) > 1 and self._multiple(computed) <= checkpoint_of(computed):
+            self._pool.states.forget(self._in_answer.pop(0))
 
     def share(self, start: int, end: int) -> "RecurrentTable":
         """The second table holds the checkpoint too."""
@@ -116,13 +120,9 @@ class RecurrentTable(BlockTable):
         return is_wanted and self._pool.states.prefix_caching
 
     def _enter(self, content: bytes, slot: int, at: int) -> None:
-        """Puts a state into the prefix cache. One in the answer replaces the one before."""
-        states = self._pool.states
-        states.publish(slot, content)
-        if at >= self._known and states.find(content) == slot:
-            if self._in_answer:
-                states.forget(self._in_answer)
-            self._in_answer = content
+        self._pool.states.publish(slot, content)
+        if at >= self._known and self._pool.states.find(content) == slot:
+            self._in_answer.append(content)
 
     def _hold(self, slot: int) -> int:
         if slot != NO_STATE:
@@ -163,6 +163,13 @@ class RecurrentPool(BlockPool):
         found = self._last_state(hashes, 0, super().cached_tokens(hashes, tokens), tokens)
         return found[0] if found else 0
 
+    def nearly_cached_tokens(self, hashes: BlockHashes, tokens: int) -> int:
+        in_blocks, cached = (
+            super().cached_tokens(hashes, tokens),
+            self.cached_tokens(hashes, tokens),
+        )
+        return in_blocks if cached and in_blocks - cached <= SAVE_EVERY + _GRID + _TAIL else cached
+
     def reserve(
         self,
         hashes: BlockHashes,
@@ -182,7 +189,8 @@ class RecurrentPool(BlockPool):
             assert isinstance(prefix.table, RecurrentTable)
             start, source = prefix.tokens, prefix.table.checkpoint
         is_idle = source != NO_STATE and not self.states.is_held(source)
-        if 1 + (start < checkpoint_of(prompt_length)) + is_idle > self.states.available:
+        needed = 1 + (start < checkpoint_of(prompt_length)) + is_idle
+        if needed + (self.states.num_blocks // 2 if spare else 0) > self.states.available:
             return None
         if (table := super().reserve(hashes, tokens, spare, start, prefix)) is None:
             return None

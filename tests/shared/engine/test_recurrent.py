@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.shared.kv.recurrent import SAVE_EVERY, checkpoint_of
+from baton.shared.kv.recurrent import checkpoint_of
 from tests.support.engines import LocalLLM, greedy
 from tests.support.models import PRECISIONS, random_tokens
 from tests.support.proxy import router_over_cuts
@@ -98,10 +98,20 @@ def test_a_turn_computes_little_more_than_its_new_tokens(model, uncached, drops_
         answer = llm.answer(prompt, params)
         shared = next((n for n, token in enumerate(last) if token != prompt[n]), len(last))
         repeated = llm.metric(COMPUTED) - before - (len(prompt) - shared)
-        assert repeated <= (24 if drops_reasoning else SAVE_EVERY)
+        assert repeated <= (24 if drops_reasoning else 152)
         last = prompt + [each.token for each in answer]
         history = prompt[: -len(REASONING)] + last[-5:] if drops_reasoning else last
     assert answer == uncached.answer(prompt, params)
+
+
+@pytest.mark.slow
+async def test_a_short_turn_stays_with_the_worker_that_wrote_the_last_answer(servers, model):
+    fleet = servers.start("up", model, "--split-threshold", 128)
+    prompt = random_tokens(200, end=2000)
+    (answer,) = await fleet.choices(prompt, max_tokens=430)  # It ends 118 tokens after a state.
+    before = await fleet.metric(COMPUTED)
+    await fleet.choices(prompt + answer["token_ids"] + random_tokens(30, end=2000), max_tokens=1)
+    assert await fleet.metric(COMPUTED) - before == 118 + 30
 
 
 def test_a_shared_beginning_is_saved_where_two_prompts_part(model, uncached):

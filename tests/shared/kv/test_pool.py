@@ -78,6 +78,14 @@ def test_a_burst_leaves_only_the_limit_cached_and_trims_pack_it():
     assert [contents[block] for block in fill(pool, [99] * 9).blocks[:2]] == [98, 98]
 
 
+def test_a_block_that_was_computed_again_replaces_its_idle_copy():
+    pool, hashes = BlockPool(16, 4, idle_limit=16), BlockHashes([1] * 9, "")
+    for _ in range(2):
+        (table := pool.reserve(hashes, 9, reusable=0)).publish(hashes, 8)
+        assert (pool.occupied, pool.find(hashes.of(0, pool))) == (3, table.blocks[0])
+        table.release()
+
+
 R1 = Footprint(1536 << 30, True, 44 * 10**9, 70_272, 163_840, sharers=16)
 GRANITE = Footprint(24 << 30, True, 15 * 10**8, 49_152, 131_072)
 

@@ -34,6 +34,12 @@ def test_a_long_answer_leaves_only_its_latest_state_beside_the_prompts():
     assert [pool.cached_tokens(hashes, length) for length in (100, 1000, 1100)] == [80, 80, 1024]
 
 
+@pytest.mark.parametrize("generated", range(120, 300, 7))
+def test_an_answer_that_is_sent_back_whole_finds_a_state_near_its_end(generated):
+    pool, length = new_pool(idle_states=50), 136 + generated
+    assert length - pool.cached_tokens(run(pool, [1] * 136, generated), length) <= 152
+
+
 def test_the_least_recently_used_states_make_way():
     pool = new_pool(idle_states=3)
     hashes = [run(pool, [number] * 100, generated=2) for number in range(10)]
