@@ -1,4 +1,4 @@
-"""Serves random weights of Qwen3-30B-A3B's shape from a Q4_K_M file with `baton up`, and then runs
+"""Serves random weights of a large model's shape from a Q4_K_M file with `baton up`, and then runs
 the peers on that file. They take turns, because a machine of 24 GB holds only one of them."""
 
 import argparse
@@ -19,6 +19,7 @@ from baton.supervisor import temporary
 from benchmarks import peer, random_gguf
 from benchmarks.figures import spread
 from benchmarks.serving import Work, measure
+from benchmarks.shapes import MODELS
 
 ONE, MANY = Work(512, 32, 1, 1), Work(4, 24, 16, 16)
 
@@ -95,12 +96,16 @@ async def serve(file: Path, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     peer.add_arguments(parser)
-    parser.add_argument("--layers", type=int, default=random_gguf.LAYERS)
+    parser.add_argument("--model", choices=MODELS, default="Qwen3-30B-A3B")
+    parser.add_argument("--layers", type=int, help="(default: all)")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--flash-attention", nargs="+", default=["on", "off"], help="the peers'")
     arguments = parser.parse_args()
-    file = arguments.gguf_dir / f"random-{arguments.layers}-Q4_K_M.gguf"
+    model = MODELS[arguments.model]
+    layers = arguments.layers or model.layers
+    file = arguments.gguf_dir / f"random-{arguments.model}-{layers}-Q4_K_M.gguf"
     if not file.exists():
-        random_gguf.write(partial := file.with_suffix(".partial"), arguments.layers)
+        random_gguf.write(partial := file.with_suffix(".partial"), model, layers)
         partial.rename(file)
     print(f"The file has {file.stat().st_size / 1e9:.2f} GB.", flush=True)
     with tempfile.TemporaryDirectory(dir=arguments.gguf_dir) as cache:
@@ -108,9 +113,11 @@ def main() -> None:
         asyncio.run(serve(file, arguments.rounds))
         packed = sum(each.stat().st_size for each in Path(cache).rglob("*") if each.is_file())
     for other in peer.peers(arguments, file):
-        flags = "-fa on -rtr" if other.name == peer.IK else "-fa off"
-        one, many = (other.rates(flags, w.concurrency, w.prompt, w.generated) for w in (ONE, MANY))
-        print(f"| {other.name} `{flags}` | {one[0]} | {one[1]} | {many[1]} |", flush=True)
+        for attention in arguments.flash_attention:
+            flags = f"-fa {attention}" + " -rtr" * (other.name == peer.IK)
+            works = ((work.concurrency, work.prompt, work.generated) for work in (ONE, MANY))
+            one, many = (other.rates(flags, *work) for work in works)
+            print(f"| {other.name} `{flags}` | {one[0]} | {one[1]} | {many[1]} |", flush=True)
     print(f"\nThe packed weights have {packed / 1e9:.2f} GB.")
 
 
