@@ -110,7 +110,7 @@ if "serve" in sys.orig_argv:
 
     run, marker = Executor.run, pathlib.Path(__file__).with_name("hang")
     def hang_once(executor, plans):
-        if plans[0].sequences and marker.exists():
+        if plans[0].batch.decodes and marker.exists():
             marker.unlink()
             threading.Event().wait()
         return run(executor, plans)

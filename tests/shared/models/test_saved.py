@@ -141,9 +141,10 @@ def test_random_edits_and_ways_to_save(tmp_path, arch, seed):
     if draft.rng.random() < 0.3:
         again, original = draft.save(tmp_path / "again", lambda *_: None), draft.rng.random() < 0.5
         size = draft.rng.choice(["50KB", "1GB"])
-        load_oracle(folder).save_pretrained(
-            again, save_original_format=original, max_shard_size=size
-        )
+        oracle = load_oracle(folder)
+        for weight in oracle.parameters():  # transformers cannot save the strides that it loads.
+            weight.data = weight.data.contiguous()
+        oracle.save_pretrained(again, save_original_format=original, max_shard_size=size)
         assert answer(again) == found
 
 
