@@ -9,8 +9,14 @@ SCRIPTS = Path(__file__).parents[1] / "scripts" / "deployments"
 
 
 @pytest.mark.layouts
-@pytest.mark.slow
-@pytest.mark.parametrize("command", ["split_v32.sh", "r1_w8a8.sh 1", "r1_w8a8.sh 16"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param("split_v32.sh", marks=pytest.mark.slow),
+        pytest.param("r1_w8a8.sh 1", marks=pytest.mark.slow),
+        pytest.param("r1_w8a8.sh 16", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_deployment_serves_its_bench_and_ends_empty(command):
     script, *words = command.split()
     load = "--num-prompts", "8", "--random-output-len", "8"

@@ -118,7 +118,7 @@ async def test_a_wheel_built_from_the_sdist_runs_without_the_dev_extra(
     run(python, "-c", f"import baton; baton.LLM({tiny!r}).generate('a')")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive  # It compiles the kernels once more.
 async def test_a_git_url(servers, checkout, tmp_path, tiny):
     git = "git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.invalid"
     for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):

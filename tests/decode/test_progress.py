@@ -85,7 +85,12 @@ TRAFFIC = {
 
 @pytest.mark.parametrize("traffic", TRAFFIC)
 @pytest.mark.parametrize(
-    "seeds", [range(5), pytest.param(range(5, 35), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds",
+    [
+        pytest.param(range(5), id="few"),
+        pytest.param(range(5, 15), id="more", marks=pytest.mark.slow),
+        pytest.param(range(15, 35), id="many", marks=pytest.mark.exhaustive),
+    ],
 )
 async def test_random_traffic_on_small_pools_always_ends(monkeypatch, caplog, traffic, seeds):
     monkeypatch.setattr(trimmer, "PERIOD_SECONDS", 0)

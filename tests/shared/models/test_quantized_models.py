@@ -1,5 +1,6 @@
 """Whole checkpoints in AWQ, GPTQ, compressed-tensors, ModelOpt and Quark."""
 
+import itertools
 import json
 import logging
 
@@ -126,10 +127,18 @@ def test_experts_with_orders_of_their_own_give_the_same_bits_in_any_batch(tiny_o
 
 
 @pytest.mark.layouts
-@pytest.mark.parametrize("layout", [f"-tp 2 -ep {BALANCED}", "-dp 3", "-tp 4"])
 @pytest.mark.parametrize(
-    ("arch", "name"),
-    cases(("deepseek_v32", "qwen3_moe"), ("gptq-act-order", "awq", "nvfp4"), quick=()),
+    ("arch", "name", "layout"),
+    [  # In the slow set, each format meets each layout, and the models take turns.
+        pytest.param(arch, name, layout, marks=(pytest.mark.slow, pytest.mark.exhaustive)[n % 2])
+        for n, (arch, name, layout) in enumerate(
+            itertools.product(
+                ("deepseek_v32", "qwen3_moe"),
+                ("gptq-act-order", "awq", "nvfp4"),
+                (f"-tp 2 -ep {BALANCED}", "-dp 3", "-tp 4"),
+            )
+        )
+    ],
 )
 async def test_a_layout_gives_the_bits_of_one_process(
     servers, tiny_of, tmp_path, arch, name, layout

@@ -128,7 +128,12 @@ EDITS = [
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 2)) for seed in range(16)]
+    "seed",
+    [
+        *range(2),
+        *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 9)),
+        *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(9, 16)),
+    ],
 )
 @pytest.mark.parametrize("arch", CONFIGS)
 def test_random_edits_and_ways_to_save(tmp_path, arch, seed):

@@ -57,17 +57,16 @@ def alone(model, precision, requests=REQUESTS):
 
 
 def matrix():
-    """Precisions take turns, so that each layout and each model meets several."""
-    precisions = list(PRECISIONS)
-    cases = {
-        (arch, precisions[(i + j) % len(precisions)], layout)
-        for i, arch in enumerate(MODELS)
-        for j, layout in enumerate(LAYOUTS)
-    }
-    return [
-        *sorted(QUICK),
-        *(pytest.param(*c, marks=pytest.mark.slow) for c in sorted(cases - QUICK)),
-    ]
+    """Precisions take turns, so that each layout and each model meets several. In the slow set the
+    models take turns too, and a layout has one on shared memory and the other on gloo."""
+    precisions, cases = list(PRECISIONS), {}
+    for i, arch in enumerate(MODELS):
+        for j, layout in enumerate(LAYOUTS):
+            is_its_turn = (i + j + layout.startswith("gloo")) % 2
+            case = arch, precisions[(i + j) % len(precisions)], layout
+            cases[case] = pytest.mark.slow if is_its_turn else pytest.mark.exhaustive
+    others = (pytest.param(*case, marks=mark) for case, mark in cases.items() if case not in QUICK)
+    return [*sorted(QUICK), *others]
 
 
 @pytest.mark.parametrize(("arch", "precision", "layout"), matrix())
