@@ -94,6 +94,7 @@ class CodeMultiplier {
   using Stretch = baton::Stretch<Scaling>;
 
  public:
+  static constexpr bool kReadsStreams = false;  // A model's lone rows are faster in `many_rows`.
   using Row = const Input*;
   using Tile = const char*;
 
@@ -118,34 +119,6 @@ class CodeMultiplier {
       }
     });
     return rows;
-  }
-
-  // Takes a group of each tile in turn, for the reason that lone_row.h gives.
-  template <class Finish>
-  void lone_row(Row row, std::span<const Tile> tiles, Finish finish) const {
-    constexpr int kVectors = vectors_for<Reader>(1);
-    const Reader reader = reader_;
-    Scaling scalings[kMostStreams];
-    Stretch stretches[kMostStreams];
-    TileSums out[kMostStreams] = {};
-    for (int64_t input = 0, offset = 0; input < inputs_; input += kStretch) {
-      for (size_t i = 0; i < tiles.size(); ++i)
-        stretches[i] = open(tiles[i] + offset, input, scalings[i]);
-      offset += layout_.stretch_bytes(kStretch);
-      const int64_t groups = stretches[0].groups;
-      const Row inputs = row + stretches[0].first;
-      typename Scaling::template Totals<1> totals[kMostStreams];
-      for (int64_t g = 0; g < groups; ++g) {
-        for (size_t i = 0; i < tiles.size(); ++i) {
-          for (int64_t v0 = 0; v0 < kTileVectors; v0 += kVectors)
-            stretches[i].template add_group<1, kVectors>(reader, g, v0, &inputs, totals[i], out + i,
-                                                         [] {});
-        }
-      }
-      for (size_t i = 0; i < tiles.size(); ++i)
-        scalings[i].finish(totals[i], groups, &inputs, out + i);
-    }
-    for (size_t i = 0; i < tiles.size(); ++i) finish(i, out[i]);
   }
 
   // All rows pass over one stretch while it is in L1, and meanwhile prefetch the next.
@@ -226,10 +199,9 @@ constexpr bool kHasIntegerScaling = std::is_same_v<Reader, Linear<4, 32>> || Rea
 
 // `matmul` (matmul.cpp) for matrices of codes.
 void code_matmul(Step& step, Tensor weights, Tensor layout, Tensor x, Tensor bias, Tensor choices,
-                 Tensor sources, bool gated, int64_t streams, float scale, Tensor residual,
-                 Tensor out) {
+                 Tensor sources, bool gated, float scale, Tensor residual, Tensor out) {
   Operands operands{x,         bias,         choices,       sources, residual, out,
-                    step.rows, weights.rows, weights.parts, streams, gated,    scale};
+                    step.rows, weights.rows, weights.parts, 1,       gated,    scale};
   const auto& codes = *layout.at<CodeLayout>(0);
   with_reader(codes, [&]<class Reader>(Reader reader) {
     auto run = [&]<class Scaling>() {

@@ -10,6 +10,7 @@ namespace {
 
 template <class Dot>
 struct DotMultiplier {
+  static constexpr bool kReadsStreams = true;
   using Row = InputRow;
   using Tile = baton::Tile;
 

@@ -13,7 +13,6 @@ from baton.shared.cores import CoreShare
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.encodings.base import Encoding, Parts
 from baton.shared.ops.encodings.int8 import Int8
-from baton.shared.ops.encodings.rounded import FittedInt4
 from baton.shared.ops.interface import (
     Backend,
     Cache,
@@ -77,21 +76,17 @@ class NativeBackend(Backend):
     def set_threads(self, threads: int) -> None:
         self._library.set_threads(threads)
 
-    def set_streams(self, streams: int, for_codes: int | None = None) -> None:
-        """Chooses how a lone row reads its weights, in programs that are prepared from now on."""
-        self._library.streams, self._library.code_streams = streams, for_codes or streams
+    def set_streams(self, streams: int) -> None:
+        """Sets how many tiles of floats or int8 a lone row reads in turn, in programs that are
+        prepared later."""
+        self._library.streams = streams
 
     def tune(self, folder: Path) -> None:
-        """Codes are measured on their own, because their arithmetic weighs more."""
+        self.set_streams(best_streams(f"{self.name} kernels", folder, self._lone_row_trials))
 
-        def best(kind: str, encoding: Encoding) -> int:
-            trials = functools.partial(self._lone_row_trials, encoding)
-            return best_streams(f"{self.name} kernels for {kind}", folder, trials)
-
-        self.set_streams(best("int8", Int8.rotating(2048)), best("codes", FittedInt4()))
-
-    def _lone_row_trials(self, encoding: Encoding) -> dict[int, Callable[[], object]]:
+    def _lone_row_trials(self) -> dict[int, Callable[[], object]]:
         """The matrix has 256 MB, to be larger than the processor's caches."""
+        encoding = Int8.rotating(2048)
         tiles = (1 << 28) // (packing.TILE * encoding.row_bytes(2048))
         form = MatrixFormat(tiles * packing.TILE, 2048, encoding)
         tile = self.pack(self.encode(torch.ones(packing.TILE, form.inputs), form.encoding), form)

@@ -188,8 +188,7 @@ class Library:
         assert library is not None, f"{instruction_set} was not built"
         self._library = library
         self._pool = _ThreadPool(library)
-        # for the products that are recorded from now on, and those with codes; see streams.py
-        self.streams, self.code_streams = 4, 1
+        self.streams = 4  # for the products that are recorded from now on; see streams.py
 
     def set_threads(self, threads: int, share: CoreShare | None = None) -> None:
         """Resizes the pool. Its threads stop now, and new ones start with the next kernel."""

@@ -130,12 +130,11 @@ class Recorder(Ops):
             ordered = self._new(*out.shape[1:-1], form.inputs, rows=len(out))
             self._add("reorder", x, weights.order, choices, sources, ordered)
             x, sources = ordered, None
-        library = self._recording.library
-        streams = library.code_streams if isinstance(form.encoding, Codes) else library.streams
-        rest = x, weights.bias, choices, sources, form.gated, streams, scale, residual, out
+        operands, epilogue = (x, weights.bias, choices, sources, form.gated), (scale, residual, out)
+        rest = *operands, self._recording.library.streams, *epilogue
         match form.encoding:
             case Codes() as codes:
-                self._add("code_matmul", *weights.encoded, code_layout(codes), *rest)
+                self._add("code_matmul", *weights.encoded, code_layout(codes), *operands, *epilogue)
             case Int8(group, rotated):
                 self._add("matmul", *weights.encoded, group, rotated, *rest)
             case _:

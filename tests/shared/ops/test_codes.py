@@ -9,7 +9,6 @@ from baton.shared.ops.encodings.codes import Codes, Factor, Table
 from baton.shared.ops.encodings.rounded import FittedInt4
 from baton.shared.ops.interface import MatrixFormat
 from baton.shared.ops.native.backend import NativeBackend
-from baton.shared.ops.native.streams import STREAMS
 from tests.support.kernels import REFERENCE, embedded, packed, run
 
 HALF, BYTE = Factor(torch.float16, 32), Factor(torch.uint8, 32)
@@ -100,10 +99,8 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_every_instruction_set(nativ
     together = experts(NativeBackend("portable"), x, stack, form, choices)
     assert torch.equal(experts(native, x, stack, form, choices), together)
     native.set_threads(1)
-    for streams in STREAMS:
-        native.set_streams(streams)
-        for rows in (slice(0, 1), slice(449, 450), slice(3, 8), slice(100, 123)):
-            assert torch.equal(experts(native, x[rows], stack, form, choices[rows]), together[rows])
+    for rows in (slice(0, 1), slice(449, 450), slice(3, 8), slice(100, 123)):
+        assert torch.equal(experts(native, x[rows], stack, form, choices[rows]), together[rows])
 
 
 @each_encoding

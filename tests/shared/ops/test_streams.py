@@ -36,5 +36,5 @@ def test_a_folder_that_cannot_be_written_does_not_stop_a_start(tmp_path):
 
 def test_the_kernels_measure_themselves(native, tmp_path):
     native.tune(tmp_path)
-    first, second = (json.loads(path.read_text())["streams"] for path in tmp_path.glob("*.json"))
-    assert first in STREAMS and second in STREAMS
+    (path,) = tmp_path.glob("*.json")
+    assert json.loads(path.read_text())["streams"] in STREAMS
