@@ -62,7 +62,7 @@ class CallParser:
             elif form.syntax == "gemma":
                 yield from self._gemma_object()
             else:
-                yield from self._parameters() if form.dsml else self._object(emit)
+                yield from self._parameters() if form.dsml else self.json_object(emit)
             before = form.head
 
     def _name(self, form: ToolFormat) -> Reading[str]:
@@ -87,20 +87,20 @@ class CallParser:
             key = yield from self._scan.word('"')
         if key != "name" and len(self._functions) == 1:
             self._emit("name", *self._functions)
-            yield from self._object(partial(self._emit, "arguments"))
+            yield from self.json_object(partial(self._emit, "arguments"))
             yield from self._scan.word("}")
             return
         if key != "name":
-            yield from self._object(early.append)
+            yield from self.json_object(early.append)
             yield from self._scan.word('"name"')
         yield from self._scan.word('"')
         self._emit("name", (yield from self._scan.word('"')))
         if early:
             self._emit("arguments", "".join(early))
         else:
-            yield from self._object(partial(self._emit, "arguments"))
+            yield from self.json_object(partial(self._emit, "arguments"))
 
-    def _object(self, emit: Callable[[str], None]) -> Reading[None]:
+    def json_object(self, emit: Callable[[str], None]) -> Reading[None]:
         """Passes on the next JSON object."""
         yield from self._scan.word("{")
         emit("{")

@@ -78,6 +78,7 @@ class ToolFormat:
     syntax: Literal["json", "dsml", "gemma"] | ArgumentTags = "json"  # of the arguments
     untagged: bool = False  # whether an answer may also begin with a call that has no trigger
     call_id: CallId | None = None
+    other_markers: str = ""  # those that the model may write, but that `write` does not
     # The id that the template needs for an earlier call, given its number in the conversation.
     template_id: Callable[[ToolCall, int], str] | None = None
 
@@ -99,7 +100,8 @@ class ToolFormat:
     def markers(self) -> str:
         """A text that holds every marker of the format."""
         calls = self.write([FunctionCall("", {"": ""})] * 2)
-        return "".join(self.triggers) + calls + (self.call_id.before if self.call_id else "")
+        before_id = self.call_id.before if self.call_id else ""
+        return "".join(self.triggers) + calls + before_id + self.other_markers
 
     def words(self, text: str) -> list[str]:
         """Splits the format's own text wherever a model may vary the white space."""
@@ -156,6 +158,10 @@ def arguments_of(call: FunctionCall) -> dict[str, Any] | str:
         return call.arguments
     parsed = embedded_object(text := call.arguments or "{}")
     return text if parsed is None else parsed
+
+
+def arguments_as_text(call: FunctionCall) -> str:
+    return call.arguments if isinstance(call.arguments, str) else to_json(arguments_of(call))
 
 
 def to_json(value: object) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.messages import Conversation, Message
 from baton.shared.text.call_syntax import ToolFormat
-from baton.shared.text.effort import with_effort
+from baton.shared.text.effort import is_thinking, with_effort
 from baton.shared.text.reasoning import END_THINK, THINK
 from baton.shared.text.rewriting import tool_objects, with_calls_as_text, with_instructions
 from baton.shared.text.tool_formats import TOOL_FORMATS, deepseek_tag
@@ -25,7 +25,7 @@ class DeepseekV32Chat:
         if tools:
             messages = with_instructions(messages, tools, self.tool_format)
         asks = [at for at, message in enumerate(messages) if message.role in ("user", "developer")]
-        thinking = options.get("thinking") or options.get("enable_thinking")
+        thinking = is_thinking(options, default=False)
         # Reasoning is kept only from the last question on.
         thinking_from = asks[-1] if thinking and asks else len(messages)
         roles = ["", *(message.role for message in messages), ""]

@@ -8,12 +8,17 @@ from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.messages import Conversation, ReasoningEffort
 
 _FIELD = "reasoning_effort"
+_SWITCHES = "enable_thinking", "thinking"  # Many templates have only one of these.
 Variables = dict[str, Any]
 
 
 def _variables(effort: str) -> Variables:
-    """Many templates have only a switch, under one of these two names."""
-    return {_FIELD: effort, **dict.fromkeys(("enable_thinking", "thinking"), effort != "none")}
+    return {_FIELD: effort, **dict.fromkeys(_SWITCHES, effort != "none")}
+
+
+def is_thinking(variables: Variables, default: bool) -> bool:
+    switches = [variables[name] for name in _SWITCHES if name in variables]
+    return any(switches) if switches else default
 
 
 def obeyed_efforts(source: str, prompt_with: Callable[[Variables], str]) -> list[str]:

@@ -49,7 +49,7 @@ class CallWriter:
         self._writers = {strict: writer(rules, Style(strict)) for strict in (False, True)}
         self.signatures: Signatures = {each.name: {} for each in tools.functions}
         self._before_name: dict[str, str] = {}  # arguments that differ when they come first
-        self._arguments_of = {each.name: self._arguments(each) for each in tools.functions}
+        self.arguments_of = {each.name: self._arguments(each) for each in tools.functions}
 
     def calls(self) -> str:
         """The calls, from after the trigger to their end."""
@@ -60,14 +60,14 @@ class CallWriter:
         """The calls of an answer that begins with one, without a trigger. Until the name is whole,
         the text may as well be content."""
         options = []
-        for name in self._arguments_of:
+        for name in self.arguments_of:
             opening = f"/{regex_to_lark(untagged_opening(re.escape(name)))}/"
             opening = self._rules.define(opening, options="[lazy]")
             options.append(f'{opening} SPACE? "," {self._arguments_member(name)}')
         return self._rules.define(f"{self._rules.either(options)} {self._after_first()}")
 
     def _any_call(self) -> str:
-        call = self._rules.either(map(self._call, self._arguments_of))
+        call = self._rules.either(map(self._call, self.arguments_of))
         if self.form.enveloped and (own := self.form.call_id):
             ending = self._rules.terminal(f"/{own.pattern}/ {json.dumps(own.after)}")
             call += f" ({self._loose(own.before)} {ending})?"
@@ -88,11 +88,11 @@ class CallWriter:
         if not self.form.enveloped:
             line, _, rest = self.form.middle.partition("\n")
             named = self._named(name, line)
-            return f"{named} {self._loose(rest)} SPACE? {self._arguments_of[name]}"
+            return f"{named} {self._loose(rest)} SPACE? {self.arguments_of[name]}"
         key, arguments = self._loose('"name":'), self._arguments_member(name)
         named = f"{key} SPACE? {json.dumps(to_json(name))}"
         usual = f'{named} SPACE? "," {arguments}'
-        if len(self._arguments_of) > MAX_FUNCTIONS_NAMED_LAST:
+        if len(self.arguments_of) > MAX_FUNCTIONS_NAMED_LAST:
             return usual
         arguments = self._arguments_member(name, self._before_name.get(name))
         return f'{usual} | {arguments} SPACE? "," {named}'
@@ -111,7 +111,7 @@ class CallWriter:
 
     def _arguments_member(self, name: str, arguments: str | None = None) -> str:
         key = self._loose(self.form.middle.removeprefix('",'))
-        return f"{key} SPACE? {arguments or self._arguments_of[name]}"
+        return f"{key} SPACE? {arguments or self.arguments_of[name]}"
 
     def _arguments(self, function: Function) -> str:
         root = _NO_ARGUMENTS if function.parameters is None else function.parameters

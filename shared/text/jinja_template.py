@@ -9,7 +9,7 @@ import jinja2
 from msgspec.structs import replace
 
 from baton.shared.protocol.messages import FunctionCall, Message, ToolCall
-from baton.shared.text.call_syntax import arguments_of, to_json
+from baton.shared.text.call_syntax import arguments_as_text, arguments_of
 from baton.shared.text.effort import obeyed_efforts
 from baton.shared.text.tokenizer import Tokenizer
 
@@ -37,10 +37,6 @@ _OTHER_CALLS = re.compile(
     r"<function[=_ >]|<arg_key>|<invoke|\[TOOL_CALLS]|<\|python_tag\|>|<\|tool_call|functools\["
     r'|"parameters": dictionary|\[func_name'
 )
-
-
-def _arguments_as_text(call: FunctionCall) -> str:
-    return call.arguments if isinstance(call.arguments, str) else to_json(arguments_of(call))
 
 
 class JinjaTemplate:
@@ -132,7 +128,7 @@ class JinjaTemplate:
 
     def _find_spelling(self) -> bool:
         """Returns whether the template shows a call in either spelling."""
-        for spelling in (arguments_of, _arguments_as_text):
+        for spelling in (arguments_of, arguments_as_text):
             self._spelling = spelling
             if _PROBE in self._probe([_QUESTION, _CALL]):
                 return True

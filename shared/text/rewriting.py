@@ -64,6 +64,21 @@ def with_ids(messages: Sequence[Message], new_id: Callable[[ToolCall, int], str]
     return rewritten
 
 
+def with_results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Puts adjacent results in the order of their calls, for encodings that show no ids. They stay
+    as they are unless each has the id of one of the latest calls."""
+    ordered: list[Message] = []
+    places: dict[str | None, int] = {}
+    for are_results, group in itertools.groupby(messages, lambda each: each.role == "tool"):
+        run = list(group)
+        if are_results and all(each.tool_call_id in places for each in run):
+            run.sort(key=lambda each: places[each.tool_call_id])
+        for calls in (each.tool_calls for each in run if each.tool_calls):
+            places = {call.id: at for at, call in enumerate(calls)}
+        ordered += run
+    return ordered
+
+
 def with_calls_as_text(message: Message, calls: ToolFormat) -> Message:
     """Writes a message's tool calls into its content."""
     if not message.tool_calls:

@@ -16,14 +16,24 @@ class Scanner:
         taken, self.text = self.text[:length], self.text[length:]
         return taken
 
-    def skips(self, *markers: str) -> Reading[bool]:
-        """Consumes one of the markers if it comes next, and says whether it did."""
-        while True:
-            for marker in filter(self.text.startswith, markers):
-                self.take(len(marker))
-                return True
+    def comes(self, *markers: str) -> Reading[bool]:
+        """Whether one of the markers comes next. It consumes nothing."""
+        while not self.text.startswith(markers):
             if self.ended or not _may_begin(self.text, markers):
                 return False
+            yield
+        return True
+
+    def skips(self, *markers: str) -> Reading[bool]:
+        """Consumes one of the markers if it comes next, and says whether it did."""
+        if found := (yield from self.comes(*markers)):
+            self.take(len(next(filter(self.text.startswith, markers))))
+        return found
+
+    def rest(self, emit: Callable[[str], None]) -> Reading[None]:
+        """Emits all further text, and so never returns."""
+        while True:
+            emit(self.take(len(self.text)))
             yield
 
     def word(self, marker: str) -> Reading[str]:
