@@ -1,7 +1,9 @@
 """What a checkpoint says about text: its tokenizer, chat template, end tokens and grammars."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from baton.shared.errors import SetupError
 from baton.shared.generation.checks import check_ids, check_total
 from baton.shared.generation.prompt_codec import PromptCodec
 from baton.shared.models.config import ModelConfig, end_tokens
@@ -12,14 +14,19 @@ from baton.shared.protocol.messages import Conversation
 from baton.shared.protocol.pacing import pause
 from baton.shared.protocol.request import PromptInputs
 from baton.shared.protocol.task import Prompt
+from baton.shared.text import harmony
 from baton.shared.text.call_syntax import ToolFormat
 from baton.shared.text.chat import ChatTemplate
 from baton.shared.text.deepseek_v32 import DeepseekV32Chat
+from baton.shared.text.end_tokens import corrected_ends
 from baton.shared.text.grammar_compiler import GrammarCompiler
-from baton.shared.text.reasoning import ReasoningFormat, reasoning_in, reasoning_named
+from baton.shared.text.harmony_chat import HarmonyChat
+from baton.shared.text.reasoning import HARMONY, ReasoningFormat, reasoning_in, reasoning_named
 from baton.shared.text.render_threads import RenderThreads
 from baton.shared.text.tokenizer import Tokenizer
-from baton.shared.text.tool_formats import TOOL_FORMATS, format_named
+from baton.shared.text.tool_formats import TOOL_FORMATS, format_in, format_named
+
+ChatEncoding = ChatTemplate | HarmonyChat | DeepseekV32Chat
 
 # Clients of these families rely on finding the reasoning in the content, unless a parser is named.
 _REASONING_ONLY_BY_FLAG = {
@@ -34,10 +41,12 @@ class ModelText:
     def __init__(self, folder: Path, vocabulary: int, options: PromptOptions) -> None:
         self.vocabulary = vocabulary  # the model's, which may differ from the tokenizer's
         self.tokenizer = Tokenizer(folder)
+        options = _with_both_parsers(options)
         self.template = _chat_encoding(folder, self.tokenizer, options)
-        self.reasoning = _reasoning(folder, self.tokenizer, self.template.sources, options)
-        ends = {*end_tokens(folder), self.tokenizer.end_token}
-        self.end_tokens = frozenset(t for t in ends if t is not None and t < vocabulary)
+        self.reasoning = _reasoning(folder, self.tokenizer, self.template, options)
+        stated = (t for t in (*end_tokens(folder), self.tokenizer.end_token) if t is not None)
+        ends = corrected_ends(stated, self.tokenizer.added_tokens())
+        self.end_tokens = frozenset(t for t in ends if t < vocabulary)
         self.grammars = GrammarCompiler(self.tokenizer, vocabulary, self.end_tokens)
         self._renderer = RenderThreads()
         self._codec = PromptCodec(self.tokenizer, vocabulary)
@@ -110,22 +119,40 @@ class ModelText:
         self.grammars.close()
 
 
+def _with_both_parsers(options: PromptOptions) -> PromptOptions:
+    """Harmony is one format for both calls and reasoning, so either flag stands for the other."""
+    if options.tool_format == harmony.TOOL_PARSER:
+        return replace(options, reasoning_parser=options.reasoning_parser or HARMONY.name)
+    if options.reasoning_parser == HARMONY.name:
+        return replace(options, tool_format=options.tool_format or harmony.TOOL_PARSER)
+    return options
+
+
 def _reasoning(
-    folder: Path, tokenizer: Tokenizer, templates: tuple[str, ...], options: PromptOptions
+    folder: Path, tokenizer: Tokenizer, chat: ChatEncoding, options: PromptOptions
 ) -> ReasoningFormat | None:
-    if options.reasoning_parser:
-        return reasoning_named(options.reasoning_parser, tokenizer.added_tokens())
+    parser = options.reasoning_parser
+    calls_in_harmony = chat.tool_format.name == harmony.TOOL_PARSER
+    if isinstance(chat, HarmonyChat) or calls_in_harmony or parser == HARMONY.name:
+        if not calls_in_harmony or parser not in (None, HARMONY.name):
+            raise SetupError(
+                f"Harmony, the format of gpt-oss, needs --tool-call-parser {harmony.TOOL_PARSER} "
+                f"and --reasoning-parser {HARMONY.name}. Name no other parser."
+            )
+        return HARMONY
+    if parser:
+        return reasoning_named(parser, tokenizer.added_tokens())
     if read_json(folder / "config.json").get("model_type") in _REASONING_ONLY_BY_FLAG:
         return None
-    return reasoning_in("".join(templates))
+    return reasoning_in("".join(chat.sources))
 
 
-def _chat_encoding(
-    folder: Path, tokenizer: Tokenizer, options: PromptOptions
-) -> ChatTemplate | DeepseekV32Chat:
-    v32 = DeepseekV32Chat(format_named(options.tool_format or "deepseek_v32"))
-    if options.tokenizer_mode == "deepseek_v32":
-        return v32
-    template = ChatTemplate(tokenizer, options.chat_template, options.tool_format)
-    is_v32 = ModelConfig.read(folder).text("model_type") == "deepseek_v32"
-    return v32 if is_v32 and not template.exists else template
+def _chat_encoding(folder: Path, tokenizer: Tokenizer, options: PromptOptions) -> ChatEncoding:
+    if (mode := options.tokenizer_mode) == "auto":
+        template = ChatTemplate(tokenizer, options.chat_template, options.tool_format)
+        if format_in(template.sources[0]).name == harmony.TOOL_PARSER:
+            return HarmonyChat(template)
+        mode = ModelConfig.read(folder).text("model_type")
+        if template.exists or mode != "deepseek_v32":
+            return template
+    return DeepseekV32Chat(format_named(options.tool_format or mode))

@@ -8,9 +8,11 @@ from llguidance import regex_to_lark
 from baton.shared.protocol.constraints import Constraint, ToolUse
 from baton.shared.protocol.task import Grammar, OutputFormat
 from baton.shared.text.grammar_calls import CallWriter
+from baton.shared.text.grammar_harmony import harmony_answer
 from baton.shared.text.grammar_json import JsonWriter, Style, builtin_json
 from baton.shared.text.grammar_rules import Rules, spelled
 from baton.shared.text.grammar_schema import MAX_DEPTH, SchemaReader, UnenforceableError
+from baton.shared.text.harmony import is_harmony
 from baton.shared.text.reasoning import ALL_TAGS, REASONING_FORMATS
 from baton.shared.text.tool_formats import TOOL_FORMATS
 
@@ -37,7 +39,8 @@ def sources(
             calls = None
             if tools and form.tool_format:
                 calls = CallWriter(rules, TOOL_FORMATS[form.tool_format], tools, depth)
-            source = rules.source(_answer(rules, form, content, calls))
+            answer = harmony_answer if is_harmony(form) else _answer
+            source = rules.source(answer(rules, form, content, calls))
             yield Grammar(source, "", calls.signatures if calls else {})
         except UnenforceableError as error:
             yield error

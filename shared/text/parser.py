@@ -5,6 +5,7 @@ from functools import partial
 
 from baton.shared.protocol.events import Part, PartKind
 from baton.shared.protocol.task import OutputFormat, Signatures
+from baton.shared.text import harmony
 from baton.shared.text.call_parser import CallParser
 from baton.shared.text.call_syntax import ToolFormat
 from baton.shared.text.reasoning import REASONING_FORMATS, ReasoningFormat
@@ -17,7 +18,7 @@ class OutputParser:
         self._scan = Scanner()
         self._calls = CallParser(self._scan, self._emit, functions)
         self._parts: list[Part] = []
-        self._reading = self._read(form)
+        self._reading = self._harmony(form) if harmony.is_harmony(form) else self._read(form)
 
     def push(self, text: str, last: bool) -> list[Part]:
         """Returns the parts that `text` completes. Nothing is held back after the `last`."""
@@ -44,9 +45,24 @@ class OutputParser:
             yield from self._calls.read(calls)
         if calls and (yield from self._scan.skips(*calls.triggers)):
             yield from self._calls.read(calls)
-        while True:
-            content(self._scan.take(len(self._scan.text)))
-            yield
+        yield from self._scan.rest(content)
+
+    def _harmony(self, form: OutputFormat) -> Reading[None]:
+        """As in vLLM, a newline stands between two messages of one kind."""
+        begun: set[str] = set()
+        ended: set[str] = set()
+
+        def emit(kind: harmony.Kind, text: str) -> None:
+            if kind == "header":
+                ended.update(begun)
+            elif text:
+                self._emit(kind, "\n" * (kind in ended) + text)
+                begun.add(kind)
+                ended.discard(kind)
+
+        self._emit("name", (yield from harmony.read_messages(self._scan, form, emit)))
+        yield from self._calls.json_object(partial(self._emit, "arguments"))
+        yield from self._scan.rest(lambda _: None)
 
     def _reasoning(self, tags: ReasoningFormat, calls: ToolFormat | None) -> Reading[None]:
         """Reads from after the opening tag to the content. A call may end the reasoning too."""

@@ -4,6 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from baton.shared.protocol.task import Reasoning
+from baton.shared.text import harmony
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -34,14 +35,21 @@ _FORMATS = (
     ReasoningFormat("gemma4", ("<|channel>thought\n",), "<channel|>"),
     ReasoningFormat("minimax_m2_append_think", in_content=True),
 )
-REASONING_FORMATS = {each.name: each for each in _FORMATS}
+# These tags only tell where a prompt has left off. An answer is read by its messages' headers.
+HARMONY = ReasoningFormat(
+    harmony.REASONING_PARSER,
+    (harmony.ANALYSIS + harmony.MESSAGE,),
+    harmony.END + harmony.ASSISTANT + harmony.FINAL + harmony.MESSAGE,
+)
+REASONING_FORMATS = {each.name: each for each in (*_FORMATS, HARMONY)}
 ALL_TAGS = "".join(each.markers for each in _FORMATS)
 
 # vLLM's name for each parser, and its format.
 REASONING_PARSERS = {
-    **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "kimi_k2", "minimax_m2"), "think"),
+    **dict.fromkeys(("deepseek_r1", "deepseek_v3"), "think"),
+    **dict.fromkeys(("qwen3", "kimi_k2", "minimax_m2"), "think"),
     **dict.fromkeys(("glm45", "glm47"), "glm45"),
-    **{name: name for name in ("mistral", "gemma4", "minimax_m2_append_think")},
+    **{name: name for name in ("mistral", "gemma4", "minimax_m2_append_think", HARMONY.name)},
     "none": None,
 }
 # A template uses the first of these formats whose texts it holds all.

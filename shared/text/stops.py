@@ -2,12 +2,14 @@
 
 import bisect
 import functools
+import itertools
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from baton.shared.protocol.task import TextOptions
-from baton.shared.text.thought import ThoughtSplitter
+from baton.shared.text.harmony import is_harmony
+from baton.shared.text.thought import HarmonySplitter, ThoughtSplitter
 from baton.shared.text.tokenizer import Tokenizer
 
 # A special token that the answer's text leaves out is searched for as one of these characters.
@@ -75,7 +77,8 @@ class AnswerStops:
     """Stop strings apply after the reasoning. Within it, only those apply that hold its ending."""
 
     def __init__(self, options: TextOptions, patterns: Mapping[str, str]) -> None:
-        self._splitter = ThoughtSplitter(options.format)
+        form = options.format
+        self._splitter = HarmonySplitter(form) if is_harmony(form) else ThoughtSplitter(form)
         include, endings = options.include_stop, self._splitter.endings
         at_ending = {
             pattern: stop
@@ -84,12 +87,16 @@ class AnswerStops:
         }
         self._in_thought = StopMatcher(at_ending, include)
         self._in_answer = StopMatcher(patterns, include)
+        self._current = self._in_thought  # Only this one may be holding text back.
 
     def push(self, text: str, last: bool, may_stop: bool) -> tuple[str, str | None]:
-        thought, answer = self._splitter.split(text, last)
-        sent, stop = self._in_thought.push(thought, may_stop)
-        if stop is None and (answer or last):
-            sent += self._in_thought.flush()
-            rest, stop = self._in_answer.push(answer, may_stop)
-            sent += rest + (self._in_answer.flush() if last else "")
-        return sent, stop
+        sent, matchers = "", itertools.cycle((self._in_thought, self._in_answer))
+        for run, matcher in zip(self._splitter.split(text, last), matchers, strict=False):
+            if run and matcher is not self._current:
+                sent += self._current.flush()
+                self._current = matcher
+            safe, stop = matcher.push(run, may_stop)
+            sent += safe
+            if stop is not None:
+                return sent, stop
+        return sent + (self._current.flush() if last else ""), None

@@ -6,7 +6,9 @@ The parser does the same later, but it may only see text that no stop string can
 from typing import Literal
 
 from baton.shared.protocol.task import OutputFormat
+from baton.shared.text import harmony
 from baton.shared.text.reasoning import REASONING_FORMATS
+from baton.shared.text.scanner import Reading, Scanner
 from baton.shared.text.tool_formats import TOOL_FORMATS
 
 _Stage = Literal["opening", "thought", "gap", "answer"]
@@ -47,3 +49,27 @@ class ThoughtSplitter:
             return start + len(ending) - len(self._recent)
         self._recent = seen[-max(map(len, self.endings)) :]
         return len(text)
+
+
+class HarmonySplitter:
+    """In Harmony, reasoning may follow content too. Headers count as reasoning."""
+
+    endings = (harmony.END,)
+
+    def __init__(self, form: OutputFormat) -> None:
+        self._scan = Scanner()
+        self._runs: list[str] = []
+        self._reading = self._read(form)
+
+    def split(self, text: str, last: bool) -> list[str]:
+        """Returns reasoning and the rest by turns, beginning with reasoning."""
+        self._scan.text, self._scan.ended, self._runs = self._scan.text + text, last, []
+        next(self._reading)
+        return self._runs
+
+    def _read(self, form: OutputFormat) -> Reading[None]:
+        def emit(kind: harmony.Kind, text: str) -> None:
+            self._runs += ("", text) if kind == "content" else (text, "")
+
+        yield from harmony.read_messages(self._scan, form, emit)
+        yield from self._scan.rest(lambda arguments: emit("content", arguments))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Container
 
 from baton.shared.protocol.messages import ToolCall
+from baton.shared.text import harmony
 from baton.shared.text.call_syntax import DSML, GEMMA_QUOTE, ArgumentTags, CallId, ToolFormat
 
 _BAR, _SPACE = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
@@ -25,6 +26,21 @@ def _mistral_id(call: ToolCall, number: int) -> str:
 def _kimi_id(call: ToolCall, number: int) -> str:
     """Kimi's templates write a call's id in place of the function's name."""
     return f"functions.{call.function.name}:{number}"
+
+
+def _dsml(name: str, block: str) -> ToolFormat:
+    return ToolFormat(
+        name=name,
+        triggers=(f"<{DSML}{block}>",),
+        opening=f"<{DSML}{block}>\n",
+        head=f'<{DSML}invoke name="',
+        middle='">\n',
+        tail=f"\n</{DSML}invoke>",
+        separator="\n",
+        closing=f"\n</{DSML}{block}>",
+        gap="\n\n",
+        syntax="dsml",
+    )
 
 
 def _glm(name: str, spacing: str) -> ToolFormat:
@@ -90,18 +106,7 @@ _FORMATS = (
         separator="",
         closing=_END_CALLS,
     ),
-    ToolFormat(
-        name="deepseek_v32",
-        triggers=(f"<{DSML}function_calls>",),
-        opening=f"<{DSML}function_calls>\n",
-        head=f'<{DSML}invoke name="',
-        middle='">\n',
-        tail=f"\n</{DSML}invoke>",
-        separator="\n",
-        closing=f"\n</{DSML}function_calls>",
-        gap="\n\n",
-        syntax="dsml",
-    ),
+    _dsml("deepseek_v32", block="function_calls"),
     ToolFormat(
         name="qwen3_coder",
         triggers=("<tool_call>",),
@@ -188,6 +193,15 @@ _FORMATS = (
         separator="",
         syntax="gemma",
     ),
+    ToolFormat(  # This describes earlier calls. Harmony has a grammar and a parser of its own.
+        name=harmony.TOOL_PARSER,
+        triggers=(harmony.TO_FUNCTION,),
+        head=harmony.TO_FUNCTION,
+        middle=f"{harmony.COMMENTARY} json{harmony.MESSAGE}",
+        tail=harmony.CALL,
+        separator=harmony.ASSISTANT,
+        other_markers=harmony.CONSTRAIN + harmony.END,
+    ),
 )
 TOOL_FORMATS = {each.name: each for each in _FORMATS}
 _ALIASES = {"qwen3_json": "hermes", "qwen3_xml": "qwen3_coder"}
@@ -195,6 +209,7 @@ TOOL_PARSERS = (*TOOL_FORMATS, *_ALIASES)
 
 # A template uses the first of these formats whose texts it holds all.
 _SIGNS = {
+    harmony.TOOL_PARSER: harmony.SIGNS,
     "deepseek_v3": (_CALLS, "```json"),
     "deepseek_v31": (_CALLS,),
     "qwen3_coder": ("<tool_call>", "<function=", "<parameter="),

@@ -32,6 +32,7 @@ MARKERS = [
     *("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
     *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
     *("<|tool_call>", "<tool_call|>", '<|"|>'),
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
 ]
 MARKERS += [
     deepseek_tag(f"tool {end}")
@@ -40,13 +41,20 @@ MARKERS += [
 
 # Each grammar takes a process to compile, so the quick set has only examples of these formats.
 _SLOW = {"mistral", "mistral_json", "glm45", "glm47", "minimax_m2", "kimi_k2", "gemma4"}
-every_grammar = pytest.mark.parametrize(
-    "calls",
-    [
+_SLOW |= {"openai"}
+# Harmony has no tags around its reasoning or its calls, so few of the others' tests fit it.
+TAGGED_FORMATS = {name: calls for name, calls in TOOL_FORMATS.items() if name != "openai"}
+
+
+def _each_of(formats):
+    marked = [
         pytest.param(calls, id=name, marks=[pytest.mark.slow] * (name in _SLOW))
-        for name, calls in TOOL_FORMATS.items()
-    ],
-)
+        for name, calls in formats.items()
+    ]
+    return pytest.mark.parametrize("calls", marked)
+
+
+every_grammar, every_tagged_grammar = _each_of(TOOL_FORMATS), _each_of(TAGGED_FORMATS)
 
 
 class Grammars:

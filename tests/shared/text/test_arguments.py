@@ -56,7 +56,10 @@ def shuffled(value, rng):
 
 
 def write(calls, name, arguments):
-    return calls.write([FunctionCall(name, arguments)])
+    text = calls.write([FunctionCall(name, arguments)])
+    if calls.name == "openai":  # A call is a message of its own, and its tail is an end token.
+        return "<|end|><|start|>assistant" + text.removesuffix(calls.tail)
+    return text
 
 
 def with_json(calls, name, text):

@@ -11,7 +11,7 @@ from baton.shared.protocol.messages import Function, FunctionCall
 from baton.shared.protocol.task import OutputFormat
 from baton.shared.text.parser import OutputParser
 from baton.shared.text.tool_formats import TOOL_FORMATS, format_in, format_named
-from tests.support.grammars import Grammars, every_grammar
+from tests.support.grammars import TAGGED_FORMATS, Grammars, every_tagged_grammar
 from tests.support.grammars import read as read_with
 
 PROPERTIES = {
@@ -28,7 +28,7 @@ CALLS = [
     FunctionCall("plot", {"unit": "F"}),
 ]
 
-every_format = pytest.mark.parametrize("calls", TOOL_FORMATS.values(), ids=list(TOOL_FORMATS))
+every_format = pytest.mark.parametrize("calls", TAGGED_FORMATS.values(), ids=list(TAGGED_FORMATS))
 
 
 @pytest.fixture(scope="module", params=["spelled out", "special tokens"])
@@ -59,7 +59,7 @@ def test_an_answer_is_read_alike_however_it_is_cut(calls, reasoning, opening):
         assert read(form, text, rng) == expected
 
 
-@every_grammar
+@every_tagged_grammar
 def test_a_call_within_the_reasoning_ends_it(grammar, calls):
     text, rng = f"I will plot.{calls.write(CALLS[2:])}", random.Random(0)
     assert grammar("begun", calls, required=True, parallel=False)(text)
@@ -100,7 +100,7 @@ def test_a_run_of_blank_lines_is_not_searched_again_for_each_token(calls, before
     assert "".join(text for _, text in parts) == "\n" * blank_lines + "a"
 
 
-@every_grammar
+@every_tagged_grammar
 def test_the_grammar_allows_good_calls_only(grammar, calls):
     auto = grammar("possible", calls)
     good = calls.write(CALLS)
