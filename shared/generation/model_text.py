@@ -17,16 +17,23 @@ from baton.shared.protocol.task import Prompt
 from baton.shared.text import harmony
 from baton.shared.text.call_syntax import ToolFormat
 from baton.shared.text.chat import ChatTemplate
+from baton.shared.text.deepseek_v4 import DeepseekV4Chat, Wording
 from baton.shared.text.deepseek_v32 import DeepseekV32Chat
 from baton.shared.text.end_tokens import corrected_ends
 from baton.shared.text.grammar_compiler import GrammarCompiler
 from baton.shared.text.harmony_chat import HarmonyChat
-from baton.shared.text.reasoning import HARMONY, ReasoningFormat, reasoning_in, reasoning_named
+from baton.shared.text.reasoning import (
+    HARMONY,
+    REASONING_FORMATS,
+    ReasoningFormat,
+    reasoning_in,
+    reasoning_named,
+)
 from baton.shared.text.render_threads import RenderThreads
 from baton.shared.text.tokenizer import Tokenizer
 from baton.shared.text.tool_formats import TOOL_FORMATS, format_in, format_named
 
-ChatEncoding = ChatTemplate | HarmonyChat | DeepseekV32Chat
+ChatEncoding = ChatTemplate | HarmonyChat | DeepseekV32Chat | DeepseekV4Chat
 
 # Clients of these families rely on finding the reasoning in the content, unless a parser is named.
 _REASONING_ONLY_BY_FLAG = {
@@ -142,6 +149,8 @@ def _reasoning(
         return HARMONY
     if parser:
         return reasoning_named(parser, tokenizer.added_tokens())
+    if isinstance(chat, DeepseekV4Chat):
+        return REASONING_FORMATS["think"]
     if read_json(folder / "config.json").get("model_type") in _REASONING_ONLY_BY_FLAG:
         return None
     return reasoning_in("".join(chat.sources))
@@ -153,6 +162,9 @@ def _chat_encoding(folder: Path, tokenizer: Tokenizer, options: PromptOptions) -
         if format_in(template.sources[0]).name == harmony.TOOL_PARSER:
             return HarmonyChat(template)
         mode = ModelConfig.read(folder).text("model_type")
-        if template.exists or mode != "deepseek_v32":
+        if template.exists or mode not in ("deepseek_v32", "deepseek_v4"):
             return template
-    return DeepseekV32Chat(format_named(options.tool_format or mode))
+    calls = format_named(options.tool_format or mode)
+    if mode == "deepseek_v32":
+        return DeepseekV32Chat(calls)
+    return DeepseekV4Chat(Wording.read(folder), calls)

@@ -18,7 +18,8 @@ from baton.shared.models.gguf import files as gguf_files
 
 log = logging.getLogger(__name__)
 
-_SETTINGS = ["*.json", "*.jinja", "additional_chat_templates/*.jinja"]
+DEEPSEEK_V4_ENCODER = "encoding/encoding_dsv4.py"  # It is read for its wording, and never run.
+_SETTINGS = ["*.json", "*.jinja", "additional_chat_templates/*.jinja", DEEPSEEK_V4_ENCODER]
 # transformers builds the tokenizer from one of these if there is no tokenizer.json.
 _VOCABULARIES = ["*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 # Every small file that the configuration, the tokenizer or the chat template may need.

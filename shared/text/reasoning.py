@@ -46,7 +46,7 @@ ALL_TAGS = "".join(each.markers for each in _FORMATS)
 
 # vLLM's name for each parser, and its format.
 REASONING_PARSERS = {
-    **dict.fromkeys(("deepseek_r1", "deepseek_v3"), "think"),
+    **dict.fromkeys(("deepseek_r1", "deepseek_v3", "deepseek_v4"), "think"),
     **dict.fromkeys(("qwen3", "kimi_k2", "minimax_m2"), "think"),
     **dict.fromkeys(("glm45", "glm47"), "glm45"),
     **{name: name for name in ("mistral", "gemma4", "minimax_m2_append_think", HARMONY.name)},

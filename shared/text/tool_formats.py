@@ -107,6 +107,7 @@ _FORMATS = (
         closing=_END_CALLS,
     ),
     _dsml("deepseek_v32", block="function_calls"),
+    _dsml("deepseek_v4", block="tool_calls"),
     ToolFormat(
         name="qwen3_coder",
         triggers=("<tool_call>",),
@@ -210,6 +211,8 @@ TOOL_PARSERS = (*TOOL_FORMATS, *_ALIASES)
 # A template uses the first of these formats whose texts it holds all.
 _SIGNS = {
     harmony.TOOL_PARSER: harmony.SIGNS,
+    "deepseek_v32": (DSML, "function_calls>"),
+    "deepseek_v4": (DSML, "tool_calls>"),
     "deepseek_v3": (_CALLS, "```json"),
     "deepseek_v31": (_CALLS,),
     "qwen3_coder": ("<tool_call>", "<function=", "<parameter="),

@@ -41,7 +41,7 @@ MARKERS += [
 
 # Each grammar takes a process to compile, so the quick set has only examples of these formats.
 _SLOW = {"mistral", "mistral_json", "glm45", "glm47", "minimax_m2", "kimi_k2", "gemma4"}
-_SLOW |= {"openai"}
+_SLOW |= {"deepseek_v4", "openai"}
 # Harmony has no tags around its reasoning or its calls, so few of the others' tests fit it.
 TAGGED_FORMATS = {name: calls for name, calls in TOOL_FORMATS.items() if name != "openai"}
 

@@ -12,7 +12,7 @@ from baton.shared.text.tool_formats import TOOL_PARSERS
 def define(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("prompts and answers").add_argument
     add("--chat-template", help="a file or a Jinja template, in place of the model's")
-    add("--tokenizer-mode", choices=["auto", "deepseek_v32"], default="auto")
+    add("--tokenizer-mode", choices=["auto", "deepseek_v32", "deepseek_v4"], default="auto")
     add(
         "--tool-call-parser",
         choices=TOOL_PARSERS,

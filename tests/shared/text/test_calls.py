@@ -182,6 +182,10 @@ EXAMPLES = {
         "<|tool_call_begin|>functions.plot.all:10<|tool_call_argument_begin|>{}<|tool_call_end|>"
         "<|tool_calls_section_end|>"
     ),
+    "deepseek_v4": (
+        '\n\n<@tool_calls>\n<@invoke name="plot">\n<@parameter name="unit" string="true">F'
+        '</@parameter>\n</@invoke>\n<@invoke name="plot.all">\n</@invoke>\n</@tool_calls>'
+    ).replace("@", "\uff5cDSML\uff5c"),
     "gemma4": (
         '<|tool_call>call:plot{unit:<|"|>F<|"|>}<tool_call|><|tool_call>call:plot.all{}<tool_call|>'
     ),
