@@ -1,6 +1,7 @@
 """What a checkpoint says about text: its tokenizer, chat template, end tokens and grammars."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from baton.shared.errors import SetupError
@@ -18,6 +19,7 @@ from baton.shared.text import harmony
 from baton.shared.text.call_syntax import ToolFormat
 from baton.shared.text.chat import ChatTemplate
 from baton.shared.text.deepseek_v4 import DeepseekV4Chat, Wording
+from baton.shared.text.continuation import render_prompt
 from baton.shared.text.deepseek_v32 import DeepseekV32Chat
 from baton.shared.text.end_tokens import corrected_ends
 from baton.shared.text.grammar_compiler import GrammarCompiler
@@ -74,7 +76,8 @@ class ModelText:
             if prompts:
                 await pause()  # A batch may have a thousand prompts.
             if isinstance(given, Conversation):
-                given = await self._renderer.render(self.template.render, given)
+                render = partial(render_prompt, self.template.render)
+                given = await self._renderer.render(render, given)
             if isinstance(given, str):
                 tokens, offsets = await self._codec.encode(given, inputs, context, with_offsets)
                 prompt = Prompt(tokens, given if with_text else None, offsets)

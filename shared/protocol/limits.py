@@ -11,6 +11,7 @@ MAX_PROMPT_LOGPROBS = 1 << 20  # in one reply
 MAX_PROMPT_TOKENS = 2_500_000  # in all the prompts of a request
 MAX_LIST_LENGTH = 1 << 20  # of any list in a body, such as one prompt's token ids
 MAX_MESSAGES = 20_000
+MAX_TOOLS = 512
 MAX_LOGIT_BIASES = 1 << 16
 MAX_STOP_TOKENS = 1024
 MAX_SALT_LENGTH = 4096

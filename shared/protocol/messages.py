@@ -5,7 +5,10 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import force_setattr
 
+from baton.shared.protocol.limits import MAX_TOOLS
+
 Schema = dict[str, Any]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -47,7 +50,7 @@ class TextPart(Struct, frozen=True):
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Role
     content: str | list[TextPart | str] | None = None
     refusal: str | None = None  # OpenAI returns it in place of the content.
     name: str | None = None
@@ -75,9 +78,9 @@ class Message(Struct, frozen=True, omit_defaults=True):
 
 
 Messages = Annotated[list[Message], Meta(min_length=1)]
-Tools = Annotated[list[Tool], Meta(max_length=512)]
+Tools = Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
 # Tools as the client wrote them. A template shows their keys in that order.
-ToolObjects = Annotated[list[Any], Meta(max_length=512)]
+ToolObjects = Annotated[list[Any], Meta(max_length=MAX_TOOLS)]
 
 
 class Conversation(Struct, frozen=True, kw_only=True):
@@ -86,5 +89,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
     messages: Messages
     tools: ToolObjects = []
     add_generation_prompt: bool = True
+    continue_final_message: bool = False  # With it, `add_generation_prompt` does not matter.
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: ReasoningEffort | None = None
+    takes_nearest_effort: bool = False  # If not, one that the template lacks is an error.

@@ -66,6 +66,10 @@ class ChatTemplate:
             field = "chat_template_kwargs"
             raise ApiError(f"{field} may not set {min(reserved)}.", field)
         messages = list(map(template.with_known_role, messages))
+        if template.has_one_system_message:
+            messages = rewriting.with_one_system_message(messages)
+        if template.wants_turns:
+            messages = rewriting.with_questions_joined(messages)
         if self._template_id:
             messages = rewriting.with_ids(messages, self._template_id)
         if tools and not template.shows_tools:

@@ -38,6 +38,8 @@ def with_effort(conversation: Conversation, obeyed: Sequence[str]) -> Variables:
     effort, given = conversation.reasoning_effort, conversation.chat_template_kwargs
     if effort is None:
         return given
+    if effort not in obeyed and conversation.takes_nearest_effort:
+        return _nearest(effort, obeyed) | given
     if effort not in obeyed:
         remedy = f"It takes {', '.join(obeyed)}." if obeyed else "Leave the field out."
         raise ApiError(f"The model's chat template has no {_FIELD} of {effort}. {remedy}", _FIELD)
@@ -46,3 +48,11 @@ def with_effort(conversation: Conversation, obeyed: Sequence[str]) -> Variables:
         if given.get(name, value) != value:
             raise ApiError(f"{_FIELD} contradicts chat_template_kwargs.{name}. Drop one.", _FIELD)
     return given | wanted
+
+
+def _nearest(effort: str, obeyed: Sequence[str]) -> Variables:
+    """The variables for the nearest effort that reasons. Of two, it is the higher."""
+    rank = get_args(ReasoningEffort).index
+    if levels := [each for each in reversed(obeyed) if each != "none"]:
+        return _variables(min(levels, key=lambda each: abs(rank(each) - rank(effort))))
+    return {name: on for name, on in _variables(effort).items() if name != _FIELD and obeyed}

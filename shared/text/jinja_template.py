@@ -57,6 +57,10 @@ class JinjaTemplate:
         self._find_form([_QUESTION, call], "tool", [])
         if re.search("""['"]developer['"]""", source):  # Others would only print the role's name.
             self._find_form([], "developer", [_QUESTION])
+        answered, later = [_QUESTION, Message("assistant", "!")], Message("system", _PROBE)
+        shows_later = _PROBE in self._probe([*answered, later, _QUESTION])
+        self.has_one_system_message = "system" in self._forms and not shows_later
+        self.wants_turns = "user" in self._forms and not self._probe([_QUESTION, _QUESTION])
         # The values of `reasoning_effort` that it obeys.
         self.efforts = obeyed_efforts(source, lambda given: self._probe([_QUESTION], **given))
 

@@ -48,6 +48,25 @@ def _instructions(calls: ToolFormat, functions: Sequence[object]) -> str:
     )
 
 
+def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """Joins the system messages at the beginning. A later one becomes the user's and keeps its
+    place, so that what comes before it is still found in the prefix cache."""
+    opening = list(itertools.takewhile(lambda each: each.role == "system", messages))
+    rest = messages[len(opening) :]
+    later = (replace(each, role="user") if each.role == "system" else each for each in rest)
+    return [*_joined(opening), *later]
+
+
+def with_questions_joined(messages: Sequence[Message]) -> list[Message]:
+    """Joins the user's adjacent messages, for a template that wants the roles to take turns."""
+    runs = itertools.groupby(messages, lambda each: each.role == "user")
+    return [each for asks, run in runs for each in (_joined(list(run)) if asks else run)]
+
+
+def _joined(run: list[Message]) -> list[Message]:
+    return [Message(run[0].role, "\n\n".join(each.text for each in run))] if run[1:] else run
+
+
 def with_ids(messages: Sequence[Message], new_id: Callable[[ToolCall, int], str]) -> list[Message]:
     """Gives each call the id that `new_id` makes of it and its number. A result gets the new id of
     the latest call that had its old one."""
