@@ -22,24 +22,23 @@ from baton.router.retries import Retries
 from baton.router.roster import Roster
 from baton.router.worker import Worker
 from baton.shared.dialects.dialect import Dialect
-from baton.shared.dialects.registry import DIALECTS
+from baton.shared.dialects.registry import COUNTERS, DIALECTS
 from baton.shared.http.admission import Admission
 from baton.shared.http.server import HttpOptions, json_response, read_bytes, serve
 from baton.shared.protocol.errors import ApiError
 
 
 class RouterApi:
-    def __init__(self, fleet: Fleet, admission: Admission, send_timeout: float) -> None:
+    def __init__(self, fleet: Fleet, admission: Admission, http: HttpOptions) -> None:
         self._fleet = fleet
         self._admission = admission
-        self._send_timeout = send_timeout
+        self._http = http
         self._metrics = RouterMetrics(fleet)
 
     def routes(self) -> list[web.RouteDef]:
         return [
             *(web.post(path, partial(self._generate, each)) for path, each in DIALECTS.items()),
-            web.post("/tokenize", self._forward),
-            web.post("/detokenize", self._forward),
+            *(web.post(path, self._forward) for path in ("/tokenize", "/detokenize", *COUNTERS)),
             web.get("/v1/models", self._forward),
             web.get("/health", self._health),
             web.get("/healthcheck", self._healthcheck),
@@ -51,7 +50,7 @@ class RouterApi:
             body = await read_bytes(request, hold=hold)
             prompt = Prefixes(prompt_text(body, dialect.prompt_field))
             retries = Retries(self._fleet, self._metrics, prompt)
-            relay = Relay(request, hold, self._send_timeout)
+            relay = Relay(request, hold, self._http, dialect.stream)
             return await Dispatch(self._fleet, retries, relay, dialect, body).run()
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
@@ -64,7 +63,7 @@ class RouterApi:
         with self._admission.admit() as hold:
             body = await read_bytes(request, hold=hold) if request.method == "POST" else None
             whole = await Retries(self._fleet, self._metrics).run(ask)
-            return await whole.send(request, self._send_timeout)
+            return await whole.send(request, self._http.send_timeout)
 
     async def _health(self, request: web.Request) -> web.Response:
         self._admission.check_open()
@@ -105,7 +104,7 @@ async def run_router(
     async with _session(http.api_key) as session, _session(http.api_key) as probes:
         fleet = Fleet(session, probes, options)
         admission = Admission(options.max_concurrent_requests)
-        routes = RouterApi(fleet, admission, http.send_timeout).routes()
+        routes = RouterApi(fleet, admission, http).routes()
         routes += FleetAdmin(fleet, bool(http.api_key), roster).routes()
         routes += LivePage(fleet).routes()
         http = replace(http, keyless_paths=(*http.keyless_paths, *FILES))

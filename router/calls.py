@@ -30,6 +30,10 @@ class _Error(msgspec.Struct):
     param: str | None = None
 
 
+class _ErrorBody(msgspec.Struct):
+    error: _Error
+
+
 @contextlib.asynccontextmanager
 async def call(
     session: aiohttp.ClientSession,
@@ -79,10 +83,10 @@ async def _as_own(reply: aiohttp.ClientResponse) -> ApiError:
 
 
 async def error_in(reply: aiohttp.ClientResponse) -> ApiError | None:
-    """Returns the error in a reply's body, if it has OpenAI's shape."""
+    """Returns the error in a reply's body, if it has OpenAI's or Anthropic's shape."""
     try:
-        error = msgspec.json.decode(await reply.read(), type=dict[str, _Error])["error"]
-    except (msgspec.DecodeError, ValueError, KeyError):
+        error = msgspec.json.decode(await reply.read(), type=_ErrorBody).error
+    except (msgspec.DecodeError, ValueError):
         return None
     return ApiError(error.message, error.param, reply.status)
 

@@ -41,11 +41,12 @@ class Dispatch:
 
     async def run(self) -> web.StreamResponse:
         try:
-            await self._retries.run(self._attempt)
+            with self._relay.stream.kept_alive():
+                await self._retries.run(self._attempt)
         except ApiError as error:
             if not self._relay.begun:
                 raise
-            return await self._relay.finish(self._dialect.stream_error(error))
+            return await self._relay.finish(self._relay.stream.failure(error))
         return await self._relay.finish()
 
     async def _attempt(self, decoder: Worker) -> None:
@@ -60,12 +61,16 @@ class Dispatch:
             lost = error.worker is decoder and isinstance(error, WorkerDownError)
             if self._task and (lost or decoder.removed or self._relay.begun):
                 self._retries.fingerprint = self._task.fingerprint
+            if self._retries.fingerprint is None:
+                self._relay.stream.task = None  # A keep-alive would bind the client to this task.
             if self._relay.tokens > had:
                 self._retries.note_progress()
             raise
 
     async def _generate(self, decoder: Worker) -> None:
         task, uncached = await self._prepare(decoder)
+        relay = self._relay
+        relay.stream.task = task
         worth_handing_off = [count >= self._threshold for count in uncached]
         splits = any(worth_handing_off) and decoder.status.consumes
         prefiller = self._retries.prefiller(task.fingerprint) if splits else None
@@ -78,14 +83,17 @@ class Dispatch:
             else contextlib.nullcontext([])
         )
         async with leases as tickets:
-            assignment = msgspec.msgpack.encode(routed.Assignment(task, tickets, self._relay.sent))
+            cached = relay.cached_tokens if relay.sent else None
+            assignment = msgspec.msgpack.encode(
+                routed.Assignment(task, tickets, relay.sent, cached)
+            )
             path = routed.GENERATE + self._dialect.route
             async with call(self._session, decoder, path, assignment, routed.MSGPACK) as reply:
                 await raise_refusal(reply)
                 if prefiller:
                     failure = reply.headers.get(routed.TRANSFER_FAILURE)
                     self._retries.note_transfer(prefiller, failure)
-                await self._relay.forward(reply)
+                await relay.forward(reply)
 
     async def _prepare(self, decoder: Worker) -> tuple[Task, list[int]]:
         """The task, and how many tokens of each of its prompts `decoder` has not cached."""

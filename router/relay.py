@@ -7,8 +7,10 @@ import aiohttp
 from aiohttp import web
 
 from baton.shared.http.admission import Hold
-from baton.shared.http.server import LARGE_BYTES, EventStream, send_whole
-from baton.shared.protocol.routed import CLOSING, FRAME_HEADER, FRAMES
+from baton.shared.http.client_stream import ClientStream
+from baton.shared.http.server import LARGE_BYTES, HttpOptions, send_whole
+from baton.shared.protocol.routed import CACHED_TOKENS, CLOSING, FRAME_HEADER, FRAMES
+from baton.shared.protocol.stream_format import StreamFormat
 
 
 class WholeReply(NamedTuple):
@@ -32,13 +34,16 @@ class WholeReply(NamedTuple):
 class Relay:
     """One client's reply, which several workers may supply in turn."""
 
-    def __init__(self, request: web.Request, hold: Hold, send_timeout: float) -> None:
+    def __init__(
+        self, request: web.Request, hold: Hold, options: HttpOptions, form: StreamFormat
+    ) -> None:
         self.sent: list[list[int]] = []  # the tokens of each choice that the client has had
-        self._stream = EventStream(request, send_timeout)
+        self.cached_tokens: int | None = None  # as the worker that began the stream counted them
+        self.stream = ClientStream(request, options, form)
         self._closing = b""
         self._request = request
         self._hold = hold
-        self._send_timeout = send_timeout
+        self._send_timeout = options.send_timeout
         self._whole: WholeReply | None = None
 
     @property
@@ -47,7 +52,7 @@ class Relay:
 
     @property
     def begun(self) -> bool:
-        return self._stream.response.prepared
+        return self.stream.response.prepared
 
     async def forward(self, reply: aiohttp.ClientResponse) -> None:
         """Passes on whole frames only, and keeps the closing one for `finish`. So wherever the
@@ -56,12 +61,14 @@ class Relay:
         if not (take := takers.get(reply.content_type)):
             self._whole = await WholeReply.of(reply, self._hold)
             return
-        await self._stream.begin()
+        if not self.sent and (cached := reply.headers.get(CACHED_TOKENS, "")).isdecimal():
+            self.cached_tokens = int(cached)
+        await self.stream.begin()
         held = b""
         async for data in reply.content.iter_any():
             ready, held = take(held + data)
             if ready:
-                await self._stream.send(ready)
+                await self.stream.send(ready)
             if len(held) > LARGE_BYTES and reply.content_type == FRAMES:
                 await self._pass_long_frame(held, reply)
                 held = b""
@@ -81,15 +88,15 @@ class Relay:
         else:
             self.sent += [[] for _ in range(len(self.sent), choice + 1)]
             self.sent[choice].append(token)
-            await self._stream.send(*pieces)
+            await self.stream.send(*pieces)
 
     async def finish(self, closing: bytes | None = None) -> web.StreamResponse:
         """Ends the stream with `closing`, or else as the last worker ended it. A whole reply is
         sent only now."""
         if self._whole and not self.begun:
             return await self._whole.send(self._request, self._send_timeout)
-        await self._stream.send(self._closing if closing is None else closing)
-        return self._stream.response
+        await self.stream.send(self._closing if closing is None else closing)
+        return self.stream.response
 
     def _take_frames(self, data: bytes) -> tuple[bytes, bytes]:
         """The contents of the whole frames, and the rest. The caller hands the former to the

@@ -26,6 +26,7 @@ from baton.shared.protocol.long_calls import decode_in_steps
 from baton.shared.protocol.pacing import at_once
 from baton.shared.protocol.sampling import Sampling
 from baton.shared.protocol.task import Grammar, Prompt, Task, TextOptions
+from tests.support.dialects import CONVERSATION
 
 fuzz = settings(
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", "300")),
@@ -124,6 +125,7 @@ writable = values(st.integers(), st.just(10**400), st.just("\ud800"))
 bodies = altered(BODY, writable) | st.builds(
     lambda k, v: BODY | {k: v}, st.sampled_from(FIELDS), writable
 )
+bodies |= st.one_of(*(altered(body, writable) for body in CONVERSATION.values()))
 documents = bodies.map(lambda body: json.dumps(body).encode())
 
 

@@ -5,7 +5,7 @@ async function* chunksOf(reply) {
     const events = (held + read.value).split("\n\n");
     held = events.pop();
     for (const event of events) {
-      if (event !== "data: [DONE]") yield JSON.parse(event.slice("data: ".length));
+      if (event.startsWith("data: {")) yield JSON.parse(event.slice("data: ".length));
     }
   }
 }

@@ -8,8 +8,8 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from baton.shared.dialects import openai_request
-from baton.shared.dialects.dialect import Dialect, Json, TokenBytes
-from baton.shared.dialects.openai_reply import OpenAIReply, stream_error
+from baton.shared.dialects.dialect import Dialect, Json, TokenBytes, ended_by_model
+from baton.shared.dialects.openai_reply import OpenAIReply, OpenAIStream
 from baton.shared.protocol.body import Body, convert
 from baton.shared.protocol.constraints import ToolUse
 from baton.shared.protocol.errors import ApiError
@@ -37,8 +37,8 @@ class NamedTool(Struct, frozen=True):
 
 class ChatBody(openai_request.OpenAIBody, frozen=True, kw_only=True):
     messages: Messages
-    add_generation_prompt: bool = True
-    continue_final_message: Literal[False] = False
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     add_special_tokens: bool = False
     logprobs: bool = False
@@ -55,10 +55,14 @@ class ChatBody(openai_request.OpenAIBody, frozen=True, kw_only=True):
         return [] if self.tool_choice == "none" else self.tools
 
     def inputs(self) -> PromptInputs:
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "continue_final_message contradicts add_generation_prompt. Keep one."
+            raise ApiError(message, "continue_final_message")
         conversation = Conversation(
             messages=self.messages,
             tools=self.offered_tools,
-            add_generation_prompt=self.add_generation_prompt,
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=self.continue_final_message,
             chat_template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort,
         )
@@ -132,12 +136,8 @@ class ChatReply(OpenAIReply):
             "delta" if self.task.stream else "message": message,
             "logprobs": self.formats.for_chat(rows) if rows else None,
         }
-        # A call that a stop has cut is not whole, but clients list the model's own end tokens among
-        # their stops too. OpenAI ends a named call with "stop".
-        last = tokens[-1]
-        ended_well = last.finish_reason == "stop" and (
-            last.stop_reason is None or last.stop_reason in self.task.sampling.end_tokens
-        )
+        # OpenAI ends a named call with "stop".
+        ended_well = ended_by_model(tokens[-1], self.task)
         called = ended_well and self._calls[choice] and not self.options.named_tool
         return fields | {"finish_reason": "tool_calls"} if called else fields
 
@@ -172,4 +172,4 @@ class ChatReply(OpenAIReply):
         return calls
 
 
-DIALECT = Dialect("/v1/chat/completions", "messages", parse, ChatReply, stream_error)
+DIALECT = Dialect("/v1/chat/completions", "messages", parse, ChatReply, OpenAIStream())

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from baton.shared.dialects import openai_request
 from baton.shared.dialects.dialect import Dialect, Json, TokenBytes
 from baton.shared.dialects.logprobs import Entries
-from baton.shared.dialects.openai_reply import BATCH, OpenAIReply, stream_error
+from baton.shared.dialects.openai_reply import BATCH, OpenAIReply, OpenAIStream
 from baton.shared.protocol.body import Body, convert
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import NewToken
@@ -21,6 +21,7 @@ _CHAT_ONLY: openai_request.Unsupported = {
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "reasoning_effort": (),
+    "continue_final_message": (False,),
 }
 UNSUPPORTED = openai_request.UNSUPPORTED | _CHAT_ONLY
 
@@ -104,4 +105,4 @@ class CompletionReply(OpenAIReply):
         return {"text": text, "logprobs": self.formats.for_completion(ids, rows, offsets)}
 
 
-DIALECT = Dialect("/v1/completions", "prompt", parse, CompletionReply, stream_error)
+DIALECT = Dialect("/v1/completions", "prompt", parse, CompletionReply, OpenAIStream())

@@ -8,14 +8,21 @@ from typing import Any
 import msgspec
 
 from baton.shared.protocol.body import Body
-from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.events import Event
+from baton.shared.protocol.events import Event, NewToken
 from baton.shared.protocol.pacing import Steps, at_once
 from baton.shared.protocol.request import GenerationRequest
+from baton.shared.protocol.stream_format import StreamFormat
 from baton.shared.protocol.task import Task
 
 Json = dict[str, Any]
 TokenBytes = Callable[[int], bytes]
+
+
+def ended_by_model(last: NewToken, task: Task) -> bool:
+    """A call that a stop has cut is not whole, but clients list the model's own end tokens among
+    their stops too."""
+    stop = last.stop_reason
+    return last.finish_reason == "stop" and (stop is None or stop in task.sampling.end_tokens)
 
 
 class Reply(ABC):
@@ -26,6 +33,8 @@ class Reply(ABC):
 
     Whatever takes time in proportion to a prompt or to a whole answer is done in `Steps`.
     """
+
+    events = 0  # how many the stream has had, if its format numbers them
 
     @abstractmethod
     def repeated_bytes(self) -> int:
@@ -68,4 +77,4 @@ class Dialect:
     prompt_field: str  # The router places a request by this field's beginning.
     parse: Callable[[Body], GenerationRequest]
     reply: Callable[[Task, TokenBytes], Reply]
-    stream_error: Callable[[ApiError], bytes]  # what ends a stream that has failed
+    stream: StreamFormat

@@ -17,6 +17,7 @@ from baton.shared.protocol.events import Event, NewToken, PromptComputed
 from baton.shared.protocol.limits import TopCount
 from baton.shared.protocol.pacing import Steps, at_once
 from baton.shared.protocol.sampling import TokenLogprobs
+from baton.shared.protocol.stream_format import StreamFormat
 from baton.shared.protocol.task import Task
 
 DONE = b"data: [DONE]\n\n"
@@ -27,8 +28,9 @@ def server_sent_event(payload: Json) -> bytes:
     return b"data: " + msgspec.json.encode(payload) + b"\n\n"
 
 
-def stream_error(error: ApiError) -> bytes:
-    return server_sent_event(error.body()) + DONE
+class OpenAIStream(StreamFormat):
+    def failure(self, error: ApiError, task: Task | None, events: int) -> bytes:
+        return server_sent_event(error.body()) + DONE
 
 
 class ReplyOptions(msgspec.Struct, frozen=True):
@@ -154,8 +156,9 @@ class OpenAIReply(Reply):
                 yield {"prompt_logprobs": entries[1:] if start else entries}
 
     def _note(self, event: PromptComputed) -> None:
+        if event.prompt not in self._computed:  # After a failover it is told of a prompt twice.
+            self._cached_tokens += event.cached_tokens
         self._computed[event.prompt] = event
-        self._cached_tokens += event.cached_tokens
 
     def _choice(self, tokens: Sequence[NewToken]) -> Json:
         options, last = self.options, tokens[-1]

@@ -35,13 +35,17 @@ UNSUPPORTED: Unsupported = {
 }
 
 
+def refuse(body: Body, unsupported: Unsupported) -> None:
+    for name in sorted(body.keys() & unsupported.keys()):
+        if body[name] not in unsupported[name]:
+            raise ApiError(f"{name} is not supported.", name)
+
+
 def read(body: Body, kind: type[T], unsupported: Unsupported) -> T:
     """Validates a body. Fields that Baton does not know are ignored, as vLLM ignores them."""
     body, renamed = other_servers.translated(body)
     try:
-        for name in sorted(body.keys() & unsupported.keys()):
-            if body[name] not in unsupported[name]:
-                raise ApiError(f"{name} is not supported.", name)
+        refuse(body, unsupported)
         return convert(body, kind)
     except ApiError as error:
         if error.param not in renamed:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from dataclasses import replace
 
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.request import Request
@@ -11,7 +12,7 @@ from baton.shared.generation.event_queue import EventQueue
 from baton.shared.generation.model_text import ModelText
 from baton.shared.kv.pool import BlockHashes, Salt
 from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.events import Event, NewToken
+from baton.shared.protocol.events import Event, NewToken, PromptComputed
 from baton.shared.protocol.pacing import pause
 from baton.shared.protocol.task import Task
 from baton.shared.text.grammar_matcher import GrammarMatcher
@@ -36,12 +37,17 @@ class Generator:
         self._text = text
 
     async def generate(
-        self, task: Task, start: Starter = compute_here, sent: list[list[int]] | None = None
+        self,
+        task: Task,
+        start: Starter = compute_here,
+        sent: list[list[int]] | None = None,
+        cached_tokens: int | None = None,
     ) -> AsyncGenerator[Event, None]:
         """Closing the generator, or cancelling whoever waits on it, stops the work.
 
         After a failover, `sent` has each choice's tokens so far. They are yielded again, marked as
-        replayed, and generation goes on from them.
+        replayed, and generation goes on from them. If the task's one prompt had `cached_tokens` on
+        the worker that made them, the events say so too.
         """
         sent, samples = sent or [], task.samples
         self.check(task, sent)
@@ -50,6 +56,8 @@ class Generator:
         grammar = await self._text.grammars.matcher(task.grammar) if task.grammar else None
         events, unfinished = EventQueue(self._engine.wake), task.choices
         groups: list[SequenceGroup] = []
+        if cached_tokens is not None:
+            yield PromptComputed(0, cached_tokens, (), None)
         with self._context(task, grammar, events.request, events.put) as context:
             try:
                 async for number in _in_turns(task):
@@ -61,6 +69,8 @@ class Generator:
                     start(number, groups[-1])
                 while unfinished:
                     event = await events.get()
+                    if cached_tokens is not None and isinstance(event, PromptComputed):
+                        event = replace(event, cached_tokens=cached_tokens)
                     unfinished -= isinstance(event, NewToken) and event.finish_reason is not None
                     yield event
             finally:

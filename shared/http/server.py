@@ -41,6 +41,7 @@ class HttpOptions:
     api_key: str | None = None
     send_timeout: float = 60.0  # How long a client may leave a stream unread.
     drain_timeout: float = 30.0  # How long requests may take to finish after SIGTERM.
+    sse_keep_alive_interval: float = 15.0  # How long a stream may be silent. 0 is for ever.
     keyless_paths: tuple[str, ...] = ("/health",)
 
 
@@ -197,8 +198,11 @@ def _new_app(options: HttpOptions) -> web.Application:
 
     def authorize(request: web.Request) -> None:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        given = key.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
-        if request.path not in options.keyless_paths and not hmac.compare_digest(given, expected):
+        bearer = key if scheme.lower() == "bearer" else ""
+        keys = bearer, request.headers.get("X-Api-Key", "")  # Anthropic's clients send the latter.
+        given = (each.strip().encode(errors="replace") for each in keys)
+        is_known = any(hmac.compare_digest(each, expected) for each in given)
+        if not is_known and request.path not in options.keyless_paths:
             raise ApiError("The API key is missing or wrong.", status=401)
 
     @web.middleware
@@ -222,7 +226,7 @@ def _new_app(options: HttpOptions) -> web.Application:
         except Exception as error:
             log_failure(error)
             failure = ApiError("The server failed. Its log has the cause.", status=500)
-        response = json_response(failure.body(), failure.status)
+        response = json_response(failure.body(request.path), failure.status)
         if failure.retry_after:
             response.headers["Retry-After"] = str(failure.retry_after)
         return response

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+MESSAGES_ROUTE = "/v1/messages"
+
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
     429: "rate_limit_error",
 }
+_ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 503: "overloaded_error"}
 
 
 class ApiError(Exception):
@@ -21,10 +24,13 @@ class ApiError(Exception):
         self.status = status
         self.retry_after = retry_after  # in seconds, for a request that was not even begun
 
-    def body(self) -> dict[str, Any]:
-        """The error in OpenAI's shape."""
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, usual)
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.status}
-        }
+    def body(self, route: str = "") -> dict[str, Any]:
+        """The error in Anthropic's shape on the routes of that API, and else in OpenAI's."""
+        is_anthropic = route.startswith(MESSAGES_ROUTE)
+        own_fault = "api_error" if is_anthropic else "server_error"
+        usual = own_fault if self.status >= 500 else "invalid_request_error"
+        kind = (_ANTHROPIC_TYPES if is_anthropic else _TYPES).get(self.status, usual)
+        error = {"message": str(self), "type": kind, "param": self.param}
+        if is_anthropic:
+            return {"type": "error", "error": error}
+        return {"error": error | {"code": self.status}}

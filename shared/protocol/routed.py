@@ -25,7 +25,7 @@ from msgspec import Struct
 
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.handoff import Ticket
-from baton.shared.protocol.limits import TokenId
+from baton.shared.protocol.limits import NonNegative, TokenId
 from baton.shared.protocol.task import Task
 
 T = TypeVar("T")
@@ -37,6 +37,7 @@ MAX_CALL_BYTES = 64 << 20  # A task can be several times as large as the body th
 OTHER_FINGERPRINT = 409  # the status with which a worker refuses a task that is not for it
 KV_PARTS = "weights", "precision", "kernels"  # the parts of a fingerprint that decide a KV cache
 TRANSFER_FAILURE = "X-Baton-Transfer-Failure"  # on decode's reply, if it had to do prefill's work
+CACHED_TOKENS = "X-Baton-Cached-Tokens"  # on decode's stream for one prompt: its prefix-cache hits
 NO_LEASE = "the lease has ended or never existed"  # the one such cause that is no worker's fault
 
 # A streamed reply reaches the router as frames: a header, then bytes for the client. The header
@@ -88,6 +89,7 @@ class Assignment(Struct, frozen=True):
     task: Task
     tickets: list[Ticket | None] = []  # for each prompt; empty if none is handed off
     sent: list[list[TokenId]] = []  # for each choice: the tokens that the client has had already
+    cached_tokens: NonNegative | None = None  # the CACHED_TOKENS of the worker that sent them
 
 
 def decode(data: bytes, kind: type[T]) -> T:

@@ -116,7 +116,9 @@ class GenerationApi:
         self.core.identity.check(task.fingerprint)
         handoffs = asked.tickets or [None] * len(task.prompts)
         with self.admission.admit(under_way=bool(sent)) as hold:
-            return await self.responder.respond(http, hold, dialect, task, handoffs, sent)
+            return await self.responder.respond(
+                http, hold, dialect, task, handoffs, sent, asked.cached_tokens
+            )
 
     async def _lend(self, http: web.Request) -> web.StreamResponse:
         """Sends a ticket at once, and keeps the reply open. When either the reply or the lease

@@ -13,10 +13,11 @@ from baton.shared.engine.timeline import Timeline
 from baton.shared.generation.core import Core
 from baton.shared.http import request_log
 from baton.shared.http.admission import Hold
-from baton.shared.http.server import EventStream, own_address, send_whole
+from baton.shared.http.client_stream import ClientStream
+from baton.shared.http.server import EventStream, HttpOptions, own_address, send_whole
 from baton.shared.protocol import activity, cost, routed
 from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.events import Event, NewToken
+from baton.shared.protocol.events import Event, NewToken, PromptComputed
 from baton.shared.protocol.handoff import FIELD, RemoteDecode
 from baton.shared.protocol.limits import MAX_REPLY_BYTES
 from baton.shared.protocol.pacing import paced, pause
@@ -28,12 +29,12 @@ _EVENTS_A_TURN = 128
 
 
 class Responder:
-    def __init__(self, core: Core, roles: Roles, send_timeout: float) -> None:
+    def __init__(self, core: Core, roles: Roles, options: HttpOptions) -> None:
         # For the live page: the latest prompts that were answered here, with their requests' ids.
         self.recent: deque[tuple[str, Timeline]] = deque(maxlen=activity.RECENT)
         self._core = core
         self._roles = roles
-        self._send_timeout = send_timeout
+        self._options = options
 
     def reserve(self, dialect: Dialect, task: Task, hold: Hold) -> Reply:
         """Counts what the task will cost towards `hold`, and returns the reply to render it."""
@@ -56,9 +57,11 @@ class Responder:
         task: Task,
         handoffs: Sequence[Handoff],
         sent: list[list[int]] | None = None,
+        cached_tokens: int | None = None,
     ) -> web.StreamResponse:
         """`handoffs` has one entry for each prompt. Only the router gives `sent`, the tokens that
-        its client has had, and so a stream then goes out as frames."""
+        its client has had, and so a stream then goes out as frames. The reply keeps the
+        `cached_tokens` of the worker that has sent those."""
         if len(handoffs) != len(task.prompts):
             raise ApiError(f"{FIELD} is for another number of prompts.", FIELD)
 
@@ -76,49 +79,56 @@ class Responder:
         if sent:  # After a failover, many replays arrive at once.
             await pause()
         request_log.log.info("%d prompt tokens", sum(len(each.tokens) for each in task.prompts))
-        async with contextlib.aclosing(self._core.generator.generate(task, start, sent)) as events:
+        generating = self._core.generator.generate(task, start, sent, cached_tokens)
+        async with contextlib.aclosing(generating) as events:
+            if task.stream and sent is None:
+                stream = ClientStream(http, self._options, dialect.stream, task)
+                with stream.kept_alive():
+                    return await _stream(stream, dialect, task, reply, events, headers)
             if task.stream:
-                return await self._stream(http, dialect, reply, events, headers, sent is not None)
+                frames = EventStream(http, self._options.send_timeout, routed.FRAMES)
+                return await _stream(frames, dialect, task, reply, events, headers)
             await _add_all(reply, events, cost.token_bytes(task.sampling.logprobs), hold)
         return await send_whole(
-            http, await paced(reply.body()), self._send_timeout, headers=headers
+            http, await paced(reply.body()), self._options.send_timeout, headers=headers
         )
 
-    async def _stream(
-        self,
-        http: web.Request,
-        dialect: Dialect,
-        reply: Reply,
-        events: AsyncIterator[Event],
-        headers: dict[str, str],
-        framed: bool,
-    ) -> web.StreamResponse:
-        """The headers wait for the first token, so that an earlier failure gets its own status."""
-        stream = EventStream(http, self._send_timeout, routed.FRAMES if framed else None)
-        rendered = 0
-        try:
-            async for event in events:
-                long = reply.repeats_prompt(event)
-                pieces = await paced(reply.chunk_in_steps(event)) if long else [reply.chunk(event)]
-                if isinstance(event, NewToken) and not event.replayed:
-                    if framed:
-                        size = sum(map(len, pieces))
-                        header = routed.FRAME_HEADER.pack(event.choice, event.token, size)
-                        pieces[0] = header + pieces[0]
-                    if headers and not stream.response.prepared:
-                        stream.response.headers.update(headers)
-                    await stream.send(*pieces)
-                if long or (rendered := rendered + 1) % _EVENTS_A_TURN == 0:
-                    await _give_way(long or (isinstance(event, NewToken) and event.replayed))
-            closing = reply.closing()
-        except ApiError as error:
-            if not stream.response.prepared:
-                raise
-            if framed and error.status == 503:
-                stream.abort()  # The router then takes the request to another worker.
-            closing = dialect.stream_error(error)
-        await stream.send(routed.frame(closing) if framed else closing)
-        return stream.response
+
+async def _stream(
+    stream: EventStream,
+    dialect: Dialect,
+    task: Task,
+    reply: Reply,
+    events: AsyncIterator[Event],
+    headers: dict[str, str],
+) -> web.StreamResponse:
+    """The headers wait for the first token, so that an earlier failure gets its own status."""
+    framed, rendered = not isinstance(stream, ClientStream), 0
+    try:
+        async for event in events:
+            long = reply.repeats_prompt(event)
+            pieces = await paced(reply.chunk_in_steps(event)) if long else [reply.chunk(event)]
+            if isinstance(event, NewToken) and not event.replayed:
+                if framed:
+                    size = sum(map(len, pieces))
+                    header = routed.FRAME_HEADER.pack(event.choice, event.token, size)
+                    pieces[0] = header + pieces[0]
+                if headers and not stream.response.prepared:
+                    stream.response.headers.update(headers)
+                await stream.send(*pieces)
+            elif isinstance(event, PromptComputed) and framed and len(task.prompts) == 1:
+                headers[routed.CACHED_TOKENS] = str(event.cached_tokens)
+            if long or (rendered := rendered + 1) % _EVENTS_A_TURN == 0:
+                await _give_way(long or (isinstance(event, NewToken) and event.replayed))
+        closing = reply.closing()
+    except ApiError as error:
+        if not stream.response.prepared:
+            raise
+        if framed and error.status == 503:
+            stream.abort()  # The router then takes the request to another worker.
+        closing = dialect.stream.failure(error, task, reply.events)
+    await stream.send(routed.frame(closing) if framed else closing)
+    return stream.response
 
 
 async def _add_all(

@@ -1,19 +1,23 @@
 """A worker's routes that convert between text and tokens, as vLLM's do."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from aiohttp import web
 from msgspec import Struct
 
 from baton.shared.dialects import chat, completions, openai_request
+from baton.shared.dialects.dialect import Dialect, Json
 from baton.shared.dialects.long_json import encode_in_steps
+from baton.shared.dialects.registry import COUNTERS
 from baton.shared.generation.checks import check_inputs
 from baton.shared.generation.core import Core
-from baton.shared.http.admission import Admission
-from baton.shared.http.server import read_body, send_whole
+from baton.shared.http.admission import Admission, Hold
+from baton.shared.http.server import json_response, read_body, send_whole
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.limits import TokenId
 from baton.shared.protocol.pacing import paced
+from baton.shared.protocol.request import PromptInputs
 
 
 class DetokenizeBody(Struct, frozen=True):
@@ -28,22 +32,36 @@ class TokenizerApi:
     send_timeout: float
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.post("/tokenize", self._tokenize), web.post("/detokenize", self._detokenize)]
+        return [
+            web.post("/tokenize", self._tokenize),
+            web.post("/detokenize", self._detokenize),
+            *(web.post(route, partial(self._count, *each)) for route, each in COUNTERS.items()),
+        ]
 
     async def _tokenize(self, http: web.Request) -> web.StreamResponse:
         with self.admission.admit() as hold:
             body = await read_body(http, hold)
             asked = chat.read(body) if "messages" in body else completions.read(body)
-            self.core.planner.model_name(asked.model)
-            check_inputs(inputs := asked.inputs())
-            if len(inputs.prompts) > 1:
-                raise ApiError("prompt must be one prompt. Send a request for each.", "prompt")
-            # The tokens have yet to be counted. Most text has at least two bytes for each.
-            hold.need(prompt_tokens=hold.drawn.get("body_bytes", 0) // 2)
-            (prompt,) = await self.core.text.encode(inputs)
-            tokens, limit = prompt.tokens, self.core.engine.max_model_len
+            tokens = await self._tokens(asked.inputs(), asked.model, hold)
+            limit = self.core.engine.max_model_len
             counted = {"count": len(tokens), "max_model_len": limit, "tokens": tokens}
             return await self._send(http, counted)
+
+    async def _count(self, dialect: Dialect, head: Json, http: web.Request) -> web.StreamResponse:
+        with self.admission.admit() as hold:
+            request = dialect.parse(await read_body(http, hold))
+            tokens = await self._tokens(request.inputs, request.model, hold)
+            return json_response(head | {"input_tokens": len(tokens)})
+
+    async def _tokens(self, inputs: PromptInputs, model: str | None, hold: Hold) -> list[int]:
+        self.core.planner.model_name(model)
+        check_inputs(inputs)
+        if len(inputs.prompts) > 1:
+            raise ApiError("prompt must be one prompt. Send a request for each.", "prompt")
+        # The tokens have yet to be counted. Most text has at least two bytes for each.
+        hold.need(prompt_tokens=hold.drawn.get("body_bytes", 0) // 2)
+        (prompt,) = await self.core.text.encode(inputs)
+        return prompt.tokens
 
     async def _detokenize(self, http: web.Request) -> web.StreamResponse:
         with self.admission.admit() as hold:

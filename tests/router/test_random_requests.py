@@ -13,18 +13,24 @@ from hypothesis_jsonschema import from_schema
 
 from baton.shared.dialects.chat import ChatBody
 from baton.shared.dialects.completions import CompletionBody
+from baton.shared.dialects.messages import MessagesBody
+from baton.shared.dialects.responses import ResponsesBody
 from baton.shared.protocol import routed
 from baton.shared.protocol.task import Task
 from baton.shared.worker.tokenizer_api import DetokenizeBody
+from tests.support.dialects import MESSAGES, RESPONSES
 from tests.support.schemas import SCHEMAS
 from tests.support.servers import CHAT, COMPLETIONS
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "40"))
 ASKED = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "tokens": [5]}
+ASKED |= {"input": "Hi"}
 # Bodies of these types. The routes that would make a server connect somewhere have none here.
 POSTS = {
     COMPLETIONS: CompletionBody,
     CHAT: ChatBody,
+    MESSAGES: MessagesBody,
+    RESPONSES: ResponsesBody,
     "/tokenize": ChatBody,
     "/detokenize": DetokenizeBody,
 }

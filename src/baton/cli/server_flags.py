@@ -10,6 +10,8 @@ from baton.shared.http.keys import clean_key
 from baton.shared.http.server import API_KEY_VARIABLE, HttpOptions, listen
 from baton.supervisor import child
 
+_TIMES = "send_timeout", "drain_timeout", "sse_keep_alive_interval"
+
 
 def _api_key(given: str) -> str:
     try:
@@ -42,17 +44,24 @@ def define(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long requests may go on after SIGTERM (default: %(default)s)",
     )
+    add(
+        "--sse-keep-alive-interval",
+        type=parsing.bounded(float, 0),
+        default=HttpOptions.sse_keep_alive_interval,
+        metavar="SECONDS",
+        help="break a stream's silence after this long; 0 never does (default: %(default)s)",
+    )
     add("--disable-log-requests", action="store_true", help="log no line for each request")
 
 
 def shared_words(arguments: argparse.Namespace) -> list[str]:
     """Those of the flags that `baton up` gives to all its processes."""
-    words = [f"--{name}={getattr(arguments, name)}" for name in ("send_timeout", "drain_timeout")]
+    words = [f"--{name}={getattr(arguments, name)}" for name in _TIMES]
     return words + ["--disable-log-requests"] * arguments.disable_log_requests
 
 
 def http_options(arguments: argparse.Namespace) -> HttpOptions:
-    return HttpOptions(arguments.api_key, arguments.send_timeout, arguments.drain_timeout)
+    return HttpOptions(arguments.api_key, **{name: getattr(arguments, name) for name in _TIMES})
 
 
 def listener(arguments: argparse.Namespace) -> socket.socket:

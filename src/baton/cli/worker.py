@@ -68,7 +68,7 @@ async def _serve(
     roles = Roles(producer, consumer)
     limit = options.limits.sequences * options.parallel.layout.dp + options.max_queued
     admission = Admission(limit, lambda: bool(producer and producer.has_leases()))
-    responder = Responder(core, roles, http.send_timeout)
+    responder = Responder(core, roles, http)
     pid = os.getpid() if child.is_child() else None
     routes = [
         *GenerationApi(core, roles, admission, responder, http.send_timeout).routes(),

@@ -30,6 +30,7 @@ class Line:
     number: int
     text: str
     custom_id: str | int | None = None  # known once `parse` has got that far
+    url: str = ""  # the same
 
     def parse(self) -> tuple[Dialect, Body]:
         if len(self.text) > MAX_BODY_BYTES:
@@ -45,17 +46,18 @@ class Line:
         body = fields.get("body")
         body = checked_body(body) if isinstance(body, dict) else body
         request = convert(checked_body(fields | {"body": None}) | {"body": body}, _Request)
+        self.url = request.url
         if request.method != "POST":
             raise ApiError("method must be POST.", "method")
         if request.url not in DIALECTS:
-            raise ApiError(f"url must be {' or '.join(DIALECTS)}.", "url", status=404)
+            raise ApiError(f"url must be one of {', '.join(DIALECTS)}.", "url", status=404)
         return DIALECTS[request.url], request.body
 
     def result(self, outcome: Json | ApiError) -> bytes:
         """The line of the output file. A failure is both in `error` and in the response's body."""
         status, body, error = 200, outcome, None
         if isinstance(outcome, ApiError):
-            status, body = outcome.status, outcome.body()
+            status, body = outcome.status, outcome.body(self.url)
             error = body["error"] | {"line": self.number}
         name = secrets.token_hex(16)
         response = {"status_code": status, "request_id": name, "body": body}

@@ -10,6 +10,7 @@ import pytest
 from baton.shared.dialects import chat, completions
 from baton.shared.dialects.long_json import EncodedList, encode_in_steps
 from baton.shared.http.admission import Admission
+from baton.shared.http.server import HttpOptions
 from baton.shared.protocol import cost
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import NewToken, Part, PromptComputed
@@ -123,13 +124,13 @@ def responder_for(generate):
         engine=SimpleNamespace(max_model_len=1000),
         generator=SimpleNamespace(generate=generate),
     )
-    return Responder(core, Roles(), 1)
+    return Responder(core, Roles(), HttpOptions())
 
 
 async def test_a_replay_lets_the_loop_turn_and_stops_when_its_client_leaves():
     replayed = 0
 
-    async def generate(task, start, sent):
+    async def generate(task, start, sent, cached_tokens):
         nonlocal replayed
         for replayed in range(20_000):
             yield NewToken(0, replayed, None, "", [], replayed=True)
@@ -151,7 +152,7 @@ async def test_a_reply_that_grows_past_its_limit_ends_the_work(monkeypatch):
     monkeypatch.setattr(cost, "MAX_REPLY_BYTES", 300 * cost.token_bytes(20))
     made = []
 
-    async def generate(task, start, sent):
+    async def generate(task, start, sent, cached_tokens):
         try:
             for event in answer([Part("content", "a")] * 999):
                 made.append(event)

@@ -12,6 +12,7 @@ from baton.shared.errors import SetupError
 from baton.shared.models.hub import locate
 from baton.shared.protocol.errors import ApiError
 from baton.shared.text.chat import ChatTemplate
+from baton.shared.text.continuation import render_prompt
 from baton.shared.text.tokenizer import Tokenizer
 from tests.support.models import GRANITE, SMOL
 from tests.support.templates import TEMPLATES, refusing, template
@@ -26,7 +27,7 @@ CALLED = [*HI, {"role": "assistant", "content": None, "tool_calls": [CALL]}]
 
 def render(chat_template, messages, **fields):
     (conversation,) = chat.read({"messages": messages} | fields).inputs().prompts
-    return chat_template.render(conversation)
+    return render_prompt(chat_template.render, conversation)
 
 
 def shuffled(rng, fields):
@@ -202,6 +203,50 @@ def test_tools_join_a_developer_message_where_only_the_first_may_be_system(small
     ours = ChatTemplate(small_tokenizer, template(tools="", check=check))
     prompt = render(ours, [{"role": "developer", "content": "Be brief."}, *HI], tools=[TOOL])
     assert prompt.startswith("<s>[system]Be brief.\n\n## Tools")
+
+
+@pytest.mark.parametrize(
+    ("check", "shown"),
+    [
+        ("", "[system]a[system]b[user]c[user]d[assistant]e[system]f[user]g"),
+        (
+            refusing("m.role == 'system' and not loop.first"),
+            "[system]a\n\nb[user]c[user]d[assistant]e[user]f[user]g",
+        ),
+        (
+            refusing("not loop.first and m.role in ('system', loop.previtem.role)"),
+            "[system]a\n\nb[user]c\n\nd[assistant]e[user]f\n\ng",
+        ),
+    ],
+    ids=["takes all", "takes one system message", "wants turns too"],
+)
+def test_an_agents_many_system_messages_reach_any_template(small_tokenizer, check, shown):
+    roles = "system", "developer", "user", "user", "assistant", "system", "user"
+    messages = [{"role": r, "content": text} for r, text in zip(roles, "abcdefg", strict=True)]
+    prompt = render(ChatTemplate(small_tokenizer, template(check=check)), messages)
+    assert prompt.replace("</s>", "") == f"<s>{shown}[assistant]"
+
+
+@pytest.mark.parametrize("content", ["{{ m.content }}", "{{ m.content | trim }}"])
+@pytest.mark.parametrize("text", ["It is", "It is ", "Hi"])
+def test_a_last_message_is_left_open_as_in_transformers(small_tokenizer, content, text):
+    messages = [*HI, {"role": "assistant", "content": text}]
+    expected = small_tokenizer.pretrained.apply_chat_template(
+        messages, chat_template=template(content), tokenize=False, continue_final_message=True
+    )
+    ours = ChatTemplate(small_tokenizer, template(content))
+    assert render(ours, messages, continue_final_message=True) == expected
+
+
+def test_what_cannot_be_left_open_is_refused(small_tokenizer):
+    for source, messages, fields, reason in [
+        (template(), HI, {"add_generation_prompt": True}, "contradicts"),
+        (template(), CALLED, {}, "has tool calls"),
+        ("{{ messages[0].content }}", HI * 2, {}, "drops the last message"),
+    ]:
+        ours = ChatTemplate(small_tokenizer, source)
+        with pytest.raises(ApiError, match=reason):
+            render(ours, messages, continue_final_message=True, **fields)
 
 
 @pytest.mark.parametrize(
