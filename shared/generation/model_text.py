@@ -18,8 +18,8 @@ from baton.shared.protocol.task import Prompt
 from baton.shared.text import harmony
 from baton.shared.text.call_syntax import ToolFormat
 from baton.shared.text.chat import ChatTemplate
-from baton.shared.text.deepseek_v4 import DeepseekV4Chat, Wording
 from baton.shared.text.continuation import render_prompt
+from baton.shared.text.deepseek_v4 import DeepseekV4Chat, Wording
 from baton.shared.text.deepseek_v32 import DeepseekV32Chat
 from baton.shared.text.end_tokens import corrected_ends
 from baton.shared.text.grammar_compiler import GrammarCompiler
