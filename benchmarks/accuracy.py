@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from baton.cli.up import DEFAULT_MODEL
 from baton.shared.models.loader import ModelPlan
-from baton.shared.ops.batch import Batch
+from baton.shared.ops.batch import Batch, WindowBlocks
 from baton.shared.options import ModelOptions
 from benchmarks import peer
 
@@ -39,7 +39,7 @@ def baton_logprobs(plan: ModelPlan, tokens: Tensor) -> Iterator[Tensor]:
     logits = backend.prepare(decoder.logits, caches, LENGTH)
     for piece in tokens:
         batch = Batch(block_size=LENGTH)
-        batch.add(piece.tolist(), start=0, blocks=[0], outputs=LENGTH)
+        batch.add(piece.tolist(), start=0, blocks=[0], outputs=LENGTH, window=WindowBlocks(0, [0]))
         yield logits(batch)[SCORED].log_softmax(-1)
 
 

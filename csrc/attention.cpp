@@ -1,7 +1,8 @@
 // Causal grouped-query attention over the paged cache (kv_pages.h), for prefill and decode alike.
 //
 // A KV head's queries are numbered by row, then by query head. One task takes a run of them within
-// a sequence, so the head's keys are read once for them all.
+// a sequence, so the head's keys are read once for them all. With a window, it reads only
+// the pages that its queries can see.
 //
 // Order of summation: a score over the head's dimensions and an output over key positions, both
 // ascending (dot.h), with a correction at each multiple of kSpan (softmax.h).
@@ -21,6 +22,13 @@ struct Work {
   int64_t sequence, head, first_query, queries;
 };
 
+// A layer's arguments. A query sees `window` keys, its own included, or all of them if that is 0.
+struct Layer {
+  Tensor q, cache, sinks;
+  float scale;
+  int64_t window;
+};
+
 // Computes one task, a span of keys at a time.
 template <class Dot>
 class HeadAttention {
@@ -29,14 +37,17 @@ class HeadAttention {
   static constexpr int kGroup = Dot::kGroup;
 
  public:
-  HeadAttention(const Step& step, const Tensor& q, const Tensor& cache, float scale, Work work)
+  HeadAttention(const Step& step, const Layer& layer, Work work)
       : step_(step),
-        q_(q),
-        cache_(cache),
-        scale_(scale),
+        q_(layer.q),
+        cache_(layer.cache),
+        sinks_(layer.sinks),
+        scale_(layer.scale),
         work_(work),
-        dim_(q.width),
-        heads_(q.parts / cache.parts),
+        window_(layer.window),
+        dim_(q_.width),
+        heads_(q_.parts / cache_.parts),
+        first_key_(earliest(0)),
         length_(limit(work.queries - 1)) {}
 
   void run(const Tensor& out) {
@@ -47,12 +58,14 @@ class HeadAttention {
     weighted_ = weighted.reserve(work_.queries * dim_);
     softmaxes.assign(work_.queries, {});
     softmaxes_ = softmaxes.data();
+    for (int64_t i = 0; sinks_ && i < work_.queries; ++i)
+      softmaxes_[i] = RunningSoftmax(sinks_.at(0)[head_of(i)] / scale_);
     std::fill_n(weighted_, work_.queries * dim_, 0.f);
     for (int64_t i = 0; i < work_.queries; ++i)
       for (int64_t d = 0; d < dim_; d += kLanes)
         Dot::store_input(inputs_ + i * dim_ + d, load(address(q_, i) + d));
 
-    for (int64_t start = 0; start < length_; start += kSpan) {
+    for (int64_t start = first_key_ / kSpan * kSpan; start < length_; start += kSpan) {
       find_pages(start);
       for (int64_t first = 0; first < work_.queries; first += kBlockRows)
         attend(start, first, std::min<int64_t>(kBlockRows, work_.queries - first));
@@ -62,14 +75,21 @@ class HeadAttention {
   }
 
  private:
-  float* address(const Tensor& tensor, int64_t query) const {
-    query += work_.first_query;
-    return tensor.at(query / heads_, work_.head * heads_ + query % heads_);
+  int64_t head_of(int64_t query) const {
+    return work_.head * heads_ + (work_.first_query + query) % heads_;
   }
 
-  // How many keys a query sees.
+  float* address(const Tensor& tensor, int64_t query) const {
+    return tensor.at((work_.first_query + query) / heads_, head_of(query));
+  }
+
+  // A query sees the keys from `earliest` up to `limit`.
   int64_t limit(int64_t query) const {
     return step_.positions[(work_.first_query + query) / heads_] + 1;
+  }
+
+  int64_t earliest(int64_t query) const {
+    return window_ ? std::max<int64_t>(0, limit(query) - window_) : 0;
   }
 
   Page<Dot> page_at(int64_t position) const {
@@ -84,7 +104,8 @@ class HeadAttention {
     Value* row = pages + kSpanPages * cache_.width;
     Page<Dot> page{pages + index * cache_.width, dim_};
     std::fill_n(page.data, cache_.width, Value{});
-    for (int64_t at = position; at < std::min(length_, position + kPageSlots); ++at) {
+    int64_t end = std::min(length_, position + kPageSlots);
+    for (int64_t at = std::max(first_key_, position); at < end; ++at) {
       page_at(at).read(step_.slot(work_.sequence, at), row);
       page.write(at, row);
     }
@@ -95,7 +116,7 @@ class HeadAttention {
   // first keys, which are only prefetched.
   void find_pages(int64_t start) {
     pages_ = ceil_div(std::min<int64_t>(kSpan, length_ - start), kPageSlots);
-    for (int64_t p = 0; p < pages_; ++p) {
+    for (int64_t p = std::max<int64_t>(0, first_key_ - start) / kPageSlots; p < pages_; ++p) {
       int64_t position = start + p * kPageSlots;
       Page<Dot> page = step_.block_size % kPageSlots ? gather_page(position, p) : page_at(position);
       reads_[p] = page.keys();
@@ -107,16 +128,19 @@ class HeadAttention {
   }
 
   void attend(int64_t start, int64_t first, int64_t count) {
+    int64_t hidden = std::max<int64_t>(0, earliest(first) - start);
     int64_t visible = std::min<int64_t>(kSpan, limit(first + count - 1) - start);
-    if (visible <= 0) return;
-    int64_t pages = ceil_div(visible, kPageSlots);
+    if (visible <= hidden) return;
+    int64_t skipped = hidden / kPageSlots, pages = ceil_div(visible, kPageSlots) - skipped;
+    keys_ = reads_ + skipped, start += skipped * kPageSlots;
     alignas(kCacheLine) float scores[kBlockRows][kSpan];
     alignas(kCacheLine) Input weights[kBlockRows][kSpan];
     float corrections[kBlockRows];
     score(first, count, pages, scores);
     for (int64_t r = 0; r < count; ++r)
       corrections[r] = softmaxes_[first + r].template add_span<Dot>(
-          scores[r], limit(first + r) - start, pages * kPageSlots, scale_, weights[r]);
+          scores[r], earliest(first + r) - start, limit(first + r) - start, pages * kPageSlots,
+          scale_, weights[r]);
     add_values(first, count, pages, weights, corrections);
   }
 
@@ -131,7 +155,7 @@ class HeadAttention {
   template <int Rows, int Vectors>
   BATON_NOINLINE void score_block(const Input* inputs, int64_t v0, float (*scores)[kSpan]) const {
     constexpr int kPageVectors = kPageSlots / kLanes;
-    const Value* const* pages = reads_ + v0 / kPageVectors;
+    const Value* const* pages = keys_ + v0 / kPageVectors;
     auto key = [&](int pages_on, int v, int64_t word) {
       return pages[pages_on + v / kPageVectors] +
              (word * kPageSlots + (v0 % kPageVectors + v % kPageVectors) * kLanes) * kGroup;
@@ -161,8 +185,8 @@ class HeadAttention {
       sum = load(sums + r * dim + v * kLanes) * corrections[r];
     });
     for (int64_t p = 0; p < pages; ++p) {
-      const Value* values = reads_[pages_ + p] + v0 * kLanes * kGroup;
-      const Value* ahead = reads_[pages_ + p + kPagesAhead] + v0 * kLanes * kGroup;
+      const Value* values = keys_[pages_ + p] + v0 * kLanes * kGroup;
+      const Value* ahead = keys_[pages_ + p + kPagesAhead] + v0 * kLanes * kGroup;
       block.accumulate(
           0, kPageSlots / kGroup,
           [&](int r, int64_t word) { return weights[r] + p * kPageSlots + word * kGroup; },
@@ -173,18 +197,22 @@ class HeadAttention {
   }
 
   const Step& step_;
-  const Tensor &q_, &cache_;
+  const Tensor &q_, &cache_, &sinks_;
   float scale_;
   Work work_;
-  int64_t dim_, heads_, length_, pages_ = 0;
+  int64_t window_, dim_, heads_, first_key_, length_, pages_ = 0;
   Input* inputs_ = nullptr;
   float* weighted_ = nullptr;
   RunningSoftmax* softmaxes_ = nullptr;
   const Value* reads_[2 * kSpanPages + kPagesAhead];
+  const Value* const* keys_ = nullptr;  // in `reads_`, the first page that a block of queries sees
 };
 
 // q and out are [rows, heads, head_dim]. The step's own keys are in the cache already.
-void attention(Step& step, Tensor q, Tensor cache, float scale, Tensor out) {
+void attention(Step& whole, Tensor q, Tensor cache, int64_t window, Tensor sinks, float scale,
+               Tensor out) {
+  const Step step = window ? whole.windowed() : whole;
+  const Layer layer{q, cache, sinks, scale, window};
   int64_t heads = q.parts / cache.parts, run = task_size(step.rows * q.parts, kTaskQueries);
   std::vector<Work> tasks;
   for (int64_t head = 0; head < cache.parts; ++head) {
@@ -196,7 +224,7 @@ void attention(Step& step, Tensor q, Tensor cache, float scale, Tensor out) {
   }
   with_cache_dot(cache, [&]<class Dot>(Dot) {
     parallel_for(tasks.size(),
-                 [&](int64_t i) { HeadAttention<Dot>(step, q, cache, scale, tasks[i]).run(out); });
+                 [&](int64_t i) { HeadAttention<Dot>(step, layer, tasks[i]).run(out); });
   });
 }
 BATON_KERNEL(attention);

@@ -199,9 +199,11 @@ constexpr bool kHasIntegerScaling = std::is_same_v<Reader, Linear<4, 32>> || Rea
 
 // `matmul` (matmul.cpp) for matrices of codes.
 void code_matmul(Step& step, Tensor weights, Tensor layout, Tensor x, Tensor bias, Tensor choices,
-                 Tensor sources, bool gated, float scale, Tensor residual, Tensor out) {
-  Operands operands{x,         bias,         choices,       sources, residual, out,
-                    step.rows, weights.rows, weights.parts, 1,       gated,    scale};
+                 Tensor sources, bool gated, Activation activation, float scale, Tensor residual,
+                 Tensor out) {
+  Operands operands{x,     bias,       choices,      sources,       residual,
+                    out,   step.rows,  weights.rows, weights.parts, 1,
+                    gated, activation, scale};
   const auto& codes = *layout.at<CodeLayout>(0);
   with_reader(codes, [&]<class Reader>(Reader reader) {
     auto run = [&]<class Scaling>() {

@@ -1,7 +1,7 @@
-// DeepSeek-V3.2's indexer: score(query, key) = sum over heads of weight * relu(q . k).
+// DeepSeek's indexer: score(query, key) = sum over heads of weight * relu(q . k).
 //
 // Queries are [sequences * n] rows, n for each of the step's sequences from `first_sequence` on.
-// Row i sees the first limits[i] positions; a padding row has a limit of 0.
+// Row i sees the first limits[i] keys; a padding row has a limit of 0.
 //
 // Order of summation: q . k as in dot.h, then heads lane by lane, then lanes in a fixed tree.
 #include <numeric>
@@ -18,7 +18,7 @@ constexpr int kTaskKeys = 32 * kRowSpan;
 // Writes scores[row] up to the row's limit. A row whose limit is at most `picks` is skipped,
 // because it will pick all its positions anyway.
 void index_scores(Step& step, Tensor q, Tensor weights, Tensor limits, int64_t first_sequence,
-                  int64_t n, int64_t picks, Tensor cache, Tensor scores) {
+                  int64_t n, int64_t picks, Tensor cache, int64_t rate, Tensor scores) {
   std::vector<std::pair<int64_t, int64_t>> tasks;  // a row, and a first key
   for (int64_t row = 0; row < q.rows; ++row) {
     int64_t limit = limits.at<int32_t>(0)[row];
@@ -35,9 +35,9 @@ void index_scores(Step& step, Tensor q, Tensor weights, Tensor limits, int64_t f
       std::fill(std::copy_n(weights.at(row), q.parts, head_weights), head_weights + queries.lanes,
                 0);
       for (int64_t start = first; start < end; start += kRowSpan) {
-        KeySpan<Dot> keys(cache, std::min<int64_t>(kRowSpan, end - start), [&](int64_t k) {
-          return step.slot(first_sequence + row / n, start + k);
-        });
+        KeySpan<Dot> keys(
+            whole_keys(cache, rate), std::min<int64_t>(kRowSpan, end - start),
+            [&](int64_t k) { return step.slot(first_sequence + row / n, (start + k) * rate); });
         Floats sums[kRowSpan] = {};
         queries.score(keys, [&](int64_t key, int64_t head, Floats products) BATON_INLINE {
           sums[key] = mul_add(max(products, Floats{}), load(head_weights + head), sums[key]);

@@ -2,6 +2,7 @@
 // shared/ops/native/library.py mirrors the structs.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -54,6 +55,20 @@ struct Step {
   const int32_t* rank_output_rows;  // the same, counting only output rows
   const int32_t* state_segments;    // [segments, 3], for recurrent layers
   const int32_t* segment_starts;    // [sequences + 1]
+  // The same as `slots`, `block_starts` and `blocks`, for windowed layers. A table has only the
+  // blocks that the step can reach, so its start may be negative.
+  const int32_t *window_slots, *window_starts, *window_blocks;
+
+  // The step as windowed layers see it.
+  Step windowed() const {
+    Step step = *this;
+    step.slots = window_slots, step.block_starts = window_starts, step.blocks = window_blocks;
+    return step;
+  }
+
+  int64_t sequence_of(int64_t row) const {
+    return std::upper_bound(row_starts, row_starts + sequences, row) - row_starts - 1;
+  }
 
   int64_t slot(int64_t sequence, int64_t position) const {
     int64_t block = blocks[block_starts[sequence] + position / block_size];

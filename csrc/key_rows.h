@@ -14,6 +14,13 @@ namespace baton {
 
 constexpr int kRowSpan = 128;  // keys handled at a time
 
+// A cache with one key for each `rate` positions spreads it over their slots, which lie in one
+// block. Returns the view in which the first of those slots has the whole key.
+inline Tensor whole_keys(Tensor cache, int64_t rate) {
+  cache.width *= rate;
+  return cache;
+}
+
 // Some heads of one token's queries, laid out as [width / kGroup, heads, kGroup], with zero heads
 // to fill the last vector. Valid until this thread makes another HeadLanes.
 template <class Dot>

@@ -7,7 +7,8 @@ namespace baton {
 namespace {
 
 // Stores the step's keys and values, each [rows, heads, head_dim], at the step's slots.
-void kv_append(Step& step, Tensor keys, Tensor values, Tensor cache) {
+void kv_append(Step& step, Tensor keys, Tensor values, Tensor cache, bool windowed) {
+  const int32_t* slots = windowed ? step.window_slots : step.slots;
   with_cache_dot(cache, [&]<class Dot>(Dot) {
     int64_t dim = keys.width;
     parallel_rows(step.rows, 2 * keys.parts * dim, [&](int64_t row) {
@@ -18,7 +19,7 @@ void kv_append(Step& step, Tensor keys, Tensor values, Tensor cache) {
           store_floats(converted + d, load(keys.at(row, head) + d));
           store_floats(converted + dim + d, load(values.at(row, head) + d));
         }
-        Page<Dot>::holding(cache, step.slots[row], head).write(step.slots[row], converted);
+        Page<Dot>::holding(cache, slots[row], head).write(slots[row], converted);
       }
     });
   });

@@ -2,7 +2,8 @@
 // leading dimensions of a key also serve as its value.
 //
 // Order of summation: a score over the key's width, and an output over the token's keys in order of
-// position, with a correction every kRowSpan keys. No token shares a sum with another.
+// position, with a correction every kRowSpan keys. The keys of a window come first. No token shares
+// a sum with another.
 #include "key_rows.h"
 #include "thread_pool.h"
 
@@ -30,12 +31,15 @@ class LatentHeads {
     std::fill_n(largest_, kTaskHeads, -kInfinity);
   }
 
-  void add(const KeySpan<Dot>& keys) {
-    queries_.score(keys, [&](int64_t key, int64_t head, Floats scores)
-                             BATON_INLINE { store(scores_[key] + head, scores); });
-    for (int64_t head = 0; head < queries_.lanes; head += kLanes) weigh(keys.count, head);
-    group_values(keys);
-    add_values(ceil_div(keys.count, kGroup));
+  // It must come before any key. See RunningSoftmax in softmax.h.
+  void set_sink(int64_t head, float logit) { largest_[head] = logit / scale_, total_[head] = 1; }
+
+  // Adds `count` keys of a cache. Key i is in slot(i).
+  template <class Slot>
+  void add_keys(const Tensor& cache, int64_t count, Slot slot) {
+    for (int64_t start = 0; start < count; start += kRowSpan)
+      add({cache, std::min<int64_t>(kRowSpan, count - start),
+           [&](int64_t key) { return slot(start + key); }});
   }
 
   void finish(int64_t head, float* out) const {
@@ -44,6 +48,14 @@ class LatentHeads {
   }
 
  private:
+  void add(const KeySpan<Dot>& keys) {
+    queries_.score(keys, [&](int64_t key, int64_t head, Floats scores)
+                             BATON_INLINE { store(scores_[key] + head, scores); });
+    for (int64_t head = 0; head < queries_.lanes; head += kLanes) weigh(keys.count, head);
+    group_values(keys);
+    add_values(ceil_div(keys.count, kGroup));
+  }
+
   // Turns scores into unnormalised weights, laid out as [keys / kGroup, heads, kGroup].
   void weigh(int64_t count, int64_t head) {
     Floats previous = load(largest_ + head), largest = previous;
@@ -118,29 +130,33 @@ class LatentHeads {
   float largest_[kTaskHeads], correction_[kTaskHeads], total_[kTaskHeads] = {};
 };
 
-// q is [rows, heads, key width] and out [rows, heads, value width]. `selection` holds each row's
-// positions in ascending order, then -1. Without it, a row sees every position up to its own.
-void latent_attention(Step& step, Tensor q, Tensor cache, Tensor selection, float scale,
-                      Tensor out) {
+// q is [rows, heads, key width] and out [rows, heads, value width]. A row sees its last `window`
+// positions in `recent`, and then keys of `cache`, which has one for each `rate` positions. Either
+// cache may be absent. `selection` holds the numbers of a row's keys in ascending order, then -1.
+// Without it, the row sees every key whose positions end by its own.
+void latent_attention(Step& step, Tensor q, Tensor recent, int64_t window, Tensor cache,
+                      int64_t rate, Tensor selection, Tensor sinks, float scale, Tensor out) {
+  const Step windowed = step.windowed();
   int64_t run = round_up(task_size(step.rows * q.parts, kTaskHeads), kLanes);
   int64_t tasks_per_row = ceil_div(q.parts, run);
-  with_cache_dot(cache, [&]<class Dot>(Dot) {
+  with_cache_dot(cache ? cache : recent, [&]<class Dot>(Dot) {
     parallel_for(step.rows * tasks_per_row, [&](int64_t task) {
       int64_t row = task / tasks_per_row, first_head = task % tasks_per_row * run;
       int64_t heads = std::min(run, q.parts - first_head);
-      const int32_t* starts = step.row_starts;
-      int64_t sequence = std::upper_bound(starts, starts + step.sequences, row) - starts - 1;
+      int64_t sequence = step.sequence_of(row), end = step.positions[row] + 1;
+      int64_t near = std::min(end, window), far = cache ? end / rate : 0;
       const int32_t* picks = selection.at<int32_t>(row);
-      int64_t count = selection ? std::find(picks, picks + selection.width, -1) - picks
-                                : step.positions[row] + 1;
+      if (selection) far = std::find(picks, picks + selection.width, -1) - picks;
 
       HeadLanes<Dot> queries(q, row, first_head, heads);
       LatentHeads<Dot> attention(queries, out.width, scale);
-      for (int64_t start = 0; start < count; start += kRowSpan) {
-        attention.add({cache, std::min<int64_t>(kRowSpan, count - start), [&](int64_t key) {
-                         return step.slot(sequence, selection ? picks[start + key] : start + key);
-                       }});
-      }
+      for (int64_t head = 0; sinks && head < heads; ++head)
+        attention.set_sink(head, sinks.at(0)[first_head + head]);
+      attention.add_keys(recent, near,
+                         [&](int64_t key) { return windowed.slot(sequence, end - near + key); });
+      attention.add_keys(whole_keys(cache, rate), far, [&](int64_t key) {
+        return step.slot(sequence, (selection ? picks[key] : key) * rate);
+      });
       for (int64_t head = 0; head < heads; ++head)
         attention.finish(head, out.at(row, first_head + head));
     });
@@ -148,11 +164,14 @@ void latent_attention(Step& step, Tensor q, Tensor cache, Tensor selection, floa
 }
 BATON_KERNEL(latent_attention);
 
-// Stores the step's rows at the step's slots.
-void append_rows(Step& step, Tensor x, Tensor cache) {
+// Stores the step's rows at the step's slots. With a `rate`, only the last row of each group
+// counts.
+void append_rows(Step& step, Tensor x, Tensor cache, bool windowed, int64_t rate) {
+  const int32_t* slots = windowed ? step.window_slots : step.slots;
   with_cache_dot(cache, [&]<class Dot>(Dot) {
     parallel_rows(step.rows, x.width, [&](int64_t row) {
-      auto* to = cache.at<typename Dot::Weight>(step.slots[row]);
+      if ((step.positions[row] + 1) % rate) return;
+      auto* to = cache.at<typename Dot::Weight>(slots[row] + 1 - rate);
       for (int64_t d = 0; d < x.width; d += kLanes) store_floats(to + d, load(x.at(row) + d));
     });
   });

@@ -43,13 +43,14 @@ struct DotMultiplier {
 
 // out[row, part] = residual + scale * (weights[m] @ x[row, part] + bias[m]), where m is
 // choices[row, part], or the part itself without choices. An x with one part serves every part.
-// Gated weights give silu(gate) * up instead. With `sources`, which ascend, a row takes
+// Gated weights give their activation instead. With `sources`, which ascend, a row takes
 // x[sources[row]]. Rows of `out` have room for a whole number of vectors.
 void matmul(Step& step, Tensor weights, Tensor scales, int64_t group, bool rotated, Tensor x,
-            Tensor bias, Tensor choices, Tensor sources, bool gated, int64_t streams, float scale,
-            Tensor residual, Tensor out) {
-  Operands operands{x,         bias,         choices,       sources, residual, out,
-                    step.rows, weights.rows, weights.parts, streams, gated,    scale};
+            Tensor bias, Tensor choices, Tensor sources, bool gated, Activation activation,
+            int64_t streams, float scale, Tensor residual, Tensor out) {
+  Operands operands{x,     bias,       choices,      sources,       residual,
+                    out,   step.rows,  weights.rows, weights.parts, streams,
+                    gated, activation, scale};
   int64_t outputs = gated || scales ? weights.parts * kTile : out.width;
   auto run = [&]<class Dot>(Dot) {
     Matmul(operands, DotMultiplier<Dot>{weights, scales, x.width, group, outputs, rotated}).run();
@@ -92,12 +93,12 @@ void embed_floats(Step& step, Tensor weights, float scale, Tensor out) {
 BATON_KERNEL(embed_floats);
 
 // The gate for products that were computed apart.
-void gate(Step& step, Tensor gates, Tensor ups, Tensor out) {
+void gate(Step& step, Tensor gates, Tensor ups, Activation activation, Tensor out) {
   parallel_rows(step.rows * out.parts, out.width, [&](int64_t item) {
     int64_t row = item / out.parts, part = item % out.parts;
     for (int64_t i = 0; i < out.width; i += kLanes)
       store(out.at(row, part) + i,
-            silu_gate(load(gates.at(row, part) + i), load(ups.at(row, part) + i)));
+            activate(activation, load(gates.at(row, part) + i), load(ups.at(row, part) + i)));
   });
 }
 BATON_KERNEL(gate);

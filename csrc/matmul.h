@@ -7,6 +7,7 @@
 
 #include <numeric>
 
+#include "activation.h"
 #include "dot.h"
 #include "thread_pool.h"
 #include "tile_size.h"
@@ -15,14 +16,13 @@ namespace baton {
 
 constexpr int kSlabRows = 32 * kBlockRows;  // few enough to stay in L2 while the tiles pass by
 
-BATON_INLINE inline Floats silu_gate(Floats gate, Floats up) { return gate * sigmoid(gate) * up; }
-
 // `matmul` in matmul.cpp says what they mean.
 struct Operands {
   Tensor x, bias, choices, sources, residual, out;
   int64_t rows, matrices, tiles;
   int64_t streams;  // how many tiles a lone row reads in turn, up to kMostStreams
   bool gated;
+  Activation activation;
   float scale;
 
   // A product is one part of one output row. Calls f(row, part, matrix) for each.
@@ -145,7 +145,7 @@ class Matmul : Operands {
     float* to = out.at(place.row, place.part) + first;
     if (gated) {
       for (int64_t v = 0; v < kTileVectors / 2 && v < vectors; ++v)
-        store(to + v * kLanes, silu_gate(sums(v), sums(v + kTileVectors / 2)));
+        store(to + v * kLanes, activate(activation, sums(v), sums(v + kTileVectors / 2)));
       return;
     }
     const float* base = residual ? residual.at(place.row, place.part) + first : nullptr;

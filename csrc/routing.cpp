@@ -1,12 +1,23 @@
 // Choosing a token's experts, and adding up what they return.
 //
 // Order of summation: a token's experts in the order of their rank, wherever they ran.
+#include <cmath>
+
 #include "kernel.h"
 #include "thread_pool.h"
 #include "top_k.h"
 
 namespace baton {
 namespace {
+
+enum Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };  // as in shared/ops/interface.py
+
+// In doubles, so that no libm's last bit shows.
+Floats sqrt_softplus(Floats x) {
+  for (int i = 0; i < kLanes; ++i)
+    x[i] = std::sqrt(x[i] > 40 ? x[i] : std::log1p(std::exp(double{x[i]})));
+  return x;
+}
 
 // Sets the merit of every expert outside the `kept` best groups to -inf. A merit is what experts
 // are ranked by: the score plus the bias, or the logit if there is no bias.
@@ -25,10 +36,10 @@ void keep_best_groups(float* merits, int64_t experts, int64_t groups, int64_t ke
     std::fill_n(merits + best[i].index * size, size, -kInfinity);
 }
 
-// RoutingRule in shared/ops/interface.py explains the arguments.
-void route(Step& step, Tensor logits, Tensor bias, bool normalized, bool is_sigmoid, float scale,
-           int64_t groups, int64_t kept_groups, int64_t group_ranked_by, Tensor choices,
-           Tensor weights) {
+// `RoutingRule` and `Ops.route` in shared/ops/interface.py explain the arguments.
+void route(Step& step, Tensor logits, Tensor bias, Tensor gains, Tensor fixed, bool normalized,
+           int32_t scoring, float scale, int64_t groups, int64_t kept_groups,
+           int64_t group_ranked_by, Tensor choices, Tensor weights) {
   int64_t experts = logits.width;
   parallel_rows(step.rows, 16 * experts, [&](int64_t row) {
     thread_local std::vector<Ranked> best;
@@ -39,7 +50,9 @@ void route(Step& step, Tensor logits, Tensor bias, bool normalized, bool is_sigm
     Floats all = {};
     for (int64_t i = 0; i < experts; i += kLanes) {
       Floats logit = load_first(logits.at(row) + i, experts - i, -kInfinity);
-      Floats score = is_sigmoid ? sigmoid(logit) : exp(logit - largest);
+      Floats score = scoring == kSoftmax   ? exp(logit - largest)
+                     : scoring == kSigmoid ? sigmoid(logit)
+                                           : sqrt_softplus(logit);
       all += score;
       store(scores + i, score);
       store(merits + i, bias ? score + load_first(bias.at(0) + i, experts - i, 0) : logit);
@@ -47,12 +60,14 @@ void route(Step& step, Tensor logits, Tensor bias, bool normalized, bool is_sigm
     if (kept_groups < groups)
       keep_best_groups(merits, experts, groups, kept_groups, group_ranked_by);
     top_k(merits, experts, choices.width, best);
+    for (int64_t i = 0; fixed && i < choices.width; ++i) best[i].index = fixed.at(row)[i];
     float total = 1e-20f;
     for (const Ranked& expert : best) total += scores[expert.index];
-    if (!normalized) total = is_sigmoid ? 1 : sum_lanes(all);
+    if (!normalized) total = scoring == kSoftmax ? sum_lanes(all) : 1;
     for (int64_t i = 0; i < choices.width; ++i) {
       choices.at<int32_t>(row)[i] = best[i].index;
       weights.at(row)[i] = scores[best[i].index] / total * scale;
+      if (gains) weights.at(row)[i] *= gains.at(0)[best[i].index];
     }
   });
 }
@@ -72,7 +87,7 @@ void combine(Step& step, Tensor x, Tensor weights, float scale, Tensor residual,
       Floats sum = {};
       for (int64_t part = 0; part < x.parts; ++part)
         sum = mul_add(load(x.at(row, part) + i), splat(weights.at(row)[part]), sum);
-      store(out.at(row) + i, load(residual.at(row) + i) + sum * scale);
+      store(out.at(row) + i, residual ? load(residual.at(row) + i) + sum * scale : sum * scale);
     }
   });
 }

@@ -64,13 +64,33 @@ void sigmoid_gate(Step& step, Tensor gates, Tensor x, Tensor out) {
 }
 BATON_KERNEL(sigmoid_gate);
 
-// out[row] = scale * [cosines, sines] of the row's position times each frequency. The angle is
-// rounded to fp32 as it was in training; the rest is double, so that no libm's last bit shows.
-void rotary_angles(Step& step, Tensor frequencies, double scale, Tensor out) {
+// out = (x + y) * factor, which has one value if it is there.
+void add(Step& step, Tensor x, Tensor y, Tensor factor, Tensor out) {
+  float scale = factor ? *factor.at(0) : 1;
+  parallel_rows(step.rows, out.width, [&](int64_t row) {
+    for (int64_t i = 0; i < out.width; i += kLanes)
+      store(out.at(row) + i, (load(x.at(row) + i) + load(y.at(row) + i)) * scale);
+  });
+}
+BATON_KERNEL(add);
+
+// x = cap * tanh(x / cap)
+void soft_cap(Step& step, Tensor x, float cap) {
+  parallel_rows(step.rows, 4 * x.width, [&](int64_t row) {
+    for (int64_t i = 0; i < x.width; i += kLanes)
+      store(x.at(row) + i, (2.f * sigmoid(load(x.at(row) + i) * (2 / cap)) - 1.f) * cap);
+  });
+}
+BATON_KERNEL(soft_cap);
+
+// out[row] = scale * [cosines, sines] of the row's position plus `offset`, times each frequency.
+// The angle is rounded to fp32 as it was in training; the rest is double, so that no libm's last
+// bit shows.
+void rotary_angles(Step& step, Tensor frequencies, double scale, int32_t offset, Tensor out) {
   int64_t pairs = frequencies.width;
   parallel_rows(step.rows, 32 * pairs, [&](int64_t row) {
     for (int64_t i = 0; i < pairs; ++i) {
-      double angle = static_cast<float>(step.positions[row]) * frequencies.at(0)[i];
+      double angle = static_cast<float>(step.positions[row] + offset) * frequencies.at(0)[i];
       out.at(row)[i] = std::cos(angle) * scale;
       out.at(row)[pairs + i] = std::sin(angle) * scale;
     }

@@ -14,12 +14,23 @@ constexpr int kSpan = 256;
 
 class RunningSoftmax {
  public:
-  // Turns `padded` scores, of which the first `visible` count, into unnormalised weights. Returns
-  // the factor that rescales earlier spans' weights to the new maximum.
+  RunningSoftmax() = default;
+
+  // A sink is the score of a key that takes its share of the weight and has no value.
+  explicit RunningSoftmax(float sink) : total_{1}, largest_(sink) {}
+
+  // Turns `padded` scores, of which those from `first` up to `end` count, into unnormalised
+  // weights. Returns the factor that rescales earlier spans' weights to the new maximum.
   template <class Dot>
-  float add_span(float* scores, int64_t visible, int64_t padded, float scale,
+  float add_span(float* scores, int64_t first, int64_t end, int64_t padded, float scale,
                  typename Dot::Input* weights) {
-    std::fill(scores + std::clamp<int64_t>(visible, 0, padded), scores + padded, -kInfinity);
+    first = std::clamp<int64_t>(first, 0, padded), end = std::clamp<int64_t>(end, 0, padded);
+    if (first == end) {
+      std::fill_n(weights, padded, 0);
+      return 1;
+    }
+    std::fill_n(scores, first, -kInfinity);
+    std::fill(scores + end, scores + padded, -kInfinity);
     Floats largest = splat(largest_);
     for (int64_t i = 0; i < padded; i += kLanes) largest = max(largest, load(scores + i));
     float previous = std::exchange(largest_, max_lanes(largest));

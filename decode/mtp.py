@@ -52,7 +52,7 @@ class MtpDrafter:
             carried = states[[row for row, _ in going_on]] if going_on else hidden[:0]
             batch = batch.like(decodes=len(going_on), hidden=carried)
             for _, i in going_on:
-                batch.add(drafts[i][-1:], known[i] + count - 1, plan.sequences[i].blocks, outputs=1)
+                _add(batch, plan.sequences[i], drafts[i][-1:], known[i] + count - 1, outputs=1)
         return drafts
 
     def _room(self, scheduled: ScheduledSequence, known: int) -> int:
@@ -74,7 +74,13 @@ class MtpDrafter:
             if not following:  # It is the last token of a prompt that generates nothing.
                 continue
             batch.decodes += number < plan.batch.decodes
-            batch.add(following, scheduled.start, scheduled.blocks, outputs=int(wanted[number] > 0))
+            _add(batch, scheduled, following, scheduled.start, outputs=int(wanted[number] > 0))
             kept.append(hidden[plan.batch.rows_of(number)][: len(following)])
         batch.hidden = torch.cat(kept)
         return batch
+
+
+def _add(
+    batch: Batch, scheduled: ScheduledSequence, tokens: list[int], start: int, outputs: int
+) -> None:
+    batch.add(tokens, start, scheduled.blocks, outputs, window=scheduled.window)

@@ -76,18 +76,19 @@ class Transfer:
     async def load(
         self, table: BlockTable, start: int, end: int, prompt_logprobs: int | None
     ) -> AsyncIterator[Loaded]:
-        """Pulls each chunk of the prompt while prefill computes the next, and then any recurrent
-        state. A stretch counts as loaded only if the sequence could go on from its end."""
+        """Pulls each chunk of the prompt while prefill computes the next, and then any state. A
+        stretch counts as loaded only if the sequence could go on from its end."""
         total, pulled, seconds = 0.0, start, 0.0
         logprobs: list[TokenLogprobs] = []
         while pulled < end:
             progress = await self._progress(pulled)
             reached, began = min(progress.ready, end), time.monotonic()
-            await self._pull(table, pulled, reached)
+            # A compressed key is written with its group's last token, so part of one comes again.
+            await self._pull(table, range(pulled - pulled % self._store.rate, reached))
             if prompt_logprobs is not None:
                 logprobs += await self._scores(pulled, reached, prompt_logprobs)
-            if reached == end and self._store.state_layers:
-                await self._pull(table, 0, self._store.state_layers, of_state=True)
+            if reached == end and (state := table.expect_state(start, end)):
+                await self._pull(table, state, of_state=True)
             pulled, seconds = reached, seconds + time.monotonic() - began
             if table.resume_point(reached) == reached:
                 self._metrics.kv_received_tokens.inc(reached - start)
@@ -102,12 +103,14 @@ class Transfer:
             if (progress := (await self._receive(wire.Progress))[0]).ready > beyond:
                 return progress
 
-    async def _pull(self, table: BlockTable, start: int, end: int, of_state: bool = False) -> None:
-        size = wire.chunk_tokens(self._store.row_bytes(of_state))
+    async def _pull(self, table: BlockTable, rows: range, of_state: bool = False) -> None:
+        if not (row_bytes := self._store.row_bytes(of_state)):  # All layers are windowed.
+            return
+        size = wire.chunk_tokens(row_bytes)
         pull = wire.PullState if of_state else wire.Pull
         asked: deque[wire.Chunk] = deque()
-        for first in range(start, end, size):
-            asked.append(wire.Chunk(first, min(first + size, end)))
+        for first in rows[::size]:
+            asked.append(wire.Chunk(first, min(first + size, rows.stop)))
             await self._send(pull(self._hello.lease, first, asked[-1].end))
             if len(asked) == transport.CHUNKS_IN_FLIGHT:
                 await self._store_chunk(table, asked.popleft(), of_state)

@@ -76,12 +76,11 @@ class Exporter:
         await self._send(peer, _NO_LEASE if lease.ended.is_set() else progress)
 
     async def _read(self, lease: Lease, start: int, end: int, of_state: bool) -> memoryview:
-        kv, table, rows = self._engine.kv, lease.table, lease.ready
-        if of_state:
-            rows = kv.state_layers if table and table.resume_point(lease.ready) else 0
-        is_ready = start < end <= rows
-        if not (table and is_ready and end - start <= wire.chunk_tokens(kv.row_bytes(of_state))):
-            kind = "layers" if of_state else "tokens"
+        kv, table = self._engine.kv, lease.table
+        rows = table.held_state(lease.ready) if table and of_state else range(lease.ready)
+        row_bytes = kv.row_bytes(of_state) if rows.start <= start < end <= rows.stop else 0
+        if not (table and row_bytes and end - start <= wire.chunk_tokens(row_bytes)):
+            kind = "the state's rows" if of_state else "tokens"
             raise wire.WireError(f"{kind} {start} to {end} are not a chunk of the lease")
         payload = await kv.read(table, start, end, of_state)
         self._engine.metrics.kv_sent_bytes.inc(len(payload))

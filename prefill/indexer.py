@@ -22,7 +22,7 @@ class FlatIndexer:
         picks, end = [], 0
         for sequence, length in enumerate(lengths, first_sequence):
             start, end = end, end + length
-            step = max(1, self.max_scores // int(queries.limits[end - 1]))
+            step = max(1, self.max_scores // max(1, int(queries.limits[end - 1])))
             for first in range(start, end, step):
                 chunk = queries.rows(slice(first, min(first + step, end)))
                 picks.append(top_keys(chunk.map(lambda part: part[None]), sequence)[0])

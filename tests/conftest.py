@@ -34,7 +34,9 @@ def tiny_of(tmp_path_factory):
     def make(arch, seed=0, smooth=False, **changes):
         """In a `smooth` model a token uses every expert. Random experts are nearly tied, so in any
         other the least rounding reroutes tokens, which drowns the error that a test looks for."""
-        changes |= {"num_experts_per_tok": 16, "n_group": 1, "topk_group": 1} if smooth else {}
+        if smooth:
+            changes |= {"num_experts_per_tok": 16, "top_k_experts": 16, "n_group": 1}
+            changes |= {"topk_group": 1}
         return str(make_tiny(arch, tmp_path_factory.mktemp(arch), seed, **changes))
 
     return make

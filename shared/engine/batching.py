@@ -48,10 +48,11 @@ class Batcher:
     def _schedule_sequence(
         self, sequence: Sequence, count: int, for_drafts: int
     ) -> ScheduledSequence:
-        """Schedules `count` tokens and up to `for_drafts` drafts. Drafts take only blocks that
-        are free, so they never cause a preemption."""
+        """Schedules up to `count` tokens and up to `for_drafts` drafts. Drafts take only blocks
+        that are free, so they never cause a preemption."""
         table, drafts, masks = sequence.table, sequence.drafts, []
         assert table is not None
+        count = table.fit(sequence.computed, count)
         if drafts or self.spare_slots:
             length, room = len(sequence.tokens), sequence.params.max_tokens - sequence.generated - 1
             drafts = drafts[: min(for_drafts, room, table.most_drafts)]
@@ -77,4 +78,5 @@ class Batcher:
             masks=masks,
             copied_block=copied_block,
             segments=table.state_segments(sequence.computed, count, len(drafts)),
+            window=table.window_blocks(),
         )

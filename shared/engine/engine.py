@@ -22,10 +22,11 @@ from baton.shared.engine.sequence import Sequence
 from baton.shared.engine.step_thread import StepThread
 from baton.shared.engine.trimmer import Trimmer
 from baton.shared.engine.watchdog import StepHungError, Watchdog
+from baton.shared.kv.layout import MemoryLayout
 from baton.shared.kv.pool import BlockHashes, BlockPool, BlockTable
 from baton.shared.kv.recurrent import RecurrentPool
 from baton.shared.kv.sizing import PoolSize
-from baton.shared.kv.store import state_bytes
+from baton.shared.kv.windowed import Window, WindowPool
 from baton.shared.kv.wire import Fingerprint
 from baton.shared.options import CacheOptions, StepLimits
 from baton.shared.parallel.heartbeat import RankLostError
@@ -57,14 +58,15 @@ class Engine:
         self.cores: CoreShare | None = None  # if it shares them with other workers
         self.on_failure: set[Callable[[ApiError], None]] = set()
         mtp = bool(model.decoder.mtp)
-        pools = [_pool(size, int(mtp), replica) for replica in range(executor.layout.dp)]
+        memory = executor.driver.memory
+        pools = [_pool(size, memory, int(mtp), replica) for replica in range(executor.layout.dp)]
         spare_slots = drafter.depth if drafter and mtp else 0
         self._changed = asyncio.Event()
         wake = self._changed.set
         self.schedulers = [Scheduler(pool, limits, metrics, spare_slots, wake) for pool in pools]
-        self._trimmers = [Trimmer(pools, size.block_size * executor.driver.store.token_bytes, wake)]
-        if states := [pool.states for pool in pools if isinstance(pool, RecurrentPool)]:
-            self._trimmers.append(Trimmer(states, state_bytes(model.decoder.state), wake, True))
+        self._trimmers = [Trimmer(pools, size.block_size * memory.token_bytes, wake)]
+        if states := [pool.states for pool in pools if pool.states]:
+            self._trimmers.append(Trimmer(states, memory.state_bytes(size.block_size), wake, True))
         self._thread = StepThread(model.backend.torch_threads)
         self._watchdog: Watchdog | None = None
         self._describe(cache)
@@ -93,9 +95,11 @@ class Engine:
             ),
         )
         if size.states:
+            memory = self.executor.driver.memory
             log.info(
-                "Recurrent states: %d of %.1f MB a rank, of which the prefix cache keeps up to %d",
-                *(size.states, state_bytes(self.model.decoder.state) / 1e6, size.idle_states),
+                "%s: %d of %.1f MB a rank, of which the prefix cache keeps up to %d",
+                "Recurrent states" if memory.recurrent else "Blocks of windowed layers",
+                *(size.states, memory.state_bytes(size.block_size) / 1e6, size.idle_states),
             )
 
     @property
@@ -203,11 +207,14 @@ class Engine:
             tell(self.failure)
 
 
-def _pool(size: PoolSize, lookahead: int, replica: int) -> BlockPool:
+def _pool(size: PoolSize, memory: MemoryLayout, lookahead: int, replica: int) -> BlockPool:
     blocks = size.num_blocks, size.block_size, size.idle_limit, lookahead, replica
     if not size.states:
         return BlockPool(*blocks)
-    return RecurrentPool(*blocks, states=BlockPool(size.states, 1, size.idle_states))
+    states = BlockPool(size.states, memory.state_rows(size.block_size), size.idle_states)
+    if memory.recurrent:
+        return RecurrentPool(*blocks, states)
+    return WindowPool(*blocks, states, Window(memory.window, memory.rate))
 
 
 def _cost(scheduler: Scheduler, sequence: Sequence) -> int:

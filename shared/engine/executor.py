@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from baton.shared.engine.plan import SequenceResult, StepPlan
 from baton.shared.engine.rank import Rank
 from baton.shared.engine.step_messages import StepEncoder, StepReply
+from baton.shared.kv.layout import MemoryLayout
 from baton.shared.kv.pool import Trim
 from baton.shared.kv.sizing import PoolSize
 from baton.shared.layers.decoder import Decoder
@@ -35,7 +36,7 @@ class Executor:
         """`driver` is rank 0, which runs in this process. `whole` has the whole model's shapes."""
         self.driver = driver
         self.size = size
-        self.caches, self.state = whole.caches, whole.state
+        self.memory = MemoryLayout(whole.caches, whole.state, driver.model.precision.dtype)
         self.followers = followers
         self.layout = layout = driver.model.rank_info.layout
         experts = driver.model.decoder.experts

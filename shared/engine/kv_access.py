@@ -8,10 +8,9 @@ from typing import NamedTuple, TypeVar
 
 from baton.shared.engine.executor import Executor
 from baton.shared.kv.pool import BlockTable
-from baton.shared.kv.recurrent import RecurrentTable
 from baton.shared.kv.sharded_store import ShardedStore
-from baton.shared.kv.store import KVStore, cache_format, token_bytes
-from baton.shared.ops.batch import NO_STATE, slots_of
+from baton.shared.kv.store import KVStore, cache_format
+from baton.shared.ops.batch import slots_of
 from baton.shared.torch_threads import limit_torch_threads
 
 T = TypeVar("T")
@@ -28,23 +27,23 @@ class _Part(NamedTuple):
 class KVAccess:
     """The KV cache as bytes, in the form that `KVStore` describes, whatever the worker's layout.
 
-    Its rows are a table's positions or, with `of_state`, the layers of the table's checkpoint.
+    Its rows are a table's positions or, with `of_state`, the rows of its state.
     """
 
     def __init__(self, executor: Executor, release: Callable[[BlockTable], None]) -> None:
-        stores, state, followers = executor.driver.stores, executor.state, executor.followers
+        memory, followers = executor.memory, executor.followers
         self._parts: list[_Part] = []
         formats = []
-        for number, store in enumerate(stores):
-            whole = [state.cache] if state and number else executor.caches
+        pairs = zip(executor.driver.stores, memory.stores, strict=True)
+        for number, (store, whole) in enumerate(pairs):
             sharded = followers and ShardedStore(
-                store, number, whole, executor.layout, followers.kv
+                store, number, whole.caches, executor.layout, followers.kv
             )
-            self._parts.append(_Part(store, sharded or None, token_bytes(whole, store.dtype)))
-            layers = state.layers if state and number else 1
-            formats.append(cache_format([*whole] * layers, store.dtype))
+            self._parts.append(_Part(store, sharded or None, whole.row_bytes))
+            layers = memory.state_rows(1) if number else 1
+            formats.append(cache_format([*whole.caches] * layers, whole.dtype))
         self.format = "; states of ".join(formats)
-        self.state_layers = state.layers if state else 0
+        self.rate = memory.rate
         self.largest_row = max(part.row_bytes for part in self._parts)
         self._executor = executor
         self._release = release
@@ -58,7 +57,7 @@ class KVAccess:
         self, table: BlockTable, start: int, end: int, of_state: bool = False
     ) -> memoryview:
         """Returns the rows from `start` up to `end`."""
-        part, slots = self._parts[of_state], self._slots(table, start, end, of_state)
+        part, slots = self._parts[of_state], _slots(table, start, end, of_state)
         if not part.sharded:
             return part.local.read(slots)
         work = partial(part.sharded.read, table.replica, slots)
@@ -68,17 +67,11 @@ class KVAccess:
         self, table: BlockTable, start: int, end: int, data: memoryview, of_state: bool = False
     ) -> None:
         """Stores `data` as the rows from `start` up to `end`."""
-        part, slots = self._parts[of_state], self._slots(table, start, end, of_state)
+        part, slots = self._parts[of_state], _slots(table, start, end, of_state)
         if not part.sharded:
             return part.local.write(slots, data)
         work = partial(part.sharded.write, table.replica, slots, data)
         return await self._holding(_held(table, start, end, of_state), work)
-
-    def _slots(self, table: BlockTable, start: int, end: int, of_state: bool) -> list[int]:
-        if not of_state:
-            return slots_of(table.blocks, table.block_size, start, end)
-        assert isinstance(table, RecurrentTable) and table.checkpoint != NO_STATE
-        return slots_of([table.checkpoint], self.state_layers, start, end)
 
     async def _holding(self, blocks: BlockTable, work: Callable[[], T]) -> T:
         """Runs `work` on the KV thread, and releases `blocks` when it has finished. Ranks finish
@@ -98,6 +91,12 @@ class KVAccess:
         self._thread.shutdown()
 
 
+def _slots(table: BlockTable, start: int, end: int, of_state: bool) -> list[int]:
+    if of_state:
+        return table.state_slots(start, end)
+    return slots_of(table.blocks, table.block_size, start, end)
+
+
 def _held(table: BlockTable, start: int, end: int, of_state: bool) -> BlockTable:
-    """Returns a table that holds those rows. Any share of a table holds its checkpoint."""
+    """Returns a table that holds those rows. Any share of a table holds its state."""
     return table.share(0, 0) if of_state else table.share(start, end)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from baton.shared.engine.tokens import Tokens
 from baton.shared.kv.pool import Trim
-from baton.shared.ops.batch import Batch, StateSegment
+from baton.shared.ops.batch import Batch, StateSegment, WindowBlocks
 from baton.shared.protocol.sampling import Sampled, Sampling, TokenLogprobs
 
 
@@ -27,6 +27,7 @@ class ScheduledSequence:
     # Before the step, the positions before `start` in its block are copied from this block.
     copied_block: int | None = None
     segments: Sequence[StateSegment] = ()
+    window: WindowBlocks | None = None
 
     @property
     def outputs(self) -> int:
@@ -59,6 +60,7 @@ class StepPlan:
             scheduled.outputs,
             scheduled.scored,
             scheduled.segments,
+            scheduled.window,
         )
         self.sequences.append(scheduled)
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from baton.shared.engine.plan import StepPlan
+from baton.shared.engine.plan import ScheduledSequence, StepPlan
 from baton.shared.engine.runner import RolePolicy, Runner
 from baton.shared.engine.step_messages import StepReply
+from baton.shared.kv.layout import MemoryLayout
 from baton.shared.kv.pool import Trim
 from baton.shared.kv.sizing import PoolSize
 from baton.shared.kv.store import KVStore
@@ -31,12 +32,13 @@ class Rank:
         experts = model.decoder.experts
         self.model = model
         self._communicators = communicators
-        backend, decoder = model.backend, model.decoder
-        self.store = KVStore(backend, decoder.caches, size.slots, model.precision.dtype)
-        self.stores = [self.store]  # The second, if there is one, has the recurrent states.
-        if state := decoder.state:
-            rows = size.states * state.layers
-            self.stores.append(KVStore(backend, [state.cache], rows, torch.float32))
+        self.memory = MemoryLayout(model.decoder.caches, model.decoder.state, model.precision.dtype)
+        rows = size.slots, size.states * self.memory.state_rows(size.block_size)
+        self.stores = [
+            KVStore(model.backend, each.caches, count, each.dtype)
+            for each, count in zip(self.memory.stores, rows, strict=False)
+        ]
+        self.store = self.stores[0]
         self.caches = {spec: cache for each in self.stores for spec, cache in each.caches.items()}
         self.runner = Runner(model, self.caches, max_rows, policy, communicators)
         self._mover = None
@@ -59,10 +61,7 @@ class Rank:
             return StepReply([], b"", True)
         for scheduled in plan.sequences:
             if scheduled.copied_block is not None:
-                index, filled = divmod(scheduled.start, size := scheduled.block_size)
-                self.store.copy(
-                    scheduled.copied_block * size, scheduled.blocks[index] * size, filled
-                )
+                self._copy_partial_block(scheduled, scheduled.copied_block)
         results = self.runner.run(plan)
         return StepReply(
             results=results if self.model.rank_info.tp_group.index == 0 else [],
@@ -70,9 +69,17 @@ class Rank:
             fetched=self._mover is None or self._mover.fetched,
         )
 
+    def _copy_partial_block(self, scheduled: ScheduledSequence, source: int) -> None:
+        index, filled = divmod(scheduled.start, size := scheduled.block_size)
+        self.store.copy(source * size, scheduled.blocks[index] * size, filled)
+        if window := scheduled.window:
+            assert window.copied_block is not None
+            target = window.blocks[index - window.first]
+            self.stores[1].copy(window.copied_block * size, target * size, filled)
+
     def _trim(self, trim: Trim, block_size: int) -> None:
-        store, state = self.stores[trim.of_states], self.model.decoder.state
-        size = state.layers if state and trim.of_states else block_size
+        store = self.stores[trim.of_states]
+        size = self.memory.state_rows(block_size) if trim.of_states else block_size
         for source, target in trim.moves:
             store.copy(source * size, target * size, size)
         for start, end in trim.emptied:

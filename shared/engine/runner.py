@@ -74,7 +74,8 @@ class Runner:
         if decoder.mtp:
             self._hidden = with_experts(decoder.hidden)
             self._logits = prepare(decoder.logits_of_hidden)
-            drafting = DraftPrograms(backend, with_experts(decoder.draft_hidden), self._logits)
+            layer, head = with_experts(decoder.draft_hidden), prepare(decoder.draft_logits)
+            drafting = DraftPrograms(backend, layer, head)
         else:
             self._logits = with_experts(decoder.logits)
         self.drafter = policy.make_drafter(drafting) if policy.make_drafter else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,13 +17,12 @@ from baton.shared.engine.rank import Rank
 from baton.shared.engine.runner import RolePolicy
 from baton.shared.engine.step_messages import StepDecoder, StepRequest
 from baton.shared.errors import SetupError
+from baton.shared.kv.layout import MemoryLayout
 from baton.shared.kv.sharded_store import serve_shard
 from baton.shared.kv.sizing import Footprint, PoolSize, size_pool
-from baton.shared.kv.store import state_bytes, token_bytes
 from baton.shared.machine import total_memory, usable_cores
 from baton.shared.models.loader import Model, ModelPlan
 from baton.shared.models.rope import context_length
-from baton.shared.models.sliding_window import check_window
 from baton.shared.models.snapshot import Snapshot
 from baton.shared.options import CacheOptions, ModelOptions, ParallelOptions, Speculation
 from baton.shared.parallel.communicators import (
@@ -63,7 +63,6 @@ def start_alone(
     plan: ModelPlan, cache: CacheOptions, max_rows: int, policy: RolePolicy
 ) -> Executor:
     """Starts a worker of one rank."""
-    check_window(plan.config, cache.max_model_len)
     size = size_pool(cache, footprint(plan))
     with contextlib.ExitStack() as on_error:
         on_error.callback(plan.backend.close)
@@ -88,7 +87,6 @@ def lead(
     shared_memory = parallel.shared_memory and plan.backend.shares_memory
     topology = Topology(followers.hosts, shared_memory, bool(parallel.balancing), parallel.exchange)
     with contextlib.ExitStack() as on_error, followers.starting():
-        check_window(plan.config, cache.max_model_len)
         store = StoreServer(followers.launcher.host) if topology.needs_torch else None
         if store:
             on_error.callback(store.close)
@@ -98,7 +96,9 @@ def lead(
         setup = RankSetup(config, 0, followers.launcher.gpu)
         on_error.callback(setup.plan.backend.close)
         footprints = [setup.footprint, *(each.receive(Footprint) for each in channels)]
-        size = min((size_pool(cache, each) for each in footprints), key=lambda s: s.num_blocks)
+        size = min(
+            (size_pool(cache, each) for each in footprints), key=lambda s: (s.num_blocks, s.states)
+        )
         followers.broadcast(size)
         model = setup.load(followers.heartbeat.check)
         for rank, channel in followers.steps.items():
@@ -170,15 +170,19 @@ class RankSetup:
 def footprint(plan: ModelPlan, ranks_on_host: int = 1) -> Footprint:
     """Returns the figures from which a rank's KV pool is sized."""
     on_cpu = plan.backend.device.type == "cpu"
+    decoder = plan.local_decoder
+    memory = MemoryLayout(decoder.caches, decoder.state, plan.precision.dtype)
     return Footprint(
         memory=total_memory() if on_cpu else torch.cuda.mem_get_info()[1],
         on_cpu=on_cpu,
         weight_bytes=plan.weight_bytes,
-        token_bytes=token_bytes(plan.local_decoder.caches, plan.precision.dtype),
+        token_bytes=memory.token_bytes,
         context=context_length(plan.config),
-        block_size=plan.local_decoder.block_size,
+        block_size=math.lcm(decoder.block_size, memory.rate),
         sharers=ranks_on_host if on_cpu else 1,
-        state_bytes=state_bytes(plan.local_decoder.state),
+        state_bytes=memory.state_bytes(1),
+        window=memory.window,
+        rate=memory.rate,
     )
 
 

@@ -10,7 +10,7 @@ from baton.shared.engine.plan import ScheduledSequence, SequenceResult, StepPlan
 from baton.shared.engine.tokens import SharedPrompt, Tokens
 from baton.shared.kv.pool import Trim
 from baton.shared.moe.balancer import RebalanceAction
-from baton.shared.ops.batch import Batch, StateSegment
+from baton.shared.ops.batch import Batch, StateSegment, WindowBlocks
 from baton.shared.protocol.sampling import Sampling
 
 
@@ -30,6 +30,7 @@ class _SequenceDelta(Struct, array_like=True):
     masks: list[bytes]
     copied_block: int | None
     segments: list[StateSegment]
+    window: WindowBlocks | None
 
 
 class StepRequest(Struct, array_like=True):
@@ -107,6 +108,7 @@ class StepEncoder:
             list(scheduled.masks),
             scheduled.copied_block,
             list(scheduled.segments),
+            scheduled.window,
         )
 
 
@@ -153,4 +155,5 @@ def _restore(
         masks=scheduled.masks,
         copied_block=scheduled.copied_block,
         segments=scheduled.segments,
+        window=scheduled.window,
     )

@@ -23,7 +23,7 @@ class Trimmer:
     ) -> None:
         """`wake` makes an idle engine ask for what is `due`."""
         self._pools, self._of_states = pools, of_states
-        self._most = max(1, min(TRIM_BYTES // block_bytes, TRIM_BLOCKS))
+        self._most = max(1, min(TRIM_BYTES // max(1, block_bytes), TRIM_BLOCKS))
         self._wake = wake
         self._keep: list[int] | None = None  # blocks in each pool, while trims are due
         self._timer: asyncio.TimerHandle | None = None

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from baton.shared.ops.batch import StateSegment
+from baton.shared.ops.batch import StateSegment, WindowBlocks
 
 
 class BlockHashes:
@@ -54,7 +54,7 @@ class Trim(NamedTuple):
 
     moves: list[tuple[int, int]]  # First, the contents of each block are copied to the other.
     emptied: list[tuple[int, int]]  # Then the blocks from each start up to its end lose theirs.
-    of_states: bool = False  # whether the blocks are the slots of recurrent states
+    of_states: bool = False  # whether the blocks are those of the pool's `states`
 
 
 class BlockPool:
@@ -73,9 +73,12 @@ class BlockPool:
         idle_limit: int,
         lookahead: int = 0,
         replica: int = 0,
+        states: "BlockPool | None" = None,
     ) -> None:
         """`lookahead` is how many following tokens a block's contents depend on. It is 1 with an
-        MTP layer, whose cache depends on the token after each position."""
+        MTP layer, whose cache depends on the token after each position. `states` is the pool of
+        the memory that does not grow with the context, if the model has any."""
+        self.states = states
         self.lookahead = lookahead
         self.replica = replica
         self.num_blocks = num_blocks
@@ -98,7 +101,7 @@ class BlockPool:
 
     @property
     def usage(self) -> float:
-        return len(self._holders) / self.num_blocks
+        return max(len(self._holders) / self.num_blocks, self.states.usage if self.states else 0)
 
     @property
     def occupied(self) -> int:
@@ -173,8 +176,9 @@ class BlockPool:
         self._peak = max(self._peak, self.occupied)
         return block
 
-    def drop(self, block: int) -> None:
-        """Removes a reference. After the last, a block is freed or stays in the prefix cache."""
+    def drop(self, block: int, expendable: bool = False) -> None:
+        """Removes a reference. After the last, a block is freed or stays in the prefix cache. An
+        `expendable` one is the next to be evicted."""
         if holders := self._holders.pop(block) - 1:
             self._holders[block] = holders
             return
@@ -182,6 +186,7 @@ class BlockPool:
         if block not in self._hash_of:
             return heapq.heappush(self._freed, block)
         self._idle[self._hash_of[block]] = None
+        self._idle.move_to_end(self._hash_of[block], last=not expendable)
         if len(self._idle) > self.idle_limit:
             self._evict()
 
@@ -234,10 +239,6 @@ class BlockPool:
 class BlockTable:
     """A sequence's blocks in order. The table holds a reference to each until `release`."""
 
-    shares_prompt = (
-        True  # whether a `SharedPrefix` of it would save the prompt's other samples work
-    )
-
     def __init__(
         self, pool: BlockPool, filled: Sequence[int], prefix: "SharedPrefix | None" = None
     ) -> None:
@@ -262,6 +263,11 @@ class BlockTable:
         return len(self.blocks) - self._shared
 
     @property
+    def shares_prompt(self) -> bool:
+        """Whether the prompt's other samples could begin from a `SharedPrefix` of it."""
+        return True
+
+    @property
     def most_drafts(self) -> int:
         """How many draft tokens a step could take back. Their slots are simply written again."""
         return sys.maxsize
@@ -273,6 +279,27 @@ class BlockTable:
 
     def state_segments(self, start: int, count: int, drafts: int) -> list[StateSegment]:
         """Prepares a step over `count` tokens and then some drafts, for recurrent layers."""
+        return []
+
+    def fit(self, start: int, count: int) -> int:
+        """Makes room for a step over `count` tokens. Returns how many it has room for."""
+        return count
+
+    def window_blocks(self) -> WindowBlocks | None:
+        """Prepares a step, for windowed layers."""
+        return None
+
+    def expect_state(self, start: int, end: int) -> range:
+        """Makes room for the rows of state that a hand-off of these positions must bring, and
+        returns them."""
+        return range(0)
+
+    def held_state(self, computed: int) -> range:
+        """Returns the rows of state that it can hand off."""
+        return range(0)
+
+    def state_slots(self, start: int, end: int) -> list[int]:
+        """Returns the places of those rows in the second store."""
         return []
 
     def grow(self, tokens: int) -> bool:

@@ -14,7 +14,7 @@ state was kept. States are kept at these positions:
 from collections.abc import Sequence
 
 from baton.shared.kv.pool import BlockHashes, BlockPool, BlockTable, SharedPrefix
-from baton.shared.ops.batch import NO_STATE, StateSegment
+from baton.shared.ops.batch import NO_STATE, StateSegment, slots_of
 
 SAVE_EVERY = 128
 # Both workers of a hand-off derive the checkpoint from these, so they are part of the KV wire.
@@ -36,7 +36,7 @@ class RecurrentTable(BlockTable):
         super().__init__(pool, filled, prefix)
         self.checkpoint = NO_STATE
         self._checkpoint_at = 0
-        self.shares_prompt = False
+        self._has_checkpoint = False  # That of a short prompt is at 0, and needs no slot.
         self._latest = NO_STATE  # the state after the computed tokens
         self._own = NO_STATE  # the one slot that steps may overwrite
         self._written: dict[int, int] = {}  # by position, the slots that the step under way fills
@@ -51,9 +51,13 @@ class RecurrentTable(BlockTable):
         self._latest, self._known = self._hold(source), tokens
         self._own = states.take()
         if start <= at:
-            self._checkpoint_at, self.shares_prompt = at, True
+            self._checkpoint_at, self._has_checkpoint = at, True
             self.checkpoint = states.take() if start < at else self._hold(source)
         self._wanted = {at - at % self.block_size} | ({matched} if matched < at else set())
+
+    @property
+    def shares_prompt(self) -> bool:
+        return self._has_checkpoint
 
     @property
     def most_drafts(self) -> int:
@@ -79,6 +83,17 @@ class RecurrentTable(BlockTable):
             source = target
         return segments
 
+    def expect_state(self, start: int, end: int) -> range:
+        """The rows are the checkpoint's layers."""
+        return range(self._pool.states.block_size)
+
+    def held_state(self, computed: int) -> range:
+        return range(self._pool.states.block_size if self.resume_point(computed) else 0)
+
+    def state_slots(self, start: int, end: int) -> list[int]:
+        assert self.checkpoint != NO_STATE
+        return slots_of([self.checkpoint], self._pool.states.block_size, start, end)
+
     def publish(self, hashes: BlockHashes, computed: int) -> None:
         """Takes the state at `computed`, which a step has written or else a hand-off."""
         super().publish(hashes, computed)
@@ -91,7 +106,7 @@ class RecurrentTable(BlockTable):
             self._drop(slot)
         if computed > self._known:  # Whoever needs the checkpoint has taken it by now.
             self._drop(self.checkpoint)
-            self.checkpoint, self._checkpoint_at, self.shares_prompt = NO_STATE, 0, False
+            self.checkpoint, self._checkpoint_at, self._has_checkpoint = NO_STATE, 0, False
         # A state replaces the one before, once a prompt that ends here could go on from it.
         while len(self._in_answer) > 1 and self._multiple(computed) <= checkpoint_of(computed):
             self._pool.states.forget(self._in_answer.pop(0))
@@ -138,21 +153,7 @@ class RecurrentPool(BlockPool):
     """Its `states` are a second pool, whose blocks are the slots of states. A cached state has the
     hash of the block that ends at its position."""
 
-    def __init__(
-        self,
-        num_blocks: int,
-        block_size: int,
-        idle_limit: int,
-        lookahead: int,
-        replica: int,
-        states: BlockPool,
-    ) -> None:
-        super().__init__(num_blocks, block_size, idle_limit, lookahead, replica)
-        self.states = states
-
-    @property
-    def usage(self) -> float:
-        return max(super().usage, self.states.usage)
+    states: BlockPool
 
     def new_table(
         self, filled: Sequence[int], prefix: SharedPrefix | None = None

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from baton.shared.errors import SetupError
+from baton.shared.kv.windowed import Window
 from baton.shared.options import CacheOptions
 
 log = logging.getLogger(__name__)
@@ -17,6 +18,8 @@ SMALL_IDLE_SHARE, LARGE_IDLE_SHARE = 1 / 8, 1 / 3
 CPU_POOL_BYTES = 4 << 30  # A worker's pool is at least this large, where memory allows.
 # A sequence needs up to three states at once. Small states have a limit that no load reaches.
 FEWEST_STATES, MOST_STATES = 4, 1 << 14
+CPU_WINDOWS = 16  # A worker has room for at least so many whole windows, where memory allows.
+LEAST_TOKEN_BYTES = 1024  # A model whose layers are all windowed still has tables and hashes.
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,9 @@ class Footprint:
     context: int  # the model's own limit
     block_size: int = 16  # the model's default
     sharers: int = 1  # ranks that divide this memory
-    state_bytes: int = 0  # of one state of all the recurrent layers
+    state_bytes: int = 0  # of one state of all the recurrent layers, or a token of the windowed
+    window: int = 0
+    rate: int = 1  # The block size must be a multiple of it.
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class PoolSize:
     block_size: int
     max_model_len: int
     idle_limit: int  # blocks kept for the prefix cache alone; 0 turns it off
-    states: int = 0  # slots for the states of recurrent layers
+    states: int = 0  # slots for the states of recurrent layers, or blocks of windowed ones
     idle_states: int = 0  # of those, the most that the prefix cache alone keeps
 
     @property
@@ -52,16 +57,25 @@ class PoolSize:
 def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
     """Sizes the pool from the flags, or raises a `SetupError` that says which flag to change."""
     block_size = options.block_size or model.block_size
+    if block_size % model.rate:
+        raise SetupError(
+            f"--block-size {block_size} is no multiple of {model.rate}, the number of tokens that "
+            "this model compresses into one key. Leave the flag out."
+        )
     context = options.max_model_len or model.context
     if context > model.context:
         raise SetupError(
             f"--max-model-len {context} is above the model's {model.context}. Lower it."
         )
     needed = math.ceil(context / block_size)
-    block_bytes = block_size * model.token_bytes
+    block_bytes = block_size * (model.token_bytes or LEAST_TOKEN_BYTES)
     allowed = int(model.memory * options.memory_fraction) // model.sharers
-    states, idle_states = _states(options, model, allowed - model.weight_bytes)
-    state_bytes = states * model.state_bytes
+    each_state = model.state_bytes * (block_size if model.window else 1)
+    window = min(Window(model.window, model.rate).most_blocks(block_size), needed)
+    states, idle_states = _states(
+        options, model, allowed - model.weight_bytes, each_state, window if model.window else 0
+    )
+    state_bytes = states * each_state
     affordable = (allowed - model.weight_bytes - state_bytes) // block_bytes
     if affordable < (options.num_blocks or 1):
         raise SetupError(
@@ -96,17 +110,23 @@ def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
     return PoolSize(num_blocks, block_size, context, idle_limit, states, idle_states)
 
 
-def _states(options: CacheOptions, model: Footprint, spare: int) -> tuple[int, int]:
-    """Returns how many recurrent states there are room for, and how many of them may be idle. They
-    are sized as the blocks are, in at most half of a rank's `spare` bytes."""
-    if not model.state_bytes:
+def _states(
+    options: CacheOptions, model: Footprint, spare: int, block_bytes: int, window: int
+) -> tuple[int, int]:
+    """Returns how many blocks of state there is room for, and how many of them may be idle. They
+    are sized as the other blocks are, in at most half of a rank's `spare` bytes. A `window` takes
+    so many of them, and a recurrent state one."""
+    if not block_bytes:
         return 0, 0
-    host_bytes, count = model.state_bytes * model.sharers, spare // 2 // model.state_bytes
+    host_bytes, count = block_bytes * model.sharers, spare // 2 // block_bytes
     idle = math.ceil(_idle_bytes(spare * model.sharers) / options.workers_on_host / 2 / host_bytes)
     if model.on_cpu:
-        count = min(count, max(CPU_POOL_BYTES // host_bytes, 2 * idle))
-    count = min(max(count, FEWEST_STATES), MOST_STATES)
-    return count, min(max(idle, 2), count // 2) if model.on_cpu else count // 2
+        count = min(count, max(CPU_POOL_BYTES // host_bytes, 2 * idle, CPU_WINDOWS * window))
+    if window:  # While a hand-off brings one window, a sequence may hold another.
+        count = max(min(count, options.num_blocks or count), 2 * window + 2)
+    else:
+        count = min(max(count, FEWEST_STATES), MOST_STATES)
+    return count, min(max(idle, 2 * (window or 1)), count // 2) if model.on_cpu else count // 2
 
 
 def _idle_bytes(spare: int) -> float:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from baton.shared.kv.wire import CHUNK_BYTES, chunk_tokens
-from baton.shared.ops.interface import PAGE_SLOTS, Backend, Cache, CacheSpec, StateSpec
+from baton.shared.ops.interface import PAGE_SLOTS, Backend, Cache, CacheSpec
 from baton.shared.ops.memory import lazy_memory
 
 _libc = ctypes.CDLL(None)
@@ -21,11 +21,6 @@ _spare: deque[mmap.mmap] = deque(maxlen=8)
 def token_bytes(specs: Sequence[CacheSpec], dtype: torch.dtype) -> int:
     """Returns the bytes of KV cache that one token takes in all these layers."""
     return sum(spec.heads * spec.width for spec in specs) * dtype.itemsize
-
-
-def state_bytes(state: StateSpec | None) -> int:
-    """Returns the bytes that one state of all the recurrent layers takes."""
-    return state.layers * token_bytes([state.cache], torch.float32) if state else 0
 
 
 def by_shape(specs: Sequence[CacheSpec]) -> list[list[CacheSpec]]:
@@ -76,6 +71,8 @@ class KVStore:
 
     def copy(self, source: int, target: int, count: int) -> None:
         """Copies `count` consecutive slots."""
+        if not self.caches:
+            return
         for first in range(0, count, most := chunk_tokens(self.token_bytes)):
             last = min(first + most, count)
             data = self.read(range(source + first, source + last))

@@ -78,8 +78,8 @@ class Pull(Struct, frozen=True, tag=True):
 
 
 class PullState(Struct, frozen=True, tag=True):
-    """Asks for a `Chunk` with the recurrent layers from `start` up to `end`, of the state at the
-    prompt's checkpoint."""
+    """Asks for a `Chunk` with some rows of the state: recurrent layers at the prompt's checkpoint,
+    or else positions of the windowed layers."""
 
     lease: str
     start: Position
@@ -137,7 +137,7 @@ Message = (
 def chunk_tokens(token_bytes: int) -> int:
     """Returns the most tokens that one `Pull` may ask for. It is a multiple of 16 where possible,
     because whole pages are the quickest to copy."""
-    tokens = max(1, CHUNK_BYTES // token_bytes)
+    tokens = max(1, CHUNK_BYTES // max(1, token_bytes))
     return tokens // 16 * 16 or tokens
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from baton.shared.layers.context import PassContext
 from baton.shared.layers.linear import JoinedLinear, SplitLinear
 from baton.shared.layers.norm import Norm
+from baton.shared.layers.rope import Rope
 from baton.shared.ops.interface import CacheSpec, Ops
 from baton.shared.parallel.layout import RankGroup
 
@@ -32,31 +33,38 @@ class GroupedAttention:
     """This rank's heads of a grouped-query attention layer."""
 
     qkv: JoinedLinear
-    widths: list[int]  # of its three parts
+    # Of its parts. Without values, the keys serve as both. With queries alone, the layer reads the
+    # cache of an earlier one.
+    widths: list[int]
     output: SplitLinear
     heads: int  # on this rank
     cache: CacheSpec
     scale: float
-    # Each of these is empty, or has a norm for the queries and one for the keys.
-    head_norms: Sequence[Norm] = ()
-    norms_across_heads: Sequence[NormAcrossHeads] = ()
+    head_norms: Sequence[Norm] = ()  # for the queries, the keys and the values, as far as it goes
+    norms_across_heads: Sequence[NormAcrossHeads] = ()  # none, or for the queries and the keys
     gated: bool = False  # whether each query is followed by gates for its head's result
+    sinks: Tensor | None = None
+    rope: Rope | None = None  # if it is not the model's
 
     @property
     def caches(self) -> list[CacheSpec]:
-        return [self.cache]
+        return [self.cache] if len(self.widths) > 1 else []
 
     def __call__(self, ops: Ops, x: Tensor, context: PassContext) -> Tensor:
         """Returns the heads' results side by side. The caller applies `output`."""
-        q, k, v = self.qkv(ops, x).split(self.widths, dim=1)
-        if self.norms_across_heads:
-            q, k = self.norms_across_heads[0](ops, q), self.norms_across_heads[1](ops, k)
+        parts = list(self.qkv(ops, x).split(self.widths, dim=1))
+        for place, across in enumerate(self.norms_across_heads):
+            parts[place] = across(ops, parts[place])
         dim = self.cache.width // 2
-        k, v = (each.unflatten(1, (-1, dim)) for each in (k, v))
-        q, gates = q.unflatten(1, (self.heads, -1)).tensor_split([dim], dim=2)
-        if self.head_norms:
-            q, k = self.head_norms[0](ops, q), self.head_norms[1](ops, k)
-        for each in (q, k):
-            ops.rotate(each[..., : context.angles.shape[1]], context.angles)
-        heads = ops.attention(q, k, v, self.cache, self.scale)
+        q, gates = parts[0].unflatten(1, (self.heads, -1)).tensor_split([dim], dim=2)
+        parts = [q, *(each.unflatten(1, (-1, dim)) for each in parts[1:])]
+        if len(parts) == 2:  # Their norms part the values from the keys.
+            parts.append(parts[1])
+        for place, norm in enumerate(self.head_norms):
+            parts[place] = norm(ops, parts[place])
+        angles = context.angles_of(ops, self.rope)
+        for each in parts[:2]:
+            ops.rotate(each[..., : angles.shape[1]], angles)
+        k, v = parts[1:] or (None, None)
+        heads = ops.attention(parts[0], k, v, self.cache, self.scale, self.sinks)
         return (ops.sigmoid_gate(gates, heads) if self.gated else heads).flatten(1)

@@ -1,23 +1,26 @@
 """The pre-norm decoder that every family is a variation of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from baton.shared.layers.attention import GroupedAttention
+from baton.shared.layers.compressed import CompressedAttention
 from baton.shared.layers.context import PassContext
 from baton.shared.layers.delta_net import GatedDeltaNet
+from baton.shared.layers.embedding import Embedding
 from baton.shared.layers.latent import LatentAttention
 from baton.shared.layers.linear import SplitLinear
 from baton.shared.layers.mlp import MLP
 from baton.shared.layers.moe import Experts, MoE
 from baton.shared.layers.norm import Norm
 from baton.shared.layers.rope import Rope
-from baton.shared.ops.interface import CacheSpec, Matrices, Ops, StateSpec
+from baton.shared.ops.interface import CacheSpec, Ops, StateSpec
 
-Attention = GroupedAttention | LatentAttention | GatedDeltaNet
+Attention = GroupedAttention | LatentAttention | CompressedAttention | GatedDeltaNet
 FeedForward = MLP | MoE  # called as (ops, x, scale, residual), for residual + scale * f(x)
+Function = Callable[[Ops, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Multipliers:
     embedding: float = 1.0
     residual: float = 1.0
     logits: float = 1.0
+    logit_cap: float = 0.0  # If it is set, a tanh holds the logits within it.
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,16 @@ class Layer:
     feed_forward_norm: Norm
     feed_forward: FeedForward
 
+    @property
+    def feed_forwards(self) -> Sequence[FeedForward]:
+        return [self.feed_forward]
+
     def attend(self, ops: Ops, x: Tensor, context: PassContext, scale: float) -> Tensor:
         """Adds the attention's output to the residual stream x."""
         heads = self.attention(ops, self.attention_norm(ops, x), context)
         return self.attention.output.from_shards(ops, heads, scale, x)
 
-    def transform(self, ops: Ops, x: Tensor, scale: float) -> Tensor:
+    def transform(self, ops: Ops, x: Tensor, context: PassContext, scale: float) -> Tensor:
         """Adds the feed-forward layer's output to the residual stream x."""
         return self.feed_forward(ops, self.feed_forward_norm(ops, x), scale, x)
 
@@ -57,21 +65,27 @@ class MtpLayer:
     hidden_norm: Norm
     merge: SplitLinear
     layer: Layer
-    norm: Norm
+    norm: Function
+
+    def merged(self, ops: Ops, tokens: Tensor, hidden: Tensor) -> Tensor:
+        """Returns the layer's input, from the embedded tokens and the hidden states."""
+        both = self.token_norm(ops, tokens), self.hidden_norm(ops, hidden)
+        return self.merge(ops, ops.concat(*both))
 
 
 @dataclass(frozen=True)
 class Decoder:
     """One rank's part of a model. Its methods that take only `ops` are forward passes."""
 
-    embedding: Tensor | Matrices  # this rank's shard of the columns, or the whole as a matrix
+    embedding: Embedding
     rope: Rope
     layers: Sequence[Layer]
-    norm: Norm
+    norm: Function  # from the residual stream to the head's input
     head: SplitLinear
     multipliers: Multipliers = Multipliers()
     mtp: MtpLayer | None = None
     block_size: int = 16  # the KV cache's, unless --block-size is given
+    token_inputs: Function | None = None  # from the embedded tokens to those of `PassContext`
 
     @property
     def vocabulary(self) -> int:
@@ -92,18 +106,21 @@ class Decoder:
         return next((each.state for each in layers if isinstance(each, GatedDeltaNet)), None)
 
     @property
+    def feed_forwards(self) -> list[FeedForward]:
+        return [block for layer in self.all_layers for block in layer.feed_forwards]
+
+    @property
     def experts(self) -> list[Experts]:
         """The experts of each layer that has them."""
-        blocks = (layer.feed_forward for layer in self.all_layers)
-        return [block.experts for block in blocks if isinstance(block, MoE)]
+        return [block.experts for block in self.feed_forwards if isinstance(block, MoE)]
 
     def logits(self, ops: Ops) -> Tensor:
         """Runs the whole model, and returns the logits of the batch's output rows."""
-        return self._head(ops, self.hidden(ops, outputs_only=True))
+        return self._head(ops, self.norm(ops, self._residual(ops, outputs_only=True)))
 
-    def hidden(self, ops: Ops, outputs_only: bool = False) -> Tensor:
-        """Returns the final hidden states of all rows, or only of the output rows."""
-        return self.norm(ops, self._through(ops, self.layers, self._embed(ops), outputs_only))
+    def hidden(self, ops: Ops) -> Tensor:
+        """Returns the hidden states of all rows, as the MTP layer takes them."""
+        return self.norm(ops, self._residual(ops, outputs_only=False))
 
     def logits_of_hidden(self, ops: Ops) -> Tensor:
         """Returns the logits of the output rows, from the batch's `hidden` states."""
@@ -113,26 +130,50 @@ class Decoder:
         """Runs the MTP layer, and returns its hidden states for the output rows. Each of the
         batch's tokens is the one that follows its row's `hidden` state."""
         assert self.mtp is not None
-        tokens = self.mtp.token_norm(ops, self._embed(ops))
-        hidden = self.mtp.hidden_norm(ops, ops.hidden(self.head.inputs))
-        x = self.mtp.merge(ops, ops.concat(tokens, hidden))
-        return self.mtp.norm(ops, self._through(ops, [self.mtp.layer], x, outputs_only=True))
+        return self.mtp.norm(ops, self._draft_residual(ops, self.head.inputs))
+
+    def draft_logits(self, ops: Ops) -> Tensor:
+        """The same as `logits_of_hidden`, for the MTP layer's states."""
+        return self.logits_of_hidden(ops)
 
     def _embed(self, ops: Ops) -> Tensor:
-        x = ops.embed(self.embedding, self.multipliers.embedding)
-        if isinstance(self.embedding, Matrices):
-            return x
-        return ops.comm.gather_columns(x, self.head.group, self.head.inputs)
+        return self.embedding(ops, self.multipliers.embedding)
 
-    def _through(self, ops: Ops, layers: Sequence[Layer], x: Tensor, outputs_only: bool) -> Tensor:
-        context = PassContext(self.rope.angles(ops))
+    def _residual(self, ops: Ops, outputs_only: bool) -> Tensor:
+        x = self._embed(ops)
+        inputs = self.token_inputs(ops, x) if self.token_inputs else None
+        return self._through(ops, self.layers, self._widened(ops, x), inputs, outputs_only)
+
+    def _widened(self, ops: Ops, x: Tensor) -> Tensor:
+        """Returns the first layer's input, from the embedded tokens."""
+        return x
+
+    def _draft_residual(self, ops: Ops, width: int) -> Tensor:
+        assert self.mtp is not None
+        x = self.mtp.merged(ops, self._embed(ops), ops.hidden(width))
+        return self._through(ops, [self.mtp.layer], x, None, outputs_only=True)
+
+    def _through(
+        self,
+        ops: Ops,
+        layers: Sequence[Layer],
+        x: Tensor,
+        token_inputs: Tensor | None,
+        outputs_only: bool,
+    ) -> Tensor:
+        context = PassContext(self.rope.angles(ops), token_inputs=token_inputs)
         for layer in layers:
             x = layer.attend(ops, x, context, self.multipliers.residual)
             # Once the last layer has stored their keys, the other rows are no longer needed.
             if outputs_only and layer is layers[-1]:
                 x = ops.keep_outputs(x)
-            x = layer.transform(ops, x, self.multipliers.residual)
+                if token_inputs is not None:
+                    context.token_inputs = ops.keep_outputs(token_inputs)
+            x = layer.transform(ops, x, context, self.multipliers.residual)
         return x
 
     def _head(self, ops: Ops, hidden: Tensor) -> Tensor:
-        return self.head(ops, hidden, self.multipliers.logits)
+        logits = self.head(ops, hidden, self.multipliers.logits)
+        if self.multipliers.logit_cap:
+            ops.soft_cap(logits, self.multipliers.logit_cap)
+        return logits

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from baton.shared.ops.interface import Matrices, Ops
+from baton.shared.ops.interface import SILU, Activation, Matrices, Ops
 from baton.shared.parallel.layout import RankGroup
 
 
@@ -31,7 +31,9 @@ class SplitLinear:
         y = ops.linear(x, self.shard, scale, own)
         return ops.comm.gather_columns(y, self.group, self.outputs)
 
-    def from_shards(self, ops: Ops, x: Tensor, scale: float, residual: Tensor) -> Tensor:
+    def from_shards(
+        self, ops: Ops, x: Tensor, scale: float = 1.0, residual: Tensor | None = None
+    ) -> Tensor:
         """Applies the layer to an input of which each rank has only its shard, by gathering it
         first."""
         return self(ops, ops.comm.gather_columns(x, self.group, self.inputs), scale, residual)
@@ -39,11 +41,12 @@ class SplitLinear:
 
 @dataclass(frozen=True)
 class JoinedLinear:
-    """Several projections of one input, side by side or, if `gated`, as silu(first) * second. They
-    are one matrix unless their checkpoint encodes them differently."""
+    """Several projections of one input, side by side or, if `gated`, as the `activation` of two.
+    They are one matrix unless their checkpoint encodes them differently."""
 
     parts: Sequence[Matrices]
     gated: bool
+    activation: Activation = SILU
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         return self._join(ops, [ops.linear(x, part) for part in self.parts])
@@ -53,4 +56,6 @@ class JoinedLinear:
         return self._join(ops, [ops.grouped_linear(x, p, choices, sources) for p in self.parts])
 
     def _join(self, ops: Ops, results: Sequence[Tensor]) -> Tensor:
-        return functools.reduce(ops.gate if self.gated else ops.concat, results)
+        if self.gated and len(results) == 2:
+            return ops.gate(results[0], results[1], self.activation)
+        return functools.reduce(ops.concat, results)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from baton.shared.layers.linear import JoinedLinear
 from baton.shared.layers.mlp import MLP
+from baton.shared.layers.norm import Norm
 from baton.shared.moe.expert_map import ExpertMap
 from baton.shared.ops.interface import Matrices, Ops, Routing, RoutingRule
 
@@ -17,9 +18,13 @@ class Router:
     gate: Matrices
     rule: RoutingRule
     bias: Tensor | None = None
+    norm: Norm | None = None  # of its input
+    scale: float = 1.0  # of its logits
+    gains: Tensor | None = None  # for each expert's weight
 
-    def __call__(self, ops: Ops, x: Tensor) -> Routing:
-        return ops.route(ops.linear(x, self.gate), self.rule, self.bias)
+    def __call__(self, ops: Ops, x: Tensor, fixed: Tensor | None = None) -> Routing:
+        logits = ops.linear(self.norm(ops, x) if self.norm else x, self.gate, self.scale)
+        return ops.route(logits, self.rule, self.bias, self.gains, fixed)
 
 
 @dataclass(frozen=True)
@@ -51,17 +56,30 @@ class MoE:
     router: Router
     experts: Experts
     shared: MLP | None = None  # sees every token, with no routing weight
+    norm: Norm | None = None  # of the experts' input, which the router does not see
 
-    def __call__(self, ops: Ops, x: Tensor, scale: float, residual: Tensor) -> Tensor:
-        """Returns residual + scale * the layer's output. All ranks of a replica have the same rows,
-        so each sends only its shard of them to the experts."""
+    def __call__(
+        self,
+        ops: Ops,
+        x: Tensor,
+        scale: float = 1.0,
+        residual: Tensor | None = None,
+        fixed: Tensor | None = None,
+    ) -> Tensor:
+        """Returns residual + scale * the layer's output. `fixed` has each row's experts, if the
+        router only weighs them. All ranks of a replica have the same rows, so each sends only its
+        shard of them to the experts."""
         if self.shared:
             residual = self.shared(ops, x, scale, residual)
         tp_group = self.experts.expert_map.rank_info.tp_group
-        x, residual = ops.comm.shard_rows(x, tp_group), ops.comm.shard_rows(residual, tp_group)
-        routing = self.router(ops, x)
+        x = ops.comm.shard_rows(x, tp_group)
+        residual, fixed = (
+            None if each is None else ops.comm.shard_rows(each, tp_group)
+            for each in (residual, fixed)
+        )
+        routing = self.router(ops, x, fixed)
         ops.count(routing.choices, self.experts.expert_map.loads)
-        outputs = self._outputs(ops, x, routing.choices)
+        outputs = self._outputs(ops, self.norm(ops, x) if self.norm else x, routing.choices)
         return ops.comm.gather_rows(
             ops.combine(outputs, routing.weights, scale, residual), tp_group
         )

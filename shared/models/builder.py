@@ -17,10 +17,10 @@ from baton.shared.layers.rope import Rope
 from baton.shared.models.config import ModelConfig
 from baton.shared.models.lazy_tensor import LazyTensor, rows_of
 from baton.shared.models.precision import Use
-from baton.shared.models.rope import read_rope
+from baton.shared.models.rope import context_length, read_rope
 from baton.shared.models.weights import ALIGNMENT, Weights
 from baton.shared.moe.expert_map import ExpertMap
-from baton.shared.ops.interface import CacheSpec, RoutingRule
+from baton.shared.ops.interface import SILU, Activation, CacheSpec, RoutingRule
 
 _GATE_AND_UP = "gate_proj", "up_proj"
 # Builds a layer from its prefix and its number.
@@ -54,6 +54,19 @@ class LayerBuilder:
         self.local_heads = self.tp_group.shard(self.heads)
         self.epsilon = config.number("rms_norm_eps", default=1e-6)
         self._norm_offset = False
+        self._activation = SILU
+
+    def with_activation(self, activation: Activation) -> "LayerBuilder":
+        """Returns a builder for a family whose MLPs and experts have another than SiLU."""
+        builder = copy.copy(self)
+        builder._activation = activation
+        return builder
+
+    def of_layer(self, number: int) -> "LayerBuilder":
+        """Returns a builder that has the layer's own settings."""
+        builder = copy.copy(self)
+        builder.config = self.config.of_layer(number)
+        return builder
 
     def with_norm_offset(self) -> "LayerBuilder":
         """Returns a builder for a family whose norms multiply by 1 plus their weights. The
@@ -70,6 +83,24 @@ class LayerBuilder:
     def biases(self) -> str:
         """The projections of attention that have a bias, in a family where all or none do."""
         return "qkvo" if self.config.flag("attention_bias") else ""
+
+    def window(self, number: int | None = None) -> int:
+        """Returns the window of a layer by `layer_types`, or that of all layers. It is 0 if there
+        is none, or if no request can outgrow it."""
+        config = self.config
+        if number is not None:
+            if (kind := config.texts("layer_types")[number]) == "full_attention":
+                return 0
+            if kind != "sliding_attention":
+                raise SetupError(f"config.json: the layer type {kind} is not supported.")
+        elif "sliding_window" not in config:
+            return 0
+        window = config.integer("sliding_window")
+        return window if window < context_length(config) else 0
+
+    def plain_norm(self, size: int) -> Norm:
+        """Builds an RMSNorm that has no weights."""
+        return Norm(self.weights.ones(size), self.epsilon)
 
     def norm(self, prefix: str, size: int | None = None, epsilon: float | None = None) -> Norm:
         """Builds an RMSNorm. It may have a bias, which quantisers that smooth outliers can add."""
@@ -89,15 +120,18 @@ class LayerBuilder:
         scale: float | None = None,
         norms: Literal["each head", "all heads"] | None = None,
         gated: bool = False,
+        window: int = 0,
+        projections: str = "qkv",
     ) -> GroupedAttention:
         """Builds grouped-query attention. `biases` has the letters of the projections with a bias,
-        and `norms` says what the norms of the queries and of the keys span."""
+        and `norms` says what the norms of the queries and of the keys span. `projections` has the
+        letters of those that the layer has."""
         weights, group, dim = self.weights, self.tp_group, check_aligned("head_dim", self.head_dim)
         kv_heads = self.config.integer("num_key_value_heads", default=self.heads)
         if self.heads % kv_heads:
             raise SetupError(f"config.json: {self.heads} heads cannot share {kv_heads} KV heads.")
         local_kv = group.kv_heads(kv_heads)
-        head_norms = [self.norm(f"{prefix}.{x}_norm", dim) for x in "qk" if norms == "each head"]
+        normed = projections[:2] if norms == "each head" else ""
         whole, own = {}, {}
         for x, total, heads, width in (
             ("q", self.heads, self.local_heads, dim * (1 + gated)),
@@ -112,18 +146,18 @@ class LayerBuilder:
                 weights.projection(f"{prefix}.{x}_proj", whole[x], self.hidden, x in biases),
                 rows[x],
             )
-            for x in "qkv"
+            for x in projections
         )
         return GroupedAttention(
             qkv=weights.joined([[each] for each in qkv]),
-            widths=[len(rows[x]) for x in "qkv"],
+            widths=[len(rows[x]) for x in projections],
             output=weights.split_linear(
                 f"{prefix}.o_proj", self.hidden, self.heads * dim, bias="o" in biases
             ),
             heads=len(self.local_heads),
-            cache=CacheSpec(len(local_kv), 2 * dim),
+            cache=CacheSpec(len(local_kv), 2 * dim, window=window),
             scale=scale or dim**-0.5,
-            head_norms=head_norms,
+            head_norms=[self.norm(f"{prefix}.{x}_norm", dim) for x in normed],
             norms_across_heads=[
                 NormAcrossHeads(self.norm(f"{prefix}.{x}_norm", whole[x]), group, whole[x], own[x])
                 for x in "qk"
@@ -131,6 +165,11 @@ class LayerBuilder:
             ],
             gated=gated,
         )
+
+    def sinks(self, prefix: str) -> Tensor:
+        """Returns the sinks of this rank's heads."""
+        whole = self.weights.checkpoint.tensor(f"{prefix}.sinks", self.heads)
+        return self.weights.floats(rows_of(whole, self.local_heads))
 
     def only_mlp(self, prefix: str, bias: bool = False) -> MLP:
         """Builds an MLP of a model without experts, whose MLPs are most of its weights."""
@@ -143,16 +182,18 @@ class LayerBuilder:
             for name in _GATE_AND_UP
         )
         return MLP(
-            weights.joined([[rows_of(half, shard)] for half in halves], True, use),
+            weights.joined(
+                [[rows_of(half, shard)] for half in halves], True, use, None, self._activation
+            ),
             weights.split_linear(f"{prefix}.down_proj", self.hidden, width, use, bias),
         )
 
-    def experts(self, prefix: str, count: int, width: int) -> Experts:
+    def experts(self, prefix: str, count: int, width: int, bias: bool = False) -> Experts:
         """Builds this rank's share of a layer's routed experts."""
 
         def each(name: str, outputs: int, inputs: int) -> list[LazyTensor]:
             names = (f"{prefix}.{n}.{name}" for n in range(count))
-            return [self.weights.projection(each, outputs, inputs) for each in names]
+            return [self.weights.projection(each, outputs, inputs, bias) for each in names]
 
         gates, ups = (each(name, width, self.hidden) for name in _GATE_AND_UP)
         downs = each("down_proj", self.hidden, width)
@@ -162,21 +203,28 @@ class LayerBuilder:
         inner, outer = map(rank_info.etp_group.shard, (width, self.hidden))
         halves = [[rows_of(each, inner) for each in half] for half in (gates, ups)]
         return Experts(
-            weights.joined(halves, True, Use.BULK, kept),
+            weights.joined(halves, True, Use.BULK, kept, self._activation),
             weights.matrices([rows_of(down, outer) for down in downs], False, Use.BULK, kept),
             expert_map,
         )
 
     def router(
-        self, prefix: str, experts: int, rule: RoutingRule, bias: Tensor | None = None
+        self,
+        prefix: str,
+        experts: int,
+        rule: RoutingRule,
+        bias: Tensor | None = None,
+        linear_bias: bool = False,
     ) -> Router:
+        """`bias` is added to the scores, for ranking alone, and a `linear_bias` to the logits."""
         eligible = experts // rule.groups * min(rule.kept_groups, rule.groups)
         if experts % rule.groups or rule.chosen > eligible:
             raise SetupError(
                 f"config.json: {rule.chosen} of {experts} experts cannot be chosen from "
                 f"{rule.kept_groups} of {rule.groups} groups."
             )
-        return Router(self.weights.linear(prefix, experts, self.hidden, Use.EXACT), rule, bias)
+        gate = self.weights.linear(prefix, experts, self.hidden, Use.EXACT, linear_bias)
+        return Router(gate, rule, bias)
 
     def layer(self, prefix: str, attention: Attention, feed_forward: FeedForward) -> Layer:
         before, after = f"{prefix}.input_layernorm", f"{prefix}.post_attention_layernorm"

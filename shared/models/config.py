@@ -21,10 +21,14 @@ CONFIG_CLASSES = {
     "deepseek_v2": "DeepseekV2Config",
     "deepseek_v3": "DeepseekV3Config",
     "deepseek_v32": "DeepseekV32Config",
+    "deepseek_v4": "DeepseekV4Config",
     "deepseekv2": "DeepseekV2Config",  # msModelSlim's older name, which transformers does not know
+    "gemma4_text": "Gemma4TextConfig",
+    "gemma4_unified_text": "Gemma4UnifiedTextConfig",
     "glm4_moe": "Glm4MoeConfig",
     "glm4_moe_lite": "Glm4MoeLiteConfig",
     "glm_moe_dsa": "GlmMoeDsaConfig",
+    "gpt_oss": "GptOssConfig",
     "granite": "GraniteConfig",
     "granitemoe": "GraniteMoeConfig",
     "kimi_k2": "DeepseekV3Config",
@@ -40,8 +44,15 @@ CONFIG_CLASSES = {
     "qwen3_next": "Qwen3NextConfig",
 }
 # Multimodal models, with the type of a text model that names none.
-WRAPPERS = {"kimi_k25": "deepseek_v3", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+WRAPPERS = {
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "kimi_k25": "deepseek_v3",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
 _OF_THE_WHOLE = "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings"
+_OF_A_LAYER = {"head_dim", "num_key_value_heads"}
 
 
 class ModelConfig:
@@ -126,6 +137,23 @@ class ModelConfig:
         """Returns a nested object, which is empty if it is absent."""
         return ModelConfig(self._get(keys, (dict,), {}), self._file)
 
+    def replacing(self, values: Mapping[str, Any]) -> "ModelConfig":
+        return ModelConfig(self._values | dict(values), self._file)
+
+    def with_rope_of(self, kind: str) -> "ModelConfig":
+        """Returns these settings with one kind of layer's `rope_parameters` in place of all."""
+        own = self.section("rope_parameters").section(kind)
+        own.pass_over("truncate", True)
+        return self.replacing({"rope_parameters": {**own._values, "truncate": True}})
+
+    def of_layer(self, number: int) -> "ModelConfig":
+        """Returns the settings with one layer's part of `per_layer_config` applied."""
+        layers = self.section("per_layer_config")
+        own = layers.section(next((key for key in layers if int(key) == number), ""))
+        for key in own._values.keys() - _OF_A_LAYER:
+            raise SetupError(f"{self._file}: {key} in per_layer_config is not supported.")
+        return self.replacing(own._values)
+
     def require(self, key: str, supported: object) -> None:
         """Refuses any value but `supported`, since the forward pass would silently get it wrong."""
         if self._values.get(key, supported) != supported:
@@ -173,8 +201,9 @@ def _parse(written: Mapping[str, Any]) -> tuple["PreTrainedConfig", dict[str, An
     checked = ModelConfig(written)
     checked.section("rope_scaling")
     checked.integer("num_attention_heads", default=1)
-    for key in ("per_layer_config", "configuration_files"):
-        checked.require(key, None)
+    checked.require("configuration_files", None)
+    if not written["model_type"].startswith("gemma4"):
+        checked.require("per_layer_config", None)
     try:
         return config_class(**given), mistyped
     except Exception as error:  # Its checks raise errors of many kinds.

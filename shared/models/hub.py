@@ -37,7 +37,8 @@ _WEIGHTS = [
 _ASCEND_WEIGHTS = [f"quant_model_weight*.safetensors{_INDEX}", "quant_model_weight*.safetensors"]
 # AutoGPTQ puts the bits and the group size in the name.
 _GPTQ_WEIGHTS = [f"gptq_model-*.safetensors{_INDEX}", "gptq_model-*g.safetensors"]
-_VISION = ("vision_tower.", "mm_projector.", "visual.")  # with or without `model.` before them
+# The parts for images and sound, with or without `model.` before them.
+_OTHER_MEDIA = ("vision_", "mm_projector.", "visual.", "embed_vision.", "audio_", "embed_audio.")
 _QUANTIZATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
 
 
@@ -100,7 +101,7 @@ def _with_shards(folder: Path, name: str) -> list[str]:
     shards = read_json(folder / name).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise SetupError(f"{folder / name} has no weight_map from tensors to files.")
-    needed = (v for k, v in shards.items() if not k.removeprefix("model.").startswith(_VISION))
+    needed = (v for k, v in shards.items() if not k.removeprefix("model.").startswith(_OTHER_MEDIA))
     distinct = {str(shard): shard for shard in needed}
     return sorted(_checked_name(shard, folder / name) for shard in distinct.values())
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from baton.shared.errors import SetupError
+from baton.shared.layers.compressed import CompressedAttention
 from baton.shared.layers.decoder import Decoder
 from baton.shared.layers.delta_net import GatedDeltaNet
 from baton.shared.layers.mlp import MLP
@@ -170,14 +171,15 @@ def _family(config: ModelConfig) -> Family:
 
 
 def _dimensions(full_decoder: Decoder) -> Dimensions:
-    layers = (layer.attention for layer in full_decoder.layers)
-    attention = next(each for each in layers if not isinstance(each, GatedDeltaNet))
+    layers = [layer.attention for layer in full_decoder.layers]
+    attending = [each for each in layers if not isinstance(each, GatedDeltaNet)]
     hidden, experts, state = full_decoder.head.inputs, full_decoder.experts, full_decoder.state
-    blocks = (layer.feed_forward for layer in full_decoder.all_layers)
+    blocks = full_decoder.feed_forwards
     dense = (block if isinstance(block, MLP) else block.shared for block in blocks)
+    groups = (each.groups for each in layers if isinstance(each, CompressedAttention))
     return Dimensions(
-        heads=math.gcd(attention.heads, state.cache.heads if state else 0),
-        kv_heads=attention.cache.heads,
+        heads=math.gcd(attending[0].heads, state.cache.heads if state else 0, *groups),
+        kv_heads=tuple({each.cache.heads for each in attending}),
         experts=len(experts[0].expert_map.loads) if experts else 0,
         dense_width=min(
             hidden, full_decoder.vocabulary, *(mlp.down.inputs for mlp in dense if mlp)

@@ -14,7 +14,10 @@ _ORIGINAL = "original_max_position_embeddings"
 def read_rope(config: ModelConfig, width: int) -> Rope:
     """Returns the configuration's RoPE for a family that always rotates `width` dimensions."""
     rope = _settings(config)
-    if _kind(rope) != "default":  # Unscaled, such a family passes over the setting.
+    if _kind(rope) not in (
+        "default",
+        "proportional",
+    ):  # Unscaled, such a family passes over the setting.
         rope.require("partial_rotary_factor", 1)
     return _rope(config, width)
 
@@ -40,6 +43,10 @@ def _rope(config: ModelConfig, width: int) -> Rope:
             pass
         case "linear":
             frequencies = [frequency / rope.positive("factor") for frequency in frequencies]
+        case "proportional":  # The slowest pairs do not turn at all.
+            turning = int(rope.positive("partial_rotary_factor", default=1) * width // 2)
+            factor = rope.positive("factor", default=1)
+            frequencies = [each / factor * (at < turning) for at, each in enumerate(frequencies)]
         case "llama3":
             frequencies = [_llama3(frequency, rope) for frequency in frequencies]
         case "yarn":

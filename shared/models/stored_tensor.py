@@ -1,5 +1,6 @@
 """Where a tensor is in a checkpoint's files. Loads no torch."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,6 +17,8 @@ class StoredTensor:
     dtype: str
     expert: int | None = None
     rows: tuple[int, int] | None = None  # the start and the end of the expert's rows
+    step: int = 1  # between those rows
+    transposed: bool = False  # whether they are the expert's columns
     offset: int | None = None  # of its first byte, unless the file is from `torch.save`
     # The size of a head, if a GGUF file has the rows of each head's two halves in alternation.
     paired_rows: int = 0
@@ -24,10 +27,14 @@ class StoredTensor:
 
     @property
     def part_shape(self) -> tuple[int, ...]:
-        return self.shape if self.rows is None else (self.rows[1] - self.rows[0], *self.shape[2:])
+        if self.rows is None:
+            return self.shape
+        rest = self.shape[1:2] if self.transposed else self.shape[2:]
+        return len(range(*self.rows, self.step)), *([math.prod(rest)] if rest else [])
 
     def part_of(self, whole: _Array) -> _Array:
         if self.rows is None:
             return whole
-        part: _Array = whole[self.expert, self.rows[0] : self.rows[1]]
+        own = whole[self.expert].T if self.transposed else whole[self.expert]
+        part: _Array = own[self.rows[0] : self.rows[1] : self.step].reshape(self.part_shape)
         return part

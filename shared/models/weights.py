@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from baton.shared.errors import SetupError
+from baton.shared.layers.embedding import Embedding
 from baton.shared.layers.linear import JoinedLinear, SplitLinear
 from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.lazy_tensor import LazyTensor, bias_of, concatenated, joinable, rows_of
@@ -15,7 +16,7 @@ from baton.shared.models.packing import PackTask
 from baton.shared.models.precision import Precision, Use
 from baton.shared.models.quantized import Scheme
 from baton.shared.ops.encodings.codes import Codes
-from baton.shared.ops.interface import Backend, Matrices, MatrixFormat
+from baton.shared.ops.interface import SILU, Activation, Backend, Matrices, MatrixFormat
 from baton.shared.parallel.layout import RankInfo
 
 ALIGNMENT = 16  # Kernels work on whole vectors.
@@ -55,7 +56,14 @@ class Weights:
         """Returns a small tensor in fp32."""
         return self._plain(source, torch.float32)
 
-    def embedding(self, name: str, rows: int, width: int, tied: bool) -> Tensor | Matrices:
+    def ones(self, size: int) -> Tensor:
+        """Returns the weight of a norm that has none."""
+        return torch.ones(size, device=self.device)
+
+    def embedding(self, name: str, rows: int, width: int, tied: bool = False) -> Embedding:
+        return Embedding(self._table(name, rows, width, tied), self.rank_info.tp_group, width)
+
+    def _table(self, name: str, rows: int, width: int, tied: bool) -> Tensor | Matrices:
         """Returns this rank's shard of the columns of an embedding table.
 
         A table that is kept as its checkpoint encodes it, or in codes, is a whole matrix instead.
@@ -90,9 +98,11 @@ class Weights:
         shard = rows_of(self.projection(name, outputs, inputs, bias), group.shard(outputs))
         return SplitLinear(self.matrices([shard], use=use), group, outputs)
 
-    def linear(self, name: str, outputs: int, inputs: int, use: Use = Use.OTHER) -> Matrices:
+    def linear(
+        self, name: str, outputs: int, inputs: int, use: Use = Use.OTHER, bias: bool = False
+    ) -> Matrices:
         """Returns a linear layer's whole matrix, which every rank holds."""
-        return self.matrices([self.projection(name, outputs, inputs)], use=use)
+        return self.matrices([self.projection(name, outputs, inputs, bias)], use=use)
 
     def projection(self, name: str, outputs: int, inputs: int, bias: bool = False) -> LazyTensor:
         """Returns a linear layer's weight unread, to be sliced or joined and passed to
@@ -111,13 +121,16 @@ class Weights:
         gated: bool = False,
         use: Use = Use.OTHER,
         kept: Sequence[int] | None = None,
+        activation: Activation = SILU,
     ) -> JoinedLinear:
         """Returns several projections of one input, each of which is a stack as for `matrices`."""
         together = list(zip(*stacks, strict=True))
         if all(map(joinable, together)):
             whole = self.matrices([concatenated(each) for each in together], gated, use, kept)
-            return JoinedLinear([whole], gated)
-        return JoinedLinear([self.matrices(each, False, use, kept) for each in stacks], gated)
+            return JoinedLinear([replace(whole, activation=activation)], gated)
+        return JoinedLinear(
+            [self.matrices(each, False, use, kept) for each in stacks], gated, activation
+        )
 
     def matrices(
         self,

@@ -23,6 +23,18 @@ class StateSegment(NamedTuple):
     target: int
 
 
+class WindowBlocks(NamedTuple):
+    """The stretch of a sequence's block table that windowed layers can reach in one step."""
+
+    first: int  # the index of `blocks[0]` in the whole table
+    blocks: list[int]
+    copied_block: int | None = None  # as in `ScheduledSequence`
+
+    def slots(self, block_size: int, start: int, end: int) -> list[int]:
+        before = self.first * block_size
+        return slots_of(self.blocks, block_size, start - before, end - before)
+
+
 def _ints() -> "array[int]":
     return array("i")
 
@@ -51,6 +63,10 @@ class Batch:
     # Three numbers for each `StateSegment`, with a row as its end, and where each sequence's begin.
     state_segments: "array[int]" = field(default_factory=_ints)
     segment_starts: "array[int]" = field(default_factory=lambda: array("i", [0]))
+    # For windowed layers, as `slots`, `block_starts` and `blocks` are for the others.
+    window_slots: "array[int]" = field(default_factory=_ints)
+    window_starts: "array[int]" = field(default_factory=_ints)
+    window_blocks: "array[int]" = field(default_factory=_ints)
     decodes: int = 0  # the number of decoding sequences, which come before the prompts
     indexers: Indexers | None = None
     hidden: Tensor | None = None  # [rows, width], for programs that start from hidden states
@@ -75,6 +91,7 @@ class Batch:
         outputs: int,
         scored: range = range(0),
         segments: Sequence[StateSegment] = (),
+        window: WindowBlocks | None = None,
     ) -> None:
         """Adds a sequence's tokens from position `start`. Logits are computed for the `scored`
         positions, and then for the last `outputs` tokens."""
@@ -91,17 +108,23 @@ class Batch:
         for segment in segments:
             self.state_segments.extend((rows - end + segment.end, segment.source, segment.target))
         self.segment_starts.append(self.segment_starts[-1] + len(segments))
+        if window:
+            self.window_slots.extend(window.slots(self.block_size, start, end))
+            self.window_starts.append(len(self.window_blocks) - window.first)
+            self.window_blocks.extend(window.blocks)
 
     def like(self, decodes: int, hidden: Tensor | None = None) -> "Batch":
         """Returns an empty batch with the same block size and indexers."""
         return Batch(self.block_size, decodes=decodes, indexers=self.indexers, hidden=hidden)
 
-    def select_keys(self, top_keys: TopKeys, q: Tensor, weights: Tensor, picks: int) -> Tensor:
+    def select_keys(
+        self, top_keys: TopKeys, q: Tensor, weights: Tensor, picks: int, rate: int
+    ) -> Tensor:
         """Runs the batch's indexers over a back end's `top_keys`, for `Ops.select_keys`."""
         if not self.tokens:  # An idle replica still runs the step, for the sake of its experts.
             return q.new_empty(0, picks, dtype=torch.int32)
         assert self.indexers is not None
-        limits = torch.frombuffer(self.positions, dtype=torch.int32).to(q.device) + 1
+        limits = (torch.frombuffer(self.positions, dtype=torch.int32).to(q.device) + 1) // rate
         lengths = [end - start for start, end in itertools.pairwise(self.row_starts)]
         return self.indexers.select(
             top_keys, IndexQueries(q, weights, limits), lengths, self.decodes

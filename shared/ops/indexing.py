@@ -16,7 +16,7 @@ class IndexQueries:
 
     q: Tensor  # [..., heads, width]
     weights: Tensor  # [..., heads]
-    limits: Tensor  # [...] int32: how many positions the token sees
+    limits: Tensor  # [...] int32: how many keys the token sees
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "IndexQueries":
         return IndexQueries(change(self.q), change(self.weights), change(self.limits))

@@ -4,9 +4,11 @@ Activations are fp32, and their first dimension is the batch's rows.
 """
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -49,6 +51,20 @@ class MatrixFormat:
         return MatrixFormat(self.outputs, 1, Floats(torch.float32), self.gated)
 
 
+class Activation(NamedTuple):
+    """The function of a gated product: g * sigmoid(slope * g + cubic * g^3) * (u + offset). The
+    gate g is first held below `limit`, and u within it on both sides."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    offset: float = 0.0
+
+
+SILU = Activation()
+GELU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # in its tanh form
+
+
 @dataclass(frozen=True)
 class Matrices:
     """A stack of matrices in a back end's own layout: one for a layer, or one for each expert. The
@@ -58,6 +74,7 @@ class Matrices:
     encoded: Sequence[Tensor]  # one for each of the encoding's `tensors`
     bias: Tensor | None = None  # is added to the products, before any gate
     order: Tensor | None = None  # [matrices, inputs] int32: the input that each column multiplies
+    activation: Activation = SILU  # if they are gated
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -75,6 +92,9 @@ class CacheSpec:
     heads: int
     width: int
     shared_by_heads: bool = False
+    window: int = 0  # If it is set, a token reads only so many positions, its own included.
+    # A group of so many positions has one key, of which each of their slots holds `width` values.
+    rate: int = 1
 
 
 @dataclass(frozen=True)
@@ -91,16 +111,24 @@ class StateSpec:
         return caches[self.cache].storage[self.layer :: self.layers]
 
 
+class Scoring(IntEnum):
+    """The function from a router's logits to its scores."""
+
+    SOFTMAX = 0
+    SIGMOID = 1
+    SQRT_SOFTPLUS = 2
+
+
 class RoutingRule(NamedTuple):
     """How a router turns its logits into a token's experts and their weights.
 
-    Scores are a softmax or a sigmoid of the logits. Experts are ranked by score plus bias, within
-    the best `kept_groups` of `groups`. Their weights are their scores alone.
+    Experts are ranked by score plus bias, within the best `kept_groups` of `groups`. Their
+    weights are their scores alone.
     """
 
     chosen: int  # experts for each token
     normalized: bool = True  # so that the chosen weights add up to 1
-    sigmoid: bool = False
+    scoring: Scoring = Scoring.SOFTMAX
     scale: float = 1.0
     groups: int = 1
     kept_groups: int = 1
@@ -112,6 +140,14 @@ class Routing(NamedTuple):
 
     choices: Tensor  # [rows, chosen] int32
     weights: Tensor  # [rows, chosen]
+
+
+class StreamRule(NamedTuple):
+    """The settings of hyper-connections."""
+
+    streams: int
+    rounds: int  # of Sinkhorn's normalisation
+    epsilon: float
 
 
 class Draw(NamedTuple):
@@ -179,8 +215,16 @@ class Ops(ABC):
         """Joins two tensors along their last dimension."""
 
     @abstractmethod
-    def gate(self, gate: Tensor, up: Tensor) -> Tensor:
-        """Returns silu(gate) * up, with the bits that a gated matrix would give."""
+    def add(self, x: Tensor, y: Tensor, factor: Tensor | None = None) -> Tensor:
+        """Returns (x + y) * factor. The factor has one value."""
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """Replaces x by cap * tanh(x / cap)."""
+
+    @abstractmethod
+    def gate(self, gate: Tensor, up: Tensor, activation: Activation = SILU) -> Tensor:
+        """Returns the activation, with the bits that a gated matrix would give."""
 
     @abstractmethod
     def sigmoid_gate(self, gate: Tensor, x: Tensor) -> Tensor:
@@ -190,7 +234,7 @@ class Ops(ABC):
     def linear(
         self, x: Tensor, weight: Matrices, scale: float = 1.0, residual: Tensor | None = None
     ) -> Tensor:
-        """Returns residual + scale * weight @ x, or silu(gate @ x) * (up @ x) for a gated weight.
+        """Returns residual + scale * weight @ x, or a gated weight's activation.
         With x as [rows, heads, inputs], each head has its own matrix."""
 
     @abstractmethod
@@ -204,8 +248,9 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
-        """Returns scaled cosines, then sines, at the batch's positions: [rows, 2 * frequencies]."""
+    def rotary_angles(self, frequencies: Tensor, scale: float, offset: int = 0) -> Tensor:
+        """Returns scaled cosines, then sines, at the batch's positions plus `offset`, as
+        [rows, 2 * frequencies]."""
 
     @abstractmethod
     def rotate(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
@@ -213,24 +258,58 @@ class Ops(ABC):
         if `interleaved`, 2i with 2i + 1."""
 
     @abstractmethod
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: CacheSpec, scale: float) -> Tensor:
-        """Stores k and v, then attends causally. All are [rows, heads, head_dim]."""
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        cache: CacheSpec,
+        scale: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Stores k and v, unless an earlier layer has filled the cache, and then attends causally.
+        All are [rows, heads, head_dim]. A head's sink is one more logit, which has no value."""
 
     @abstractmethod
     def store(self, x: Tensor, cache: CacheSpec) -> None:
-        """Writes x, [rows, width], to the batch's slots of a cache that the heads share."""
+        """Writes x, [rows, width], to the batch's slots of a cache that the heads share. Under a
+        `rate`, a group's key is that of its last row."""
+
+    @abstractmethod
+    def pool_groups(self, cache: CacheSpec, biases: Tensor, width: int) -> Tensor:
+        """For each row that ends a group, returns a weighted mean of the group's values in a
+        windowed cache. `pool_groups` in csrc/compress.cpp defines it."""
 
     @abstractmethod
     def select_keys(self, q: Tensor, weights: Tensor, cache: CacheSpec, picks: int) -> Tensor:
-        """Returns each row's best positions for sparse attention, as [rows, picks], ascending and
-        padded with -1. A position's score is the sum over heads of weight * relu(q . key)."""
+        """Returns each row's best keys for sparse attention, as [rows, picks], ascending and
+        padded with -1. A key's score is the sum over heads of weight * relu(q . key)."""
 
     @abstractmethod
     def latent_attention(
-        self, q: Tensor, cache: CacheSpec, width: int, scale: float, selection: Tensor | None
+        self,
+        q: Tensor,
+        cache: CacheSpec | None,
+        width: int,
+        scale: float,
+        selection: Tensor | None,
+        recent: CacheSpec | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Attends causally, or only to the positions in `selection`. The first `width` dimensions
-        of a key also serve as its value."""
+        """Attends causally to `cache`, or only to its keys in `selection`, and to the window of
+        `recent`. The first `width` dimensions of a key also serve as its value."""
+
+    @abstractmethod
+    def stream_weights(
+        self, logits: Tensor, scales: Tensor, biases: Tensor, rule: StreamRule
+    ) -> Tensor:
+        """Returns the weights of a hyper-connection of n streams, from as many logits. The first n
+        say how much a block reads from each stream. Any others are n for how much it writes to
+        each, and [from, to] for the streams themselves. Each of those parts has a scale."""
+
+    @abstractmethod
+    def mix_streams(self, streams: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+        """Returns the streams, [rows, n, width], after a block whose output is y."""
 
     @abstractmethod
     def delta_net(self, x: DeltaNetInputs, weights: DeltaNetWeights, state: StateSpec) -> Tensor:
@@ -238,15 +317,23 @@ class Ops(ABC):
         result has the shape of the values."""
 
     @abstractmethod
-    def route(self, logits: Tensor, rule: RoutingRule, bias: Tensor | None = None) -> Routing:
-        """Chooses each row's experts from the router's logits."""
+    def route(
+        self,
+        logits: Tensor,
+        rule: RoutingRule,
+        bias: Tensor | None = None,
+        gains: Tensor | None = None,
+        fixed: Tensor | None = None,
+    ) -> Routing:
+        """Chooses each row's experts from the router's logits, unless `fixed` has their numbers.
+        `gains` has a last factor for each expert's weight."""
 
     @abstractmethod
     def count(self, choices: Tensor, loads: Tensor) -> None:
         """Adds 1 to `loads`, [experts] in int32, for each choice."""
 
     @abstractmethod
-    def combine(self, x: Tensor, weights: Tensor, scale: float, residual: Tensor) -> Tensor:
+    def combine(self, x: Tensor, weights: Tensor, scale: float, residual: Tensor | None) -> Tensor:
         """Returns residual + scale * the weighted sum of the experts' outputs x, which is [rows,
         chosen, width]. A row's experts are added best first."""
 

@@ -118,7 +118,7 @@ class Dimensions:
     """The sizes of a model that limit how it can be divided among ranks."""
 
     heads: int
-    kv_heads: int
+    kv_heads: tuple[int, ...]  # of each kind of layer
     experts: int  # 0 in a dense model
     dense_width: int  # the fewest outputs of a matrix that a replica divides
     expert_width: int  # the same for an expert
@@ -167,8 +167,9 @@ def _problem(layout: ParallelLayout, model: Dimensions) -> str | None:
     tp, etp, slots = layout.tp, layout.etp, model.experts + layout.redundant
     if model.heads % tp:
         return f"{tp} ranks cannot divide the model's {model.heads} attention heads"
-    if model.kv_heads % tp and tp % model.kv_heads:
-        return f"{tp} ranks can neither divide nor share the model's {model.kv_heads} KV heads"
+    for kv_heads in model.kv_heads:
+        if kv_heads % tp and tp % kv_heads:
+            return f"{tp} ranks can neither divide nor share the model's {kv_heads} KV heads"
     if tp > model.dense_width:
         return f"{tp} ranks cannot divide a matrix of {model.dense_width} outputs"
     if layout.ranks % etp:

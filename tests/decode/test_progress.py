@@ -9,20 +9,26 @@ import pytest
 from baton.shared.engine import trimmer
 from baton.shared.kv import recurrent
 from baton.shared.kv.sizing import FEWEST_STATES
+from baton.shared.kv.windowed import Window
 from baton.shared.options import StepLimits
-from tests.support.simulation import ToyWorker, toy_answers, toy_task, until
+from tests.support.simulation import WINDOWED, ToyWorker, toy_answers, toy_task, until
 
 FAILURES, RECEIVED = "baton:kv_transfer_failures_total", "baton:kv_received_tokens_total"
 PREEMPTIONS = "vllm:num_preemptions_total"
 
 
-def random_worker(rng, has_states):
+def random_worker(rng, memory):
     block_size = rng.choice([1, 3, 4, 16])
     blocks = rng.randint(64, 128) // block_size + 1
     limits = StepLimits(rng.choice([8, 32, 512]), rng.choice([1, 4, 128]), rng.choice([None, 1]))
     idle_limit = rng.choice([0, blocks // 4, blocks])
-    states = rng.choice([FEWEST_STATES, 7, 100]) if has_states else 0
-    return ToyWorker(blocks, block_size, idle_limit, rng.choice([1, 1, 2]), limits, states)
+    states = 0
+    if memory == "recurrent":
+        states = rng.choice([FEWEST_STATES, 7, 100])
+    elif memory == "windowed":
+        states = rng.choice([2, 3, 20]) * (Window(WINDOWED.window).most_blocks(block_size) + 1)
+    replicas = rng.choice([1, 1, 2])
+    return ToyWorker(blocks, block_size, idle_limit, replicas, limits, states, memory == "windowed")
 
 
 def random_task(rng):
@@ -55,9 +61,9 @@ async def client(rng, task, route, prefill, decode):
     assert answers == toy_answers(task)
 
 
-async def simulate(seed, routes, both_ways, has_states=False):
+async def simulate(seed, routes, both_ways, memory=None):
     rng = random.Random(seed)
-    async with random_worker(rng, has_states) as one, random_worker(rng, has_states) as other:
+    async with random_worker(rng, memory) as one, random_worker(rng, memory) as other:
         clients = []
         for _ in range(8):
             pair = rng.choices([one, other], k=2) if both_ways else (one, other)
@@ -79,7 +85,8 @@ TRAFFIC = {
     "router": (["router"], False),
     "proxy": (["proxy"], False),
     "everything": (["router", "proxy", "alone"], True),
-    "recurrent": (["router", "proxy", "alone"], True, True),
+    "recurrent": (["router", "proxy", "alone"], True, "recurrent"),
+    "windowed": (["router", "proxy", "alone"], True, "windowed"),
 }
 
 

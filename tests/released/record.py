@@ -77,7 +77,7 @@ def write_checkpoints():
         config = tiny.CONFIGS[family] | SMALL | SIZES[family]
         (DATA / family).mkdir(exist_ok=True)
         write(f"{family}/config", config)
-        tensors = {name: t.bfloat16() for name, t in tiny.Weights(config, 0).build().items()}
+        tensors = {name: t.bfloat16() for name, t in tiny.random_tensors(config, 0).items()}
         save_file(tensors, DATA / family / "model.safetensors")
 
 

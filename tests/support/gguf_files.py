@@ -179,7 +179,7 @@ class TinyModel:
         config |= {"index_topk_pattern": "FS"} if arch == "glm_moe_dsa" else {}
         if "layer_types" in config:
             config["layer_types"] = config["layer_types"][:2]
-        weights = tiny.Weights(config, seed=0).build()
+        weights = tiny.random_tensors(config, seed=0)
         if config["tie_word_embeddings"]:
             del weights["lm_head.weight"]
         values = torch.cat([each.flatten() for each in weights.values()])

@@ -37,6 +37,7 @@ _MLA |= _EXPERTS
 _V32 = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048, "q_lora_rank": 1536}
 _GLM5 = _V32 | {"index_n_heads": 32, "index_topk_pattern": "F", "q_lora_rank": 2048}
 _GLM5 |= {"qk_nope_head_dim": 192, "v_head_dim": 256}
+_BOTH_KINDS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 REAL_LAYERS = {
     "deepseek_v32": one_real_layer(
         7168, 128, **_MLA, **_V32, moe_intermediate_size=2048, n_group=2, topk_group=1
@@ -56,6 +57,19 @@ REAL_LAYERS = {
     | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     | {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "moe_intermediate_size": 512}
     | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "gpt_oss": one_real_layer(2880, 64, num_key_value_heads=8, head_dim=64, sliding_window=128)
+    | _BOTH_KINDS
+    | {"intermediate_size": 2880, "num_local_experts": 4, "swiglu_limit": 7.0},
+    "gemma4_text": one_real_layer(2816, 16, num_key_value_heads=8, head_dim=256)
+    | _BOTH_KINDS
+    | {"global_head_dim": 512, "num_global_key_value_heads": 2, "sliding_window": 1024}
+    | {"intermediate_size": 2112, "moe_intermediate_size": 704, "num_experts": 4}
+    | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "top_k_experts": 2},
+    "deepseek_v4": one_real_layer(4096, 64, **_EXPERTS, num_key_value_heads=1, head_dim=512)
+    | {"num_hidden_layers": 2, "compress_ratios": [4, 128], "compress_rate_hca": 128}
+    | {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 64, "sliding_window": 128}
+    | {"q_lora_rank": 1024, "o_lora_rank": 1024, "o_groups": 8, "qk_rope_head_dim": 64}
+    | {"moe_intermediate_size": 2048, "swiglu_limit": 10.0},
     "qwen2": one_real_layer(3584, 28, num_key_value_heads=4, intermediate_size=18944),
     "mixtral": one_real_layer(
         4096, 32, num_key_value_heads=8, intermediate_size=14336, num_local_experts=2

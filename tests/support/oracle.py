@@ -12,7 +12,7 @@ from transformers import (
 
 from baton.runtime.policy import INDEXERS
 from baton.shared.models.hub import locate, read_json
-from baton.shared.ops.batch import NO_STATE, Batch, StateSegment
+from baton.shared.ops.batch import NO_STATE, Batch, StateSegment, WindowBlocks
 
 logging.set_verbosity_error()  # It lists every tensor of an MTP layer as unexpected.
 
@@ -49,13 +49,14 @@ def assert_sampled_greedily(oracle, prompt, answer, tolerance=1e-3):
 def divergences(llm, oracle, tokens):
     """Returns the KL divergence from the oracle at each position of `tokens`."""
     model, size = llm.engine.model, llm.engine.executor.size.block_size
-    batch = Batch(size, indexers=INDEXERS)
+    batch, blocks = Batch(size, indexers=INDEXERS), list(range(len(tokens) // size + 1))
     batch.add(
         tokens,
         0,
-        range(len(tokens) // size + 1),
+        blocks,
         outputs=len(tokens),
         segments=[StateSegment(len(tokens), NO_STATE, 0)],
+        window=WindowBlocks(0, blocks),
     )
     program = model.backend.prepare(
         model.decoder.logits, llm.engine.executor.driver.caches, len(tokens)

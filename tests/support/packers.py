@@ -6,6 +6,7 @@ that they stand for.
 
 import zlib
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy
 import torch
@@ -182,6 +183,39 @@ class Mxfp4:
         pairs, exact = fp4(weight, 2**exponents)
         stored = {"weight_packed" if self.publisher == "compressed" else "weight": pairs}
         return named(layer, **stored, weight_scale=(exponents + 127).to(torch.uint8)), exact
+
+
+class GptOss:
+    """It quantises whole stacks of experts, which floats store as [experts, inputs, outputs]."""
+
+    settings: ClassVar = {"quant_method": "mxfp4"}
+
+    def __call__(self, layer, stack):
+        experts, _, outputs = stack.shape
+        stored, exact = Mxfp4("quark")("all", stack.mT.flatten(0, 1))
+        return {
+            f"{layer}_blocks": stored["all.weight"].view(experts, outputs, -1, 16),
+            f"{layer}_scales": stored["all.weight_scale"].view(experts, outputs, -1),
+        }, exact.view(experts, outputs, -1).mT.contiguous()
+
+
+class DeepseekV4:
+    """Experts in MXFP4, and the rest in FP8 with a power of two for each block."""
+
+    settings: ClassVar = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0"}
+    settings |= {"weight_block_size": [128, 128]}
+
+    def __call__(self, layer, weight):
+        if ".experts." in layer:
+            stored, exact = Mxfp4("quark")("all", weight)
+            values = stored["all.weight"].view(torch.int8)
+            scales = stored["all.weight_scale"].view(torch.float8_e8m0fnu)
+        else:
+            scales = 2.0 ** torch.randint(-8, -5, [-(-size // 128) for size in weight.shape])
+            each = torch.kron(scales, torch.ones(128, 128))[: len(weight), : weight.shape[1]]
+            values = (weight / each).to(torch.float8_e4m3fn)
+            exact, scales = values.float() * each, scales.to(torch.float8_e8m0fnu)
+        return named(layer, weight=values, scale=scales), exact
 
 
 @dataclass(frozen=True)

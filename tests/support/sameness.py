@@ -62,8 +62,9 @@ def assert_same_in_one_process(model, requests, **settings):
     chunked = LocalLLM(model, **settings, threads=1, max_num_batched_tokens=23, block_size=64)
     assert chunked.answers(requests) == alone
 
-    blocks = max(len(prompt) + params.max_tokens for prompt, params in requests) // 5 + 2
-    crowded = LocalLLM(model, **settings, block_size=5, num_gpu_blocks_override=blocks)
+    size = rate if (rate := batched.engine.kv.rate) > 1 else 5
+    blocks = max(len(prompt) + params.max_tokens for prompt, params in requests) // size + 2
+    crowded = LocalLLM(model, **settings, block_size=size, num_gpu_blocks_override=blocks)
     assert crowded.answers(requests) == alone
     assert crowded.metric("vllm:num_preemptions_total") > 0
 

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from tests.released.surface import DATA
-from tests.support.tiny import Weights, write_json
-from tests.support.tiny_configs import CONFIGS
+from tests.support.tiny import random_tensors, write_json
+from tests.support.tiny_configs import CONFIGS, FULL, SLIDING
 
 VOCABULARY = 256  # that of the tokenizer
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -29,6 +29,17 @@ _SMALL = {
     "num_experts_per_tok": 2,
     "layer_types": ["linear_attention", "full_attention"],
     "mtp_num_hidden_layers": 0,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "top_k_experts": 2,
+}
+_WINDOWED = {"layer_types": [SLIDING, FULL]}
+_OWN = {
+    "mixtral": {"head_dim": 16},  # Without it, transformers' Mixtral fails under scaled RoPE.
+    "glm_moe_dsa": {"index_topk_pattern": "FS"},
+    "gpt_oss": _WINDOWED,
+    "gemma4_unified_text": _WINDOWED,
+    "gemma4_text": {"layer_types": [SLIDING, FULL] * 2, "num_hidden_layers": 4},
+    "deepseek_v4": {"compress_ratios": [4, 128], "num_key_value_heads": 1, "o_groups": 2},
 }
 
 
@@ -37,14 +48,13 @@ class Draft:
 
     def __init__(self, arch, seed=0, **changes):
         small = {key: value for key, value in _SMALL.items() if key in CONFIGS[arch]}
-        if arch == "mixtral":  # Without it, transformers' Mixtral fails under scaled RoPE.
-            small["head_dim"] = 16
-        if arch == "glm_moe_dsa":
-            small["index_topk_pattern"] = "FS"
         self.arch, self.rng = arch, random.Random(f"{arch} {seed}")
-        self.config = CONFIGS[arch] | small | changes
-        self.tensors = Weights(self.config, seed).build()
-        self.tensors[EMBEDDING] *= 0.03  # Small inputs let a norm's epsilon matter.
+        self.config = CONFIGS[arch] | small | _OWN.get(arch, {}) | changes
+        self.tensors = random_tensors(self.config, seed)
+        self.embedding, self.head = EMBEDDING, HEAD
+        if arch == "deepseek_v4":
+            self.embedding, self.head = "embed.weight", "head.weight"
+        self.tensors[self.embedding] *= 0.03  # Small inputs let a norm's epsilon matter.
 
     def rename(self, pattern, replacement):
         self.tensors = {re.sub(pattern, replacement, k): v for k, v in self.tensors.items()}
@@ -88,7 +98,13 @@ def old_bin(tensors, folder):
 
 def bin_of_strided_parameters(tensors, folder):
     strided = {k: v.mT.contiguous().mT if v.ndim > 1 else v for k, v in tensors.items()}
-    one_bin({key: torch.nn.Parameter(value) for key, value in strided.items()}, folder)
+    one_bin(
+        {
+            key: torch.nn.Parameter(value, value.is_floating_point())
+            for key, value in strided.items()
+        },
+        folder,
+    )
 
 
 def stale(write):

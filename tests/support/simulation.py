@@ -34,6 +34,7 @@ from tests.support.tiny_configs import COMMON
 
 HOST, SPEC = "127.0.0.1", CacheSpec(heads=1, width=1)
 STATE = StateSpec(CacheSpec(1, 1, shared_by_heads=True), layer=2, layers=3)
+WINDOWED = CacheSpec(heads=1, width=1, window=6)
 
 
 def toy_token(total, index):
@@ -68,11 +69,15 @@ class ToyRunner:
     def __init__(self, model, caches, *others):
         self._cache = caches[SPEC].storage.numpy()[:, 0, 0]
         self._states = STATE.of(caches).numpy()[:, 0, 0] if model.decoder.state else None
+        self._windows = caches[WINDOWED].storage.numpy()[:, 0, 0] if WINDOWED in caches else None
 
     def run(self, plan):
         self._cache[plan.batch.slots] = plan.batch.tokens
+        if self._windows is not None:
+            self._windows[plan.batch.window_slots] = plan.batch.tokens
         for scheduled in plan.sequences:
             self._advance_states(scheduled)
+            self._check_window(scheduled)
         return [SequenceResult(self._sample(scheduled), [], []) for scheduled in plan.sequences]
 
     def _advance_states(self, scheduled):
@@ -85,6 +90,13 @@ class ToyRunner:
             self._states[target], start = sum(scheduled.tokens[:end]), end
         assert self._states is None or start == scheduled.start + scheduled.count
 
+    def _check_window(self, scheduled):
+        if self._windows is not None:
+            seen = max(0, scheduled.start + 1 - WINDOWED.window), scheduled.start + scheduled.count
+            assert seen[0] >= scheduled.window.first * scheduled.block_size
+            slots = scheduled.window.slots(scheduled.block_size, *seen)
+            assert list(self._windows[slots]) == list(scheduled.tokens[slice(*seen)])
+
     def _sample(self, scheduled):
         if not scheduled.outputs:
             return []
@@ -96,16 +108,16 @@ class ToyExecutor:
     """Each replica is one rank, which gets its plans as a follower does."""
 
     followers = balancer = None
-    caches = (SPEC,)
     guard = contextlib.nullcontext
 
-    def __init__(self, size, replicas):
-        cpu, self.state = torch.device("cpu"), STATE if size.states else None
+    def __init__(self, size, replicas, windowed):
+        cpu, state = torch.device("cpu"), STATE if size.states and not windowed else None
+        caches = [SPEC, WINDOWED] if windowed else [SPEC]
         model = SimpleNamespace(
             backend=SimpleNamespace(
                 name="toy", torch_threads=1, new_cache=lambda *shape: RowCache(*shape, cpu)
             ),
-            decoder=SimpleNamespace(caches=self.caches, state=self.state, experts=[], mtp=None),
+            decoder=SimpleNamespace(caches=caches, state=state, experts=[], mtp=None),
             digest="toy",
             precision=SimpleNamespace(dtype=torch.int32),
             rank_info=mock.Mock(**{"tp_group.index": 0, "layout.ranks": 1}),
@@ -115,6 +127,7 @@ class ToyExecutor:
             self._ranks = [Rank(model, size, 0, None, alone) for _ in range(replicas)]
         self._codecs = [(StepEncoder(), StepDecoder()) for _ in range(replicas)]
         self.driver, self.size, self.layout = self._ranks[0], size, SimpleNamespace(dp=replicas)
+        self.memory = self.driver.memory
         self.steps = self.moves = self.largest_message = 0
 
     def run(self, plans):
@@ -149,10 +162,12 @@ class ToyExecutor:
 class ToyWorker:
     """It has both roles. Its leases last longer than any test."""
 
-    def __init__(self, blocks, block_size=4, idle_limit=0, replicas=1, limits=None, states=0):
+    def __init__(
+        self, blocks, block_size=4, idle_limit=0, replicas=1, limits=None, states=0, windowed=False
+    ):
         idle_states = states // 2 if idle_limit else 0
         size = PoolSize(blocks, block_size, blocks * block_size, idle_limit, states, idle_states)
-        self.executor = ToyExecutor(size, replicas)
+        self.executor = ToyExecutor(size, replicas, windowed)
         self.engine = Engine(self.executor, CacheOptions(), limits or StepLimits(), Metrics("toy"))
         if replicas > 1:
             parts = self.engine.kv._parts

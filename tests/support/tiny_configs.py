@@ -227,7 +227,95 @@ QWEN3_NEXT: Config = QWEN3_5_MOE | {
     "model_type": "qwen3_next",
     "norm_topk_prob": True,
 }
+SLIDING, FULL = "sliding_attention", "full_attention"
+GPT_OSS: Config = COMMON | {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "attention_bias": True,
+    "head_dim": 32,
+    "intermediate_size": 64,
+    "layer_types": [SLIDING, FULL, SLIDING],
+    "max_position_embeddings": 131072,
+    "num_key_value_heads": 2,
+    "num_local_experts": 16,
+    "rms_norm_eps": 1e-5,
+    "rope_scaling": YARN | {"factor": 32.0, "truncate": False},
+    "rope_theta": 150000,
+    "sliding_window": 32,
+    "swiglu_limit": 1.5,  # low enough to matter
+}
+GEMMA4_UNIFIED: Config = {
+    key: value for key, value in COMMON.items() if key not in ("hidden_act", "num_experts_per_tok")
+} | {
+    "architectures": ["Gemma4UnifiedForCausalLM"],
+    "model_type": "gemma4_unified_text",
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 30.0,
+    "global_head_dim": 64,
+    "head_dim": 32,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "layer_types": [SLIDING, SLIDING, FULL],
+    "max_position_embeddings": 262144,
+    "num_global_key_value_heads": 1,
+    "num_key_value_heads": 4,
+    "num_kv_shared_layers": 0,
+    "rope_parameters": {
+        FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+        SLIDING: {"rope_type": "default", "rope_theta": 10000.0},
+    },
+    "sliding_window": 32,
+    "use_double_wide_mlp": False,
+}
+GEMMA4: Config = GEMMA4_UNIFIED | {  # It has the experts of 26B-A4B, and the savings of E2B too.
+    "architectures": ["Gemma4ForCausalLM"],
+    "model_type": "gemma4_text",
+    "enable_moe_block": True,
+    "hidden_size_per_layer_input": 32,
+    "intermediate_size": 96,
+    "layer_types": [SLIDING, FULL, SLIDING, FULL],
+    "moe_intermediate_size": 64,
+    "num_experts": 16,
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "top_k_experts": 4,
+    "use_double_wide_mlp": True,
+    "vocab_size_per_layer_input": COMMON["vocab_size"],
+}
+V4: Config = {key: value for key, value in COMMON.items() if key != "intermediate_size"} | {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "compress_rate_hca": 16,  # in place of 128
+    "compress_ratios": [0, 4, 128, 0],
+    "compress_rope_theta": 160000,
+    "hc_eps": 1e-6,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "head_dim": 64,
+    "index_head_dim": 32,
+    "index_n_heads": 32,
+    "index_topk": 8,
+    "max_position_embeddings": 1048576,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 16,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "num_hash_layers": 1,
+    "num_key_value_heads": 1,
+    "num_nextn_predict_layers": 1,
+    "o_groups": 4,
+    "o_lora_rank": 32,
+    "q_lora_rank": 96,
+    "qk_rope_head_dim": 16,
+    "rope_scaling": YARN | {"factor": 16, "original_max_position_embeddings": 65536},
+    "rope_theta": 10000,
+    "routed_scaling_factor": 1.5,
+    "scoring_func": "sqrtsoftplus",
+    "sliding_window": 32,
+    "swiglu_limit": 1.5,
+    "topk_method": "noaux_tc",
+}
 _ALL = V32, V3, V2, QWEN3, MIXTRAL, LLAMA, GRANITE, DENSE_GRANITE, MISTRAL, QWEN2, DENSE_QWEN3
 _MORE = GLM4, GLM4_LITE, GLM5, MINIMAX, KIMI, QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
-CONFIGS = {c["model_type"]: c for c in _ALL + _MORE}
-DENSE = "llama", "granite", "mistral", "qwen2", "qwen3", "qwen3_5_text"
+_WINDOWED = GPT_OSS, GEMMA4, GEMMA4_UNIFIED, V4
+CONFIGS = {c["model_type"]: c for c in _ALL + _MORE + _WINDOWED}
+DENSE = "llama", "granite", "mistral", "qwen2", "qwen3", "qwen3_5_text", "gemma4_unified_text"

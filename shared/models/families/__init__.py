@@ -7,7 +7,10 @@ from baton.shared.layers.decoder import Decoder, MtpLayer
 from baton.shared.models.builder import BuildLayer, LayerBuilder
 from baton.shared.models.families import (
     deepseek,
+    deepseek_v4,
+    gemma4,
     glm,
+    gpt_oss,
     granite,
     llama,
     minimax,
@@ -37,10 +40,14 @@ FAMILIES = {  # by model_type
     "deepseek_v2": _V2,
     "deepseek_v3": _V3,
     "deepseek_v32": _with_mtp(deepseek.v32, deepseek.v32_layer),
+    "deepseek_v4": Family(deepseek_v4.decoder, deepseek_v4.mtp),
     "deepseekv2": _V2,  # in msModelSlim's older exports of V3 and R1
+    "gemma4_text": Family(gemma4.decoder),
+    "gemma4_unified_text": Family(gemma4.decoder),
     "glm4_moe": _with_mtp(glm.glm4_moe, glm.glm4_moe_layer),
     "glm4_moe_lite": _with_mtp(glm.glm4_moe_lite, glm.glm4_moe_lite_layer),
     "glm_moe_dsa": _with_mtp(glm.glm5, glm.glm5_layer),
+    "gpt_oss": Family(gpt_oss.decoder),
     "granite": Family(granite.granite),
     "granitemoe": Family(granite.granitemoe),
     "kimi_k2": _V3,

@@ -9,7 +9,7 @@ from baton.shared.layers.moe import MoE
 from baton.shared.models.builder import LayerBuilder
 from baton.shared.models.config import ModelConfig
 from baton.shared.models.latent_builder import key_selector, latent_attention, latent_decoder
-from baton.shared.ops.interface import RoutingRule
+from baton.shared.ops.interface import RoutingRule, Scoring
 
 SPARSE_BLOCK_SIZE = 64
 # For each topk_method, how many of its best experts a group is ranked by. 0 means no groups.
@@ -87,7 +87,7 @@ def _moe(builder: LayerBuilder, prefix: str, method: str) -> MoE:
     rule = RoutingRule(
         chosen=config.integer("num_experts_per_tok"),
         normalized=sigmoid and config.flag("norm_topk_prob"),
-        sigmoid=sigmoid,
+        scoring=Scoring.SIGMOID if sigmoid else Scoring.SOFTMAX,
         scale=config.number("routed_scaling_factor", default=1),
     )
     if ranked_by := _GROUP_RANKING[method]:

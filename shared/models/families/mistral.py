@@ -1,4 +1,4 @@
-"""Mistral: Llama without biases. Mixtral has experts in place of the MLP."""
+"""Mistral: Llama without biases, and perhaps with a window. Mixtral has experts too."""
 
 from baton.shared.layers.decoder import Decoder, Layer
 from baton.shared.layers.moe import MoE
@@ -15,12 +15,13 @@ def mixtral(builder: LayerBuilder) -> Decoder:
 
 
 def _dense_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
-    attention = builder.attention(f"{prefix}.self_attn")
+    attention = builder.attention(f"{prefix}.self_attn", window=builder.window())
     return builder.layer(prefix, attention, builder.only_mlp(f"{prefix}.mlp"))
 
 
 def _moe_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
-    config, attention = builder.config, builder.attention(f"{prefix}.self_attn")
+    config = builder.config
+    attention = builder.attention(f"{prefix}.self_attn", window=builder.window())
     count, width = config.integer("num_local_experts"), config.integer("intermediate_size")
     rule = RoutingRule(config.integer("num_experts_per_tok"))
     experts = builder.experts(f"{prefix}.mlp.experts", count, width)

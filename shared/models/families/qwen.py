@@ -1,7 +1,7 @@
 """Qwen2 has biases on its queries, keys and values. Qwen3 has a norm on each query and key head
 instead, and Qwen3-MoE has experts, except in the layers that its configuration leaves dense."""
 
-from baton.shared.layers.decoder import Decoder, FeedForward, Layer
+from baton.shared.layers.decoder import Attention, Decoder, FeedForward, Layer
 from baton.shared.layers.moe import MoE
 from baton.shared.models.builder import LayerBuilder
 from baton.shared.ops.interface import RoutingRule
@@ -20,17 +20,25 @@ def qwen3_moe(builder: LayerBuilder) -> Decoder:
 
 
 def _qwen2_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
-    attention = builder.attention(f"{prefix}.self_attn", biases="qkv")
+    attention = builder.attention(
+        f"{prefix}.self_attn", biases="qkv", window=builder.window(number)
+    )
     return builder.layer(prefix, attention, builder.only_mlp(f"{prefix}.mlp"))
 
 
+def _qwen3_attention(builder: LayerBuilder, prefix: str, window: int) -> Attention:
+    return builder.attention(
+        f"{prefix}.self_attn", builder.biases, norms="each head", window=window
+    )
+
+
 def _qwen3_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
-    attention = builder.attention(f"{prefix}.self_attn", builder.biases, norms="each head")
+    attention = _qwen3_attention(builder, prefix, builder.window(number))
     return builder.layer(prefix, attention, builder.only_mlp(f"{prefix}.mlp"))
 
 
 def _qwen3_moe_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
-    attention = builder.attention(f"{prefix}.self_attn", builder.biases, norms="each head")
+    attention = _qwen3_attention(builder, prefix, builder.window())
     return builder.layer(prefix, attention, feed_forward(builder, f"{prefix}.mlp", number))
 
 

@@ -10,6 +10,7 @@ from baton.shared.models.quantized import (
     ascend,
     awq,
     compressed_tensors,
+    fp4,
     fp8,
     gptq,
     modelopt,
@@ -28,6 +29,7 @@ _METHODS: dict[str, Callable[[ModelConfig], Quantization]] = {
     "fp8": fp8.describe,
     "gptq": gptq.describe,
     "modelopt": modelopt.describe,
+    "mxfp4": fp4.describe,
     "quark": quark.describe,
 }
 
@@ -48,11 +50,6 @@ def scheme_of(config: ModelConfig, folder: Path) -> Quantization:
             "was made from with -q w4a8, or a GGUF file of it."
         )
     method = settings.text("quant_method", default=_implied_method(settings)).lower()
-    if method == "mxfp4":
-        raise SetupError(
-            "The quant_method mxfp4 is the layout of gpt-oss's experts, which no supported "
-            "architecture has. MXFP4 is read from compressed-tensors, ModelOpt and Quark."
-        )
     if method not in _METHODS:
         raise SetupError(
             f"The quantisation {method} is not supported. These are: {', '.join(_METHODS)}, and "

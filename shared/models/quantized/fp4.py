@@ -4,23 +4,47 @@ import torch
 
 from baton.shared.errors import SetupError
 from baton.shared.models.checkpoint import Checkpoint
+from baton.shared.models.config import ModelConfig
 from baton.shared.models.lazy_tensor import LazyTensor, stored_as
 from baton.shared.models.quantized.bits import unpacked
 from baton.shared.models.quantized.integers import whole_row
-from baton.shared.models.quantized.scheme import Rows, column, refusing_bias
+from baton.shared.models.quantized.scheme import (
+    Quantization,
+    Rows,
+    column,
+    refusing_bias,
+    unquantized,
+    weight_type,
+)
 from baton.shared.ops.encodings.base import Parts
 from baton.shared.ops.encodings.codes import Codes, Factor, Table
 
 MX_GROUP, NV_GROUP = 32, 16
+PAIRS = "U8", "I8"  # the types of a tensor that has two codes in each byte
+
+
+def describe(settings: ModelConfig) -> Quantization:
+    """transformers' quant_method mxfp4, in which gpt-oss has its experts."""
+    return Quantization(_mxfp4_or_floats, ("mxfp4", "gpt_oss_mxfp4"))
+
+
+def _mxfp4_or_floats(checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> LazyTensor:
+    read = mxfp4 if weight_type(checkpoint, layer) in PAIRS else unquantized
+    return read(checkpoint, layer, outputs, inputs)
 
 
 def mxfp4(
-    checkpoint: Checkpoint, layer: str, outputs: int, inputs: int, values: str = "weight"
+    checkpoint: Checkpoint,
+    layer: str,
+    outputs: int,
+    inputs: int,
+    values: str = "weight",
+    scales: str = "weight_scale",
 ) -> LazyTensor:
     """Reads codes with a power of two for each 32 of them."""
     name, codes = _codes(checkpoint, layer, values, outputs, inputs, MX_GROUP)
     exponents = checkpoint.tensor(
-        f"{layer}.weight_scale", outputs, inputs // MX_GROUP, dtypes=("U8", "F8_E8M0")
+        f"{layer}.{scales}", outputs, inputs // MX_GROUP, dtypes=("U8", "F8_E8M0")
     )
     scale = Factor(torch.float8_e8m0fnu, MX_GROUP)
     return stored_as(
@@ -64,7 +88,7 @@ def _codes(
     """Returns the name of the codes' tensor in its file, and their reader."""
     if inputs % group:
         raise SetupError(f"{layer}.{values} has width {inputs}, no multiple of {group}.")
-    pairs = checkpoint.tensor(f"{layer}.{values}", outputs, inputs // 2, dtypes=("U8",))
+    pairs = checkpoint.tensor(f"{layer}.{values}", outputs, inputs // 2, dtypes=PAIRS)
     return pairs.name, refusing_bias(
-        checkpoint, layer, outputs, lambda rows: unpacked(pairs.read()[rows], 4)
+        checkpoint, layer, outputs, lambda rows: unpacked(pairs.read()[rows].view(torch.uint8), 4)
     )

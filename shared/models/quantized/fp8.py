@@ -10,6 +10,7 @@ from baton.shared.errors import SetupError
 from baton.shared.models.checkpoint import Checkpoint
 from baton.shared.models.config import ModelConfig
 from baton.shared.models.lazy_tensor import LazyTensor, computed_by_rows
+from baton.shared.models.quantized import fp4
 from baton.shared.models.quantized.scheme import (
     Quantization,
     Rows,
@@ -48,6 +49,8 @@ class Fp8:
     block: tuple[int, int] | None = None
 
     def __call__(self, checkpoint: Checkpoint, layer: str, outputs: int, inputs: int) -> LazyTensor:
+        if weight_type(checkpoint, layer) in fp4.PAIRS and ".experts." in layer:  # DeepSeek-V4's
+            return fp4.mxfp4(checkpoint, layer, outputs, inputs, scales="weight_scale_inv")
         if weight_type(checkpoint, layer) != "F8_E4M3":
             return unquantized(checkpoint, layer, outputs, inputs)
         values = checkpoint.tensor(f"{layer}.weight", outputs, inputs, dtypes=("F8_E4M3",))

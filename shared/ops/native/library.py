@@ -37,6 +37,9 @@ _ARRAYS = (
     "rank_output_rows",
     "state_segments",
     "segment_starts",
+    "window_slots",
+    "window_starts",
+    "window_blocks",
 )
 _EXCHANGES = list(EXCHANGES)
 

@@ -11,6 +11,8 @@ from baton.shared.ops.encodings.codes import Codes
 from baton.shared.ops.encodings.int8 import Int8
 from baton.shared.ops.indexing import IndexQueries
 from baton.shared.ops.interface import (
+    SILU,
+    Activation,
     Cache,
     CacheSpec,
     Matrices,
@@ -18,6 +20,7 @@ from baton.shared.ops.interface import (
     Routing,
     RoutingRule,
     StateSpec,
+    StreamRule,
 )
 from baton.shared.ops.native.code_layout import code_layout
 from baton.shared.ops.native.collectives import RecordedCollectives
@@ -31,18 +34,19 @@ def top_keys(
     library: Library,
     batch: Batch,
     cache: Tensor,
+    rate: int,
     picks: int,
     queries: IndexQueries,
     first_sequence: int,
 ) -> Tensor:
-    """The native `TopKeys`, once its first four arguments are bound. It runs at once,
+    """The native `TopKeys`, once its first five arguments are bound. It runs at once,
     unrecorded."""
     sequences, n = queries.limits.shape
     flat = queries.map(lambda part: part.flatten(0, 1))
     scores = torch.empty(sequences * n, int(flat.limits.max()))
     positions = torch.empty(sequences * n, picks, dtype=torch.int32)
     calls, operands = library.new_calls(), (flat.q, flat.weights, flat.limits)
-    calls.add("index_scores", *operands, first_sequence, n, picks, cache, scores)
+    calls.add("index_scores", *operands, first_sequence, n, picks, cache, rate, scores)
     calls.add("top_positions", scores, flat.limits, positions)
     calls.run(Step.of(batch))
     return positions.view(sequences, n, picks)
@@ -94,9 +98,16 @@ class Recorder(Ops):
         self._add("concat", first, second, out)
         return out
 
-    def gate(self, gate: Tensor, up: Tensor) -> Tensor:
+    def add(self, x: Tensor, y: Tensor, factor: Tensor | None = None) -> Tensor:
+        self._add("add", x, y, factor, out := self._new(x.shape[1]))
+        return out
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._add("soft_cap", x, cap)
+
+    def gate(self, gate: Tensor, up: Tensor, activation: Activation = SILU) -> Tensor:
         out = self._new(*gate.shape[1:], rows=len(gate))
-        self._add("gate", gate, up, out)
+        self._add("gate", gate, up, *activation, out)
         return out
 
     def sigmoid_gate(self, gate: Tensor, x: Tensor) -> Tensor:
@@ -130,7 +141,8 @@ class Recorder(Ops):
             ordered = self._new(*out.shape[1:-1], form.inputs, rows=len(out))
             self._add("reorder", x, weights.order, choices, sources, ordered)
             x, sources = ordered, None
-        operands, epilogue = (x, weights.bias, choices, sources, form.gated), (scale, residual, out)
+        operands = x, weights.bias, choices, sources, form.gated, *weights.activation
+        epilogue = scale, residual, out
         rest = *operands, self._recording.library.streams, *epilogue
         match form.encoding:
             case Codes() as codes:
@@ -141,39 +153,71 @@ class Recorder(Ops):
                 self._add("matmul", *weights.encoded, None, form.inputs, False, *rest)
         return out
 
-    def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
+    def rotary_angles(self, frequencies: Tensor, scale: float, offset: int = 0) -> Tensor:
         out = self._new(2 * len(frequencies))
-        self._add("rotary_angles", frequencies, scale, out)
+        self._add("rotary_angles", frequencies, scale, offset, out)
         return out
 
     def rotate(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
         self._add("rotate", x, angles, interleaved)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: CacheSpec, scale: float) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        cache: CacheSpec,
+        scale: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         out = self._new(*q.shape[1:])
-        self._add("kv_append", k, v, self._storage(cache))
-        self._add("attention", q, self._storage(cache), scale, out)
+        if k is not None:
+            self._add("kv_append", k, v, self._storage(cache), cache.window)
+        self._add("attention", q, self._storage(cache), cache.window, sinks, scale, out)
         return out
 
     def store(self, x: Tensor, cache: CacheSpec) -> None:
-        self._add("append_rows", x, self._storage(cache))
+        self._add("append_rows", x, self._storage(cache), cache.window, cache.rate)
+
+    def pool_groups(self, cache: CacheSpec, biases: Tensor, width: int) -> Tensor:
+        self._add("pool_groups", self._storage(cache), biases, out := self._new(width))
+        return out
 
     def select_keys(self, q: Tensor, weights: Tensor, cache: CacheSpec, picks: int) -> Tensor:
         library, storage = self._recording.library, self._storage(cache)
 
         def select(batch: Batch, q: Tensor, weights: Tensor) -> list[Tensor]:
-            best = partial(top_keys, library, batch, storage, picks)
-            return [batch.select_keys(best, q, weights, picks)]
+            best = partial(top_keys, library, batch, storage, cache.rate, picks)
+            return [batch.select_keys(best, q, weights, picks, cache.rate)]
 
         out = self._new(picks, dtype=torch.int32)
         self._recording.add_python(select, [out], q, weights)
         return out
 
     def latent_attention(
-        self, q: Tensor, cache: CacheSpec, width: int, scale: float, selection: Tensor | None
+        self,
+        q: Tensor,
+        cache: CacheSpec | None,
+        width: int,
+        scale: float,
+        selection: Tensor | None,
+        recent: CacheSpec | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         out = self._new(q.shape[1], width)
-        self._add("latent_attention", q, self._storage(cache), selection, scale, out)
+        near = (self._storage(recent), recent.window) if recent else (None, 0)
+        far = (self._storage(cache), cache.rate) if cache else (None, 1)
+        self._add("latent_attention", q, *near, *far, selection, sinks, scale, out)
+        return out
+
+    def stream_weights(
+        self, logits: Tensor, scales: Tensor, biases: Tensor, rule: StreamRule
+    ) -> Tensor:
+        self._add("stream_weights", logits, scales, biases, *rule, out := self._new(len(biases)))
+        return out
+
+    def mix_streams(self, streams: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+        self._add("mix_streams", streams, y, weights, out := self._new(*streams.shape[1:]))
         return out
 
     def delta_net(self, x: DeltaNetInputs, weights: DeltaNetWeights, state: StateSpec) -> Tensor:
@@ -181,15 +225,22 @@ class Recorder(Ops):
         self._add("delta_net", *x, *weights, state.of(self._caches), out)
         return out
 
-    def route(self, logits: Tensor, rule: RoutingRule, bias: Tensor | None = None) -> Routing:
+    def route(
+        self,
+        logits: Tensor,
+        rule: RoutingRule,
+        bias: Tensor | None = None,
+        gains: Tensor | None = None,
+        fixed: Tensor | None = None,
+    ) -> Routing:
         routing = Routing(self._new(rule.chosen, dtype=torch.int32), self._new(rule.chosen))
-        self._add("route", logits, bias, *rule[1:], *routing)
+        self._add("route", logits, bias, gains, fixed, *rule[1:], *routing)
         return routing
 
     def count(self, choices: Tensor, loads: Tensor) -> None:
         self._add("count_choices", choices, loads)
 
-    def combine(self, x: Tensor, weights: Tensor, scale: float, residual: Tensor) -> Tensor:
+    def combine(self, x: Tensor, weights: Tensor, scale: float, residual: Tensor | None) -> Tensor:
         out = self._new(x.shape[-1])
         self._add("combine", x, weights, scale, residual, out)
         return out

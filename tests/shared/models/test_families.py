@@ -73,9 +73,10 @@ async def test_a_split_with_ranks_and_drafts_gives_the_bits_of_one_process(
 def test_one_layer_of_the_real_shapes(tmp_path, monkeypatch, arch):
     monkeypatch.setenv("BATON_CACHE_DIR", str(tmp_path))
     model = make_tiny(arch, tmp_path, **REAL_LAYERS[arch])
-    prompt = [
-        token % 512 for token in random_tokens(2100 if "index_topk" in REAL_LAYERS[arch] else 40)
-    ]
+    sizes = REAL_LAYERS[arch]
+    reach = sizes.get("index_topk", 0) * (4 if "compress_ratios" in sizes else 1)
+    length = (reach or sizes.get("sliding_window", 0)) + 52
+    prompt = [token % 512 for token in random_tokens(length)]
     answer = LocalLLM(model).answer(prompt, greedy(4))
     assert_sampled_greedily(load_oracle(model), prompt, answer)
     shutil.rmtree(tmp_path)

@@ -44,6 +44,16 @@ MODELS = {
     "Qwen3-Next-80B-A3B": ("qwen3_next", 80, {}),
     "Qwen3.5-9B": ("qwen3_5_text", 9.0, {}),
     "Qwen3.6-35B-A3B": ("qwen3_5_moe_text", 34.7, {}),
+    "gpt-oss-120b": ("gpt_oss", 116.8, {}),
+    "gpt-oss-20b": ("gpt_oss", 20.9, {"num_hidden_layers": 24, "num_local_experts": 32}),
+    "gemma-4-26B-A4B": (
+        "gemma4_text",
+        26.0,  # In bf16, its tied head is packed beside the embedding table.
+        sizes(30, 2816, 2112, 16, 8, 262144, hidden_size_per_layer_input=0, attention_k_eq_v=True)
+        | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8}
+        | {"moe_intermediate_size": 704, "num_global_key_value_heads": 2, "sliding_window": 1024},
+    ),
+    "DeepSeek-V4-Flash": ("deepseek_v4", 284, {}),
     "Kimi-K2": (
         "kimi_k2",
         1026,
@@ -56,8 +66,9 @@ MODELS = {
 def write_hollow_weights(file, model):
     header, end = {}, 0
     for name, tensor in model.state_dict().items():
-        start, end = end, end + 2 * math.prod(tensor.shape)
-        header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [start, end]}
+        dtype, size = ("BF16", 2) if tensor.is_floating_point() else ("I64", 8)
+        start, end = end, end + size * math.prod(tensor.shape)
+        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with file.open("wb") as out:

@@ -71,6 +71,20 @@ def test_qwens_layout_gives_the_text_models_bits(tmp_path, arch):
     assert answer(again) == expected
 
 
+@pytest.mark.parametrize("arch", ["gemma4", "gemma4_unified"])
+def test_gemmas_layout_gives_the_text_models_bits(tmp_path, arch):
+    draft = Draft(f"{arch}_text")
+    expected = answer(draft.save(tmp_path / "text"))
+    draft.rename(r"^model\.", "model.language_model.")
+    draft.tensors["model.embed_vision.embedding_projection.weight"] = torch.zeros(32, 32)
+    draft.config = {"model_type": arch, "text_config": draft.config, "tie_word_embeddings": False}
+    folder = draft.save(tmp_path / "whole")
+    assert answer(folder) == expected
+    assert_sampled_greedily(oracle := load_oracle(folder), PROMPT, expected)
+    oracle.save_pretrained(again := draft.save(tmp_path / "again"))
+    assert answer(again) == expected
+
+
 def test_the_quantisation_may_be_stated_at_either_level(tmp_path):
     config, settings = published_kimi().config, {"quantization_config": {"quant_method": "fp8"}}
     for whole in (config | settings, config | {"text_config": config["text_config"] | settings}):

@@ -26,6 +26,7 @@ PROMPTS = [
 ]
 # The quick set leaves out the families that only combine the others' layers.
 _COMBINED = "glm4_moe_lite", "kimi_k2", "mistral", "qwen2", "qwen3", "qwen3_5_text", "qwen3_next"
+_COMBINED += ("gemma4_unified_text",)
 FAMILIES = [pytest.param(arch, marks=[pytest.mark.slow] * (arch in _COMBINED)) for arch in CONFIGS]
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -87,8 +88,9 @@ def test_w4a8_rounds_the_routed_experts_or_else_the_mlps(tiny_of, arch):
     before = divergences(llm, oracle, prompt).mean()
     for name, weight in oracle.named_parameters():
         is_bulk = (".mlp." if arch in DENSE else ".experts.") in name and weight.ndim > 1
-        if is_bulk and weight.shape[-1] % 32 == 0:
-            weight.data = codes.decode(codes.encode(weight.data.flatten(0, -2))).view_as(weight)
+        rows = weight.data.mT if arch == "gpt_oss" and is_bulk else weight.data
+        if is_bulk and "bias" not in name and rows.shape[-1] % 32 == 0:
+            rows[:] = codes.decode(codes.encode(rows.flatten(0, -2).contiguous())).view(rows.shape)
     assert divergences(llm, oracle, prompt).mean() < min(0.01, before)
 
 

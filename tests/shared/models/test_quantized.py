@@ -5,6 +5,7 @@ from safetensors.torch import load_file, save_file
 
 from baton.shared.errors import SetupError
 from baton.shared.models.loader import ModelPlan
+from baton.shared.ops.interface import Scoring
 from baton.shared.options import ModelOptions
 from tests.support.engines import LocalLLM
 from tests.support.models import random_tokens
@@ -42,11 +43,8 @@ def test_an_older_ascend_export_without_its_mtp_layer_loads(tiny_of, tmp_path):
     edit(folder / "config.json", lambda config: config.update(model_type="deepseekv2"))
     (file,) = folder.glob("*.safetensors")
     save_file({k: v.clone() for k, v in load_file(file).items() if ".layers.3." not in k}, file)
-    assert (
-        ModelPlan(ModelOptions(str(folder)))
-        .local_decoder.layers[-1]
-        .feed_forward.router.rule.sigmoid
-    )
+    router = ModelPlan(ModelOptions(str(folder))).local_decoder.layers[-1].feed_forward.router
+    assert router.rule.scoring == Scoring.SIGMOID
     with pytest.raises(SetupError, match=r"lacks the tensor model\.layers\.3\.enorm"):
         ModelPlan(ModelOptions(str(folder), mtp=True))
 

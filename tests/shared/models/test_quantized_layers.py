@@ -241,7 +241,6 @@ TWO_GROUPS = {"a": (["re:.*q_proj"], integers(4)), "b": (["re:.*k_proj"], intege
         (Awq(), {"group_size": 128}, "qzeros has shape"),
         (Awq(), {"quant_method": "gptq"}, "qweight has shape"),
         (Awq(), {"quant_method": "fp8"}, "qweight is quantised in a way"),
-        (Awq(), {"quant_method": "mxfp4"}, "gpt-oss"),
         (Gptq(), {"checkpoint_format": "marlin"}, "format marlin"),
         (Gptq(), {"is_marlin_format": True}, "is_marlin_format"),
         (Gptq(), {"bits": 5}, "5 bits"),

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import re
 
 import pytest
 import torch
@@ -19,7 +20,9 @@ from tests.support.oracle import divergences, load_oracle
 from tests.support.packed import load
 from tests.support.packers import (
     Awq,
+    DeepseekV4,
     Fp8,
+    GptOss,
     Gptq,
     Mixed,
     Mxfp4,
@@ -112,6 +115,22 @@ def test_a_family_in_a_format_that_it_is_published_in(tiny_of, tmp_path, arch, f
     )
     prompt = random_tokens(32, end=2000)
     assert divergences(LocalLLM(folder), load_oracle(twin), prompt).mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("arch", "form", "matrices"),
+    [
+        ("gpt_oss", GptOss(), r"experts\.\w+_proj$"),
+        ("deepseek_v4", DeepseekV4(), r"(\.w[123]|\.w[qo]_[ab]|attn\.wkv|\.[eh]_proj)\.weight$"),
+    ],
+)
+def test_experts_that_are_published_in_fp4_stay_so(tiny_of, tmp_path, arch, form, matrices):
+    model = tiny_of(arch, smooth=True, **SMALL_VOCABULARY)
+    folder, twin = quantize_checkpoint(model, form, tmp_path, lambda n, _: re.search(matrices, n))
+    llm, prompt = LocalLLM(folder), random_tokens(32, end=2000)
+    assert divergences(llm, load_oracle(twin), prompt).mean() < 0.01
+    experts = llm.engine.model.decoder.layers[-1].feed_forward.experts
+    assert all(each.format.encoding.bits == 4 for each in (*experts.gate_up.parts, experts.down))
 
 
 BALANCED = "--enable-eplb --eplb-config.step_interval=3 --eplb-config.num_redundant_experts=4"

@@ -10,7 +10,7 @@ from tests.support import saved
 from tests.support.engines import LocalLLM, greedy
 from tests.support.oracle import assert_sampled_greedily, load_oracle
 from tests.support.saved import EMBEDDING, HEAD, Draft, stale
-from tests.support.tiny_configs import CONFIGS, DENSE
+from tests.support.tiny_configs import CONFIGS, DENSE, FULL, SLIDING
 
 PROMPT = [7 * n % saved.VOCABULARY for n in range(40)]
 MOE = [arch for arch in CONFIGS if arch not in DENSE]
@@ -67,18 +67,27 @@ def leave_out_defaults(draft):
 
 
 def scale_rope(draft):
+    if draft.arch.startswith("gemma4"):  # It has settings for each kind of layer.
+        return add_rope_parameters(draft)
     draft.config["rope_scaling"] = draft.rng.choice(SCALINGS)
 
 
 def add_rope_parameters(draft):
-    draft.config["rope_parameters"] = (draft.rng.choice(SCALINGS) or {}) | {"rope_theta": 50.0}
+    rope = (draft.rng.choice(SCALINGS) or {}) | {"rope_theta": 50.0}
+    if draft.arch.startswith("gemma4"):
+        rope = {
+            "rope_type": rope.pop("type", "default"),
+            "original_max_position_embeddings": 64,
+        } | rope
+        rope = draft.config["rope_parameters"] | {draft.rng.choice([SLIDING, FULL]): rope}
+    draft.config["rope_parameters"] = rope
 
 
 def tie(draft):
     draft.config["tie_word_embeddings"] = True
-    match draft.rng.choice(["both differ", "both shared", EMBEDDING, HEAD]):
+    match draft.rng.choice(["both differ", "both shared", draft.embedding, draft.head]):
         case "both shared":
-            draft.tensors[EMBEDDING] = draft.tensors[HEAD]
+            draft.tensors[draft.embedding] = draft.tensors[draft.head]
         case name:
             draft.tensors.pop(name, None)
 
@@ -109,7 +118,8 @@ def flip_settings(draft):
 
 def change_types(draft):
     kinds = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-    draft.tensors = {k: v.to(draft.rng.choice(kinds)) for k, v in draft.tensors.items()}
+    floats = {name: each for name, each in draft.tensors.items() if each.is_floating_point()}
+    draft.tensors |= {name: each.to(draft.rng.choice(kinds)) for name, each in floats.items()}
 
 
 def add_unused_tensors(draft):
@@ -118,6 +128,8 @@ def add_unused_tensors(draft):
 
 
 def change_prefix(draft):
+    if draft.arch == "deepseek_v4":  # transformers knows its publisher's names only as they are.
+        return
     draft.rename(*draft.rng.choice([(r"^model\.", ""), ("^", "model.")]))
 
 
@@ -131,8 +143,8 @@ EDITS = [
     "seed",
     [
         *range(2),
-        *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 9)),
-        *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(9, 16)),
+        *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6)),
+        *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(6, 16)),
     ],
 )
 @pytest.mark.parametrize("arch", CONFIGS)
@@ -214,14 +226,11 @@ def test_v32s_list_of_layers_decides_which_are_dense(tmp_path):
 
 
 @pytest.mark.parametrize("arch", ["mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"])
-def test_a_sliding_window_is_accepted_only_if_it_cannot_bind(tmp_path, arch):
-    window = {"sliding_window": 64, "use_sliding_window": True, "rope_scaling": None}
-    folder = Draft(arch, max_position_embeddings=64, max_window_layers=1, **window).save(tmp_path)
-    found = assert_like_transformers(folder, max_model_len=None)
-    edit_config(folder, max_position_embeddings=65)
-    with pytest.raises(ValueError, match=r"sliding_window = 64 .* --max-model-len 64"):
-        answer(folder, max_model_len=None)
-    assert answer(folder, max_model_len=64) == found
+def test_a_sliding_window_is_obeyed(tmp_path, arch):
+    settings = {"sliding_window": 7, "use_sliding_window": True, "max_window_layers": 1}
+    found = assert_like_transformers(Draft(arch, **settings).save(tmp_path))
+    edit_config(tmp_path, sliding_window=1 << 24)
+    assert assert_like_transformers(tmp_path) != found
 
 
 def test_without_a_stated_type_the_weights_decide_it(tmp_path):

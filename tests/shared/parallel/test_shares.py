@@ -13,7 +13,7 @@ from tests.support.processes import peak_bytes, ranks_of
 from tests.support.servers import SCRIPT, run_baton
 from tests.support.tiny import make_tiny
 
-GRANITE = Dimensions(heads=16, kv_heads=8, experts=32, dense_width=1024, expert_width=512)
+GRANITE = Dimensions(heads=16, kv_heads=(8,), experts=32, dense_width=1024, expert_width=512)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ def test_an_impossible_layout_names_its_cause_and_the_nearest(layout, cause, adv
         check_layout(layout, GRANITE)
 
 
-@pytest.mark.parametrize("model", [GRANITE, Dimensions(9, 3, 0, 576, 576)])
+@pytest.mark.parametrize("model", [GRANITE, Dimensions(9, (3,), 0, 576, 576)])
 def test_the_nearest_layout_works_and_a_working_one_is_its_own_nearest(model):
     for sizes in itertools.product((1, 2, 3, 6, 32), (1, 2, 5), (1, 2, 3, 4), (0, 3, 8)):
         layout = nearest(ParallelLayout(*sizes), model)

@@ -162,7 +162,7 @@ def test_a_tied_embedding_is_packed_once(tmp_path, monkeypatch, dtype):
     model = TinyModel.of("llama", **WIDE, tie_word_embeddings=True).quantize(lambda *_: dtype)
     file = model.write(tmp_path / "a.gguf")
     decoder = load(file).decoder
-    assert decoder.embedding.encoded[0].data_ptr() == decoder.head.shard.encoded[0].data_ptr()
+    assert decoder.embedding.table.encoded[0].data_ptr() == decoder.head.shard.encoded[0].data_ptr()
     assert cached_files(tmp_path)[0].size < 1.15 * file.stat().st_size
 
 
