@@ -19,13 +19,11 @@ FLAGS = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-f
 FLAGS += ["-fno-strict-aliasing", "-fno-wrapv", "-pthread"]
 FLAGS += os.environ.get("BATON_CXXFLAGS", "").split()  # Unlike CXXFLAGS, these come last.
 TARGETS: dict[str, list[str]] = {"portable": []}
-# Processors with AVX-512 but without its bf16 get the AVX2 library with wider matrix products.
-# Their sums do not depend on the width, so the two libraries give the same bits.
-MATMULS = {"csrc/code_matmul.cpp", "csrc/matmul.cpp", "csrc/quantize.cpp"}
 VNNI = [f"-mavx512{part}" for part in ("f", "bw", "vl", "dq", "vnni")]
 if platform.machine() == "x86_64":
-    TARGETS["avx2"] = TARGETS["avx512vnni"] = ["-mavx2", "-mfma", "-mf16c"]
-    TARGETS["avx512"] = [*TARGETS["avx2"], *VNNI, "-mavx512bf16"]
+    TARGETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    TARGETS["avx512vnni"] = [*TARGETS["avx2"], *VNNI]
+    TARGETS["avx512"] = [*TARGETS["avx512vnni"], "-mavx512bf16"]
 
 
 class BuildKernels(build_ext):
@@ -39,8 +37,6 @@ class BuildKernels(build_ext):
         builder = copy(self)  # The libraries share sources, so each needs its own object folder.
         builder.build_temp = os.path.join(self.build_temp, extension.name)
         try:
-            if extension.name.endswith("vnni"):
-                extension = builder.with_wide_matmuls(extension)
             builder.build_extension(extension)
         except (CCompilerError, ExecError, PlatformError, OSError) as error:
             print(
@@ -49,16 +45,6 @@ class BuildKernels(build_ext):
                 "Install a C++20 compiler and install Baton again.\n",
                 file=sys.stderr,
             )
-
-    def with_wide_matmuls(self, extension: Extension) -> Extension:
-        """Compiles the matrix products for AVX-512, and returns what is left to build."""
-        rest, flags = copy(extension), extension.extra_compile_args + VNNI
-        rest.sources = [source for source in extension.sources if source not in MATMULS]
-        rest.depends = [*extension.depends, *MATMULS]
-        rest.extra_objects = self.compiler.compile(
-            sorted(MATMULS), self.build_temp, extra_postargs=flags
-        )
-        return rest
 
 
 setup(

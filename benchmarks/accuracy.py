@@ -35,7 +35,10 @@ def reference_logprobs(name: str, tokens: Tensor) -> Tensor:
 def baton_logprobs(plan: ModelPlan, tokens: Tensor) -> Iterator[Tensor]:
     model = plan.load()
     backend, decoder = model.backend, model.decoder
-    caches = {spec: backend.new_cache(spec, LENGTH, torch.bfloat16) for spec in decoder.caches}
+    caches = {
+        spec: backend.new_cache(spec, LENGTH, model.precision.cache_dtype)
+        for spec in decoder.caches
+    }
     logits = backend.prepare(decoder.logits, caches, LENGTH)
     for piece in tokens:
         batch = Batch(block_size=LENGTH)
@@ -64,6 +67,7 @@ def main() -> None:
     add("--pieces", type=int, default=16, help=f"of {LENGTH} tokens each")
     add("--files", nargs="+", default=["Q8_0", "Q4_K_M", "IQ4_XS"], help="llama-quantize's types")
     add("--precisions", nargs="*", default=list(PRECISIONS), choices=PRECISIONS)
+    add("--caches", nargs="+", default=["bfloat16", "int8"], help="values of --kv-cache-dtype")
     arguments = parser.parse_args()
     files = {kind: peer.gguf_file(arguments, arguments.model, kind) for kind in arguments.files}
     theirs = {}
@@ -76,8 +80,10 @@ def main() -> None:
     reference = reference_logprobs(arguments.model, tokens)
 
     def ours(name: str, model: str, quantization: str | None = None) -> None:
-        plan = ModelPlan(ModelOptions(model, "bfloat16", quantization))
-        report(f"Baton, {name}", plan.weight_bytes, reference, baton_logprobs(plan, tokens))
+        for cache in arguments.caches:
+            plan = ModelPlan(ModelOptions(model, "bfloat16", quantization, cache_dtype=cache))
+            measured = baton_logprobs(plan, tokens)
+            report(f"Baton, {name}, cache in {cache}", plan.weight_bytes, reference, measured)
 
     print(f"{reference.shape[0] * reference.shape[1]} positions\n")
     print("| Weights | MB | Mean KL | Median KL | Same top token |\n" + "| --- " * 5 + "|")

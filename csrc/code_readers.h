@@ -58,7 +58,7 @@ class Tabled {
     return (Ints)_mm256_shuffle_epi8((__m256i)table_, (__m256i)indices);
 #else
     Table found;
-    for (int i = 0; i < 16; ++i) found[i] = table_[((Table)indices)[i]];
+    for (size_t i = 0; i < sizeof found; ++i) found[i] = table_[((Table)indices)[i]];
     return (Ints)found;
 #endif
   }

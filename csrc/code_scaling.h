@@ -15,17 +15,7 @@ namespace baton {
 // neighbours, so that they add up to at most 128 and their products with bytes fit 16 bits.
 template <Fits Fit>
 BATON_INLINE inline GroupScale round_to_fit(const float* values, int64_t count, int8_t* out) {
-  float largest = 0;
-  if constexpr (Fit == Fits::kPair) {
-    Floats sums = {};
-    for (int64_t i = 0; i < count; i += kLanes) {
-      using Pairs = uint64_t __attribute__((vector_size(sizeof(Floats))));
-      Pairs pairs = load<Pairs>(values + i);
-      sums = max(sums, abs((Floats)pairs + (Floats)(pairs >> 32)));
-    }
-    largest = max_lanes(sums);
-  }
-  return round_group(values, count, 1.f, out, largest);
+  return round_group(values, count, 1.f, out, Fit == Fits::kPair ? largest_pair(values, count) : 0);
 }
 
 // Any layout. Each group of inputs has a scale of its own. An output takes one fused multiply-add
@@ -59,8 +49,7 @@ class FloatScaling {
     Floats centre = splat(layout.centre);
     for (int64_t g = 0; has_offsets_ && layout.centre && g < groups; ++g) {
       auto &scales = factors_.scales[g], &offsets = factors_.offsets[g];
-      for (int v = 0; v < kTileVectors; ++v)
-        offsets[v] = fused_mul_add(scales[v], centre, offsets[v]);
+      for (int v = 0; v < kTileVectors; ++v) offsets[v] = mul_add(scales[v], centre, offsets[v]);
     }
     return codes;
   }
@@ -69,7 +58,7 @@ class FloatScaling {
   BATON_INLINE void add(Totals<Rows>&, int r, int64_t v, int64_t g, const Input& input, Ints sum,
                         TileSums* out) const {
     Floats scale = factors_.scales[g][v] * splat(input.scale);
-    out[r][v] = fused_mul_add(to_floats(Dot::total(sum)), scale, out[r][v]);
+    out[r][v] = mul_add(to_floats(Dot::total(sum)), scale, out[r][v]);
   }
 
   template <int Rows>
@@ -81,7 +70,7 @@ class FloatScaling {
       block.each([&](int r, int v, Floats& sum) BATON_INLINE { sum = out[r][v0 + v]; });
       for (int64_t g = 0; g < groups; ++g) {
         block.each([&](int r, int v, Floats& sum) BATON_INLINE {
-          sum = fused_mul_add(factors_.offsets[g][v0 + v], splat(inputs[r][g].total), sum);
+          sum = mul_add(factors_.offsets[g][v0 + v], splat(inputs[r][g].total), sum);
         });
       }
       block.each([&](int r, int v, Floats sum) BATON_INLINE { out[r][v0 + v] = sum; });
@@ -166,8 +155,8 @@ class IntegerScaling {
       Floats scale = splat(inputs[r]->scale);
       unrolled<kTileVectors>([&](int v) BATON_INLINE {
         Floats sum = to_floats(totals.sums[r][v]) * scale_unit_[v];
-        if (has_offsets_) sum = fused_mul_add(to_floats(offsets[v]), offset_unit_[v], sum);
-        out[r][v] = fused_mul_add(sum, scale, out[r][v]);
+        if (has_offsets_) sum = mul_add(to_floats(offsets[v]), offset_unit_[v], sum);
+        out[r][v] = mul_add(sum, scale, out[r][v]);
       });
     }
   }

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "dot.h"
+#include "elementary.h"
 #include "kernel.h"
 #include "thread_pool.h"
 
@@ -27,11 +28,11 @@ void convolve(const float* inputs, int64_t count, const float* weights, float* h
   for (int64_t i = 0; i < count; i += kLanes) {
     Floats sum = {}, value = load(history + i);
     for (int64_t tap = 0; tap < taps - 1; ++tap) {
-      sum = fused_mul_add(value, load(weights + tap * stride + i), sum);
+      sum = mul_add(value, load(weights + tap * stride + i), sum);
       value = load(tap < taps - 2 ? history + (tap + 1) * stride + i : inputs + i);
       store(history + tap * stride + i, value);
     }
-    sum = fused_mul_add(value, load(weights + (taps - 1) * stride + i), sum);
+    sum = mul_add(value, load(weights + (taps - 1) * stride + i), sum);
     store(out + i, sum * sigmoid(sum));
   }
 }
@@ -97,10 +98,9 @@ void delta_net(Step& step, Tensor q, Tensor k, Tensor v, Tensor strengths, Tenso
         scale_to_length(query, dim, 1.f / std::sqrt(float(dim)));
         scale_to_length(key, dim, 1.f);
         for (int64_t own = 0; own < ratio; ++own) {
-          // In doubles, so that no libm's last bit shows.
           double time = double(times.at(row, head)[own]) + time_biases.at(0)[head * ratio + own];
-          time = time > 40 ? time : std::log1p(std::exp(time));
-          float decay = std::exp(time * rates.at(0)[head * ratio + own]);
+          float decay =
+              elementary::exp(elementary::softplus(time) * rates.at(0)[head * ratio + own]);
           float strength = sigmoid(splat(strengths.at(row, head)[own]))[0];
           for (int64_t c = own * value_dim; c < (own + 1) * value_dim; c += kStrip) {
             update_strip(matrices + c * dim, dim, query, key, values + c, decay, strength,

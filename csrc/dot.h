@@ -17,7 +17,6 @@
 #include "simd.h"
 
 namespace baton {
-inline namespace BATON_LANES {
 
 // The tallest register block: rows of input by vectors of outputs.
 #if defined(__AVX512F__)
@@ -64,7 +63,7 @@ struct DotBf16 {
   using Input = Bf16;
   static constexpr int kSteps = 1;
 
-  static void store_input(Input* to, Floats v) { store_floats(to, v); }
+  static void store_input(Input* to, Floats v) { store(to, _mm512_cvtneps_pbh(v)); }
   BATON_INLINE static Ints weights(const Weight* from, int) { return load<Ints>(from); }
   BATON_INLINE static Ints input(const Input* from, int) { return load<int32_t>(from) + Ints{}; }
   BATON_INLINE static Sum add(Sum sum, Ints w, Ints x) {
@@ -89,7 +88,7 @@ struct DotBf16 {
 #endif
   }
   BATON_INLINE static Floats input(const Input* from, int step) { return splat(from[step]); }
-  BATON_INLINE static Sum add(Sum sum, Floats w, Floats x) { return mul_add(w, x, sum); }
+  BATON_INLINE static Sum add(Sum sum, Floats w, Floats x) { return exact_mul_add(w, x, sum); }
 #endif
 };
 
@@ -175,5 +174,4 @@ inline void for_blocks(int64_t rows, int64_t first, int64_t end, F f) {
   }
 }
 
-}  // namespace BATON_LANES
 }  // namespace baton

@@ -29,8 +29,8 @@ Fit fit(const Floats* values, const Tensor& candidates) {
     for (int i = 0; i < kGroup; ++i) {
       Floats code = round(min(max(x[i] * slope + intercept, Floats{}), splat(15)));
       sum += code;
-      squares = mul_add(code, code, squares);
-      products = mul_add(code, x[i], products);
+      squares = exact_mul_add(code, code, squares);
+      products = exact_mul_add(code, x[i], products);
     }
     Floats covariance = kGroup * products - sum * total;
     Floats fitted = covariance / max(kGroup * squares - sum * sum, splat(1));

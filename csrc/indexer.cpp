@@ -3,46 +3,39 @@
 // Queries are [sequences * n] rows, n for each of the step's sequences from `first_sequence` on.
 // Row i sees the first limits[i] keys; a padding row has a limit of 0.
 //
-// Order of summation: q . k as in dot.h, then heads lane by lane, then lanes in a fixed tree.
+// Order of summation: q . k as in dot.h, then the heads as in lane_sums.h. The int8 form
+// is in int8_indexer.cpp.
 #include <numeric>
 
+#include "index_tasks.h"
 #include "key_rows.h"
+#include "lane_sums.h"
 #include "thread_pool.h"
 #include "top_k.h"
 
 namespace baton {
 namespace {
 
-constexpr int kTaskKeys = 32 * kRowSpan;
-
-// Writes scores[row] up to the row's limit. A row whose limit is at most `picks` is skipped,
-// because it will pick all its positions anyway.
+// Writes scores[row] up to the row's limit.
 void index_scores(Step& step, Tensor q, Tensor weights, Tensor limits, int64_t first_sequence,
                   int64_t n, int64_t picks, Tensor cache, int64_t rate, Tensor scores) {
-  std::vector<std::pair<int64_t, int64_t>> tasks;  // a row, and a first key
-  for (int64_t row = 0; row < q.rows; ++row) {
-    int64_t limit = limits.at<int32_t>(0)[row];
-    for (int64_t key = 0; limit > picks && key < limit; key += kTaskKeys)
-      tasks.push_back({row, key});
-  }
   with_cache_dot(cache, [&]<class Dot>(Dot) {
-    parallel_for(tasks.size(), [&](int64_t task) {
-      int64_t row = tasks[task].first, first = tasks[task].second;
-      int64_t end = std::min<int64_t>(first + kTaskKeys, limits.at<int32_t>(0)[row]);
+    for_index_tasks(limits, picks, [&](int64_t row, int64_t first, int64_t end) {
       HeadLanes<Dot> queries(q, row, 0, q.parts);
       thread_local Scratch<float> scratch;
       float* head_weights = scratch.reserve(queries.lanes);
       std::fill(std::copy_n(weights.at(row), q.parts, head_weights), head_weights + queries.lanes,
                 0);
       for (int64_t start = first; start < end; start += kRowSpan) {
-        KeySpan<Dot> keys(
-            whole_keys(cache, rate), std::min<int64_t>(kRowSpan, end - start),
-            [&](int64_t k) { return step.slot(first_sequence + row / n, (start + k) * rate); });
-        Floats sums[kRowSpan] = {};
-        queries.score(keys, [&](int64_t key, int64_t head, Floats products) BATON_INLINE {
-          sums[key] = mul_add(max(products, Floats{}), load(head_weights + head), sums[key]);
+        KeySpan<Dot> keys(q.width, std::min<int64_t>(kRowSpan, end - start), [&](int64_t k) {
+          return cache.at<typename Dot::Weight>(
+              step.slot(first_sequence + row / n, (start + k) * rate));
         });
-        for (int64_t k = 0; k < keys.count; ++k) scores.at(row)[start + k] = sum_lanes(sums[k]);
+        LaneSums<16> sums[kRowSpan];
+        queries.score(keys, [&](int64_t key, int64_t head, Floats products) BATON_INLINE {
+          sums[key].at(head) += max(products, Floats{}) * load(head_weights + head);
+        });
+        for (int64_t k = 0; k < keys.count; ++k) scores.at(row)[start + k] = sums[k].total();
       }
     });
   });

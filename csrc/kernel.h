@@ -70,7 +70,7 @@ struct Step {
     return std::upper_bound(row_starts, row_starts + sequences, row) - row_starts - 1;
   }
 
-  int64_t slot(int64_t sequence, int64_t position) const {
+  int64_t slot(int64_t sequence, int32_t position) const {
     int64_t block = blocks[block_starts[sequence] + position / block_size];
     return block * block_size + position % block_size;
   }

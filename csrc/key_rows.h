@@ -2,7 +2,8 @@
 //
 // All heads share such a key. So here the keys are dot.h's inputs, and one token's queries are laid
 // out as its weights, with one head in each lane. Any slot can then be read at the same cost, which
-// sparse attention needs.
+// sparse attention needs. A cache with one key for each `rate` positions spreads it over their
+// slots, which lie in one block.
 #pragma once
 
 #include <algorithm>
@@ -13,13 +14,6 @@
 namespace baton {
 
 constexpr int kRowSpan = 128;  // keys handled at a time
-
-// A cache with one key for each `rate` positions spreads it over their slots, which lie in one
-// block. Returns the view in which the first of those slots has the whole key.
-inline Tensor whole_keys(Tensor cache, int64_t rate) {
-  cache.width *= rate;
-  return cache;
-}
 
 // Some heads of one token's queries, laid out as [width / kGroup, heads, kGroup], with zero heads
 // to fill the last vector. Valid until this thread makes another HeadLanes.
@@ -76,16 +70,17 @@ struct KeySpan {
   const Input* rows[kRowSpan];
   int64_t count, width;
 
-  template <class Slot>
-  KeySpan(const Tensor& cache, int64_t count, Slot slot) : count(count), width(cache.width) {
+  // `row_of(k)` gives the address of key k.
+  template <class Row>
+  KeySpan(int64_t width, int64_t count, Row row_of) : count(count), width(width) {
     if constexpr (std::is_same_v<Input, Stored>) {
-      for (int64_t k = 0; k < count; ++k) rows[k] = cache.at<Stored>(slot(k));
+      for (int64_t k = 0; k < count; ++k) rows[k] = row_of(k);
       prefetch(0, 2 * kBlockRows);
     } else {
       thread_local Scratch<Input> scratch;
       Input* widened = scratch.reserve(kRowSpan * width);
       for (int64_t k = 0; k < count; ++k, widened += width) {
-        const Stored* key = cache.at<Stored>(slot(k));
+        const Stored* key = row_of(k);
         for (int64_t d = 0; d < width; d += kLanes) store(widened + d, load_floats(key + d));
         rows[k] = widened;
       }

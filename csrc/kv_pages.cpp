@@ -1,30 +1,61 @@
-// Moving keys and values into and out of their pages.
+// Moving keys and values into and out of a cache.
 #include "kv_pages.h"
 
+#include "int8_pages.h"
 #include "thread_pool.h"
 
 namespace baton {
 namespace {
 
+// Calls f with a page of the cache's type.
+template <class F>
+void with_page(const Tensor& cache, F f) {
+  if (cache.type == Type::kInt8) return f(Int8Page{});
+  with_cache_dot(cache, [&]<class Dot>(Dot) { f(Page<Dot>{}); });
+}
+
+// Converts a row of two parts to a cache's type.
+template <class Value>
+void convert(const float* first, int64_t width, const float* second, int64_t second_width,
+             Value* row) {
+  if constexpr (std::is_same_v<Value, int8_t>) {
+    round_row(first, width, second, second_width, row);
+  } else {
+    for (int64_t d = 0; d < width; d += kLanes) store_floats(row + d, load(first + d));
+    for (int64_t d = 0; d < second_width; d += kLanes)
+      store_floats(row + width + d, load(second + d));
+  }
+}
+
 // Stores the step's keys and values, each [rows, heads, head_dim], at the step's slots.
 void kv_append(Step& step, Tensor keys, Tensor values, Tensor cache, bool windowed) {
   const int32_t* slots = windowed ? step.window_slots : step.slots;
-  with_cache_dot(cache, [&]<class Dot>(Dot) {
-    int64_t dim = keys.width;
-    parallel_rows(step.rows, 2 * keys.parts * dim, [&](int64_t row) {
-      thread_local Scratch<typename Dot::Weight> scratch;
-      auto* converted = scratch.reserve(2 * dim);
+  with_page(cache, [&]<class Page>(Page) {
+    parallel_rows(step.rows, 2 * keys.parts * keys.width, [&](int64_t row) {
+      thread_local Scratch<typename Page::Value> scratch;
+      auto* converted = scratch.reserve(cache.width / kPageSlots);
       for (int64_t head = 0; head < keys.parts; ++head) {
-        for (int64_t d = 0; d < dim; d += kLanes) {
-          store_floats(converted + d, load(keys.at(row, head) + d));
-          store_floats(converted + dim + d, load(values.at(row, head) + d));
-        }
-        Page<Dot>::holding(cache, slots[row], head).write(slots[row], converted);
+        convert(keys.at(row, head), keys.width, values.at(row, head), keys.width, converted);
+        Page::holding(cache, slots[row], head).write(slots[row], converted);
       }
     });
   });
 }
 BATON_KERNEL(kv_append);
+
+// Stores the step's rows in a cache of plain rows. Their last `tail` values are a second part. With
+// a `rate`, only the last row of each group counts.
+void append_rows(Step& step, Tensor x, int64_t tail, Tensor cache, bool windowed, int64_t rate) {
+  const int32_t* slots = windowed ? step.window_slots : step.slots;
+  with_page(cache, [&]<class Page>(Page) {
+    parallel_rows(step.rows, x.width, [&](int64_t row) {
+      if ((step.positions[row] + 1) % rate) return;
+      auto* to = cache.at<typename Page::Value>(slots[row] + 1 - rate);
+      convert(x.at(row), x.width - tail, x.at(row) + x.width - tail, tail, to);
+    });
+  });
+}
+BATON_KERNEL(append_rows);
 
 bool starts_with_page(const int32_t* slots, int64_t count) {
   auto is_gap = [](int32_t slot, int32_t next) { return next != slot + 1; };
@@ -32,16 +63,16 @@ bool starts_with_page(const int32_t* slots, int64_t count) {
          std::adjacent_find(slots, slots + kPageSlots, is_gap) == slots + kPageSlots;
 }
 
-// Copies between slots and plain [slots, heads, 2 * head_dim] rows. It runs on the caller's thread
+// Copies between slots and plain rows, [slots, heads, width]. It runs on the caller's thread
 // alone, because a KV transfer must not wait for a step that is using the thread pool.
 void kv_copy(Step&, Tensor cache, Tensor slots, Tensor rows, bool into_cache) {
-  with_cache_dot(cache, [&]<class Dot>(Dot) {
+  with_page(cache, [&]<class Page>(Page) {
     for (int64_t i = 0; i < slots.width;) {
       const int32_t* slot = slots.at<int32_t>(0) + i;
-      bool whole = starts_with_page(slot, slots.width - i) && Page<Dot>::is_whole_vectors(cache);
+      bool whole = starts_with_page(slot, slots.width - i) && Page::is_whole_vectors(cache);
       for (int64_t head = 0; head < cache.parts; ++head) {
-        auto page = Page<Dot>::holding(cache, *slot, head);
-        auto* row = rows.at<typename Dot::Weight>(i, head);
+        auto page = Page::holding(cache, *slot, head);
+        auto* row = rows.at<typename Page::Value>(i, head);
         if (whole) {
           into_cache ? page.write_all(row, rows.row_stride) : page.read_all(row, rows.row_stride);
         } else {

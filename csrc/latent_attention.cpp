@@ -1,50 +1,55 @@
 // Multi-head latent attention in its absorbed form, dense or over selected keys (key_rows.h). The
 // leading dimensions of a key also serve as its value.
 //
-// Order of summation: a score over the key's width, and an output over the token's keys in order of
-// position, with a correction every kRowSpan keys. The keys of a window come first. No token shares
-// a sum with another.
+// Order of summation: a score over the key's width, and a span's values in the order of its keys,
+// with a correction every kRowSpan keys. No token shares a sum with another.
 #include "key_rows.h"
-#include "thread_pool.h"
+#include "spans.h"
+#include "token_heads.h"
 
 namespace baton {
 namespace {
 
-constexpr int kTaskHeads = 64;
-
-// Attention for up to kTaskHeads heads of one token. Heads are the last dimension of every array,
-// so the softmax runs lane by lane.
+// A Kernel of spans.h. Heads are the last dimension of every array, so the softmax runs lane by
+// lane.
 template <class Dot>
-class LatentHeads {
+class LatentHeads : public FloatScores {
   using Input = typename Dot::Input;
   using Weight = typename Dot::Weight;
   static constexpr int kGroup = Dot::kGroup;
 
  public:
-  LatentHeads(const HeadLanes<Dot>& queries, int64_t width, float scale)
-      : queries_(queries), width_(width), scale_(scale) {
+  explicit LatentHeads(const TokenHeads& work)
+      : work_(work),
+        queries_(work.layer->q, work.row, work.first_head, work.queries),
+        width_(work.width()),
+        scale_(unit(work)) {
     thread_local Scratch<float> weighted;
     thread_local Scratch<Input> values;
-    weighted_ = weighted.reserve(width * kTaskHeads);
-    values_ = values.reserve(kRowSpan * width);
-    std::fill_n(weighted_, width * kTaskHeads, 0.f);
+    weighted_ = weighted.reserve(width_ * kTaskHeads);
+    values_ = values.reserve(kRowSpan * width_);
+  }
+
+  void span(int64_t start, const Partials& out) {
+    for (int64_t d = 0; d < width_; ++d)
+      std::fill_n(weighted_ + d * kTaskHeads, queries_.lanes, 0.f);
     std::fill_n(largest_, kTaskHeads, -kInfinity);
-  }
-
-  // It must come before any key. See RunningSoftmax in softmax.h.
-  void set_sink(int64_t head, float logit) { largest_[head] = logit / scale_, total_[head] = 1; }
-
-  // Adds `count` keys of a cache. Key i is in slot(i).
-  template <class Slot>
-  void add_keys(const Tensor& cache, int64_t count, Slot slot) {
-    for (int64_t start = 0; start < count; start += kRowSpan)
-      add({cache, std::min<int64_t>(kRowSpan, count - start),
-           [&](int64_t key) { return slot(start + key); }});
-  }
-
-  void finish(int64_t head, float* out) const {
-    float factor = 1.f / total_[head];
-    for (int64_t d = 0; d < width_; ++d) out[d] = weighted_[d * kTaskHeads + head] * factor;
+    std::fill_n(total_, kTaskHeads, 0.f);
+    for (int64_t end = std::min(start + kSpan, work_.limit(0)); start < end; start += kRowSpan)
+      add({work_.layer->q.width, std::min<int64_t>(kRowSpan, end - start),
+           [&](int64_t key) { return work_.key<Weight>(start + key); }});
+    for (int64_t head = 0; head < work_.queries; ++head)
+      out.of[head] = {largest_[head], total_[head]};
+    for (int64_t head = 0; head < work_.queries; head += kLanes) {
+      for (int64_t d = 0; d < width_; d += kLanes) {
+        Ints square[kLanes];
+        for (int i = 0; i < kLanes; ++i)
+          square[i] = load<Ints>(weighted_ + (d + i) * kTaskHeads + head);
+        transpose(square);
+        for (int i = 0; i < kLanes && head + i < work_.queries; ++i)
+          store(out.from(head + i).values + d, square[i]);
+      }
+    }
   }
 
  private:
@@ -120,63 +125,26 @@ class LatentHeads {
     }
   }
 
-  const HeadLanes<Dot>& queries_;
+  const TokenHeads& work_;
+  const HeadLanes<Dot> queries_;
   int64_t width_;
   float scale_;
   float* weighted_;  // [width, heads]
   Input* values_;
   alignas(kCacheLine) float scores_[kRowSpan][kTaskHeads];
   alignas(kCacheLine) Weight weights_[kRowSpan * kTaskHeads];
-  float largest_[kTaskHeads], correction_[kTaskHeads], total_[kTaskHeads] = {};
+  float largest_[kTaskHeads], correction_[kTaskHeads], total_[kTaskHeads];
 };
 
-// q is [rows, heads, key width] and out [rows, heads, value width]. A row sees its last `window`
-// positions in `recent`, and then keys of `cache`, which has one for each `rate` positions. Either
-// cache may be absent. `selection` holds the numbers of a row's keys in ascending order, then -1.
-// Without it, the row sees every key whose positions end by its own.
+// token_heads.h explains the arguments.
 void latent_attention(Step& step, Tensor q, Tensor recent, int64_t window, Tensor cache,
                       int64_t rate, Tensor selection, Tensor sinks, float scale, Tensor out) {
-  const Step windowed = step.windowed();
-  int64_t run = round_up(task_size(step.rows * q.parts, kTaskHeads), kLanes);
-  int64_t tasks_per_row = ceil_div(q.parts, run);
+  const LatentLayer layer{step, q, recent, window, cache, rate, selection, sinks, scale, out};
   with_cache_dot(cache ? cache : recent, [&]<class Dot>(Dot) {
-    parallel_for(step.rows * tasks_per_row, [&](int64_t task) {
-      int64_t row = task / tasks_per_row, first_head = task % tasks_per_row * run;
-      int64_t heads = std::min(run, q.parts - first_head);
-      int64_t sequence = step.sequence_of(row), end = step.positions[row] + 1;
-      int64_t near = std::min(end, window), far = cache ? end / rate : 0;
-      const int32_t* picks = selection.at<int32_t>(row);
-      if (selection) far = std::find(picks, picks + selection.width, -1) - picks;
-
-      HeadLanes<Dot> queries(q, row, first_head, heads);
-      LatentHeads<Dot> attention(queries, out.width, scale);
-      for (int64_t head = 0; sinks && head < heads; ++head)
-        attention.set_sink(head, sinks.at(0)[first_head + head]);
-      attention.add_keys(recent, near,
-                         [&](int64_t key) { return windowed.slot(sequence, end - near + key); });
-      attention.add_keys(whole_keys(cache, rate), far, [&](int64_t key) {
-        return step.slot(sequence, (selection ? picks[key] : key) * rate);
-      });
-      for (int64_t head = 0; head < heads; ++head)
-        attention.finish(head, out.at(row, first_head + head));
-    });
+    attend_by_spans<LatentHeads<Dot>>(TokenHeads::all_of(layer));
   });
 }
 BATON_KERNEL(latent_attention);
-
-// Stores the step's rows at the step's slots. With a `rate`, only the last row of each group
-// counts.
-void append_rows(Step& step, Tensor x, Tensor cache, bool windowed, int64_t rate) {
-  const int32_t* slots = windowed ? step.window_slots : step.slots;
-  with_cache_dot(cache, [&]<class Dot>(Dot) {
-    parallel_rows(step.rows, x.width, [&](int64_t row) {
-      if ((step.positions[row] + 1) % rate) return;
-      auto* to = cache.at<typename Dot::Weight>(slots[row] + 1 - rate);
-      for (int64_t d = 0; d < x.width; d += kLanes) store_floats(to + d, load(x.at(row) + d));
-    });
-  });
-}
-BATON_KERNEL(append_rows);
 
 }  // namespace
 }  // namespace baton

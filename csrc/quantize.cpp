@@ -14,21 +14,7 @@ Floats butterflies_within(Floats v) {
     return v;
   } else {
     Floats signs = (lane_numbers() & Distance) != 0 ? splat(-1) : splat(1);
-    return butterflies_within<2 * Distance>(mul_add(v, signs, swap_lanes<Distance>(v)));
-  }
-}
-
-// A Hadamard transform of each `rotation` values. It is unnormalised: the result is sqrt(rotation)
-// times too large.
-void hadamard(const float* row, int64_t width, int64_t rotation, float* out) {
-  for (int64_t i = 0; i < width; i += kLanes) store(out + i, butterflies_within(load(row + i)));
-  for (int64_t distance = kLanes; distance < rotation; distance *= 2) {
-    for (int64_t pair = 0; pair < width / 2; pair += kLanes) {
-      float* first = out + pair + (pair & -distance);
-      Floats a = load(first), b = load(first + distance);
-      store(first, a + b);
-      store(first + distance, a - b);
-    }
+    return butterflies_within<2 * Distance>(exact_mul_add(v, signs, swap_lanes<Distance>(v)));
   }
 }
 
@@ -44,6 +30,18 @@ void quantize(Step& step, Tensor x, Tensor values, Tensor scales) {
 BATON_KERNEL(quantize);
 
 }  // namespace
+
+void hadamard(const float* row, int64_t width, int64_t rotation, float* out) {
+  for (int64_t i = 0; i < width; i += kLanes) store(out + i, butterflies_within(load(row + i)));
+  for (int64_t distance = kLanes; distance < rotation; distance *= 2) {
+    for (int64_t pair = 0; pair < width / 2; pair += kLanes) {
+      float* first = out + pair + (pair & -distance);
+      Floats a = load(first), b = load(first + distance);
+      store(first, a + b);
+      store(first + distance, a - b);
+    }
+  }
+}
 
 void quantize_row(const float* row, int64_t width, int64_t group, bool rotated, int8_t* out,
                   GroupScale* scales) {

@@ -26,6 +26,22 @@ BATON_INLINE inline GroupScale round_group(const float* values, int64_t count, f
   return {largest / (127.f * gain), sum_lanes(sums)};
 }
 
+// Returns the largest magnitude of the sum of two neighbours, an even value and the next. With
+// that as its `room`, a pair's products with unsigned bytes fit 16 bits.
+BATON_INLINE inline float largest_pair(const float* values, int64_t count) {
+  using Pairs = uint64_t __attribute__((vector_size(sizeof(Floats))));
+  Floats sums = {};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Pairs pairs = load<Pairs>(values + i);
+    sums = max(sums, abs((Floats)pairs + (Floats)(pairs >> 32)));
+  }
+  return max_lanes(sums);
+}
+
+// A Hadamard transform of each `rotation` values. It is unnormalised: the result is sqrt(rotation)
+// times too large. `out` may be `row`.
+void hadamard(const float* row, int64_t width, int64_t rotation, float* out);
+
 // Rounds each `group` values with a scale of their own. With `rotated`, they first pass through an
 // orthonormal Hadamard matrix, which spreads outliers and keeps dot products. The group is then a
 // power of two.

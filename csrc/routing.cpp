@@ -3,7 +3,9 @@
 // Order of summation: a token's experts in the order of their rank, wherever they ran.
 #include <cmath>
 
+#include "elementary.h"
 #include "kernel.h"
+#include "lane_sums.h"
 #include "thread_pool.h"
 #include "top_k.h"
 
@@ -12,10 +14,8 @@ namespace {
 
 enum Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };  // as in shared/ops/interface.py
 
-// In doubles, so that no libm's last bit shows.
 Floats sqrt_softplus(Floats x) {
-  for (int i = 0; i < kLanes; ++i)
-    x[i] = std::sqrt(x[i] > 40 ? x[i] : std::log1p(std::exp(double{x[i]})));
+  for (int i = 0; i < kLanes; ++i) x[i] = std::sqrt(elementary::softplus(x[i]));
   return x;
 }
 
@@ -47,13 +47,13 @@ void route(Step& step, Tensor logits, Tensor bias, Tensor gains, Tensor fixed, b
     float* scores = scratch.reserve(2 * round_up(experts, kLanes));
     float* merits = scores + round_up(experts, kLanes);
     float largest = *std::max_element(logits.at(row), logits.at(row) + experts);
-    Floats all = {};
+    LaneSums<> all;
     for (int64_t i = 0; i < experts; i += kLanes) {
       Floats logit = load_first(logits.at(row) + i, experts - i, -kInfinity);
       Floats score = scoring == kSoftmax   ? exp(logit - largest)
                      : scoring == kSigmoid ? sigmoid(logit)
                                            : sqrt_softplus(logit);
-      all += score;
+      all.at(i) += score;
       store(scores + i, score);
       store(merits + i, bias ? score + load_first(bias.at(0) + i, experts - i, 0) : logit);
     }
@@ -63,7 +63,7 @@ void route(Step& step, Tensor logits, Tensor bias, Tensor gains, Tensor fixed, b
     for (int64_t i = 0; fixed && i < choices.width; ++i) best[i].index = fixed.at(row)[i];
     float total = 1e-20f;
     for (const Ranked& expert : best) total += scores[expert.index];
-    if (!normalized) total = scoring == kSoftmax ? sum_lanes(all) : 1;
+    if (!normalized) total = scoring == kSoftmax ? all.total() : 1;
     for (int64_t i = 0; i < choices.width; ++i) {
       choices.at<int32_t>(row)[i] = best[i].index;
       weights.at(row)[i] = scores[best[i].index] / total * scale;

@@ -1,9 +1,11 @@
 // Light kernels in which a row's result depends on that row alone. Activations are fp32.
 //
-// Order of summation: lane by lane in ascending order, then across lanes in a fixed tree.
+// Order of summation: that of lane_sums.h.
 #include <cmath>
 
+#include "elementary.h"
 #include "kernel.h"
+#include "lane_sums.h"
 #include "thread_pool.h"
 
 namespace baton {
@@ -27,12 +29,12 @@ void norm(Step& step, Tensor x, Tensor weight, Tensor bias, float epsilon, bool 
   parallel_rows(step.rows * x.parts, x.width, [&](int64_t item) {
     const float* from = x.at(item / x.parts, item % x.parts);
     float* to = out.at(item / x.parts, item % x.parts);
-    Floats sums = {}, squares = {};
-    for (int64_t i = 0; centered && i < x.width; i += kLanes) sums += load(from + i);
-    float mean = sum_lanes(sums) / x.width;
+    LaneSums<> sums, squares;
+    for (int64_t i = 0; centered && i < x.width; i += kLanes) sums.at(i) += load(from + i);
+    float mean = centered ? sums.total() / x.width : 0;
     for (int64_t i = 0; i < x.width; i += kLanes)
-      squares = mul_add(load(from + i) - mean, load(from + i) - mean, squares);
-    float factor = 1.f / std::sqrt(sum_lanes(squares) / x.width + epsilon);
+      squares.at(i) += (load(from + i) - mean) * (load(from + i) - mean);
+    float factor = 1.f / std::sqrt(squares.total() / x.width + epsilon);
     for (int64_t i = 0; i < x.width; i += kLanes) {
       Floats scaled = (load(from + i) - mean) * factor * load(weight.at(0) + i);
       store(to + i, bias ? scaled + load(bias.at(0) + i) : scaled);
@@ -84,15 +86,15 @@ void soft_cap(Step& step, Tensor x, float cap) {
 BATON_KERNEL(soft_cap);
 
 // out[row] = scale * [cosines, sines] of the row's position plus `offset`, times each frequency.
-// The angle is rounded to fp32 as it was in training; the rest is double, so that no libm's last
-// bit shows.
+// The angle is rounded to fp32 as it was in training, and the rest is in doubles.
 void rotary_angles(Step& step, Tensor frequencies, double scale, int32_t offset, Tensor out) {
   int64_t pairs = frequencies.width;
   parallel_rows(step.rows, 32 * pairs, [&](int64_t row) {
     for (int64_t i = 0; i < pairs; ++i) {
-      double angle = static_cast<float>(step.positions[row] + offset) * frequencies.at(0)[i];
-      out.at(row)[i] = std::cos(angle) * scale;
-      out.at(row)[pairs + i] = std::sin(angle) * scale;
+      float angle = static_cast<float>(step.positions[row] + offset) * frequencies.at(0)[i];
+      auto [cos, sin] = elementary::cos_sin(angle);
+      out.at(row)[i] = cos * scale;
+      out.at(row)[pairs + i] = sin * scale;
     }
   });
 }

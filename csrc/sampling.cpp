@@ -2,8 +2,11 @@
 //
 // A draw walks the candidates until their weights add up to `uniform` times the total. It walks in
 // order of rank when top-k, top-p or min-p cuts the vocabulary, and in order of token id otherwise.
+//
+// A weight is a multiple of 2^-32, so sums of weights are exact in doubles, in any order.
 #include <cmath>
 
+#include "elementary.h"
 #include "kernel.h"
 #include "thread_pool.h"
 #include "top_k.h"
@@ -33,16 +36,15 @@ struct Weights {
     of = scratch.reserve(round_up(count, kLanes));
     largest = largest_of(logits, count);
     factor = 1 / temperature;
-    constexpr int64_t kRun = 1024;  // fp32 would lose the small weights of a longer sum
-    for (int64_t start = 0; start < count; start += kRun) {
-      Floats sums = {};
-      for (int64_t i = start; i < std::min(count, start + kRun); i += kLanes) {
-        Floats weight = exp((load_first(logits + i, count - i, -kInfinity) - largest) * factor);
-        store(of + i, weight);
-        sums += weight;
-      }
-      total += sum_lanes(sums);
+    using Doubles = double __attribute__((vector_size(2 * sizeof(Floats))));
+    Doubles sums = {};
+    for (int64_t i = 0; i < count; i += kLanes) {
+      Floats weight = exp((load_first(logits + i, count - i, -kInfinity) - largest) * factor);
+      weight = weight < 0x1p-9f ? (weight + 0x1p-9f) - 0x1p-9f : weight;
+      store(of + i, weight);
+      sums += __builtin_convertvector(weight, Doubles);
     }
+    for (int i = 0; i < kLanes; ++i) total += sums[i];
   }
 };
 
@@ -52,11 +54,11 @@ int32_t most_likely(const float* logits, int64_t count) {
 }
 
 int32_t draw_from_all(const Weights& weights, int64_t count, double uniform) {
-  double left = uniform * weights.total;
+  double mark = uniform * weights.total, sum = 0;
   int32_t token = 0;
-  for (int32_t i = 0; i < count && left >= 0; ++i) {
+  for (int32_t i = 0; i < count && sum <= mark; ++i) {
     if (weights.of[i] > 0) token = i;
-    left -= weights.of[i];
+    sum += weights.of[i];
   }
   return token;
 }
@@ -132,12 +134,12 @@ int32_t draw_from_top_k(const float* logits, const Weights& weights, int64_t cou
   for (const Ranked& token : best) total += weights.of[token.index];
   size_t kept = 0;
   for (; kept < best.size() && mass < draw.top_p * total; ++kept) {
-    if (weights.of[best[kept].index] < draw.min_p) break;
+    if (weights.of[best[kept].index] < float(draw.min_p)) break;
     mass += weights.of[best[kept].index];
   }
-  double left = draw.uniform * mass;
+  double mark = draw.uniform * mass, sum = 0;
   int32_t token = 0;
-  for (size_t i = 0; i < kept && left >= 0; ++i) left -= weights.of[token = best[i].index];
+  for (size_t i = 0; i < kept && sum <= mark; ++i) sum += weights.of[token = best[i].index];
   return token;
 }
 
@@ -168,7 +170,7 @@ void logprobs(Step& step, Tensor logits, Tensor tokens, Tensor values) {
     for (size_t i = 0; i < best.size(); ++i) token[i + 1] = best[i].index;
     Weights weights(scores, logits.width, 1);
     for (int64_t i = 0; i < tokens.width; ++i)
-      values.at(row)[i] = (scores[token[i]] - weights.largest) - std::log(weights.total);
+      values.at(row)[i] = (scores[token[i]] - weights.largest) - elementary::log(weights.total);
   });
 }
 BATON_KERNEL(logprobs);

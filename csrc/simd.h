@@ -2,34 +2,27 @@
 //
 // The library is built with -ffp-contract=off: a multiply-add is fused only where `mul_add` says
 // so. Otherwise rounding would depend on where the compiler happened to inline an expression.
+// docs/arithmetic.md has the other rules that give every processor the same bits.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 #include <limits>
 #include <utility>
 
-#if defined(__AVX2__)
+#if defined(__SSE2__)
 #include <immintrin.h>
 #endif
 
 #define BATON_INLINE __attribute__((always_inline))
 #define BATON_NOINLINE __attribute__((noinline))
 
-// One library may have files of different widths (setup.py), so what depends on the width and is
-// shared between such files lives in a namespace that is named after it.
-#if defined(__AVX512F__)
-#define BATON_LANES lanes_16
-#elif defined(__AVX2__)
-#define BATON_LANES lanes_8
-#else
-#define BATON_LANES lanes_4
-#endif
-
 namespace baton {
-inline namespace BATON_LANES {
 
-#if defined(__AVX512F__)
+#if defined(BATON_LANES)  // for checking that no result depends on the width
+constexpr int kLanes = BATON_LANES;
+#elif defined(__AVX512F__)
 constexpr int kLanes = 16;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
@@ -79,23 +72,42 @@ inline Floats load_first(const float* from, int64_t count, float fill) {
   return v;
 }
 
+BATON_INLINE inline Floats mul_add_by_lanes(Floats a, Floats b, Floats c) {
+  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
+// a * b + c, rounded once on every processor.
 BATON_INLINE inline Floats mul_add(Floats a, Floats b, Floats c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(__SSE2__) && !defined(BATON_LANES)
+  // In doubles the product is exact. Rounding the sum twice can differ from rounding it once only
+  // if the double lies halfway between two floats, or if the result is denormal.
+  auto sum = [&](auto half) BATON_INLINE {
+    return _mm_cvtps_pd(half(a)) * _mm_cvtps_pd(half(b)) + _mm_cvtps_pd(half(c));
+  };
+  __m128d low = sum([](Floats v) { return v; });
+  __m128d high = sum([](Floats v) { return _mm_movehl_ps(v, v); });
+  Floats rounded = _mm_movelh_ps(_mm_cvtpd_ps(low), _mm_cvtpd_ps(high));
+  Words tails = (Words)_mm_shuffle_ps((Floats)low, (Floats)high, 0x88);
+  Ints size = (Ints)rounded & 0x7fffffff;
+  Ints is_doubtful = (tails << 3 == 0x80000000) | ((size <= 0x800000) & (size > 0));
+  if (__builtin_expect(_mm_movemask_ps((Floats)is_doubtful), 0)) return mul_add_by_lanes(a, b, c);
+  return rounded;
 #else
-  return a * b + c;
+  return mul_add_by_lanes(a, b, c);
 #endif
 }
 
-// Unlike `mul_add`, this rounds once on every processor, however slow that is.
-BATON_INLINE inline Floats fused_mul_add(Floats a, Floats b, Floats c) {
-#if defined(__AVX2__)
-  return mul_add(a, b, c);
+// The same where the product is exact, so that it need not be fused.
+BATON_INLINE inline Floats exact_mul_add(Floats a, Floats b, Floats c) {
+#if defined(__SSE2__) && !defined(__AVX2__)
+  return a * b + c;
 #else
-  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
-  return c;
+  return mul_add(a, b, c);
 #endif
 }
 
@@ -175,6 +187,16 @@ constexpr float kRounder = 0x1.8p23f;
 
 BATON_INLINE inline Floats round(Floats v) { return (v + kRounder) - kRounder; }
 
+BATON_INLINE inline Ints to_nearest(Floats v) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_maskz_cvtps_epi32(0xffff, v);
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtps_epi32(v);
+#else
+  return (Ints)((Words)(v + kRounder) - (Words)splat(kRounder));
+#endif
+}
+
 // e^x for x up to 87, within a few units in the last place. Exactly 1 at 0, and exactly 0 below
 // -87.
 BATON_INLINE inline Floats exp(Floats x) {
@@ -198,11 +220,7 @@ BATON_INLINE inline Floats round_to_bf16(Floats v) {
 }
 
 BATON_INLINE inline Halves to_bf16(Floats v) {
-#if defined(__AVX512BF16__)
-  return (Halves)_mm512_cvtneps_pbh(v);
-#else
   return __builtin_convertvector((Words)round_to_bf16(v) >> 16, Halves);
-#endif
 }
 
 BATON_INLINE inline Floats from_bf16(Halves v) {
@@ -255,11 +273,21 @@ BATON_INLINE inline Bytes to_bytes(Ints v) {
 #endif
 }
 
+// The same for four vectors, end to end.
+BATON_INLINE inline void store_bytes(int8_t* to, Ints a, Ints b, Ints c, Ints d) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)a, (__m256i)b),
+                                     _mm256_packs_epi32((__m256i)c, (__m256i)d));
+  store(to, _mm256_permutevar8x32_epi32(bytes, (__m256i)Ints{0, 4, 1, 5, 2, 6, 3, 7}));
+#else
+  for (Ints v : {a, b, c, d}) store(std::exchange(to, to + kLanes), to_bytes(v));
+#endif
+}
+
 // Loads and stores that convert, for code that is generic over the stored type.
 inline Floats load_floats(const float* from) { return load(from); }
 inline Floats load_floats(const Bf16* from) { return from_bf16(load<Halves>(from)); }
 inline void store_floats(float* to, Floats v) { store(to, v); }
 inline void store_floats(Bf16* to, Floats v) { store(to, to_bf16(v)); }
 
-}  // namespace BATON_LANES
 }  // namespace baton

@@ -33,6 +33,7 @@ class ModelOptions:
     kernels: str = "auto"
     threads: int | None = None
     mtp: bool = False  # whether to load the multi-token prediction layer
+    cache_dtype: str = "auto"
 
 
 @dataclass(frozen=True)

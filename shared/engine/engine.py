@@ -52,8 +52,8 @@ class Engine:
         self.metrics = metrics
         self.max_model_len = size.max_model_len
         self.kv = KVAccess(executor, self.release)
-        self.fingerprint = Fingerprint(model.digest, str(model.precision), self.kv.format)
-        self.kernels = describe_kernels(model.backend)
+        self.fingerprint = Fingerprint(model.digest, model.precision.description, self.kv.format)
+        self.kernels = describe_kernels(model)
         self.failure: ApiError | None = None
         self.cores: CoreShare | None = None  # if it shares them with other workers
         self.on_failure: set[Callable[[ApiError], None]] = set()

@@ -36,7 +36,7 @@ class Executor:
         """`driver` is rank 0, which runs in this process. `whole` has the whole model's shapes."""
         self.driver = driver
         self.size = size
-        self.memory = MemoryLayout(whole.caches, whole.state, driver.model.precision.dtype)
+        self.memory = MemoryLayout(whole.caches, whole.state, driver.model.precision.cache_dtype)
         self.followers = followers
         self.layout = layout = driver.model.rank_info.layout
         experts = driver.model.decoder.experts

@@ -32,7 +32,9 @@ class Rank:
         experts = model.decoder.experts
         self.model = model
         self._communicators = communicators
-        self.memory = MemoryLayout(model.decoder.caches, model.decoder.state, model.precision.dtype)
+        self.memory = MemoryLayout(
+            model.decoder.caches, model.decoder.state, model.precision.cache_dtype
+        )
         rows = size.slots, size.states * self.memory.state_rows(size.block_size)
         self.stores = [
             KVStore(model.backend, each.caches, count, each.dtype)

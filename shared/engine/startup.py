@@ -171,7 +171,7 @@ def footprint(plan: ModelPlan, ranks_on_host: int = 1) -> Footprint:
     """Returns the figures from which a rank's KV pool is sized."""
     on_cpu = plan.backend.device.type == "cpu"
     decoder = plan.local_decoder
-    memory = MemoryLayout(decoder.caches, decoder.state, plan.precision.dtype)
+    memory = MemoryLayout(decoder.caches, decoder.state, plan.precision.cache_dtype)
     return Footprint(
         memory=total_memory() if on_cpu else torch.cuda.mem_get_info()[1],
         on_cpu=on_cpu,

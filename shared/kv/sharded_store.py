@@ -106,12 +106,12 @@ class ShardedStore:
     ) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.uint8]]]:
         """For each shape of cache, yields two views of one rank's heads: in `whole`, and in
         `shard`."""
-        tokens, size = len(shard) // self._local.token_bytes, self._local.dtype.itemsize
+        tokens, dtype = len(shard) // self._local.token_bytes, self._local.dtype
         rest, local_rest = np.frombuffer(whole, np.uint8), np.frombuffer(shard, np.uint8)
         for (spec, *others), heads in zip(self._groups, self._heads[index], strict=True):
-            count = tokens * (1 + len(others))
-            rows, rest = np.split(rest, [count * spec.heads * spec.width * size])
-            local, local_rest = np.split(local_rest, [count * len(heads) * spec.width * size])
+            count, size = tokens * (1 + len(others)), spec.stored_width(dtype) * dtype.itemsize
+            rows, rest = np.split(rest, [count * spec.heads * size])
+            local, local_rest = np.split(local_rest, [count * len(heads) * size])
             yield (
                 rows.reshape(count, spec.heads, -1)[:, heads.start : heads.stop],
                 local.reshape(count, len(heads), -1),

@@ -1,10 +1,12 @@
 """One rank's KV storage for every layer, and its contents as bytes."""
 
 import ctypes
+import math
 import mmap
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple, replace
 
 import numpy as np
 import torch
@@ -20,14 +22,14 @@ _spare: deque[mmap.mmap] = deque(maxlen=8)
 
 def token_bytes(specs: Sequence[CacheSpec], dtype: torch.dtype) -> int:
     """Returns the bytes of KV cache that one token takes in all these layers."""
-    return sum(spec.heads * spec.width for spec in specs) * dtype.itemsize
+    return sum(spec.heads * spec.stored_width(dtype) for spec in specs) * dtype.itemsize
 
 
 def by_shape(specs: Sequence[CacheSpec]) -> list[list[CacheSpec]]:
     """Groups the caches that have the same shape, in order of first appearance."""
-    groups: dict[tuple[int, int, bool], list[CacheSpec]] = {}
+    groups: dict[tuple[object, ...], list[CacheSpec]] = {}
     for spec in specs:
-        groups.setdefault((spec.heads, spec.width, spec.shared_by_heads), []).append(spec)
+        groups.setdefault(astuple(replace(spec, window=0)), []).append(spec)
     return list(groups.values())
 
 
@@ -93,8 +95,9 @@ class KVStore:
         own, rest = torch.tensor(slots, dtype=torch.int32), torch.frombuffer(data, dtype=self.dtype)
         for spec, cache, firsts in self._joined:
             indices = (firsts + own).flatten()
-            piece, rest = rest.tensor_split([len(indices) * spec.heads * spec.width])
-            yield cache, indices, piece.view(len(indices), spec.heads, spec.width)
+            shape = len(indices), spec.heads, spec.stored_width(self.dtype)
+            piece, rest = rest.tensor_split([math.prod(shape)])
+            yield cache, indices, piece.view(shape)
 
 
 def _whole(start: int, end: int, unit: int) -> tuple[int, int]:

@@ -8,7 +8,7 @@ import msgspec
 import xxhash
 from msgspec import Meta, Struct
 
-VERSION = 1
+VERSION = 2
 CHUNK_BYTES = 8 << 20  # Small enough to copy between two turns of the event loop.
 MAX_HEADER_BYTES = 4096
 MAX_SCORES = 2048  # in one message

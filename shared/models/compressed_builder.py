@@ -77,7 +77,7 @@ class CompressedBuilder:
             ),
             norm=self._builder.norm(f"{prefix}.kv_norm", width),
             rope=self._group_ropes[kind],
-            pending=CacheSpec(1, 2 * values, True, window=shares * rate),
+            pending=CacheSpec(1, 2 * values, True, window=shares * rate, holds_keys=False),
             cache=CacheSpec(1, width // rate, True, rate=rate),
         )
 

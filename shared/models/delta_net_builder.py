@@ -9,6 +9,7 @@ from baton.shared.errors import SetupError
 from baton.shared.layers.delta_net import GatedDeltaNet
 from baton.shared.layers.linear import SplitLinear
 from baton.shared.layers.norm import Norm
+from baton.shared.models import exact_math
 from baton.shared.models.builder import LayerBuilder, check_aligned
 from baton.shared.models.lazy_tensor import LazyTensor, gathered, rows_of, with_input_order
 from baton.shared.models.precision import Use
@@ -105,7 +106,7 @@ class DeltaNetBuilder:
         if self._is_gguf:
             return self._of_value_heads(f"{prefix}.rates")
         logs = self._of_value_heads(f"{prefix}.A_log")
-        return replace(logs, read=lambda: -logs.read().double().exp())
+        return replace(logs, read=lambda: -logs.read().double().clone().apply_(exact_math.exp))
 
     def _of_value_heads(self, name: str) -> LazyTensor:
         stored = self._weights.checkpoint.tensor(name, self._heads * self._shape.ratio)

@@ -45,7 +45,7 @@ def latent_attention(
         values_up=weights.matrices(values_up, kept=own),
         output=weights.split_linear(f"{prefix}.o_proj", builder.hidden, heads * value),
         heads=len(own),
-        cache=CacheSpec(1, rank + rotary, shared_by_heads=True),
+        cache=CacheSpec(1, rank + rotary, shared_by_heads=True, tail=rotary),
         scale=softmax_gain(config) * (nope + rotary) ** -0.5,
         interleaved=interleaved,
     )

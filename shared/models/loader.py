@@ -26,6 +26,7 @@ from baton.shared.models.precision import Precision
 from baton.shared.models.quantized import Quantization, check_format, scheme_of
 from baton.shared.models.snapshot import Snapshot
 from baton.shared.models.weights import Weights
+from baton.shared.ops.encodings.base import Encoding
 from baton.shared.ops.interface import Backend
 from baton.shared.ops.selection import select_backend
 from baton.shared.options import CHECKPOINT_FORMATS, ModelOptions
@@ -47,6 +48,7 @@ class Model:
     precision: Precision
     digest: str
     rank_info: RankInfo
+    encodings: frozenset[Encoding]  # of its matrices
 
 
 class ModelPlan:
@@ -75,6 +77,7 @@ class ModelPlan:
                 self.snapshot.folder, options, self.checkpoint.index.is_gguf
             )
         self.precision = _precision(options, self.config, self.checkpoint)
+        self._encodings: set[Encoding] = set()
         with self.snapshot.naming_origin():
             self.full_decoder, self._parts = self._build(RankInfo())
         if self.checkpoint.index.is_gguf:  # transformers passes over tensors that it does not know.
@@ -95,6 +98,7 @@ class ModelPlan:
             for _ in range(2)
         )
         decoder = self._family.build(LayerBuilder(self.config, main))
+        self._encodings |= main.encodings  # The MTP layer only drafts, and so decides no answer.
         parts = {"": list(main.pack_tasks.values())}
         if self._mtp:
             if not (layer := self._family.mtp(LayerBuilder(self.config, mtp))):
@@ -141,7 +145,8 @@ class ModelPlan:
             with limited_torch_threads(1):
                 self.backend.tune(cache_folder())
         decoder, _ = self._build(self.rank_info, tensors)
-        return Model(decoder, self.backend, self.precision, self.snapshot.digest(), self.rank_info)
+        digest, encodings = self.snapshot.digest(), frozenset(self._encodings)
+        return Model(decoder, self.backend, self.precision, digest, self.rank_info, encodings)
 
     def _variant(self) -> str:
         name = f"{self.precision}-{self.backend.layout}"
@@ -193,4 +198,6 @@ def _precision(options: ModelOptions, config: ModelConfig, checkpoint: Checkpoin
     if name == "auto":
         name = config.text("dtype", "torch_dtype", default=checkpoint.float_type)
     at_load = None if options.quantization in CHECKPOINT_FORMATS else options.quantization
-    return Precision(torch.float32 if name == "float32" else torch.bfloat16, at_load)
+    dtype = torch.float32 if name == "float32" else torch.bfloat16
+    cache = dtype if options.cache_dtype == "auto" else getattr(torch, options.cache_dtype)
+    return Precision(dtype, at_load, cache)

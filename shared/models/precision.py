@@ -32,8 +32,15 @@ class Use(Enum):
 class Precision:
     """The types that a model computes in. Its string is part of the packed file's name."""
 
-    dtype: torch.dtype  # of the KV cache, and of the matrices that nothing else decides
+    dtype: torch.dtype  # of the matrices that nothing else decides
     quantization: str | None
+    cache_dtype: torch.dtype
+
+    @property
+    def description(self) -> str:
+        """Names the KV cache's type too, if it differs."""
+        cache = str(self.cache_dtype).removeprefix("torch.")
+        return str(self) if self.cache_dtype == self.dtype else f"{self} with a cache in {cache}"
 
     def __str__(self) -> str:
         name = str(self.dtype).removeprefix("torch.")

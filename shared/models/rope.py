@@ -7,6 +7,7 @@ import torch
 from baton.shared.errors import SetupError
 from baton.shared.layers.rope import Rope
 from baton.shared.models.config import ModelConfig
+from baton.shared.models.exact_math import log, power
 
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -14,10 +15,8 @@ _ORIGINAL = "original_max_position_embeddings"
 def read_rope(config: ModelConfig, width: int) -> Rope:
     """Returns the configuration's RoPE for a family that always rotates `width` dimensions."""
     rope = _settings(config)
-    if _kind(rope) not in (
-        "default",
-        "proportional",
-    ):  # Unscaled, such a family passes over the setting.
+    # Unscaled, such a family passes over the setting.
+    if _kind(rope) not in ("default", "proportional"):
         rope.require("partial_rotary_factor", 1)
     return _rope(config, width)
 
@@ -36,8 +35,7 @@ def read_partial_rope(config: ModelConfig, head_dim: int) -> Rope:
 def _rope(config: ModelConfig, width: int) -> Rope:
     rope, scale = _settings(config), 1.0
     base = rope.positive("rope_theta")
-    # In doubles, so that every machine rounds to the same fp32.
-    frequencies = [base ** (-i / width) for i in range(0, width, 2)]
+    frequencies = [power(base, -i / width) for i in range(0, width, 2)]
     match _kind(rope):
         case "default" | "dynamic":  # Dynamic scaling starts beyond max_position_embeddings.
             pass
@@ -93,7 +91,7 @@ def _factor(config: ModelConfig) -> float:
 
 
 def _magnitude(config: ModelConfig, weight: float) -> float:
-    return 0.1 * weight * math.log(max(1, _factor(config))) + 1
+    return 0.1 * weight * log(max(1, _factor(config))) + 1
 
 
 def _yarn_scale(config: ModelConfig) -> float:
@@ -115,7 +113,7 @@ def _yarn(frequencies: list[float], base: float, config: ModelConfig) -> list[fl
         raise SetupError(f"config.json: YaRN needs a rope_theta above 1, not {base}.")
 
     def pair_that_turns(times: float) -> float:
-        return width * math.log(original / (2 * math.pi * times)) / (2 * math.log(base))
+        return width * log(original / (2 * math.pi * times)) / (2 * log(base))
 
     low = pair_that_turns(rope.number("beta_fast", default=0) or 32)
     high = pair_that_turns(rope.number("beta_slow", default=0) or 1)

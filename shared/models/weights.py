@@ -15,6 +15,7 @@ from baton.shared.models.lazy_tensor import LazyTensor, bias_of, concatenated, j
 from baton.shared.models.packing import PackTask
 from baton.shared.models.precision import Precision, Use
 from baton.shared.models.quantized import Scheme
+from baton.shared.ops.encodings.base import Encoding
 from baton.shared.ops.encodings.codes import Codes
 from baton.shared.ops.interface import SILU, Activation, Backend, Matrices, MatrixFormat
 from baton.shared.parallel.layout import RankInfo
@@ -43,6 +44,7 @@ class Weights:
         self.rank_info = rank_info
         self.device = torch.device("cpu") if packed is None else backend.device
         self.pack_tasks: dict[str, PackTask] = {}
+        self.encodings: set[Encoding] = set()  # of the matrices so far
         self._scheme = scheme
         self._precision = precision
         self._backend = backend
@@ -144,7 +146,7 @@ class Weights:
         name, (rows, inputs) = sources[0].name, sources[0].shape
         if inputs % ALIGNMENT:
             raise SetupError(f"{name} has width {inputs}, no multiple of {ALIGNMENT}.")
-        encoding = self._precision.encoding(sources, use)
+        self.encodings.add(encoding := self._precision.encoding(sources, use))
         form = MatrixFormat(rows // 2 if gated else rows, inputs, encoding, gated)
         own = sources if kept is None else [sources[number] for number in kept]
         keys = [f"{name}:{part}" for part in encoding.tensors]

@@ -23,6 +23,7 @@ from baton.shared.ops.recurrent import DeltaNetInputs, DeltaNetWeights
 from baton.shared.parallel.communicators import SINGLE_RANK, Communicators
 
 PAGE_SLOTS = 16  # A back end may keep this many consecutive slots of a cache together.
+SCALE_BYTES = 4  # They follow each row of an int8 cache.
 PACK_ROWS = 64  # A matrix may be packed in runs of any multiple of these rows.
 
 
@@ -95,6 +96,21 @@ class CacheSpec:
     window: int = 0  # If it is set, a token reads only so many positions, its own included.
     # A group of so many positions has one key, of which each of their slots holds `width` values.
     rate: int = 1
+    tail: int = 0  # of a shared row: its last values, which have an int8 scale of their own
+    holds_keys: bool = True  # Anything else stays in bf16 where keys are in int8.
+
+    @property
+    def parts(self) -> list[int]:
+        """The widths of the parts of a head's whole row, each of which has a scale in int8."""
+        whole = self.width * self.rate
+        last = self.tail if self.shared_by_heads else whole // 2
+        return [whole - last, last] if last else [whole]
+
+    def stored_width(self, dtype: torch.dtype) -> int:
+        """Returns how many values of a cache's type one head of one slot takes."""
+        if dtype != torch.int8:
+            return self.width
+        return self.width + (math.ceil(SCALE_BYTES / self.rate) if self.holds_keys else self.width)
 
 
 @dataclass(frozen=True)
@@ -164,7 +180,8 @@ class Draw(NamedTuple):
 class Cache(ABC):
     """The storage for one `CacheSpec`, in a back end's own layout.
 
-    `read` and `write` take rows as [len(slots), heads, width], on the CPU and in the cache's type.
+    `read` and `write` take rows as [len(slots), heads, stored width], on the CPU and in the cache's
+    type. int8_rows.py describes a row in int8.
     """
 
     storage: Tensor
@@ -351,6 +368,7 @@ class Backend(ABC):
     """Packs weights, allocates caches, runs forward passes and samples, on one kind of hardware."""
 
     name: str
+    exact: bool  # whether it follows docs/arithmetic.md
     layout: str  # Back ends with the same layout share packed weights.
     interleaves_halves: bool  # If so, a run of a gated matrix has the same rows of both halves.
     shares_memory: bool  # Whether ranks on one host can do without torch.distributed.

@@ -13,7 +13,7 @@ class RowCache(Cache):
     def __init__(
         self, spec: CacheSpec, slots: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        shape = slots, spec.heads, spec.width
+        shape = slots, spec.heads, spec.stored_width(dtype)
         if device.type == "cpu":
             self.storage = lazy_zeros(*shape, dtype=dtype)
         else:

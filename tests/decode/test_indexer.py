@@ -10,7 +10,7 @@ from baton.prefill.indexer import FlatIndexer
 from baton.shared.ops.batch import Batch, slots_of
 from baton.shared.ops.indexing import Indexers, IndexQueries
 from baton.shared.ops.interface import CacheSpec
-from tests.support.kernels import REFERENCE, run
+from tests.support.kernels import REFERENCE, as_stored, run
 
 HEADS, WIDTH, PICKS, BLOCK = 20, 32, 8, 4
 SPEC = CacheSpec(1, WIDTH, shared_by_heads=True)
@@ -42,6 +42,18 @@ def agrees(backend, requests, decodes=None, dtype=torch.float32):
     q, weights = whole_numbers(len(seen), HEADS, WIDTH), whole_numbers(len(seen), HEADS)
     got = run(backend, lambda ops: ops.select_keys(q, weights, SPEC, PICKS), batch, {SPEC: cache})
     return got.tolist() == list(map(reference, q, weights, seen))
+
+
+def test_an_int8_cache_picks_nearly_the_same_keys(native):
+    q, weights, keys = torch.randn(5, HEADS, WIDTH), torch.randn(5, HEADS), torch.randn(600, WIDTH)
+    cache = native.new_cache(SPEC, len(keys), torch.int8)
+    cache.write(torch.arange(len(keys)), as_stored(keys[:, None], SPEC, torch.int8))
+    batch = Batch(len(keys), indexers=Indexers(decodes=padded_indexer, prompts=FlatIndexer()))
+    batch.add([0] * 5, len(keys) - 5, [0], 0)
+    got = run(native, lambda ops: ops.select_keys(q, weights, SPEC, PICKS), batch, {SPEC: cache})
+    for row, picks in enumerate(got.tolist()):
+        expected = reference(q[row], weights[row], keys[: len(keys) - 4 + row])
+        assert len({*picks} & {*expected}) >= PICKS - 1
 
 
 def ragged_batches():

@@ -25,7 +25,10 @@ async def test_the_releases_packed_file_is_replaced_by_the_same_bytes_with_a_che
 
     server = packed.serve(servers, checkpoint, precision, os.environ | variables)
 
-    assert await packed.answers(server) == released["answers"]
+    for name, answer in (await packed.answers(server)).items():
+        assert answer["tokens"] == released["answers"][name]["tokens"]
+        # The release had another version of the arithmetic, with other orders of summation.
+        assert answer["logprobs"] == pytest.approx(released["answers"][name]["logprobs"], abs=1e-3)
     (migrated,) = cache.glob("*.packed")
     assert str(migrated) in server.log
     assert not file.exists()

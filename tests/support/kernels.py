@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from baton.shared.ops import int8_rows
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import Matrices
 from baton.shared.ops.native.backend import NativeBackend
@@ -43,6 +44,10 @@ def packed(backend, stack, form, **extras):
     encoded = (backend.encode(m, form.encoding) if torch.is_tensor(m) else m for m in stack)
     parts = zip(*(backend.pack(each, form) for each in encoded), strict=True)
     return Matrices(form, [torch.stack(part) for part in parts], **extras)
+
+
+def as_stored(rows, spec, dtype):
+    return int8_rows.encode(rows, spec) if dtype == torch.int8 else rows.to(dtype)
 
 
 def run(backend, forward, rows, caches=None):

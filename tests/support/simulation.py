@@ -115,11 +115,14 @@ class ToyExecutor:
         caches = [SPEC, WINDOWED] if windowed else [SPEC]
         model = SimpleNamespace(
             backend=SimpleNamespace(
-                name="toy", torch_threads=1, new_cache=lambda *shape: RowCache(*shape, cpu)
+                name="toy",
+                exact=False,
+                torch_threads=1,
+                new_cache=lambda *shape: RowCache(*shape, cpu),
             ),
             decoder=SimpleNamespace(caches=caches, state=state, experts=[], mtp=None),
             digest="toy",
-            precision=SimpleNamespace(dtype=torch.int32),
+            precision=SimpleNamespace(cache_dtype=torch.int32, description="toy"),
             rank_info=mock.Mock(**{"tp_group.index": 0, "layout.ranks": 1}),
         )
         with mock.patch("baton.shared.engine.rank.Runner", ToyRunner):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from baton.shared.ops.encodings.base import Encoding, Parts
+from baton.shared.ops.hadamard import hadamard
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,11 @@ class Int8(Encoding):
         return inputs + 4 * (inputs // self.group)
 
     def encode(self, matrix: Tensor) -> Parts:
-        x, distance = matrix.float(), 1
-        while self.rotated and distance < self.group:
-            a, b = x.unflatten(-1, (-1, 2, distance)).unbind(-2)
-            x = torch.stack((a + b, a - b), dim=-2).flatten(-3)
-            distance *= 2
-        x = x.unflatten(-1, (-1, self.group))
+        rotation = self.group if self.rotated else 1
+        x = hadamard(matrix.float(), rotation).unflatten(-1, (-1, self.group))
         largest = x.abs().amax(-1, keepdim=True).clamp_min(1e-30)
         values = (x / largest * 127).round().to(torch.int8)
-        return values.flatten(-2), largest.squeeze(-1) / (127 * distance**0.5)
+        return values.flatten(-2), largest.squeeze(-1) / (127 * rotation**0.5)
 
     def decode(self, parts: Parts) -> Tensor:
         values, scales = parts

@@ -63,6 +63,7 @@ class Replay:
 class NativeBackend(Backend):
     """Runs the kernels of one instruction set, on a thread pool of its own."""
 
+    exact = True
     layout = "tiled"
     interleaves_halves = True
     shares_memory = True

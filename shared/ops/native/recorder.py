@@ -30,6 +30,10 @@ from baton.shared.ops.recurrent import DeltaNetInputs, DeltaNetWeights
 from baton.shared.parallel.communicators import Communicators
 
 
+def _kernel_for(cache: Tensor, name: str) -> str:
+    return f"int8_{name}" if cache.dtype == torch.int8 else name
+
+
 def top_keys(
     library: Library,
     batch: Batch,
@@ -46,7 +50,9 @@ def top_keys(
     scores = torch.empty(sequences * n, int(flat.limits.max()))
     positions = torch.empty(sequences * n, picks, dtype=torch.int32)
     calls, operands = library.new_calls(), (flat.q, flat.weights, flat.limits)
-    calls.add("index_scores", *operands, first_sequence, n, picks, cache, rate, scores)
+    calls.add(
+        _kernel_for(cache, "index_scores"), *operands, first_sequence, n, picks, cache, rate, scores
+    )
     calls.add("top_positions", scores, flat.limits, positions)
     calls.run(Step.of(batch))
     return positions.view(sequences, n, picks)
@@ -68,7 +74,9 @@ class Recorder(Ops):
         self._caches = caches
 
     def _storage(self, spec: CacheSpec) -> Tensor:
-        return self._caches[spec].storage
+        storage = self._caches[spec].storage
+        is_widened = storage.dtype == torch.int8 and not spec.holds_keys
+        return storage.view(torch.bfloat16) if is_widened else storage
 
     def embed(self, table: Tensor | Matrices, scale: float) -> Tensor:
         if isinstance(table, Tensor):
@@ -170,14 +178,14 @@ class Recorder(Ops):
         scale: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        out = self._new(*q.shape[1:])
+        out, pages = self._new(*q.shape[1:]), self._storage(cache)
         if k is not None:
-            self._add("kv_append", k, v, self._storage(cache), cache.window)
-        self._add("attention", q, self._storage(cache), cache.window, sinks, scale, out)
+            self._add("kv_append", k, v, pages, cache.window)
+        self._add(_kernel_for(pages, "attention"), q, pages, cache.window, sinks, scale, out)
         return out
 
     def store(self, x: Tensor, cache: CacheSpec) -> None:
-        self._add("append_rows", x, self._storage(cache), cache.window, cache.rate)
+        self._add("append_rows", x, cache.tail, self._storage(cache), cache.window, cache.rate)
 
     def pool_groups(self, cache: CacheSpec, biases: Tensor, width: int) -> Tensor:
         self._add("pool_groups", self._storage(cache), biases, out := self._new(width))
@@ -207,7 +215,10 @@ class Recorder(Ops):
         out = self._new(q.shape[1], width)
         near = (self._storage(recent), recent.window) if recent else (None, 0)
         far = (self._storage(cache), cache.rate) if cache else (None, 1)
-        self._add("latent_attention", q, *near, *far, selection, sinks, scale, out)
+        either = cache or recent
+        assert either and either.parts[0] == width
+        kernel = _kernel_for(self._storage(either), "latent_attention")
+        self._add(kernel, q, *near, *far, selection, sinks, scale, out)
         return out
 
     def stream_weights(

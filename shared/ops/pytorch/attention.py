@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from baton.shared.ops import int8_rows
 from baton.shared.ops.batch import Batch
+from baton.shared.ops.interface import CacheSpec
 
 
 class Context(NamedTuple):
@@ -48,18 +50,22 @@ class Reach:
 
 
 class Keys(NamedTuple):
-    """One cache, as one batch uses it."""
+    """One cache, as one batch uses it. Rows in int8 are read as floats."""
 
+    spec: CacheSpec
     storage: Tensor
     reach: Reach
 
     def write(self, x: Tensor) -> None:
         slots, own = self.reach.stored_slots, x[self.reach.stored_rows]
+        if self.storage.dtype == torch.int8:
+            own = int8_rows.encode(own, self.spec)
         self.storage[slots] = own.reshape(*slots.shape, *self.storage.shape[1:]).to(self.storage)
 
     def read(self, slots: Tensor) -> Tensor:
         """Returns [..., heads, width] for slots that are [..., rate]."""
-        return self.storage[slots].transpose(-3, -2).flatten(-2)
+        rows = self.storage[slots].transpose(-3, -2).flatten(-2)
+        return int8_rows.decode(rows, self.spec) if rows.dtype == torch.int8 else rows
 
 
 def grouped(q: Tensor, cache: Keys, scale: float, sinks: Tensor | None) -> Tensor:
@@ -92,10 +98,10 @@ def latent(
         for (cache, selection), (_, slots, visible) in zip(sources, contexts, strict=True):
             if selection is not None and len(slots):
                 slots, visible = slots[selection[rows].clamp_min(0)], selection[rows] >= 0
-            keys = cache.read(slots)[..., 0, :].float()  # [keys, key width], or that for each row
-            products = q[rows].to(cache.storage.dtype).float() @ keys.mT * scale
+            keys = cache.read(slots)[..., 0, :]  # [keys, key width], or that for each row
+            products = q[rows].to(keys.dtype).float() @ keys.float().mT * scale
             scores.append(products.masked_fill(~visible[:, None], -torch.inf))
-            values.append(keys[..., :width])
+            values.append(keys[..., :width].float())
         logits = torch.cat(scores, dim=-1)
         weights = (logits if sinks is None else _with_sinks(logits, sinks[:, None])).softmax(-1)
         for own in values:

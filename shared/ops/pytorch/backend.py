@@ -27,6 +27,7 @@ class TorchBackend(Backend):
     """Runs each forward pass eagerly, on the CPU or on a GPU."""
 
     name = "torch"
+    exact = False
     layout = "plain"  # part of the packed file's name
     interleaves_halves = False
     shares_memory = False

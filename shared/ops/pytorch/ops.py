@@ -90,7 +90,7 @@ class TorchOps(Ops):
         kind = spec.window, spec.rate
         if kind not in self._reaches:
             self._reaches[kind] = attention.Reach(self._batch, *kind, self._device)
-        return attention.Keys(self._storage(spec), self._reaches[kind])
+        return attention.Keys(spec, self._storage(spec), self._reaches[kind])
 
     def embed(self, table: Tensor | Matrices, scale: float) -> Tensor:
         tokens = self._indices(self._batch.tokens.tolist())

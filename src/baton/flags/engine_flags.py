@@ -93,6 +93,13 @@ def _define_model(parser: argparse.ArgumentParser) -> None:
     )
     add("--dtype", choices=["auto", "bfloat16", "float32"], default="auto")
     add(
+        "--kv-cache-dtype",
+        choices=["auto", "bfloat16", "int8"],
+        default="auto",
+        help="int8 halves the cache and, with quantised weights, gives the same bits on every "
+        "processor (default: the type of --dtype)",
+    )
+    add(
         "--quantization",
         "-q",
         choices=[*QUANTIZATIONS_AT_LOAD, *CHECKPOINT_FORMATS],
@@ -171,6 +178,7 @@ def worker_options(given: argparse.Namespace) -> WorkerOptions:
             given.kernels,
             given.threads,
             mtp=bool(speculation and speculation.method == "mtp"),
+            cache_dtype=given.kv_cache_dtype,
         ),
         cache=CacheOptions(
             block_size=given.block_size,

@@ -24,7 +24,6 @@ _ONLY: dict[str, Any] = {
     "enable_lora": [False],
     "hf_overrides": [{}],
     "hf_token": [True],
-    "kv_cache_dtype": ["auto"],
     "kv_cache_memory_bytes": [],
     "load_format": ["auto", "safetensors", "gguf"],
     "max_logprobs": range(MAX_LOGPROBS + 1),

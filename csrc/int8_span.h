@@ -1,0 +1,193 @@
+// One span of attention over int8 pages, in which both products are exact sums of integers.
+// docs/arithmetic.md defines every step.
+#pragma once
+
+#include "int8_queries.h"
+
+namespace baton {
+
+constexpr int kRun = 64, kRunPages = kRun / kPageSlots;  // keys whose weights share a scale
+constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f, kTopWeight = 0x1p20f;
+
+// kTopWeight * 2^x for x up to 0, to about four digits. It is exact at 0, and 0 below -40.
+BATON_INLINE inline Floats weight_of(Floats x) {
+  Floats shifted = x + kRounder, fraction = x - (shifted - kRounder);
+  Floats series = splat(0.0550089f * kTopWeight);
+  for (float term : {0.242211f, 0.693283f, 1.f})
+    series = mul_add(series, fraction, splat(term * kTopWeight));
+  return (Floats)(((Words)series + ((Words)shifted << 23)) & (Words)(x >= -40.f));
+}
+
+// The Dot for signed values in the lanes, times weights from 0 to 127.
+struct DotValues : DotInt8 {
+  using Weight = int8_t;
+
+  BATON_INLINE static Ints weights(const Weight* from, int) { return load<Ints>(from); }
+  BATON_INLINE static Sum add(Sum sum, Ints values, Ints x) { return DotInt8::add(sum, x, values); }
+};
+
+// The arithmetic of a Kernel of spans.h, whose class fills `pages_` for each span. Scores are in
+// powers of two.
+class Int8Span {
+ public:
+  static float unit(const auto&) { return kLn2; }
+  static Partial sink(const auto&, float logit) { return {logit * kLog2E, kTopWeight}; }
+
+  static void finish(const float* values, int64_t width, float total, float* out) {
+    hadamard(values, width, rotation_of(width), out);
+    float factor = 1.f / (total * rotation_of(width));
+    for (int64_t i = 0; i < width; i += kLanes) store(out + i, load(out + i) * factor);
+  }
+
+ protected:
+  Int8Span(const auto& work, RowShape shape)
+      : shape_(shape),
+        head_(part(work, 0, shape.value)),
+        tail_(part(work, shape.value, shape.key)) {}
+
+  void attend(const auto& work, int64_t start, const Partials& out) {
+    for (int64_t first = 0; first < work.queries; first += kBlockRows) {
+      Seen seen[kBlockRows];
+      int64_t count = std::min<int64_t>(kBlockRows, work.queries - first);
+      for (int64_t r = 0; r < count; ++r) {
+        seen[r] = {std::clamp<int64_t>(work.earliest(first + r) - start, 0, kSpan),
+                   std::clamp<int64_t>(work.limit(first + r) - start, 0, kSpan)};
+      }
+      attend_block(first, {seen, seen + count}, out.from(first));
+    }
+  }
+
+  int64_t values_at() const { return kPageSlots * (shape_.key + kScaleBytes); }
+
+  const RowShape shape_;
+  // A page whose keys no query sees may be any other, but whole runs of them must be there.
+  const int8_t* pages_[kSpanPages];
+  // What to prefetch while a page's keys are read, and while its values are.
+  const int8_t *with_keys_[kSpanPages], *with_values_[kSpanPages];
+
+ private:
+  // The keys of a span that one query sees.
+  struct Seen {
+    int64_t first, end;
+  };
+
+  static QueryPart part(const auto& work, int64_t begin, int64_t end) {
+    return {work.queries, begin, end, work.layer->scale * kLog2E,
+            [&](int64_t q) { return work.input(q); }};
+  }
+
+  void attend_block(int64_t first, std::span<const Seen> seen, const Partials& out) {
+    const int64_t count = seen.size(), hidden = seen.front().first, visible = seen.back().end;
+    if (visible <= hidden) return void(std::fill_n(out.of, count, Partial{}));
+    begin_ = hidden / kRun * kRun, end_ = round_up(visible, kRun);
+    first_page_ = hidden / kPageSlots, end_page_ = ceil_div(visible, kPageSlots);
+    score<false>(head_, first, count);
+    if (tail_) score<true>(tail_, first, count);
+    read_scales(shape_.value_at);
+    for (int64_t r = 0; r < count; ++r) out.of[r].top = mask(scores_[r], seen[r]);
+    for (int64_t r = 0; r < count; ++r) out.of[r].total = weigh(r, out.of[r].top);
+    for (int64_t r = 0; r < count; ++r) round_weights(r);
+    std::fill_n(out.values, count * out.width, 0.f);
+    for (int64_t run = begin_ / kRun; run < end_ / kRun; ++run) {
+      for_blocks(count, 0, shape_.value / kLanes, [&]<int Rows, int Vectors>(int64_t v0) {
+        add_values<Rows, Vectors>(run, v0, out.values);
+      });
+    }
+  }
+
+  void read_scales(bool second) {
+    for (int64_t p = begin_ / kPageSlots, end = end_ / kPageSlots; p < end; ++p) {
+      const int8_t* words = pages_[p] + kPageSlots * shape_.key;
+      for (int i = 0; i < kPageSlots; i += kLanes)
+        store(scales_ + p * kPageSlots + i, part_scales(words + i * kScaleBytes, second));
+    }
+  }
+
+  template <bool IsSecond>
+  void score(const QueryPart& part, int64_t first, int64_t count) {
+    alignas(kCacheLine) Products products;
+    part.multiply(first, count, pages_, with_keys_, first_page_, end_page_, products);
+    read_scales(IsSecond);
+    for (int64_t r = 0; r < count; ++r) {
+      float scale = part.scale(first + r);
+      for (int64_t page = first_page_ * kPageSlots, end = end_page_ * kPageSlots; page < end;
+           page += kPageSlots) {
+        unrolled<kPageVectors>([&](int v) BATON_INLINE {
+          int64_t i = page + v * kLanes;
+          Floats own = to_floats(load<Ints>(products[r] + i)) * load(scales_ + i) * scale;
+          store(scores_[r] + i, IsSecond ? load(scores_[r] + i) + own : own);
+        });
+      }
+    }
+  }
+
+  // Hides the scores that a query does not see, and returns the largest.
+  float mask(float* scores, Seen seen) const {
+    std::fill(scores + begin_, scores + std::clamp(seen.first, begin_, end_), -kInfinity);
+    std::fill(scores + std::clamp(seen.end, begin_, end_), scores + end_, -kInfinity);
+    Floats tops[4];
+    std::fill_n(tops, 4, splat(-kInfinity));
+    for (int64_t i = begin_; i < end_; i += 4 * kLanes)
+      unrolled<4>([&](int v)
+                      BATON_INLINE { tops[v] = max(tops[v], load(scores + i + v * kLanes)); });
+    return max_lanes(max(max(tops[0], tops[1]), max(tops[2], tops[3])));
+  }
+
+  // Replaces a row's scores by their weights times their values' scales. Returns the weights'
+  // total.
+  float weigh(int64_t r, float top) {
+    Ints total = {};
+    for (int64_t run = begin_, end = end_; run < end; run += kRun) {
+      Floats largest = splat(0x1p-100f);
+      unrolled<kRun / kLanes>([&](int v) BATON_INLINE {
+        float* at = scores_[r] + run + v * kLanes;
+        Floats weight = weight_of(load(at) - top);
+        total += to_nearest(weight);
+        weight *= load(scales_ + run + v * kLanes);
+        largest = max(largest, weight);
+        store(at, weight);
+      });
+      weight_scales_[r][run / kRun] = max_lanes(largest) * (1.f / 127);
+    }
+    return sum_lanes(total);
+  }
+
+  void round_weights(int64_t r) {
+    for (int64_t run = begin_, end = end_; run < end; run += kRun) {
+      float factor = 1 / weight_scales_[r][run / kRun];
+      for (int64_t i = run; i < run + kRun; i += 4 * kLanes) {
+        auto level = [&](int v) { return to_nearest(load(scores_[r] + i + v * kLanes) * factor); };
+        store_bytes(weights_[r] + i, level(0), level(1), level(2), level(3));
+      }
+    }
+  }
+
+  template <int Rows, int Vectors>
+  BATON_NOINLINE void add_values(int64_t run, int64_t v0, float* sums) const {
+    const int64_t width = shape_.value, offset = v0 * kLanes * 4, at = values_at() + offset;
+    const int64_t end = std::min((run + 1) * kRunPages, end_page_);
+    Block<DotValues, Rows, Vectors> block;
+    for (int64_t p = std::max(run * kRunPages, first_page_); p < end; ++p) {
+      auto weight = [&](int r, int64_t word) { return weights_[r] + p * kPageSlots + word * 4; };
+      auto of = [width](const int8_t* values) {
+        return [=](int v, int64_t word) { return values + (word * width + v * kLanes) * 4; };
+      };
+      if (v0 == 0)
+        __builtin_prefetch(with_values_[p] + kPageSlots * width, 0, 2);  // for the scales
+      block.accumulate(0, kPageSlots / 4, weight, of(pages_[p] + at), of(with_values_[p] + offset));
+    }
+    block.each([&](int r, int v, Ints sum) BATON_INLINE {
+      float* to = sums + r * width + (v0 + v) * kLanes;
+      store(to, mul_add(to_floats(sum), splat(weight_scales_[r][run]), load(to)));
+    });
+  }
+
+  const QueryPart head_, tail_;
+  // What a block of queries sees of the span, in whole runs and in pages.
+  int64_t begin_, end_, first_page_, end_page_;
+  alignas(kCacheLine) float scores_[kBlockRows][kSpan], scales_[kSpan];
+  alignas(kCacheLine) int8_t weights_[kBlockRows][kSpan];
+  float weight_scales_[kBlockRows][kSpan / kRun];
+};
+
+}  // namespace baton
