@@ -35,6 +35,13 @@ def processor_model() -> str:
     return " ".join([platform.machine(), *sorted(named)])
 
 
+def processor_name() -> str:
+    """Returns a name for people to read. Linux has none for an Arm processor."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0]} ({platform.machine()})" if names else platform.machine()
+
+
 def total_memory() -> int:
     """Returns the machine's memory in bytes, or the cgroup's limit if that is lower."""
     limits = [int(limit) for (limit,) in _cgroup_limits("memory.max")]

@@ -1,13 +1,21 @@
 """Names the arithmetic that turns weights and tokens into logits and samples."""
 
+import logging
+
 import torch
+import xxhash
 
 from baton.shared.models.loader import Model
 from baton.shared.ops.encodings.floats import Floats
+from baton.shared.ops.probe.checks import short_form, wrong_bits
 from baton.shared.ops.pytorch.backend import TorchBackend
+from baton.shared.torch_threads import limited_torch_threads
+
+log = logging.getLogger(__name__)
 
 # Raise this with any change that moves a bit of a supported checkpoint's KV cache, logprobs or
 # samples. Workers of different versions then have different fingerprints and share no KV cache.
+# Then run scripts/record_digests.py.
 VERSION = 3
 _SAME_BITS = {"avx512vnni": "avx2"}
 EVERY_PROCESSOR = "every processor"
@@ -19,10 +27,26 @@ def describe_kernels(model: Model) -> str:
     backend, in_integers = model.backend, model.precision.cache_dtype == torch.int8
     name = _SAME_BITS.get(backend.name, backend.name)
     if backend.exact and in_integers and Floats(torch.bfloat16) not in model.encodings:
-        name = EVERY_PROCESSOR
+        name = _checked_name(model)
     if isinstance(backend, TorchBackend):
         name = f"torch {torch.__version__} on {_device_name(backend.device)}"
     return f"{name}, version {VERSION}"
+
+
+def _checked_name(model: Model) -> str:
+    """Only kernels that pass the probe's short form here may claim every processor's bits."""
+    name = model.backend.name
+    with limited_torch_threads(1):
+        wrong = wrong_bits(model.backend, short_form(model.encodings))
+    if not wrong:
+        return EVERY_PROCESSOR
+    log.warning(
+        "THE %s KERNELS DO NOT GIVE THE EXPECTED BITS on this machine, in: %s. This worker's "
+        "answers may differ from other workers', so it has a fingerprint of its own. "
+        "`baton doctor` checks more.",
+        *(name.upper(), "; ".join(wrong)),
+    )
+    return f"{name} with other bits ({xxhash.xxh3_64_hexdigest(repr(wrong).encode())})"
 
 
 def _device_name(device: torch.device) -> str:

@@ -13,6 +13,7 @@ from baton.cli import (
     bench_throughput,
     cache,
     chat,
+    doctor,
     router,
     run_batch,
     serve,
@@ -35,6 +36,7 @@ def build_parser() -> Parser:
     chat.define(commands.add_parser("chat", help="talk to a running server"))
     run_batch.define(commands.add_parser("run-batch", help="answer a file of requests offline"))
     cache.define(commands.add_parser("cache", help="list and prune files of packed weights"))
+    doctor.define(commands.add_parser("doctor", help="check this machine and its kernels"))
     benches = commands.add_parser("bench", help="measure a server or the engine")
     kinds = benches.add_subparsers(required=True, dest="kind")
     bench.define(kinds.add_parser("serve", help="put load on an OpenAI server"))

@@ -25,6 +25,8 @@ from baton.shared.options import (
 
 log = logging.getLogger(__name__)
 
+KERNELS = "auto", "avx512", "avx512vnni", "avx2", "portable", "torch"
+
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 
 
@@ -108,11 +110,7 @@ def _define_model(parser: argparse.ArgumentParser) -> None:
         "A name such as awq or gguf only checks that the checkpoint has that format",
     )
     add("--device", choices=["cpu", "cuda"], default="cpu")
-    add(
-        "--kernels",
-        choices=["auto", "avx512", "avx512vnni", "avx2", "portable", "torch"],
-        default="auto",
-    )
+    add("--kernels", choices=KERNELS, default="auto")
     add(
         "--threads",
         type=parsing.bounded(int, 1, 4096),
