@@ -146,6 +146,8 @@ class Leases:
         self.end(name)
 
     def _break_cycle(self, stalled: Scheduler) -> bool:
+        if self.engine.disk and self.engine.disk.holds_blocks:
+            return False  # It gives them back by itself.
         if lease := self._in_cycle(stalled):
             message = "A lease ends early, because the KV pool is too full to wait for it"
             lease.context.copy().run(log.warning, message)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from baton.shared.parallel.layout import ParallelLayout
 
@@ -45,6 +46,14 @@ class Speculation:
 
 
 @dataclass(frozen=True)
+class DiskOptions:
+    """The prefix cache on disk."""
+
+    folder: Path
+    size: int = 16 << 30  # in bytes
+
+
+@dataclass(frozen=True)
 class CacheOptions:
     block_size: int | None = None
     num_blocks: int | None = None
@@ -52,6 +61,7 @@ class CacheOptions:
     memory_fraction: float = 0.9
     prefix_caching: bool = True
     workers_on_host: int = 1  # They divide the default prefix cache.
+    disk: DiskOptions | None = None
 
 
 @dataclass(frozen=True)

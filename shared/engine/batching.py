@@ -52,6 +52,8 @@ class Batcher:
         that are free, so they never cause a preemption."""
         table, drafts, masks = sequence.table, sequence.drafts, []
         assert table is not None
+        if sequence.computed < sequence.step_end:
+            count = min(count, sequence.step_end - sequence.computed)
         count = table.fit(sequence.computed, count)
         if drafts or self.spare_slots:
             length, room = len(sequence.tokens), sequence.params.max_tokens - sequence.generated - 1

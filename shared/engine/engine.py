@@ -5,6 +5,7 @@ leaves the loop, for a thread that releases the GIL and for the other ranks.
 """
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -12,6 +13,7 @@ from functools import partial
 from typing import TypeVar
 
 from baton.shared.cores import CoreShare
+from baton.shared.engine.disk_cache import DiskCache
 from baton.shared.engine.executor import Executor
 from baton.shared.engine.kv_access import KVAccess
 from baton.shared.engine.metrics import Metrics
@@ -22,13 +24,14 @@ from baton.shared.engine.sequence import Sequence
 from baton.shared.engine.step_thread import StepThread
 from baton.shared.engine.trimmer import Trimmer
 from baton.shared.engine.watchdog import StepHungError, Watchdog
+from baton.shared.kv.entry_folder import EntryFolder
 from baton.shared.kv.layout import MemoryLayout
 from baton.shared.kv.pool import BlockHashes, BlockPool, BlockTable
 from baton.shared.kv.recurrent import RecurrentPool
 from baton.shared.kv.sizing import PoolSize
 from baton.shared.kv.windowed import Window, WindowPool
 from baton.shared.kv.wire import Fingerprint
-from baton.shared.options import CacheOptions, StepLimits
+from baton.shared.options import CacheOptions, DiskOptions, StepLimits
 from baton.shared.parallel.heartbeat import RankLostError
 from baton.shared.protocol.errors import ApiError
 
@@ -69,7 +72,19 @@ class Engine:
             self._trimmers.append(Trimmer(states, memory.state_bytes(size.block_size), wake, True))
         self._thread = StepThread(model.backend.torch_threads)
         self._watchdog: Watchdog | None = None
+        self.disk = self._disk_cache(cache.disk) if cache.disk else None
         self._describe(cache)
+
+    def _disk_cache(self, options: DiskOptions) -> DiskCache:
+        folder, ours = EntryFolder(options.folder, options.size), self.fingerprint
+        bits = json.dumps([ours.weights, ours.precision, ours.cache_format, self.kernels]).encode()
+        log.info("The prefix cache keeps up to %.3g GB in %s", options.size / 1e9, folder.path)
+        return DiskCache(
+            folder, bits, self.schedulers[0].pool, self.kv, self.metrics, self._is_crowded
+        )
+
+    def _is_crowded(self) -> bool:
+        return any(each.lacks_blocks for each in self.schedulers)
 
     def _describe(self, cache: CacheOptions) -> None:
         metrics, size = self.metrics, self.executor.size
@@ -128,6 +143,10 @@ class Engine:
         `failure`, tells `on_failure` and raises the cause."""
         try:
             await self._run_steps()
+        except asyncio.CancelledError:
+            if self.disk:
+                await self.disk.flush()
+            raise
         except Exception as error:
             self._fail(error)
             raise
@@ -188,6 +207,8 @@ class Engine:
     def close(self) -> None:
         """Waits for work that has begun, then ends the other ranks and frees every thread."""
         self._thread.close()
+        if self.disk:
+            self.disk.close()
         self.kv.close()
         self.executor.close()
 

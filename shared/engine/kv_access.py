@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from baton.shared.engine.executor import Executor
+from baton.shared.kv.layout import StoreLayout
 from baton.shared.kv.pool import BlockTable
 from baton.shared.kv.sharded_store import ShardedStore
 from baton.shared.kv.store import KVStore, cache_format
@@ -22,6 +23,7 @@ class _Part(NamedTuple):
     local: KVStore
     sharded: ShardedStore | None
     row_bytes: int  # over all ranks
+    whole: StoreLayout
 
 
 class KVAccess:
@@ -39,14 +41,14 @@ class KVAccess:
             sharded = followers and ShardedStore(
                 store, number, whole.caches, executor.layout, followers.kv
             )
-            self._parts.append(_Part(store, sharded or None, whole.row_bytes))
+            self._parts.append(_Part(store, sharded or None, whole.row_bytes, whole))
             layers = memory.state_rows(1) if number else 1
             formats.append(cache_format([*whole.caches] * layers, whole.dtype))
         self.format = "; states of ".join(formats)
         self.rate = memory.rate
         self.largest_row = max(part.row_bytes for part in self._parts)
         self._executor = executor
-        self._release = release
+        self.release = release
         threads = executor.driver.model.backend.torch_threads
         self._thread = ThreadPoolExecutor(1, "kv", limit_torch_threads, (threads,))
 
@@ -63,6 +65,15 @@ class KVAccess:
         work = partial(part.sharded.read, table.replica, slots)
         return await self._holding(_held(table, start, end, of_state), work)
 
+    async def read_slots(self, replica: int, slots: list[int], of_state: bool) -> memoryview:
+        """Returns rows that the caller holds, and leaves the event loop free meanwhile."""
+        part = self._parts[of_state]
+        read = partial(part.sharded.read, replica) if part.sharded else part.local.read
+        return await self._on_thread(partial(read, slots))
+
+    def without_first(self, rows: int, data: memoryview, of_state: bool) -> memoryview:
+        return self._parts[of_state].whole.without_first(rows, data) if rows else data
+
     async def write(
         self, table: BlockTable, start: int, end: int, data: memoryview, of_state: bool = False
     ) -> None:
@@ -77,14 +88,16 @@ class KVAccess:
         """Runs `work` on the KV thread, and releases `blocks` when it has finished. Ranks finish
         what they were asked even if the request is cancelled, so the blocks must stay held until
         then."""
+        done = self._on_thread(work)
+        done.add_done_callback(lambda _: self.release(blocks))
+        return await asyncio.shield(done)
 
+    def _on_thread(self, work: Callable[[], T]) -> "asyncio.Future[T]":
         def guarded() -> T:
             with self._executor.guard():
                 return work()
 
-        done = asyncio.get_running_loop().run_in_executor(self._thread, guarded)
-        done.add_done_callback(lambda _: self._release(blocks))
-        return await asyncio.shield(done)
+        return asyncio.get_running_loop().run_in_executor(self._thread, guarded)
 
     def close(self) -> None:
         """Waits for reads and writes that have begun, and ends the thread."""

@@ -42,6 +42,12 @@ class Metrics:
             "baton:prefill_computed_tokens", "Prompt tokens that this worker computed itself."
         )
         self.kv_received_tokens = counter("baton:kv_received_tokens", "Tokens pulled from prefill.")
+        self.disk_loaded_tokens = counter(
+            "baton:disk_cache_loaded_tokens", "Tokens read from the prefix cache on disk."
+        )
+        self.disk_written_bytes = counter(
+            "baton:disk_cache_written_bytes", "Bytes written to the prefix cache on disk."
+        )
         self.kv_sent_bytes = counter("baton:kv_sent_bytes", "KV bytes sent to decode workers.")
         self.kv_transfer = seconds("baton:kv_transfer_seconds", "Time to pull one prompt.")
         self.kv_leases = gauge("baton:kv_leases", "Prompts held for a decode worker.")

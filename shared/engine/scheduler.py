@@ -54,6 +54,7 @@ class Scheduler:
         self._metrics = metrics
         self._wake = wake
         self._waiting = WaitingQueue()
+        self._was_refused = False  # by the pool, the last time
         self._running: dict[Sequence, None] = {}  # oldest first
         self._paused: set[Sequence] = set()  # They have blocks, which a `KVSource` is filling.
         self._scheduled: list[Sequence] = []  # in the order of the last plan
@@ -69,6 +70,10 @@ class Scheduler:
     @property
     def waiting(self) -> int:
         return len(self._waiting) + len(self._paused)
+
+    @property
+    def lacks_blocks(self) -> bool:
+        return self._was_refused and bool(self._waiting)
 
     @property
     def borrows(self) -> bool:
@@ -310,6 +315,7 @@ class Scheduler:
             prefix,
             sequence.prompt_length,
         )
+        self._was_refused = table is None
         if table is not None:
             sequence.attach(table, prefix)
         return table is not None

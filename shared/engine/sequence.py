@@ -1,5 +1,6 @@
 """One sample of one prompt, as the scheduler sees it."""
 
+import sys
 from typing import Protocol
 
 from baton.shared.engine.request import Request
@@ -59,6 +60,8 @@ class Sequence:
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         # If this is set, the sequence pauses once it has its blocks, until `Engine.resume`.
         self.awaits_kv = False
+        self.offered = sys.maxsize  # It need not pause if it begins with that many tokens.
+        self.step_end = 0  # A step ends at this position, so that the state there can be saved.
 
     @property
     def generated(self) -> int:
@@ -91,6 +94,7 @@ class Sequence:
         self.table, self.computed, self.forked = table, table.cached_tokens, prefix is not None
         if prefix and prefix.tokens > self.computed:
             self.computed, self.copied_block = prefix.tokens, prefix.blocks[-1]
+        self.awaits_kv &= self.computed < self.offered
 
     def append(self, sampled: Sampled) -> bool:
         """Returns whether the token ends the answer."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from baton.shared.engine.disk_cache import DiskPrefix
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.kv_source import KVSource, KVUnavailableError
 from baton.shared.engine.request import Request
@@ -74,6 +75,7 @@ class SequenceGroup:
         self._outputs: dict[int, OutputProcessor] = {}  # those admitted or replayed, and unfinished
         self._replayed: dict[int, list[int]] = {}
         self._lender: Lender | None = None
+        self._disk: DiskPrefix | None = None  # for the first sample
         self._hits = 0
         self._computed = False
         self._admitted = asyncio.Event()
@@ -144,6 +146,8 @@ class SequenceGroup:
     def advanced(self, sequence: Sequence) -> None:
         if self._lender:
             self._lender.advanced()
+        if self._disk and sequence is self.first:
+            self._disk.advanced(sequence)
         if self.sampling.max_tokens == 0 and not sequence.pending:
             self._note_computed()
             self.timeline.note_finished()
@@ -199,6 +203,13 @@ class SequenceGroup:
         self.first = first = self._next_sequence()
         if self.sampling.prompt_logprobs is not None and has_new_sample:
             first.prompt_logprobs = self.prompt_logprobs
+        if self._engine.disk:
+            disk = await self._engine.disk.look_up(
+                first.tokens, len(self.prompt), self._context.salt
+            )
+            self._disk, first.step_end = disk, disk.parting
+            if disk.resume and not source and first.prompt_logprobs is None:
+                source, first.offered = contextlib.nullcontext(disk), disk.resume
         opened = None
         if source:
             with contextlib.suppress(KVUnavailableError):
@@ -223,6 +234,8 @@ class SequenceGroup:
         self._engine.submit(sequence)
         try:
             await source.keep_until(self._admitted)
+            if not sequence.awaits_kv:
+                return
             assert sequence.table is not None
             wanted = None if sequence.prompt_logprobs is None else self.sampling.prompt_logprobs
             end = sequence.table.resume_point(sequence.prompt_length - 1)
@@ -232,6 +245,8 @@ class SequenceGroup:
                 self.timeline.transfer_seconds += loaded.seconds
                 sequence.advance(loaded.end)
         finally:
+            if self._disk:  # A damaged entry changes it.
+                sequence.step_end = self._disk.parting
             self._engine.resume(sequence)
 
     def _report_failure(self, submitting: "asyncio.Task[None]") -> None:

@@ -90,13 +90,19 @@ class Generator:
         ):
             yield group
 
-    def uncached_tokens(self, task: Task) -> list[int]:
+    async def uncached_tokens(self, task: Task) -> list[int]:
         """Returns how many tokens of each prompt this engine would have to compute."""
         prompts = [prompt.tokens for prompt in task.prompts]
         if task.sampling.prompt_logprobs is not None:  # The prefix cache holds no logprobs.
             return list(map(len, prompts))
-        salt, cached = Salt(task.cache_salt), self._engine.cached_tokens
-        return [len(each) - cached(BlockHashes(each, salt), len(each)) for each in prompts]
+        engine, salt, counts = self._engine, Salt(task.cache_salt), []
+        async for number in _in_turns(task):
+            length = len(tokens := prompts[number])
+            cached = engine.cached_tokens(BlockHashes(tokens, salt), length)
+            if engine.disk:
+                cached = max(cached, (await engine.disk.look_up(tokens, length, salt)).resume)
+            counts.append(length - cached)
+        return counts
 
     def check(self, task: Task, sent: list[list[int]] | None = None) -> None:
         """Raises an `ApiError` unless this engine can run the task."""

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from baton.shared.kv.store import token_bytes
+from baton.shared.kv.store import by_shape, token_bytes
 from baton.shared.ops.interface import CacheSpec, StateSpec
 
 
@@ -22,6 +23,14 @@ class StoreLayout(NamedTuple):
     @property
     def row_bytes(self) -> int:
         return token_bytes(self.caches, self.dtype)
+
+    def without_first(self, rows: int, data: memoryview) -> memoryview:
+        """Drops the first rows from what a `KVStore` of these caches has read."""
+        count, rest, kept = len(data) // self.row_bytes, np.frombuffer(data, np.uint8), []
+        for group in by_shape(self.caches):
+            own, rest = np.split(rest, [count * token_bytes(group, self.dtype)])
+            kept.append(own.reshape(len(group), count, -1)[:, rows:])
+        return np.concatenate(kept, axis=None).data
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,15 @@ from typing import NamedTuple
 
 from baton.shared.ops.batch import StateSegment, WindowBlocks
 
+# State is saved and handed off at multiples of STATE_GRID. These two are part of the KV wire.
+STATE_GRID, _TAIL = 16, 8
+
+
+def checkpoint_of(prompt_length: int, grid: int = STATE_GRID) -> int:
+    """Returns a position a little before a prompt's end. The next turn of a conversation can go on
+    from there, even if the template rewrites the prompt's ending."""
+    return max(0, prompt_length - 1 - _TAIL) // grid * grid
+
 
 class BlockHashes:
     """The hashes of a growing sequence's full blocks. Each also covers all tokens before its block.
@@ -66,6 +75,8 @@ class BlockPool:
     held by nobody.
     """
 
+    state_grid = 0  # With state, a sequence goes on from a multiple of this.
+
     def __init__(
         self,
         num_blocks: int,
@@ -110,6 +121,10 @@ class BlockPool:
 
     def blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.block_size)
+
+    def state_rows(self, position: int) -> range:
+        """Returns the rows of state that a sequence needs to go on from a multiple of the grid."""
+        return range(0)
 
     def cached_tokens(self, hashes: BlockHashes, tokens: int) -> int:
         """Returns how many of a sequence's first `tokens` tokens the prefix cache could supply."""
@@ -290,13 +305,17 @@ class BlockTable:
         return None
 
     def expect_state(self, start: int, end: int) -> range:
-        """Makes room for the rows of state that a hand-off of these positions must bring, and
+        """Makes room for the rows of state that a source of these positions must bring, and
         returns them."""
         return range(0)
 
     def held_state(self, computed: int) -> range:
         """Returns the rows of state that it can hand off."""
         return range(0)
+
+    def state_at(self, position: int, computed: int) -> "BlockTable | None":
+        """Returns a table that holds the `state_rows` at a position, if this one has them."""
+        return None
 
     def state_slots(self, start: int, end: int) -> list[int]:
         """Returns the places of those rows in the second store."""
@@ -320,7 +339,11 @@ class BlockTable:
             self._published += 1
 
     def share(self, start: int, end: int) -> "BlockTable":
-        """Returns a second table, with references of its own to the blocks of these positions."""
+        """Returns a second table, with references of its own to the blocks of these positions, and
+        to any state."""
+        return self.share_blocks(start, end)
+
+    def share_blocks(self, start: int, end: int) -> "BlockTable":
         blocks = self.blocks[start // self.block_size : self._pool.blocks_for(end)]
         return self._pool.new_table(blocks)
 

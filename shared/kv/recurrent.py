@@ -13,16 +13,17 @@ state was kept. States are kept at these positions:
 
 from collections.abc import Sequence
 
-from baton.shared.kv.pool import BlockHashes, BlockPool, BlockTable, SharedPrefix
+from baton.shared.kv.pool import (
+    STATE_GRID,
+    BlockHashes,
+    BlockPool,
+    BlockTable,
+    SharedPrefix,
+    checkpoint_of,
+)
 from baton.shared.ops.batch import NO_STATE, StateSegment, slots_of
 
 SAVE_EVERY = 128
-# Both workers of a hand-off derive the checkpoint from these, so they are part of the KV wire.
-_GRID, _TAIL = 16, 8
-
-
-def checkpoint_of(prompt_length: int) -> int:
-    return max(0, prompt_length - 1 - _TAIL) // _GRID * _GRID
 
 
 class RecurrentTable(BlockTable):
@@ -39,6 +40,7 @@ class RecurrentTable(BlockTable):
         self._has_checkpoint = False  # That of a short prompt is at 0, and needs no slot.
         self._latest = NO_STATE  # the state after the computed tokens
         self._own = NO_STATE  # the one slot that steps may overwrite
+        self._arriving = NO_STATE  # which of its slots a `KVSource` is filling
         self._written: dict[int, int] = {}  # by position, the slots that the step under way fills
         self._wanted: set[int] = set()  # positions in the first `_known` tokens, for the cache
         self._known = 0
@@ -68,7 +70,7 @@ class RecurrentTable(BlockTable):
         return self._checkpoint_at if self._checkpoint_at <= end else 0
 
     def state_segments(self, start: int, count: int, drafts: int) -> list[StateSegment]:
-        states, end = self._pool.states, start + count
+        states, end, self._arriving = self._pool.states, start + count, NO_STATE
         self._written = {at: states.take() for at in range(end + 1, end + drafts + 1)}
         if start < self._checkpoint_at <= end:
             self._written[self._checkpoint_at] = self._hold(self.checkpoint)
@@ -84,20 +86,34 @@ class RecurrentTable(BlockTable):
         return segments
 
     def expect_state(self, start: int, end: int) -> range:
-        """The rows are the checkpoint's layers."""
-        return range(self._pool.states.block_size)
+        self._arriving = self.checkpoint if end == self._checkpoint_at else self._own
+        return self._pool.state_rows(end)
 
     def held_state(self, computed: int) -> range:
         return range(self._pool.states.block_size if self.resume_point(computed) else 0)
 
+    def state_at(self, position: int, computed: int) -> "RecurrentTable | None":
+        states, slot = self._pool.states, self.checkpoint
+        if position != self._checkpoint_at:
+            slot = self._latest if position == computed else NO_STATE
+        if slot == NO_STATE or (slot == self._own and not states.available):
+            return None
+        table = self._pool.new_table([])
+        table.checkpoint = self._hold(slot)
+        if slot == self._own:  # The next step must leave it as it is.
+            self._own = states.take()
+            states.drop(slot)
+        return table
+
     def state_slots(self, start: int, end: int) -> list[int]:
-        assert self.checkpoint != NO_STATE
-        return slots_of([self.checkpoint], self._pool.states.block_size, start, end)
+        assert self._exchanged != NO_STATE
+        return slots_of([self._exchanged], self._pool.states.block_size, start, end)
 
     def publish(self, hashes: BlockHashes, computed: int) -> None:
-        """Takes the state at `computed`, which a step has written or else a hand-off."""
+        """Takes the state at `computed`, which a step has written or else a `KVSource`."""
         super().publish(hashes, computed)
-        written = self._written or {self._checkpoint_at: self._hold(self.checkpoint)}
+        written = self._written or {computed: self._hold(self._arriving)}
+        self._arriving = NO_STATE
         self._drop(self._latest)
         self._latest, self._written = self._hold(written[computed]), {}
         for at, slot in sorted(written.items()):
@@ -115,15 +131,20 @@ class RecurrentTable(BlockTable):
         """The second table holds the checkpoint too."""
         table = super().share(start, end)
         assert isinstance(table, RecurrentTable)
-        table.checkpoint, table._checkpoint_at = self._hold(self.checkpoint), self._checkpoint_at
+        table.checkpoint, table._checkpoint_at = self._hold(self._exchanged), self._checkpoint_at
         return table
 
     def release(self) -> None:
         super().release()
         for slot in (self._own, self._latest, self.checkpoint, *self._written.values()):
             self._drop(slot)
-        self._own = self._latest = self.checkpoint = NO_STATE
+        self._own = self._latest = self._arriving = self.checkpoint = NO_STATE
         self._checkpoint_at, self._written = 0, {}
+
+    @property
+    def _exchanged(self) -> int:
+        """The slot that is being filled, or else the one that is handed off."""
+        return self.checkpoint if self._arriving == NO_STATE else self._arriving
 
     def _multiple(self, position: int) -> int:
         """Returns the last position, up to this one, at which an answer's state is cached."""
@@ -154,6 +175,11 @@ class RecurrentPool(BlockPool):
     hash of the block that ends at its position."""
 
     states: BlockPool
+    state_grid = STATE_GRID
+
+    def state_rows(self, position: int) -> range:
+        """The rows are a state's layers."""
+        return range(self.states.block_size)
 
     def new_table(
         self, filled: Sequence[int], prefix: SharedPrefix | None = None
@@ -169,7 +195,11 @@ class RecurrentPool(BlockPool):
             super().cached_tokens(hashes, tokens),
             self.cached_tokens(hashes, tokens),
         )
-        return in_blocks if cached and in_blocks - cached <= SAVE_EVERY + _GRID + _TAIL else cached
+        return (
+            in_blocks
+            if cached and in_blocks - cached <= SAVE_EVERY + 3 * STATE_GRID // 2
+            else cached
+        )
 
     def reserve(
         self,

@@ -10,11 +10,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.shared.kv.pool import BlockHashes, BlockPool, BlockTable, SharedPrefix
+from baton.shared.kv.pool import (
+    STATE_GRID,
+    BlockHashes,
+    BlockPool,
+    BlockTable,
+    SharedPrefix,
+    checkpoint_of,
+)
 from baton.shared.ops.batch import WindowBlocks
-
-# Both workers of a hand-off derive `Window.kept_from` from these, so they are part of the KV wire.
-_GRID, _TAIL = 16, 8
 
 
 @dataclass(frozen=True)
@@ -26,21 +30,24 @@ class Window:
     rate: int = 1  # Every worker's blocks are a multiple of it.
 
     @property
-    def _grid(self) -> int:
-        return math.lcm(_GRID, self.rate)
+    def grid(self) -> int:
+        return math.lcm(STATE_GRID, self.rate)
 
     def seen_from(self, position: int) -> int:
         """Returns the first position that the token at this one reads."""
         return max(0, position + 1 - self.size)
 
+    def needed_from(self, position: int) -> int:
+        """The same, rounded down to the grid."""
+        return self.seen_from(position) // self.grid * self.grid
+
     def kept_from(self, computed: int) -> int:
         """Returns the first position that a table keeps, once it has so many tokens."""
-        grid = self._grid
-        return self.seen_from((computed - 1 - _TAIL) // grid * grid) // grid * grid
+        return self.needed_from(checkpoint_of(computed, self.grid))
 
     def most_blocks(self, block_size: int) -> int:
         """Returns the most blocks that a table keeps between steps."""
-        return math.ceil((self.size + 2 * self._grid + _TAIL) / block_size) + 1
+        return math.ceil((self.size + 2 * self.grid + STATE_GRID // 2) / block_size) + 1
 
 
 class WindowTable(BlockTable):
@@ -55,7 +62,7 @@ class WindowTable(BlockTable):
         self._placed: dict[int, int] = {}  # by their index in the table
         self._spare: list[int] = []  # taken on admission, so that its window is sure to fit
         self._oldest = 0  # the first position that it has
-        self._arriving = 0  # what that will be, if the hand-off succeeds
+        self._arriving = 0  # what that will be, if a `KVSource` succeeds
         self._next: int | None = None  # the index of the next token's block
         self._copied_block: int | None = None
         self._prompt_end = 0  # the position of the prompt's last token
@@ -113,13 +120,18 @@ class WindowTable(BlockTable):
         return blocks
 
     def expect_state(self, start: int, end: int) -> range:
-        rows = range(max(start, self._pool.window.kept_from(end + 1)), end)
+        window = self._pool.window
+        first = min(window.needed_from(end), window.kept_from(self._prompt_end + 1))
+        rows = range(max(start, first), end)
         self._arriving = rows.start if rows.start > start else 0
         self.fit(rows.start, len(rows))
         return rows
 
     def held_state(self, computed: int) -> range:
         return range(self._oldest, computed)
+
+    def state_at(self, position: int, computed: int) -> BlockTable | None:
+        return self.share(0, 0) if self._oldest <= self._pool.window.needed_from(position) else None
 
     def state_slots(self, start: int, end: int) -> list[int]:
         size = self.block_size
@@ -185,7 +197,10 @@ class WindowPool(BlockPool):
         window: Window,
     ) -> None:
         super().__init__(num_blocks, block_size, idle_limit, lookahead, replica, states)
-        self.window = window
+        self.window, self.state_grid = window, window.grid
+
+    def state_rows(self, position: int) -> range:
+        return range(self.window.needed_from(position), position)
 
     def new_table(self, filled: Sequence[int], prefix: SharedPrefix | None = None) -> WindowTable:
         return WindowTable(self, filled, prefix)

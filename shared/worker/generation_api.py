@@ -25,7 +25,7 @@ from baton.shared.http.server import (
 from baton.shared.protocol import routed
 from baton.shared.protocol.handoff import RemoteDecode, Ticket, parse_handoff
 from baton.shared.protocol.long_calls import decode_in_steps
-from baton.shared.protocol.pacing import Steps, paced, pause
+from baton.shared.protocol.pacing import paced, pause
 from baton.shared.protocol.request import GenerationRequest
 from baton.shared.protocol.task import Task
 from baton.shared.worker.responder import Responder
@@ -78,7 +78,7 @@ class GenerationApi:
         with self.admission.admit() as hold:
             task = await self._plan(dialect.parse(await read_body(http, hold)), hold)
             self.responder.reserve(dialect, task, hold)  # A refusal then comes before any lease.
-            prepared = routed.Prepared(task, await paced(self._uncached_tokens(task)))
+            prepared = routed.Prepared(task, await self.core.generator.uncached_tokens(task))
             return await self._send(http, prepared)
 
     async def _plan(self, request: GenerationRequest, hold: Hold) -> Task:
@@ -96,15 +96,7 @@ class GenerationApi:
         task = await _read_call(http, Task)
         self.core.identity.check(task.fingerprint)
         self.core.generator.check(task)
-        return await self._send(http, await paced(self._uncached_tokens(task)))
-
-    def _uncached_tokens(self, task: Task) -> Steps[list[int]]:
-        counts = []
-        for prompt in task.prompts:
-            yield
-            alone = msgspec.structs.replace(task, prompts=[prompt])
-            counts += self.core.generator.uncached_tokens(alone)
-        return counts
+        return await self._send(http, await self.core.generator.uncached_tokens(task))
 
     async def _send(self, http: web.Request, payload: object) -> web.StreamResponse:
         data = msgspec.msgpack.encode(payload)

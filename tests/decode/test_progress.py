@@ -7,17 +7,17 @@ from collections import Counter
 import pytest
 
 from baton.shared.engine import trimmer
-from baton.shared.kv import recurrent
+from baton.shared.kv import entries, recurrent
 from baton.shared.kv.sizing import FEWEST_STATES
 from baton.shared.kv.windowed import Window
-from baton.shared.options import StepLimits
+from baton.shared.options import DiskOptions, StepLimits
 from tests.support.simulation import WINDOWED, ToyWorker, toy_answers, toy_task, until
 
 FAILURES, RECEIVED = "baton:kv_transfer_failures_total", "baton:kv_received_tokens_total"
-PREEMPTIONS = "vllm:num_preemptions_total"
+PREEMPTIONS, LOADED = "vllm:num_preemptions_total", "baton:disk_cache_loaded_tokens_total"
 
 
-def random_worker(rng, memory):
+def random_worker(rng, memory, disk):
     block_size = rng.choice([1, 3, 4, 16])
     blocks = rng.randint(64, 128) // block_size + 1
     limits = StepLimits(rng.choice([8, 32, 512]), rng.choice([1, 4, 128]), rng.choice([None, 1]))
@@ -28,7 +28,9 @@ def random_worker(rng, memory):
     elif memory == "windowed":
         states = rng.choice([2, 3, 20]) * (Window(WINDOWED.window).most_blocks(block_size) + 1)
     replicas = rng.choice([1, 1, 2])
-    return ToyWorker(blocks, block_size, idle_limit, replicas, limits, states, memory == "windowed")
+    return ToyWorker(
+        blocks, block_size, idle_limit, replicas, limits, states, memory == "windowed", disk
+    )
 
 
 def random_task(rng):
@@ -61,9 +63,9 @@ async def client(rng, task, route, prefill, decode):
     assert answers == toy_answers(task)
 
 
-async def simulate(seed, routes, both_ways, memory=None):
+async def simulate(seed, routes, both_ways, memory=None, disk=None):
     rng = random.Random(seed)
-    async with random_worker(rng, memory) as one, random_worker(rng, memory) as other:
+    async with random_worker(rng, memory, disk) as one, random_worker(rng, memory, disk) as other:
         clients = []
         for _ in range(8):
             pair = rng.choices([one, other], k=2) if both_ways else (one, other)
@@ -76,7 +78,9 @@ async def simulate(seed, routes, both_ways, memory=None):
         for each in ended:
             assert each.cancelled() or each.result() is None
         await until(lambda: one.empty and other.empty)
-        counts = {n: one.metric(n) + other.metric(n) for n in (FAILURES, RECEIVED, PREEMPTIONS)}
+        counts = {
+            n: one.metric(n) + other.metric(n) for n in (FAILURES, RECEIVED, PREEMPTIONS, LOADED)
+        }
         moves = one.executor.moves + other.executor.moves
         return Counter(counts, left=sum(each.cancelled() for each in ended), moves=moves)
 
@@ -107,6 +111,18 @@ async def test_random_traffic_on_small_pools_always_ends(monkeypatch, caplog, tr
         met += await simulate(seed, *TRAFFIC[traffic])
     assert all(met[case] for case in (RECEIVED, PREEMPTIONS, "left", "moves")), met
     assert ("A lease ends early" in caplog.text) == (traffic != "router")
+
+
+@pytest.mark.parametrize("memory", [None, "recurrent", "windowed"])
+@pytest.mark.parametrize(
+    "seeds", [range(3), pytest.param(range(3, 40), marks=pytest.mark.exhaustive)], ids=str
+)
+async def test_random_traffic_over_a_small_disk(monkeypatch, tmp_path, memory, seeds):
+    monkeypatch.setattr(entries, "CHUNK_TOKENS", 16)
+    disk, met = DiskOptions(tmp_path, size=8000), Counter()
+    for seed in sorted([*seeds] * 2):
+        met += await simulate(seed, ["router", "proxy", "alone"], True, memory, disk)
+    assert met[LOADED] and met[RECEIVED]
 
 
 async def through(route, prefill, decode, task):

@@ -47,6 +47,8 @@ class LocalLLM(LLM):
     def answers(self, requests):
         """The generated tokens for each pair of a prompt and its parameters, in one batch."""
         outputs = self.generate(*zip(*requests, strict=True), use_tqdm=False)
+        if disk := self.engine.disk:
+            self.on_its_loop(lambda _: disk.flush())
         assert self.metric("vllm:kv_cache_usage_perc") == 0
         answers = (output.outputs[0] for output in outputs)
         return [list(map(Generated, each.token_ids, each.logprobs)) for each in answers]

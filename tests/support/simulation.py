@@ -166,12 +166,22 @@ class ToyWorker:
     """It has both roles. Its leases last longer than any test."""
 
     def __init__(
-        self, blocks, block_size=4, idle_limit=0, replicas=1, limits=None, states=0, windowed=False
+        self,
+        blocks,
+        block_size=4,
+        idle_limit=0,
+        replicas=1,
+        limits=None,
+        states=0,
+        windowed=False,
+        disk=None,
     ):
         idle_states = states // 2 if idle_limit else 0
         size = PoolSize(blocks, block_size, blocks * block_size, idle_limit, states, idle_states)
         self.executor = ToyExecutor(size, replicas, windowed)
-        self.engine = Engine(self.executor, CacheOptions(), limits or StepLimits(), Metrics("toy"))
+        self.engine = Engine(
+            self.executor, CacheOptions(disk=disk), limits or StepLimits(), Metrics("toy")
+        )
         if replicas > 1:
             parts = self.engine.kv._parts
             parts[:] = [

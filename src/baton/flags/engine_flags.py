@@ -15,6 +15,7 @@ from baton.shared.options import (
     CHECKPOINT_FORMATS,
     QUANTIZATIONS_AT_LOAD,
     CacheOptions,
+    DiskOptions,
     ModelOptions,
     ParallelOptions,
     PromptOptions,
@@ -137,6 +138,13 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
         help="that divide the default prefix cache (default: 1)",
     )
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
+    add("--prefix-cache-dir", type=Path, metavar="DIR", help="keep computed prompts in this folder")
+    add(
+        "--prefix-cache-disk-size",
+        type=parsing.byte_size,
+        metavar="SIZE",
+        help=f"that folder's limit, such as 500M or 100G (default: {DiskOptions.size >> 30}G)",
+    )
     add("--max-num-batched-tokens", type=parsing.count, default=StepLimits.tokens, help="in a step")
     add("--max-num-seqs", type=parsing.count, default=StepLimits.sequences, help="in a step")
     add(
@@ -185,6 +193,7 @@ def worker_options(given: argparse.Namespace) -> WorkerOptions:
             memory_fraction=given.gpu_memory_utilization or CacheOptions.memory_fraction,
             prefix_caching=given.enable_prefix_caching,
             workers_on_host=given.workers_on_host or 1,
+            disk=_disk_options(given),
         ),
         limits=StepLimits(
             given.max_num_batched_tokens, given.max_num_seqs, given.max_prefill_batch
@@ -224,6 +233,17 @@ def _speculation(given: object) -> Speculation | None:
     if low and high and low > high:
         raise SetupError("--speculative-config: prompt_lookup_min is above prompt_lookup_max.")
     return Speculation(config.method.rpartition("_")[2], config.num_speculative_tokens, low, high)
+
+
+def _disk_options(given: argparse.Namespace) -> DiskOptions | None:
+    if given.prefix_cache_dir is None:
+        if given.prefix_cache_disk_size:
+            raise SetupError("--prefix-cache-disk-size needs --prefix-cache-dir.")
+        return None
+    if not given.enable_prefix_caching:
+        raise SetupError("--prefix-cache-dir cannot go with --no-enable-prefix-caching.")
+    folder = given.prefix_cache_dir.expanduser().absolute()
+    return DiskOptions(folder, given.prefix_cache_disk_size or DiskOptions.size)
 
 
 def _transfer_options(given: object) -> TransferOptions | None:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -106,6 +107,14 @@ def bounded(
 
     parse.__name__ = kind.__name__  # argparse says "invalid int value"
     return parse
+
+
+def byte_size(text: str) -> int:
+    """An argparse type. Its units are powers of 1024. A bare number would be ambiguous."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])(?:I?B)?", text.upper())
+    if not found or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500M or 100G")
+    return math.ceil(float(found[1]) * (1024 << 10 * "KMGT".index(found[2])))
 
 
 count = bounded(int, 1)

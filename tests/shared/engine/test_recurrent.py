@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.shared.kv.recurrent import checkpoint_of
+from baton.shared.kv.pool import checkpoint_of
 from tests.support.engines import LocalLLM, greedy
 from tests.support.models import PRECISIONS, random_tokens
 from tests.support.proxy import router_over_cuts
