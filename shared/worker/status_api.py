@@ -1,7 +1,6 @@
 """A worker's routes that say what it serves and how it is doing."""
 
 import secrets
-import time
 
 import msgspec
 from aiohttp import web
@@ -11,6 +10,7 @@ from baton.shared.generation.core import Core
 from baton.shared.http.admission import Admission
 from baton.shared.http.server import json_response
 from baton.shared.protocol import activity, routed
+from baton.shared.worker.model_cards import model_list
 from baton.shared.worker.responder import Responder
 from baton.shared.worker.roles import Roles
 
@@ -29,9 +29,8 @@ class StatusApi:
         self._engine = engine = core.engine
         self._admission = admission
         self._responder = responder
-        card = {"object": "model", "created": int(time.time()), "owned_by": "baton"}
-        card |= {"root": root, "max_model_len": engine.max_model_len}
-        self._cards = [{"id": name} | card for name in core.identity.names]
+        self._planner = core.planner
+        self._list = model_list(core.identity.names, root, engine.max_model_len)
         self._status = routed.Status(
             instance=secrets.token_hex(8),
             fingerprint=core.identity.fingerprint,
@@ -44,6 +43,7 @@ class StatusApi:
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get("/v1/models", self._models),
+            web.get("/v1/models/{name:.+}", self._model),
             web.get("/health", self._health),
             web.get("/metrics", self._metrics),
             web.get(activity.ROUTE, self._activity),
@@ -52,10 +52,14 @@ class StatusApi:
     async def _models(self, http: web.Request) -> web.Response:
         if self._engine.failure:
             raise self._engine.failure
-        response = json_response({"object": "list", "data": self._cards})
+        response = json_response(self._list)
         status = msgspec.structs.replace(self._status, draining=self._admission.draining)
         response.headers[routed.STATUS_HEADER] = msgspec.json.encode(status).decode()
         return response
+
+    async def _model(self, http: web.Request) -> web.Response:
+        name = self._planner.model_name(http.match_info["name"])
+        return json_response(next(card for card in self._list["data"] if card["id"] == name))
 
     async def _health(self, http: web.Request) -> web.Response:
         if self._engine.failure:
