@@ -4,6 +4,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from urllib.parse import quote
 
 import aiohttp
 from aiohttp import web
@@ -27,6 +28,8 @@ from baton.shared.http.admission import Admission
 from baton.shared.http.server import HttpOptions, json_response, read_bytes, serve
 from baton.shared.protocol.errors import ApiError
 
+_DESCRIPTIONS = "/v1/models", "/v1/models/{name:.+}", "/tokenizer_info"
+
 
 class RouterApi:
     def __init__(self, fleet: Fleet, admission: Admission, http: HttpOptions) -> None:
@@ -39,7 +42,7 @@ class RouterApi:
         return [
             *(web.post(path, partial(self._generate, each)) for path, each in DIALECTS.items()),
             *(web.post(path, self._forward) for path in ("/tokenize", "/detokenize", *COUNTERS)),
-            web.get("/v1/models", self._forward),
+            *(web.get(path, self._forward) for path in _DESCRIPTIONS),
             web.get("/health", self._health),
             web.get("/healthcheck", self._healthcheck),
             web.get("/metrics", self._scrape),
@@ -55,9 +58,14 @@ class RouterApi:
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
         """For a request that any decode worker can answer."""
+        path = request.path
+        if name := request.match_info.get("name"):
+            if name in (".", ".."):  # In a URL, these would lead to another route of the worker.
+                raise ApiError(f"The model {name!r} does not exist.", "model", status=404)
+            path = f"/v1/models/{quote(name, safe='', errors='replace')}"
 
         async def ask(worker: Worker) -> WholeReply:
-            async with call(self._fleet.session, worker, request.path, body) as reply:
+            async with call(self._fleet.session, worker, path, body) as reply:
                 return await WholeReply.of(reply, hold)
 
         with self._admission.admit() as hold:

@@ -97,6 +97,7 @@ class PromptOptions:
     tokenizer_mode: str = "auto"
     tool_format: str | None = None  # None takes it from the model
     reasoning_parser: str | None = None  # None takes it from the model
+    scheduling_policy: str = "fcfs"  # Only with "priority" may a request go before the usual ones.
     generation_config: str = "auto"
     generation_overrides: Mapping[str, object] = field(default_factory=dict)
 

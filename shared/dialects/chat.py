@@ -67,7 +67,10 @@ class ChatBody(openai_request.OpenAIBody, frozen=True, kw_only=True):
             reasoning_effort=self.reasoning_effort,
         )
         return PromptInputs(
-            prompts=[conversation], field="messages", add_special_tokens=self.add_special_tokens
+            prompts=[conversation],
+            field="messages",
+            add_special_tokens=self.add_special_tokens,
+            truncation=self.truncation(),
         )
 
     def tool_use(self) -> ToolUse | None:
@@ -107,6 +110,7 @@ def parse(body: Body) -> GenerationRequest:
         constraint=asked.constraint(),
         parses_reasoning=True,
         cache_salt=asked.cache_salt,
+        priority=asked.priority,
         stream=asked.stream,
         reply_options=asked.reply_options() | own_options,
     )

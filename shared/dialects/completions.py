@@ -35,7 +35,10 @@ class CompletionBody(openai_request.OpenAIBody, frozen=True, kw_only=True):
 
     def inputs(self) -> PromptInputs:
         return PromptInputs(
-            prompts=self._prompts(), field="prompt", add_special_tokens=self.add_special_tokens
+            prompts=self._prompts(),
+            field="prompt",
+            add_special_tokens=self.add_special_tokens,
+            truncation=self.truncation(),
         )
 
     def _prompts(self) -> Sequence[str | list[int]]:
@@ -71,6 +74,7 @@ def parse(body: Body) -> GenerationRequest:
         constraint=asked.constraint(),
         keeps_prompt_text=asked.echo,
         cache_salt=asked.cache_salt,
+        priority=asked.priority,
         stream=asked.stream,
         reply_options=asked.reply_options() | {"hides_answer": max_tokens == 0},
     )

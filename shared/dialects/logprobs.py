@@ -18,11 +18,12 @@ def _spelling(piece: bytes) -> str:
 
 
 class LogprobFormats:
-    def __init__(self, token_bytes: TokenBytes) -> None:
+    def __init__(self, token_bytes: TokenBytes, as_ids: bool = False) -> None:
         self.token_bytes = token_bytes
+        self._as_ids = as_ids
 
     def text(self, token: int) -> str:
-        return _spelling(self.token_bytes(token))
+        return f"token_id:{token}" if self._as_ids else _spelling(self.token_bytes(token))
 
     def for_completion(
         self, tokens: Sequence[int], rows: Sequence[Entries | None], offsets: Sequence[int]
@@ -54,7 +55,7 @@ class LogprobFormats:
                 str(token): {
                     "logprob": _finite(logprob),
                     "rank": position or row.rank,
-                    "decoded_token": self.text(token),
+                    "decoded_token": _spelling(self.token_bytes(token)),
                 }
                 for position, (token, logprob) in ranked
             }

@@ -39,6 +39,7 @@ class ReplyOptions(msgspec.Struct, frozen=True):
     include_usage: bool = False
     continuous_usage: bool = False
     token_ids: bool = False
+    tokens_as_ids: bool = False  # whether logprobs name each token by its id
     prompt_logprobs: TopCount | None = None  # how many alternatives that field shows
     hides_answer: bool = False  # for a max_tokens of 0, where the engine still makes one token
     hides_reasoning: bool = False
@@ -49,7 +50,7 @@ class OpenAIReply(Reply):
     def __init__(self, task: Task, token_bytes: TokenBytes, id_prefix: str, kind: str) -> None:
         self.task = task
         self.options = convert(task.reply_options, ReplyOptions)
-        self.formats = LogprobFormats(token_bytes)
+        self.formats = LogprobFormats(token_bytes, self.options.tokens_as_ids)
         self._head = {
             "id": f"{id_prefix}-{task.id}",
             "created": task.created,

@@ -1,17 +1,17 @@
 """The fields that OpenAI's completions and chat requests have in common, with vLLM's additions."""
 
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from baton.shared.dialects import other_servers
 from baton.shared.protocol import constraints
 from baton.shared.protocol.body import Body, convert
 from baton.shared.protocol.constraints import Choices, Constraint
 from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.limits import Count, TopCount
+from baton.shared.protocol.limits import Count, Priority, TopCount
 from baton.shared.protocol.messages import Schema
-from baton.shared.protocol.request import SamplingFields
+from baton.shared.protocol.request import SamplingFields, Truncation
 
 T = TypeVar("T")
 Unsupported = dict[str, tuple[object, ...]]
@@ -19,17 +19,15 @@ Unsupported = dict[str, tuple[object, ...]]
 # Fields that would change the answer and that Baton lacks, each with its values that ask for
 # nothing. Any other value is refused.
 UNSUPPORTED: Unsupported = {
-    **dict.fromkeys(("use_beam_search", "return_tokens_as_token_ids"), (False,)),
-    **dict.fromkeys(("functions", "bad_words", "logits_processors", "documents"), ([],)),
-    **dict.fromkeys(("guided_grammar", "guided_whitespace_pattern", "structural_tag"), ()),
-    **dict.fromkeys(("allowed_token_ids", "audio", "prompt_embeds", "truncate_prompt_tokens"), ()),
+    **dict.fromkeys(("functions", "logits_processors", "documents"), ([],)),
+    **dict.fromkeys(("guided_whitespace_pattern", "structural_tag", "audio", "prompt_embeds"), ()),
     **dict.fromkeys(("chat_template", "web_search_options"), ()),
     **dict.fromkeys(("thinking_token_budget", "repetition_detection", "logprob_token_ids"), ()),
     "best_of": (1,),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
-    "priority": (0,),
     "suffix": ("",),
+    "use_beam_search": (False,),
     "vllm_xargs": ({},),
     **other_servers.UNSUPPORTED,
 }
@@ -90,16 +88,29 @@ class OpenAIBody(SamplingFields, frozen=True, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     prompt_logprobs: TopCount | None = None
     response_format: ResponseFormat = ResponseFormat("text")
     structured_outputs: dict[str, Any] = field(default_factory=dict)
-    guided_json: Schema | str | None = None  # These three are older spellings of the above.
+    guided_json: Schema | str | None = None  # These four are older spellings of the above.
     guided_regex: str | None = None
     guided_choice: Choices | None = None
+    guided_grammar: str | None = None
+    grammar: str = ""  # llama.cpp's
+    ebnf: str = ""  # SGLang's
     json_schema: Schema | str = ""  # llama.cpp's and SGLang's
     regex: str = ""  # SGLang's
     format: Schema | Literal["json", ""] = ""  # Ollama's
     cache_salt: str = ""
+    priority: Priority = 0
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+
+    def truncation(self) -> Truncation | None:
+        if (length := self.truncate_prompt_tokens) == 0:
+            message = "truncate_prompt_tokens must be at least 1, or -1 for all that fit."
+            raise ApiError(message, "truncate_prompt_tokens")
+        return None if length is None else Truncation(length, self.truncation_side)
 
     def constraint(self) -> Constraint | None:
         found = self.response_format.constraints()
@@ -110,6 +121,10 @@ class OpenAIBody(SamplingFields, frozen=True, kw_only=True):
             found.append(Constraint("guided_regex", regex=self.guided_regex))
         if self.guided_choice:
             found.append(Constraint("guided_choice", choices=tuple(self.guided_choice)))
+        if self.guided_grammar is not None:
+            found.append(Constraint("guided_grammar", grammar=self.guided_grammar))
+        for name, grammar in (("grammar", self.grammar), ("ebnf", self.ebnf)):
+            found += [Constraint(name, grammar=grammar)] if grammar else []
         if self.json_schema != "":
             found.append(constraints.json_constraint("json_schema", self.json_schema))
         if self.regex:
@@ -125,5 +140,6 @@ class OpenAIBody(SamplingFields, frozen=True, kw_only=True):
             "include_usage": bool(self.stream_options.include_usage),
             "continuous_usage": bool(self.stream_options.continuous_usage_stats),
             "token_ids": self.return_token_ids,
+            "tokens_as_ids": self.return_tokens_as_token_ids,
             "prompt_logprobs": self.prompt_logprobs,
         }

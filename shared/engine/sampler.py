@@ -48,7 +48,7 @@ def sample(backend: Backend, logits: Tensor, slots: Sequence[SamplingSlot]) -> l
     raw: dict[int, Tensor] = {}
     for row, slot in enumerate(slots):
         params = slot.params
-        adjusted = params.penalized or params.logit_bias or slot.scheduled.masks or _too_short(slot)
+        adjusted = _needs_adjusting(slot)
         if params.logprobs is not None:
             raw[row] = logits[row].clone() if adjusted else logits[row]
         if adjusted:
@@ -76,8 +76,14 @@ def _too_short(slot: SamplingSlot) -> bool:
     return slot.position - slot.scheduled.prompt_length < slot.params.min_tokens
 
 
+def _needs_adjusting(slot: SamplingSlot) -> bool:
+    params = slot.params
+    restricted = params.allowed_tokens or params.bad_sequences or slot.scheduled.masks
+    return bool(restricted or params.penalized or params.logit_bias or _too_short(slot))
+
+
 def _adjust(logits: Tensor, slot: SamplingSlot) -> None:
-    """Applies the bias, the penalties, the grammar's mask and `min_tokens`, in place."""
+    """Applies the bias, the penalties and all that rules tokens out, in place."""
     params = slot.params
     if params.logit_bias:
         tokens, biases = (_tensor(each, logits) for each in params.bias_arrays)
@@ -88,11 +94,32 @@ def _adjust(logits: Tensor, slot: SamplingSlot) -> None:
         mask = np.frombuffer(slot.scheduled.masks[slot.ahead], np.uint8)
         banned = np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool)
         logits.masked_fill_(torch.from_numpy(banned).to(logits.device), -torch.inf)
+    elif params.allowed_tokens:
+        allowed = _tensor(params.allowed_array, logits)
+        kept = logits[allowed]
+        logits.fill_(-torch.inf)[allowed] = kept
+    if params.bad_sequences and (bad := _bad_tokens(slot)):
+        _avoid(logits, _tensor(bad, logits))
     if _too_short(slot) and params.endings:
-        endings = _tensor(params.endings, logits)
-        held_back, logits[endings] = logits[endings], -torch.inf
-        if logits.max() == -torch.inf:  # The grammar allows nothing else.
-            logits[endings] = held_back
+        _avoid(logits, _tensor(params.endings, logits))
+
+
+def _avoid(logits: Tensor, tokens: Tensor) -> None:
+    """Rules the tokens out, unless nothing else is allowed."""
+    held_back, logits[tokens] = logits[tokens], -torch.inf
+    if logits.max() == -torch.inf:
+        logits[tokens] = held_back
+
+
+def _bad_tokens(slot: SamplingSlot) -> list[int]:
+    """The tokens that would complete a bad sequence within the answer."""
+    ends, scheduled = slot.params.bad_ends, slot.scheduled
+    recent = *scheduled.tokens.answer[-max(ends) - 1 :], *scheduled.drafts[: slot.ahead]
+    return [
+        token
+        for length, by_start in ends.items()
+        for token in by_start.get(recent[-length:] if length else (), ())
+    ]
 
 
 def _penalize(logits: Tensor, slot: SamplingSlot) -> None:

@@ -27,7 +27,7 @@ ADMITTED_BLOCKS = 1 << 14
 
 
 class Scheduler:
-    """Requests are served in order, and one with several prompts takes turns with the others. A
+    """Requests are served by priority and in order. One with several prompts takes turns. A
     request that has much more than its share of the running sequences is served last, and makes
     way for others. When the pool runs out, a young sequence is preempted: it gives up its blocks
     and is recomputed later.
@@ -165,7 +165,7 @@ class Scheduler:
                 self._preempt(sequence)
                 self._drop_prefix(sequence.prompt)
             while sequence.table and not sequence.table.grow(len(sequence.tokens)):
-                self._preempt((self._surplus(keep=1) or list(self._running))[-1])
+                self._preempt((self._surplus(keep=1) or sorted(self._running, key=_priority))[-1])
                 roomy = False
         return roomy
 
@@ -338,6 +338,10 @@ class Scheduler:
             self._running[sequence] = None
         sequence.owner.admitted(sequence)
         return sequence.own_blocks
+
+
+def _priority(sequence: Sequence) -> int:
+    return sequence.request.priority
 
 
 def _count_down(counts: Counter[K], key: K) -> int:

@@ -77,7 +77,8 @@ def check_task(task: Task, sent: list[list[int]], vocabulary: int, context: int)
     for prompt in task.prompts:
         check_length(len(prompt.tokens), max(1, sampling.max_tokens), context, "prompt")
         check_ids(prompt.tokens, vocabulary, "prompt")
-    for tokens in (*sent, sampling.logit_bias, sampling.end_tokens, sampling.stop_tokens):
+    listed = sampling.logit_bias, sampling.end_tokens, sampling.stop_tokens
+    for tokens in (*sent, *listed, sampling.allowed_tokens or (), *sampling.bad_sequences):
         check_ids(tokens, vocabulary, "task")
     if sampling.min_tokens > sampling.max_tokens:
         raise ApiError("The task's min_tokens is above its max_tokens.")

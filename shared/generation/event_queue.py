@@ -13,9 +13,9 @@ class EventQueue:
     """When the reader falls too far behind, the request leaves the engine's steps and gives up its
     blocks. It goes on once the reader has caught up."""
 
-    def __init__(self, wake: Callable[[], None]) -> None:
+    def __init__(self, wake: Callable[[], None], priority: int = 0) -> None:
         """`wake` makes an idle engine schedule again."""
-        self.request = Request()
+        self.request = Request(priority)
         self._wake = wake
         self._events: asyncio.Queue[Event | BaseException] = asyncio.Queue()
 

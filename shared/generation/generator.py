@@ -54,7 +54,7 @@ class Generator:
         if task.sampling.max_tokens == 0:
             raise ApiError("max_tokens must be at least 1.", "max_tokens")
         grammar = await self._text.grammars.matcher(task.grammar) if task.grammar else None
-        events, unfinished = EventQueue(self._engine.wake), task.choices
+        events, unfinished = EventQueue(self._engine.wake, task.priority), task.choices
         groups: list[SequenceGroup] = []
         if cached_tokens is not None:
             yield PromptComputed(0, cached_tokens, (), None)
@@ -85,7 +85,7 @@ class Generator:
         if task.choices != 1 or task.sampling.max_tokens:
             raise ApiError("A lease is for one prompt, and for no answer.")
         with (
-            self._context(task, None, Request(), lambda event: None) as context,
+            self._context(task, None, Request(task.priority), lambda event: None) as context,
             contextlib.closing(SequenceGroup(context, 0, task.prompts[0].tokens)) as group,
         ):
             yield group

@@ -12,9 +12,11 @@ from baton.shared.generation.checks import check_ids, check_length
 from baton.shared.generation.defaults import Defaults
 from baton.shared.generation.identity import Identity
 from baton.shared.generation.model_text import ModelText
+from baton.shared.generation.truncation import truncated
 from baton.shared.options import PromptOptions
+from baton.shared.protocol.body import convert
 from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.limits import MAX_PROMPT_LOGPROBS
+from baton.shared.protocol.limits import MAX_PROMPT_LOGPROBS, BadSequences
 from baton.shared.protocol.request import GenerationRequest
 from baton.shared.protocol.sampling import Sampling
 from baton.shared.protocol.task import Grammar, OutputFormat, Prompt, Task, TextOptions
@@ -39,6 +41,7 @@ class Planner:
         self._names = identity.names
         self._fingerprint = identity.fingerprint
         self._context = context
+        self._takes_priorities = options.scheduling_policy == "priority"
         self._seeds = random.Random(options.seed)
 
     def model_name(self, asked: str | None) -> str:
@@ -50,8 +53,12 @@ class Planner:
 
     async def plan(self, request: GenerationRequest) -> Task:
         model = self.model_name(request.model)
+        if request.priority < 0 and not self._takes_priorities:
+            message = "A priority below 0 needs a server with --scheduling-policy priority."
+            raise ApiError(message, "priority")
+        room = self._context - (request.sampling.max_tokens or 1)
         prompts = await self._text.encode(
-            request.inputs,
+            await truncated(request.inputs, self._text, room),
             self._context,
             with_text=request.keeps_prompt_text,
             with_offsets=request.keeps_prompt_text and request.logprobs is not None,
@@ -65,6 +72,7 @@ class Planner:
             samples=request.sampling.n,
             text=text,
             cache_salt=_digest(request.cache_salt),
+            priority=request.priority,
             id=secrets.token_hex(16),
             created=int(time.time()),
             model=model,
@@ -80,6 +88,7 @@ class Planner:
         logit_bias = {int(token): bias for token, bias in asked.logit_bias.items()}
         check_ids(logit_bias, vocabulary, "logit_bias")
         check_ids(asked.stop_token_ids, vocabulary, "stop_token_ids")
+        check_ids(asked.allowed_token_ids or (), vocabulary, "allowed_token_ids")
         top_k = _given_or(asked.top_k, defaults.top_k)
         max_tokens = self._max_tokens(request, prompts)
         return Sampling(
@@ -98,7 +107,20 @@ class Planner:
             stop_tokens=frozenset(asked.stop_token_ids),
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
+            allowed_tokens=asked.allowed_token_ids,
+            bad_sequences=self._bad_sequences(asked.bad_words),
         )
+
+    def _bad_sequences(self, words: tuple[str, ...]) -> BadSequences:
+        """The tokens of each word, as it begins a text and as it follows a space."""
+        if not words:
+            return ()
+        if not all(map(str.strip, words)):
+            raise ApiError("bad_words holds a word that is empty or white space.", "bad_words")
+        spellings = (space + word.lstrip() for word in words for space in ("", " "))
+        encoded = (tuple(self._text.tokenizer.encode(each, False)) for each in spellings)
+        known = [each for each in encoded if each and max(each) < self._text.vocabulary]
+        return convert(list(dict.fromkeys(known)), BadSequences, "bad_words")
 
     def _max_tokens(self, request: GenerationRequest, prompts: list[Prompt]) -> int:
         asked, field = request.sampling, request.inputs.field
@@ -139,6 +161,9 @@ class Planner:
         field = request.constraint.field if request.constraint else "tools"
         if request.sampling.ignore_eos:
             raise ApiError(f"ignore_eos cannot go with {field}, which ends answers.", "ignore_eos")
+        if request.sampling.allowed_token_ids:
+            message = f"allowed_token_ids and {field} each constrain the answer. Keep one."
+            raise ApiError(message, "allowed_token_ids")
         return await self._text.grammars.build(field, form, request.constraint, request.tool_use)
 
 

@@ -15,13 +15,14 @@ ANY_OBJECT = {"type": "object"}
 
 @dataclass(frozen=True)
 class Constraint:
-    """The content must match a JSON schema or a regex, or be one of some choices."""
+    """The content must match a JSON schema, a regex or a grammar, or be one of some choices."""
 
     field: str  # the request's field that asked for it, for error messages
     schema: Schema | None = None
     regex: str | None = None
     choices: tuple[str, ...] = ()
     strict: bool = True  # If not, what cannot be enforced of the schema is passed over.
+    grammar: str | None = None  # in llama.cpp's form of EBNF, or in llguidance's Lark
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class _StructuredOutputs(Struct, forbid_unknown_fields=True):
     json_object: bool = False
     regex: str | None = None
     choice: Choices | None = None
+    grammar: str | None = None
 
 
 def structured_outputs(given: dict[str, Any]) -> list[Constraint]:
@@ -52,6 +54,8 @@ def structured_outputs(given: dict[str, Any]) -> list[Constraint]:
         found.append(Constraint(field, regex=wanted.regex))
     if wanted.choice:
         found.append(Constraint(field, choices=tuple(wanted.choice)))
+    if wanted.grammar is not None:
+        found.append(Constraint(field, grammar=wanted.grammar))
     return found
 
 

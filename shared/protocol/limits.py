@@ -14,6 +14,9 @@ MAX_MESSAGES = 20_000
 MAX_TOOLS = 512
 MAX_LOGIT_BIASES = 1 << 16
 MAX_STOP_TOKENS = 1024
+MAX_ALLOWED_TOKENS = 1 << 18
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_LENGTH = 64
 MAX_SALT_LENGTH = 4096
 MAX_REPLY_BYTES = 256 << 20  # that a server holds at once, as protocol/cost.py estimates them
 
@@ -23,6 +26,7 @@ Samples = Annotated[int, Meta(ge=1, le=MAX_SAMPLES)]
 TokenId = Annotated[int, Meta(ge=0)]
 PromptTokens = Annotated[list[TokenId], Meta(min_length=1, max_length=MAX_PROMPT_TOKENS)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]  # A lower one goes first.
 
 Temperature = Annotated[float, Meta(ge=0, le=1e6)]
 TopP = Annotated[float, Meta(gt=0, le=1)]
@@ -34,3 +38,12 @@ LogitBias = Annotated[float, Meta(ge=-100, le=100)]
 StopText = Annotated[str, Meta(max_length=1024)]
 StopTexts = Annotated[tuple[StopText, ...], Meta(max_length=64)]
 StopTokens = Annotated[tuple[TokenId, ...], Meta(max_length=MAX_STOP_TOKENS)]
+
+AllowedTokens = Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=MAX_ALLOWED_TOKENS)]
+BadWord = Annotated[str, Meta(max_length=MAX_BAD_WORD_LENGTH)]
+BadWords = Annotated[tuple[BadWord, ...], Meta(max_length=MAX_BAD_WORDS)]
+# Each word has two spellings, and a character takes four tokens at most.
+_Spelling = Annotated[
+    tuple[TokenId, ...], Meta(min_length=1, max_length=4 * MAX_BAD_WORD_LENGTH + 2)
+]
+BadSequences = Annotated[tuple[_Spelling, ...], Meta(max_length=2 * MAX_BAD_WORDS)]

@@ -3,7 +3,7 @@ and the planner turns it into a `Task`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -31,11 +31,18 @@ class SamplingFields(Struct, frozen=True, kw_only=True):
     frequency_penalty: limits.Penalty = 0.0
     repetition_penalty: limits.RepetitionPenalty | None = None
     logit_bias: _Biases = {}
+    allowed_token_ids: limits.AllowedTokens | None = None
+    bad_words: limits.BadWords = ()
     stop: limits.StopText | limits.StopTexts = ()
     stop_token_ids: limits.StopTokens = ()
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+
+
+class Truncation(NamedTuple):
+    length: int  # -1 is what the context leaves beside the answer
+    side: Literal["left", "right"] = "left"  # from which tokens are dropped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +52,7 @@ class PromptInputs:
     prompts: Sequence[PromptInput]
     field: str  # the request's field that held them, for error messages
     add_special_tokens: bool
+    truncation: Truncation | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +68,7 @@ class GenerationRequest:
     parses_reasoning: bool = False  # if the server has a reasoning parser
     keeps_prompt_text: bool = False  # whether the task carries each prompt as text too
     cache_salt: str = ""
+    priority: int = 0
     stream: bool = False
     reply_options: dict[str, Any] = field(default_factory=dict)  # see `Task.reply_options`
     clamps_max_tokens: bool = False  # to the room in the context, instead of refusing the request

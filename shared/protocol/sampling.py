@@ -28,6 +28,8 @@ class Sampling(Struct, frozen=True, dict=True):
     stop_tokens: frozenset[limits.TokenId] = frozenset()  # the request's
     logprobs: limits.TopCount | None = None  # how many alternatives, or None for no logprobs
     prompt_logprobs: limits.TopCount | None = None  # the same for the prompt's own tokens
+    allowed_tokens: limits.AllowedTokens | None = None
+    bad_sequences: limits.BadSequences = ()  # No answer may hold one.
 
     @property
     def penalized(self) -> bool:
@@ -44,6 +46,18 @@ class Sampling(Struct, frozen=True, dict=True):
     def endings(self) -> "array[int]":
         """The tokens that end an answer."""
         return array("q", self.end_tokens | self.stop_tokens)
+
+    @cached_property
+    def allowed_array(self) -> "array[int]":
+        return array("q", self.allowed_tokens or ())
+
+    @cached_property
+    def bad_ends(self) -> dict[int, dict[tuple[int, ...], list[int]]]:
+        """The bad sequences' last tokens, by the number of tokens before them and by those."""
+        ends: dict[int, dict[tuple[int, ...], list[int]]] = {}
+        for *start, last in self.bad_sequences:
+            ends.setdefault(len(start), {}).setdefault(tuple(start), []).append(last)
+        return ends
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):

@@ -60,6 +60,7 @@ class Task(Struct, frozen=True):
     text: TextOptions = TextOptions()
     grammar: Grammar | None = None
     cache_salt: str = ""  # a digest of the request's own
+    priority: limits.Priority = 0
     id: str = ""
     created: int = 0
     model: str = ""
@@ -74,4 +75,5 @@ class Task(Struct, frozen=True):
     def for_prefill(self, number: int) -> "Task":
         """The task of computing one prompt's KV cache, and its logprobs if they are wanted."""
         sampling = Sampling(max_tokens=0, prompt_logprobs=self.sampling.prompt_logprobs)
-        return Task([Prompt(self.prompts[number].tokens)], sampling, cache_salt=self.cache_salt)
+        prompt = Prompt(self.prompts[number].tokens)
+        return Task([prompt], sampling, cache_salt=self.cache_salt, priority=self.priority)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 
 from baton.shared.protocol.constraints import Constraint, ToolUse
 from baton.shared.protocol.task import Grammar, OutputFormat
@@ -54,7 +55,16 @@ def _constrained(rules: Rules, constraint: Constraint, exact: bool, depth: int) 
         return JsonWriter(rules, Style(strict=False, leading=True)).value(node)
     if constraint.regex is not None:
         return f"/{regex_to_lark(constraint.regex)}/" if constraint.regex else '""'
+    if constraint.grammar is not None:
+        return rules.define(f"%lark {{\n{_as_lark(constraint.grammar)}\n}}")
     return rules.terminal(" | ".join(map(json.dumps, constraint.choices)))
+
+
+def _as_lark(grammar: str) -> str:
+    try:
+        return any_to_lark(grammar)
+    except Exception as error:  # llguidance raises nothing narrower.
+        raise UnenforceableError(f"it is no grammar in EBNF or Lark: {error}") from None
 
 
 def _answer(rules: Rules, form: OutputFormat, content: str, writer: CallWriter | None) -> str:

@@ -84,6 +84,8 @@ class GenerationApi:
     async def _plan(self, request: GenerationRequest, hold: Hold) -> Task:
         check_request(request)
         hold.need(samples=request.sampling.n * len(request.inputs.prompts))
+        if request.inputs.truncation:  # All of the text is tokenized, whatever its length.
+            hold.need(prompt_tokens=hold.drawn.get("body_bytes", 0) // 2)
         if hold.drawn:
             await pause()
         task = await self.core.planner.plan(request)

@@ -7,6 +7,7 @@ import itertools
 import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Self
 
 from baton.inputs import PromptType
@@ -23,6 +24,7 @@ from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.request import GenerationRequest
 from baton.shared.protocol.task import Task
 from baton.shared.text.chat import ChatTemplate
+from baton.shared.text.continuation import render_prompt
 
 __all__ = ["LLM"]
 
@@ -61,14 +63,13 @@ class LLM:
         *,
         use_tqdm: UseTqdm = True,
         lora_request: None = None,
-        priority: None = None,
+        priority: Sequence[int] | None = None,
         tokenization_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Completes the prompts in one batch, and returns their outputs in the same order.
         `sampling_params` is one for all the prompts, or a list with one for each."""
         _refuse(
             lora_request=lora_request is not None,
-            priority=priority is not None,
             tokenization_kwargs=tokenization_kwargs is not None,
         )
 
@@ -77,7 +78,7 @@ class LLM:
             request = requests.completion_request(prompt, params)
             return _Asked(request, prompt.prompt, params.detokenize)
 
-        return self._run(_each_prompt(prompts), sampling_params, ask, use_tqdm)
+        return self._run(_each_prompt(prompts), sampling_params, ask, use_tqdm, priority)
 
     def chat(
         self,
@@ -90,17 +91,15 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         chat_template_content_format: Literal["auto"] = "auto",
-        continue_final_message: Literal[False] = False,
+        continue_final_message: bool = False,
         lora_request: None = None,
-        priority: None = None,
+        priority: Sequence[int] | None = None,
         tokenization_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or a list of them, through the model's chat template."""
         _refuse(
             chat_template_content_format=chat_template_content_format != "auto",
-            continue_final_message=continue_final_message,
             lora_request=lora_request is not None,
-            priority=priority is not None,
             tokenization_kwargs=tokenization_kwargs is not None,
         )
         text = self._background.core.text
@@ -108,17 +107,20 @@ class LLM:
             template = chat_template and ChatTemplate(text.tokenizer, chat_template)
         shared = {
             "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
         }
 
         def ask(given: object, params: requests.Params) -> _Asked:
             conversation = requests.read_conversation({"messages": given, **shared})
-            prompt = template.render(conversation) if template else conversation
+            prompt = render_prompt(template.render, conversation) if template else conversation
             return _Asked(requests.chat_request(prompt, params), None, params.detokenize)
 
         is_one = len(messages) > 0 and not isinstance(messages[0], list | tuple)
-        return self._run([messages] if is_one else messages, sampling_params, ask, use_tqdm)
+        return self._run(
+            [messages] if is_one else messages, sampling_params, ask, use_tqdm, priority
+        )
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses: the checkpoint's generation_config.json."""
@@ -154,11 +156,16 @@ class LLM:
         given: ParamsForEach,
         ask: Callable[[object, requests.Params], _Asked],
         use_tqdm: UseTqdm,
+        priorities: Sequence[int] | None,
     ) -> list[RequestOutput]:
+        if priorities is not None and len(priorities) != len(prompts):
+            raise ValueError(f"priority has {len(priorities)} values for {len(prompts)} prompts.")
         asked = []
         for number, params in enumerate(self._params_for_each(given, len(prompts))):
             with _public_errors(number, len(prompts)):
-                asked.append(ask(prompts[number], params))
+                one = ask(prompts[number], params)
+                priority = 0 if priorities is None else requests.read_priority(priorities[number])
+                asked.append(one._replace(request=replace(one.request, priority=priority)))
         tasks = self._background.run(lambda core: _plan(core, asked))
         ids = [str(next(self._request_ids)) for _ in tasks]
         with contextlib.closing(Progress(len(tasks), use_tqdm)) as progress:

@@ -15,6 +15,7 @@ class StructuredOutputsParams:
     regex: str | None = None
     choice: list[str] | None = None
     json_object: bool | None = None
+    grammar: str | None = None  # in EBNF or Lark
 
 
 @dataclass(kw_only=True)
@@ -43,7 +44,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None
     logit_bias: dict[int, float] | None = None
-    bad_words: list[str] | None = None  # Baton lacks this and the next, so they must stay empty.
+    bad_words: list[str] | None = None
     allowed_token_ids: list[int] | None = None
 
     def __post_init__(self) -> None:

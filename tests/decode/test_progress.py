@@ -40,7 +40,8 @@ def random_task(rng):
         [rng.choice([5, 6])] * (n // 2) + rng.choices(range(99), k=n - n // 2) for n in lengths
     ]
     samples = rng.choice([1, 2, 2, 5, 128 if len(prompts) == 1 and rng.random() < 0.3 else 3])
-    return toy_task(prompts, samples, rng.randint(1, 2 if samples == 128 else 12))
+    max_tokens = rng.randint(1, 2 if samples == 128 else 12)
+    return toy_task(prompts, samples, max_tokens, priority=rng.choice([0, 0, 0, 1, -1]))
 
 
 async def client(rng, task, route, prefill, decode):

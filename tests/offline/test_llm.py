@@ -149,7 +149,7 @@ def test_the_progress_bar_counts_prompts(llm, capsys):
         ("a", SamplingParams(temperature=-1), "temperature"),
         ("a", SamplingParams(temperature=float("nan")), "temperature"),
         ("a", SamplingParams(max_tokens=0), "max_tokens"),
-        ("a", SamplingParams(bad_words=["x"]), "bad_words is not supported"),
+        ("a", SamplingParams(bad_words=[" "]), "bad_words holds a word that is empty"),
         ("a", SamplingParams(stop="x", detokenize=False), "detokenize"),
         ({"prompt": "a", "multi_modal_data": {}}, None, "multi_modal_data"),
         (["a", "b"], [greedy(1)], "2 prompts, but 1 sampling_params"),
@@ -187,6 +187,13 @@ def test_max_tokens_is_cut_to_the_room_in_the_context(llm, min_tokens):
     assert (len(output.outputs[0].token_ids), output.outputs[0].finish_reason) == (3, "length")
 
 
+def test_chat_goes_on_with_its_last_message(llm):
+    begun = [*TALK, {"role": "assistant", "content": "Because"}]
+    for template in (None, "{% for m in messages %}{{ m.content }}.{% endfor %}"):
+        options = {"continue_final_message": True, "chat_template": template}
+        assert llm.chat(begun, greedy(1), False, **options)[0].prompt.endswith("Because")
+
+
 def test_a_list_of_numpy_integers_is_one_prompt(llm):
     (output,) = llm.generate(list(np.array([5, 6, 7])), greedy(1), use_tqdm=False)
     assert output.prompt_token_ids == [5, 6, 7]
@@ -203,10 +210,8 @@ def test_the_tokenizer_is_one_copy_whose_settings_change_no_answer(llm):
     ("method", "name", "default", "other"),
     [
         ("generate", "lora_request", None, object()),
-        ("generate", "priority", None, [1]),
         ("generate", "tokenization_kwargs", None, {"truncation": True}),
         ("chat", "lora_request", None, object()),
-        ("chat", "continue_final_message", False, True),
         ("chat", "chat_template_content_format", "auto", "string"),
     ],
 )

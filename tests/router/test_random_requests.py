@@ -36,7 +36,7 @@ POSTS = {
 }
 WORKER_POSTS = {routed.PREPARE + CHAT: ChatBody}
 OTHERS = "/ /activity /health /healthcheck /metrics /version /v1/models"
-OTHERS += " /workers /workers/ /leases/ /page/"
+OTHERS += " /v1/models/ /tokenizer_info /workers /workers/ /leases/ /page/"
 LIKELY = {  # values that chance would not find
     "guided_json": st.sampled_from(list(SCHEMAS.values())),
     "prompt": st.lists(st.text(min_size=1) | st.lists(st.integers(0, 50_000)), max_size=3)

@@ -30,6 +30,12 @@ def define(parser: argparse.ArgumentParser) -> None:
         help="whose sampling defaults: the model's, OpenAI's, or a folder's (default: auto)",
     )
     add("--override-generation-config", action=parsing.JsonFlag, help="JSON that changes them")
+    add(
+        "--scheduling-policy",
+        choices=["fcfs", "priority"],
+        default="fcfs",
+        help="priority lets a request have a priority below 0, and so go first (default: fcfs)",
+    )
     add("--seed", type=int, help="makes requests without a seed repeatable from launch to launch")
 
 
@@ -42,6 +48,7 @@ def prompt_options(given: argparse.Namespace) -> PromptOptions:
         tokenizer_mode=given.tokenizer_mode,
         tool_format=given.tool_call_parser,
         reasoning_parser=given.reasoning_parser,
+        scheduling_policy=given.scheduling_policy,
         generation_config=given.generation_config,
         generation_overrides=given.override_generation_config or {},
     )

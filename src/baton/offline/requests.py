@@ -1,7 +1,7 @@
 """Turns the arguments of `LLM.generate` and `LLM.chat` into requests, with the same checks that
 a dialect makes of an HTTP request."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,7 +10,7 @@ from baton.sampling_params import SamplingParams
 from baton.shared.protocol import constraints
 from baton.shared.protocol.body import checked_body, convert
 from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.limits import TokenId, TopCount
+from baton.shared.protocol.limits import Priority, TokenId, TopCount
 from baton.shared.protocol.messages import Conversation
 from baton.shared.protocol.request import GenerationRequest, PromptInputs, SamplingFields
 
@@ -34,16 +34,27 @@ class PromptFields(msgspec.Struct, forbid_unknown_fields=True):
     cache_salt: str = ""
 
 
+class _Priority(msgspec.Struct):
+    priority: Priority = 0
+
+
 def read_params(params: SamplingParams) -> Params:
     if not isinstance(params, SamplingParams):
         raise TypeError(f"sampling_params holds {type(params).__name__}, not SamplingParams")
-    for name in ("bad_words", "allowed_token_ids"):
-        if getattr(params, name):
-            raise ApiError(f"{name} is not supported.", name)
-    checked = _read(vars(params), Params)
+    checked = _read(
+        vars(params) | {"allowed_token_ids": _or_none(params.allowed_token_ids)}, Params
+    )
     if checked.stop and not checked.detokenize:
         raise ApiError("stop needs detokenize to be true.", "stop")
     return checked
+
+
+def _or_none(tokens: Sized | None) -> Sized | None:
+    return tokens if tokens is not None and len(tokens) else None
+
+
+def read_priority(priority: object) -> int:
+    return _read({"priority": priority}, _Priority).priority
 
 
 def read_prompt(prompt: object) -> PromptFields:

@@ -53,6 +53,11 @@ def test_other_ways_to_constrain_an_answer_are_obeyed(parse):
         assert parse(fields).constraint == constraint
 
 
+@pytest.mark.parametrize("name", ["grammar", "ebnf", "guided_grammar"])
+def test_a_grammar_is_obeyed_under_any_name(parse, name):
+    assert parse({name: 'root ::= "a"'}).constraint == Constraint(name, grammar='root ::= "a"')
+
+
 def test_values_that_ask_for_nothing_pass(parse):
     neutral = {"grammar": "", "mirostat": 0, "mirostat_tau": 5.0, "typical_p": 1.0, "lora": []}
     neutral |= {"dry_multiplier": 0.0, "dry_base": 1.75, "repeat_last_n": 64, "n_predict": -1}
@@ -62,7 +67,7 @@ def test_values_that_ask_for_nothing_pass(parse):
 
 def test_the_rest_is_refused_by_name(parse):
     for fields in [
-        {"grammar": 'root ::= "a"'},
+        {"grammar": {"type": "json", "value": {}}},
         {"mirostat": 2},
         {"typical_p": 0.9},
         {"dry_multiplier": 0.8},
@@ -72,7 +77,6 @@ def test_the_rest_is_refused_by_name(parse):
         {"repeat_penalty": "high"},
         {"n_predict": 5, "max_tokens": 6},
         {"n_predict": 5, "max_completion_tokens": 6},
-        {"ebnf": 'root ::= "a"'},
         {"stop_regex": "a+"},
         {"lora_path": "adapter"},
         {"regex": "a", "guided_regex": "b"},

@@ -20,6 +20,10 @@ from baton.shared.protocol.sampling import Sampling
         ({"logit_bias": {1: 0.35}, "frequency_penalty": 0.2}, 0),  # It has come twice.
         ({"min_tokens": 4, "end_tokens": frozenset({0}), "stop_tokens": frozenset({1})}, 2),
         ({"min_tokens": 3, "end_tokens": frozenset({0})}, 0),
+        ({"allowed_tokens": (3, 2)}, 2),
+        ({"bad_sequences": ((0,), (1, 2, 1))}, 2),  # The answer so far is 1, 1 and the draft 2.
+        ({"bad_sequences": ((1, 0), (2, 3, 0), (0, 1, 1, 2, 0))}, 0),  # The prompt does not count.
+        ({"allowed_tokens": (3,), "bad_sequences": ((3,),)}, 3),
     ],
 )
 def test_adjustments_change_the_token_but_not_the_logprobs(native, settings, token):

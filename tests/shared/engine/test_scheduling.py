@@ -1,11 +1,14 @@
+import threading
+
 import pytest
 
 from tests.support.engines import LocalLLM, greedy
 from tests.support.models import random_tokens
+from tests.support.servers import wait_for
 
 
-def rows_in_each_step(llm, requests):
-    """Runs the requests, and returns how many tokens each step computed of each sequence."""
+def recorded_steps(llm):
+    """Returns a list that gets how many tokens each step computes of each sequence."""
     steps, run = [], llm.engine.executor.run
 
     def record(plans):
@@ -13,6 +16,11 @@ def rows_in_each_step(llm, requests):
         return run(plans)
 
     llm.engine.executor.run = record
+    return steps
+
+
+def rows_in_each_step(llm, requests):
+    steps = recorded_steps(llm)
     llm.answers(requests)
     return steps
 
@@ -29,6 +37,37 @@ def test_a_stream_gets_a_token_with_every_chunk_of_a_long_prompt(tiny):
 def test_a_step_takes_no_more_than_its_limits(tiny, limit):
     requests = [(random_tokens(10, seed), greedy(5)) for seed in range(4)]
     assert rows_in_each_step(LocalLLM(tiny, **limit), requests)[0] == [10, 10]
+
+
+def test_a_lower_priority_is_admitted_sooner(tiny):
+    llm = LocalLLM(tiny, max_num_seqs=1, scheduling_policy="priority")
+    lengths, priorities = (2, 3, 4, 5, 6), [1, 0, 2**40, -1, 0]
+    steps = recorded_steps(llm)
+    llm.generate(list(map(random_tokens, lengths)), greedy(1), use_tqdm=False, priority=priorities)
+    assert steps == [[5], [3], [6], [2], [4]]
+
+
+def test_a_higher_priority_is_preempted_although_it_is_older(tiny):
+    llm = LocalLLM(tiny, num_gpu_blocks_override=20)
+    ended, started, run = [], threading.Event(), llm.engine.executor.run
+
+    def run_once_both_are_there(plans):
+        if not started.is_set():
+            started.set()
+            wait_for(lambda: llm.engine.running + llm.engine.waiting == 2)
+        return run(plans)
+
+    def answer(priority):
+        prompt = random_tokens(100, priority)
+        llm.generate(prompt, greedy(200), use_tqdm=False, priority=[priority])
+        ended.append(priority)
+
+    llm.engine.executor.run = run_once_both_are_there
+    (older := threading.Thread(target=answer, args=[1])).start()
+    started.wait()
+    answer(0)
+    older.join()
+    assert (ended, llm.metric("vllm:num_preemptions_total")) == ([0, 1], 1)
 
 
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}

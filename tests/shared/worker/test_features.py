@@ -26,10 +26,14 @@ END_THINK = {
 }
 ROWS = few(record(a={"enum": ["left", "right"]}, b=whole(0, 1)), 6) | {"minItems": 6}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": record(rows=ROWS)}}
+NESTED = 'root ::= list{6}\nlist ::= "(" ([ab] | "[" list "]") ")"'
+FEW_WORDS = {"allowed_token_ids": [253, 278, 265], "bad_words": ["a a", "b c"]}  # " a", " b", " c"
 REQUESTS = {
     "batch": (COMPLETIONS, {"prompt": [[5] * 40, "Hello", [7]], "echo": True, "logprobs": 1}),
     "schema": (COMPLETIONS, {"prompt": [5, 6], "guided_json": ROWS, "max_tokens": 200}),
     "regex": (COMPLETIONS, {"prompt": [5], "guided_regex": "([ab]🦜){9}", "max_tokens": 99}),
+    "ebnf": (COMPLETIONS, {"prompt": [5], "guided_grammar": NESTED, "max_tokens": 99}),
+    "words": (COMPLETIONS, {"prompt": [5], "max_tokens": 99} | FEW_WORDS),
     "tools": (CHAT, {"messages": QUESTION, "tools": [TOOL], "tool_choice": "required"} | END_THINK),
 }
 
@@ -86,6 +90,18 @@ async def test_reasoning_comes_apart_and_the_grammar_follows_it(alone):
     assert any("reasoning" in choice["message"] for choice in choices)
     hidden = await alone.ok(CHAT, body | {"include_reasoning": False})
     assert all(set(choice["message"]) == {"role", "content"} for choice in hidden["choices"])
+
+
+@pytest.mark.parametrize(
+    "grammar", [NESTED, 'start: list~6\nlist: "(" (/[ab]/ | "[" list "]") ")"']
+)
+async def test_an_answer_follows_a_grammar_after_its_reasoning(alone, grammar):
+    body = {"messages": QUESTION, "structured_outputs": {"grammar": grammar}} | END_THINK
+    for choice in (await alone.ok(CHAT, SAMPLED | body))["choices"]:
+        text = choice["message"]["content"]
+        while (flatter := re.sub(r"\[\([ab]\)\]", "a", text)) != text:
+            text = flatter
+        assert re.fullmatch(r"(\([ab]\)){6}", text)
 
 
 async def test_a_regex_holds_even_against_min_tokens(alone):

@@ -126,6 +126,62 @@ def test_a_logprob_of_minus_infinity_is_valid_json():
     assert logprobs["top_logprobs"] == [{"a": -9999, "b": -9999}]
 
 
+async def test_a_bad_word_does_not_come_and_only_allowed_tokens_do(fleet):
+    async def text(**fields):
+        return (await fleet.choices(COUNTING, max_tokens=4, **fields))[0]["text"]
+
+    assert await text() == " three four five six"
+    assert "three" not in await text(bad_words=["three"])
+    avoided = await text(bad_words=["four five"])
+    assert avoided.startswith(" three four") and "four five" not in avoided
+    allowed = (await fleet.ok("/tokenize", {"prompt": " six cats"}))["tokens"]
+    assert set((await text(allowed_token_ids=allowed)).split()) <= {"six", "cats"}
+
+
+async def test_a_prompt_is_truncated_from_either_side(fleet):
+    async def kept(prompt, **fields):
+        (choice,) = await fleet.choices(prompt, echo=True, max_tokens=12, **fields)
+        return choice["prompt_token_ids"], choice["text"]
+
+    assert await kept(COUNTING, truncate_prompt_tokens=2) == await kept(" one two")
+    right = {"truncate_prompt_tokens": 2, "truncation_side": "right"}
+    assert await kept(COUNTING, **right) == await kept("one two")
+    assert await kept(COUNTING, truncate_prompt_tokens=99) == await kept(COUNTING)
+    tokens, _ = await kept("a " * 5000 + COUNTING, truncate_prompt_tokens=-1, logprobs=None)
+    counted = await fleet.ok("/tokenize", {"prompt": COUNTING, "truncate_prompt_tokens": 3})
+    assert (len(tokens), tokens[-3:]) == (500, counted["tokens"])
+
+
+async def test_logprobs_name_tokens_by_their_ids_if_asked(fleet):
+    fields = {"return_tokens_as_token_ids": True, "max_tokens": 2}
+    (choice,) = await fleet.choices("Hi", **fields)
+    assert choice["logprobs"]["tokens"] == [f"token_id:{each}" for each in choice["token_ids"]]
+    reply = await fleet.ok(CHAT, GREEDY | fields | {"messages": QUESTION, "logprobs": True})
+    (choice,) = reply["choices"]
+    first = choice["logprobs"]["content"][0]
+    assert first["token"] == f"token_id:{choice['token_ids'][0]}"
+    assert choice["message"]["content"].startswith(bytes(first["bytes"]).decode())
+
+
+async def test_a_chat_goes_on_with_its_last_message(fleet):
+    begun = [*QUESTION, {"role": "assistant", "content": "The capital of France is"}]
+    body = {"messages": begun, "continue_final_message": True, "temperature": 0, "max_tokens": 1}
+    assert (await fleet.ok(CHAT, body))["choices"][0]["message"]["content"] == " Paris"
+
+
+async def test_a_model_and_its_tokenizer_are_described(fleet):
+    listed = await fleet.ok("/v1/models")
+    assert (await fleet.ok(f"/v1/models/{SMOL}"), listed["models"]) == (listed["data"][0], [])
+    async with openai.AsyncOpenAI(base_url=f"{fleet.url}/v1", api_key="none") as client:
+        assert (await client.models.retrieve(SMOL)).id == SMOL
+        for name in ("other", "../../metrics", f"{SMOL}?"):
+            with pytest.raises(openai.NotFoundError, match="does not exist"):
+                await client.models.retrieve(name)
+    described = await fleet.ok("/tokenizer_info")
+    assert (described["eos_token"], described["add_bos_token"]) == ("<|im_end|>", False)
+    assert "<|im_start|>" in described["chat_template"]
+
+
 BAD = [
     ('"prompt": [49152]', "prompt"),
     ('"prompt": [-1]', "prompt"),
@@ -152,6 +208,14 @@ BAD = [
     ('"logit_bias": {"49152": 1}', "logit_bias"),
     ('"logit_bias": {"x": 1}', "logit_bias"),
     ('"stop_token_ids": [49152]', "stop_token_ids"),
+    ('"allowed_token_ids": [49152]', "allowed_token_ids"),
+    ('"allowed_token_ids": []', "allowed_token_ids"),
+    ('"allowed_token_ids": [5], "guided_regex": "a"', "allowed_token_ids"),
+    ('"bad_words": [""]', "bad_words"),
+    ('"priority": -1', "priority"),
+    ('"truncate_prompt_tokens": 0', "truncate_prompt_tokens"),
+    ('"truncate_prompt_tokens": -1, "max_tokens": 512', "max_tokens"),
+    ('"guided_grammar": "start: missing"', "guided_grammar"),
     ('"best_of": 2', "best_of"),
     ('"tools": [{"function": {"name": "f"}}]', "tools"),
     ('"prompt_logprobs": 21', "prompt_logprobs"),
