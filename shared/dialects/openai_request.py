@@ -22,7 +22,7 @@ UNSUPPORTED: Unsupported = {
     **dict.fromkeys(("functions", "logits_processors", "documents"), ([],)),
     **dict.fromkeys(("guided_whitespace_pattern", "structural_tag", "audio", "prompt_embeds"), ()),
     **dict.fromkeys(("chat_template", "web_search_options"), ()),
-    **dict.fromkeys(("thinking_token_budget", "repetition_detection", "logprob_token_ids"), ()),
+    **dict.fromkeys(("repetition_detection", "logprob_token_ids"), ()),
     "best_of": (1,),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),

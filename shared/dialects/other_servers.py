@@ -13,6 +13,7 @@ from baton.shared.protocol.errors import ApiError
 # Other names of Baton's own fields.
 _SYNONYMS = {
     **dict.fromkeys(("n_predict", "num_predict", "max_new_tokens"), "max_tokens"),
+    **dict.fromkeys(("reasoning_budget_tokens", "thinking_budget_tokens"), "thinking_token_budget"),
     "min_new_tokens": "min_tokens",
     "n_cmpl": "n",
     "no_stop_trim": "include_stop_str_in_output",
@@ -28,8 +29,8 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("dry_multiplier", "dynatemp_range", "mirostat", "xtc_probability"), (0,)),
     **dict.fromkeys(("n_indent", "n_probs"), (0,)),
     **dict.fromkeys(("t_max_predict_ms", "top_n_sigma"), (0, -1)),
-    **dict.fromkeys(("adaptive_target", "reasoning_budget_tokens"), (-1,)),
-    **dict.fromkeys(("reasoning_budget", "thinking_budget_tokens"), (-1,)),
+    **dict.fromkeys(("adaptive_target", "reasoning_budget"), (-1,)),
+    "reasoning_budget_message": ("",),
     **dict.fromkeys(("grammar_triggers", "lora", "response_fields", "samplers"), ([],)),
     **dict.fromkeys(("grammar_lazy", "post_sampling_probs"), (False,)),
     "generation_prompt": ("",),

@@ -60,9 +60,13 @@ class Batcher:
             drafts = drafts[: min(for_drafts, room, table.most_drafts)]
             table.grow(length + min(room, len(drafts) + self.spare_slots))
             drafts = drafts[: len(table.blocks) * table.block_size - length]
+        if sequence.budget:
+            drafts = drafts[: sequence.budget.usable(drafts)]
         if sequence.grammar and count == sequence.pending:
             masks = sequence.grammar.masks(drafts)
             drafts = drafts[: max(0, len(masks) - 1)]
+        if sequence.budget:
+            masks = sequence.budget.masks(masks)
         if scored := sequence.unscored:
             scored = range(scored.start, min(scored.stop, sequence.computed + count))
         copied_block, sequence.copied_block = sequence.copied_block, None

@@ -23,7 +23,7 @@ class ScheduledSequence:
     index: int  # among its prompt's samples
     prompt_length: int
     scored: range = range(0)  # the positions whose logits give the prompt's logprobs
-    masks: Sequence[bytes] = ()  # under a grammar: for each output, a bit for each allowed token
+    masks: Sequence[bytes] = ()  # if any, then for each output: a bit for each allowed token
     # Before the step, the positions before `start` in its block are copied from this block.
     copied_block: int | None = None
     segments: Sequence[StateSegment] = ()

@@ -92,7 +92,7 @@ def _adjust(logits: Tensor, slot: SamplingSlot) -> None:
         _penalize(logits, slot)
     if slot.scheduled.masks:
         mask = np.frombuffer(slot.scheduled.masks[slot.ahead], np.uint8)
-        banned = np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool)
+        banned = np.unpackbits(mask, count=len(logits), bitorder="little") == 0  # It may be short.
         logits.masked_fill_(torch.from_numpy(banned).to(logits.device), -torch.inf)
     elif params.allowed_tokens:
         allowed = _tensor(params.allowed_array, logits)

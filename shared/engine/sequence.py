@@ -8,6 +8,7 @@ from baton.shared.engine.tokens import Tokens
 from baton.shared.kv.pool import BlockHashes, BlockTable, SharedPrefix
 from baton.shared.protocol.sampling import Sampled, Sampling, TokenLogprobs
 from baton.shared.text.grammar_matcher import GrammarMatcher
+from baton.shared.text.thinking_budget import ThinkingBudget
 
 
 class Owner(Protocol):
@@ -49,6 +50,7 @@ class Sequence:
         self.choice = choice  # among its request's
         # The owner sets this on admission, and advances it. The scheduler only asks it for masks.
         self.grammar: GrammarMatcher | None = None
+        self.budget: ThinkingBudget | None = None  # The same holds for this.
         self.replica = 0
         self.table: BlockTable | None = None
         self.computed = 0

@@ -136,6 +136,7 @@ class SequenceGroup:
         if index not in self._outputs:
             self._outputs[index] = self._context.new_output(sequence.choice)
         sequence.grammar = self._outputs[index].grammar
+        sequence.budget = self._outputs[index].budget
         if sequence is self.first:
             self._hits = sequence.computed
             self.timeline.note_admitted()

@@ -20,6 +20,7 @@ from baton.shared.protocol.limits import MAX_PROMPT_LOGPROBS, BadSequences
 from baton.shared.protocol.request import GenerationRequest
 from baton.shared.protocol.sampling import Sampling
 from baton.shared.protocol.task import Grammar, OutputFormat, Prompt, Task, TextOptions
+from baton.shared.text.reasoning import reasoning_in
 
 _PROMPT_ENDING = 16  # tokens, which is enough to hold a reasoning tag
 
@@ -153,7 +154,19 @@ class Planner:
             skip_special_tokens=asked.skip_special_tokens,
             kept_tokens=frozenset(tokenizer.encode(markers, False) if markers else ()),
             format=form,
+            thinking_budget=self._thinking_budget(request, form),
         )
+
+    def _thinking_budget(self, request: GenerationRequest, form: OutputFormat) -> int | None:
+        """An answer that has no reasoning keeps within any budget."""
+        tokens, field = request.sampling.thinking_token_budget, "thinking_token_budget"
+        if tokens < 0:
+            return None
+        if not request.parses_reasoning:
+            raise ApiError(f"{field} is only for a conversation.", field)
+        if not self._text.reasoning and reasoning_in("".join(self._text.template.sources)):
+            raise ApiError(f"{field} needs a server with --reasoning-parser.", field)
+        return None if form.reasoning == "none" else min(tokens, self._context)
 
     async def _grammar(self, request: GenerationRequest, form: OutputFormat) -> Grammar | None:
         if not (request.constraint or request.tool_use):

@@ -36,6 +36,7 @@ class SamplingFields(Struct, frozen=True, kw_only=True):
     stop: limits.StopText | limits.StopTexts = ()
     stop_token_ids: limits.StopTokens = ()
     include_stop_str_in_output: bool = False
+    thinking_token_budget: Annotated[int, Meta(ge=-1)] = -1  # -1 is no limit
     ignore_eos: bool = False
     skip_special_tokens: bool = True
 

@@ -49,6 +49,7 @@ class TextOptions(Struct, frozen=True):
     skip_special_tokens: bool = True
     kept_tokens: frozenset[int] = frozenset()  # markers that the parser must see, special or not
     format: OutputFormat = OutputFormat()
+    thinking_budget: limits.NonNegative | None = None  # tokens, after which the reasoning is closed
 
 
 class Task(Struct, frozen=True):

@@ -7,6 +7,7 @@ from baton.shared.text import stops
 from baton.shared.text.detokenizer import Detokenizer
 from baton.shared.text.grammar_matcher import GrammarMatcher
 from baton.shared.text.parser import OutputParser
+from baton.shared.text.thinking_budget import ThinkingBudget
 from baton.shared.text.tokenizer import Tokenizer
 
 _PROMPT_OPENING = 16  # tokens; a longer prompt counts as text even if all of them are left out
@@ -21,6 +22,9 @@ class OutputProcessor:
     ) -> None:
         options, prompt = task.text, task.prompts[choice // task.samples].tokens
         self.grammar = grammar and grammar.copy()
+        self.budget: ThinkingBudget | None = None
+        if options.thinking_budget is not None:
+            self.budget = ThinkingBudget(options.thinking_budget, options.format, tokenizer)
         self._choice = choice
         self._sampling = task.sampling
         self._options = options
@@ -39,6 +43,8 @@ class OutputProcessor:
         last = is_stop or self._generated >= sampling.max_tokens
         if self.grammar and not last:
             self.grammar.push(token)
+        if self.budget:
+            self.budget.push(token)
         text, offset = self._decode(token, is_stop, last)
         stop: int | str | None = None
         if self._stops:

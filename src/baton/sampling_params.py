@@ -46,6 +46,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     bad_words: list[str] | None = None
     allowed_token_ids: list[int] | None = None
+    thinking_token_budget: int | None = None  # only for `LLM.chat`
 
     def __post_init__(self) -> None:
         """As in vLLM, the stops are always lists, and a seed of -1 is no seed."""

@@ -34,6 +34,10 @@ REQUESTS = {
     "regex": (COMPLETIONS, {"prompt": [5], "guided_regex": "([ab]🦜){9}", "max_tokens": 99}),
     "ebnf": (COMPLETIONS, {"prompt": [5], "guided_grammar": NESTED, "max_tokens": 99}),
     "words": (COMPLETIONS, {"prompt": [5], "max_tokens": 99} | FEW_WORDS),
+    "budget": (
+        CHAT,
+        {"messages": QUESTION, "thinking_token_budget": 40, "max_tokens": 70} | FEW_WORDS,
+    ),
     "tools": (CHAT, {"messages": QUESTION, "tools": [TOOL], "tool_choice": "required"} | END_THINK),
 }
 
@@ -102,6 +106,19 @@ async def test_an_answer_follows_a_grammar_after_its_reasoning(alone, grammar):
         while (flatter := re.sub(r"\[\([ab]\)\]", "a", text)) != text:
             text = flatter
         assert re.fullmatch(r"(\([ab]\)){6}", text)
+
+
+@pytest.mark.parametrize("budget", [0, 1, 9])
+async def test_a_budget_closes_the_reasoning_and_the_grammar_follows(alone, budget):
+    body = {"messages": QUESTION, "thinking_token_budget": budget, "guided_choice": ["yes", "no"]}
+    for choice in (await alone.ok(CHAT, SAMPLED | body))["choices"]:
+        assert choice["token_ids"][budget : budget + 3] == [9617, 17400, 46]
+        assert choice["message"]["content"] in ("yes", "no")
+    thinking = {"type": "enabled", "budget_tokens": budget}
+    body = {"messages": QUESTION, "thinking": thinking, "max_tokens": 20, "temperature": 0}
+    reply = await alone.ok("/v1/messages", body)
+    assert reply["usage"]["output_tokens_details"]["thinking_tokens"] == budget
+    assert reply["content"][-1]["type"] == "text"
 
 
 async def test_a_regex_holds_even_against_min_tokens(alone):

@@ -212,6 +212,7 @@ BAD = [
     ('"allowed_token_ids": []', "allowed_token_ids"),
     ('"allowed_token_ids": [5], "guided_regex": "a"', "allowed_token_ids"),
     ('"bad_words": [""]', "bad_words"),
+    ('"thinking_token_budget": 5', "thinking_token_budget"),
     ('"priority": -1', "priority"),
     ('"truncate_prompt_tokens": 0', "truncate_prompt_tokens"),
     ('"truncate_prompt_tokens": -1, "max_tokens": 512', "max_tokens"),
