@@ -7,6 +7,7 @@ from baton.shared.generation.defaults import Defaults
 from baton.shared.generation.identity import Identity
 from baton.shared.generation.model_text import ModelText
 from baton.shared.generation.planner import Planner
+from baton.shared.models.config import WRAPPERS
 from baton.shared.options import PromptOptions
 from baton.shared.protocol.sampling import Sampled
 from baton.shared.text.output import OutputProcessor
@@ -18,7 +19,8 @@ HI = {"messages": [{"role": "user", "content": "Hi"}]}
 
 def save_checkpoint(folder, model_type, special=(), **settings):
     save_tokenizer(folder, extra_special_tokens=list(special), **settings)
-    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    wrapped = {"text_config": {}} if model_type in WRAPPERS else {}
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type} | wrapped))
     return folder
 
 
