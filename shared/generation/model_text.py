@@ -7,7 +7,7 @@ from pathlib import Path
 from baton.shared.errors import SetupError
 from baton.shared.generation.checks import check_ids, check_total
 from baton.shared.generation.prompt_codec import PromptCodec
-from baton.shared.models.config import ModelConfig, end_tokens
+from baton.shared.models.config import ModelConfig, end_tokens, suppressed_tokens
 from baton.shared.models.hub import read_json
 from baton.shared.options import PromptOptions
 from baton.shared.protocol.errors import ApiError
@@ -56,6 +56,7 @@ class ModelText:
         stated = (t for t in (*end_tokens(folder), self.tokenizer.end_token) if t is not None)
         ends = corrected_ends(stated, self.tokenizer.added_tokens())
         self.end_tokens = frozenset(t for t in ends if t < vocabulary)
+        self.suppressed_tokens = sorted({t for t in suppressed_tokens(folder) if t < vocabulary})
         self.grammars = GrammarCompiler(self.tokenizer, vocabulary, self.end_tokens)
         self._renderer = RenderThreads()
         self._codec = PromptCodec(self.tokenizer, vocabulary)
@@ -121,6 +122,7 @@ class ModelText:
             "chat template": template.sources,
             "tool format": None if template.has_foreign_calls else template.tool_format.name,
             "reasoning parser": reasoning == "think" or reasoning,
+            **({"suppressed tokens": self.suppressed_tokens} if self.suppressed_tokens else {}),
         }
 
     def close(self) -> None:

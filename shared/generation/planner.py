@@ -102,7 +102,7 @@ class Planner:
             presence_penalty=asked.presence_penalty,
             frequency_penalty=asked.frequency_penalty,
             repetition_penalty=_given_or(asked.repetition_penalty, defaults.repetition_penalty),
-            logit_bias=logit_bias,
+            logit_bias=dict.fromkeys(self._text.suppressed_tokens, -100.0) | logit_bias,
             min_tokens=min(asked.min_tokens, max_tokens),
             end_tokens=frozenset() if asked.ignore_eos else self._text.end_tokens,
             stop_tokens=frozenset(asked.stop_token_ids),

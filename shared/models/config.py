@@ -227,6 +227,13 @@ def _warn_of_lost_theta(written: ModelConfig, settings: ModelConfig) -> None:
         )
 
 
+def suppressed_tokens(folder: Path) -> list[int]:
+    """Returns the tokens that an answer must not have, such as those that end an image."""
+    file = folder / "generation_config.json"
+    stated = ModelConfig(read_json(file) if file.exists() else {}, file.name)
+    return stated.integers("suppress_tokens")
+
+
 def end_tokens(folder: Path) -> frozenset[int]:
     """Returns the tokens that end an answer. Those of generation_config.json replace those of
     config.json."""
