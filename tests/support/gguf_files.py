@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 from baton.shared.models.hub import locate
 from tests.support import gguf_hybrid as hybrid
+from tests.support import gguf_windowed as windowed
 from tests.support import tiny
 
 VOCABULARY = 2051
@@ -175,10 +176,7 @@ class TinyModel:
 
     @classmethod
     def of(cls, arch, split_mla=True, **changes):
-        config = tiny.CONFIGS[arch] | {"vocab_size": VOCABULARY, "num_hidden_layers": 2} | changes
-        config |= {"index_topk_pattern": "FS"} if arch == "glm_moe_dsa" else {}
-        if "layer_types" in config:
-            config["layer_types"] = config["layer_types"][:2]
+        config = _config(arch) | changes
         weights = tiny.random_tensors(config, seed=0)
         if config["tie_word_embeddings"]:
             del weights["lm_head.weight"]
@@ -187,7 +185,13 @@ class TinyModel:
         numbered = {
             name: run.view_as(weights[name]) for name, run in zip(weights, runs, strict=True)
         }
-        if "layer_types" in config:
+        if arch in windowed.ARCHITECTURES:
+            places = windowed.converted(numbered, config)
+            tensors = windowed.extra_tensors(config) | {
+                name: values[at].numpy().astype("i4" if "tid2eid" in name else "f4")
+                for name, at in places.items()
+            }
+        elif "layer_types" in config:
             numbered, places = hybrid.converted(numbered, config)
             places |= _converted(numbered, config, split_mla)
             tensors = {name: hybrid.stored(name, values[at]).numpy() for name, at in places.items()}
@@ -204,7 +208,7 @@ class TinyModel:
             np.random.default_rng(0),
         )
         for name, tensor in self.tensors.items():
-            if tensor.ndim > 1 and "gate_inp" not in name and "conv1d" not in name:
+            if tensor.ndim > 1 and not re.search("gate_inp|conv1d|tid2eid|bias", name):
                 dtype = choose(name, tensor.shape[-1])
                 self.tensors[name] = dtype, (data := quantized(tensor, dtype, rng))
                 values[self.places[name]] = torch.from_numpy(gguf.dequantize(data, Type[dtype]))
@@ -224,6 +228,17 @@ class TinyModel:
         return folder
 
 
+def _config(arch):
+    config = tiny.CONFIGS[arch] | {"vocab_size": VOCABULARY} | windowed.FIXED.get(arch, {})
+    config |= {"index_topk_pattern": "FS"} if arch == "glm_moe_dsa" else {}
+    config |= {"vocab_size_per_layer_input": VOCABULARY} if arch == "gemma4_text" else {}
+    if arch in windowed.ARCHITECTURES:
+        return config
+    if "layer_types" in config:
+        config["layer_types"] = config["layer_types"][:2]
+    return config | {"num_hidden_layers": 2}
+
+
 def _has_mtp(config):
     with_mtp = "deepseek_v32", "glm4_moe", "glm_moe_dsa", "qwen3_5_moe_text"
     return config["model_type"] in with_mtp
@@ -235,7 +250,7 @@ def _metadata(config, split_mla):
         del values["expert_used_count"]
     values["block_count"] = config["num_hidden_layers"] + _has_mtp(config)
     values["nextn_predict_layers"] = 1 if _has_mtp(config) else None
-    values["rope.freq_base"] = float(config["rope_theta"])
+    values["rope.freq_base"] = float(config.get("rope_theta", 0))
     if "head_dim" in config:
         values["attention.key_length"] = values["attention.value_length"] = config["head_dim"]
     rope = config.get("rope_scaling") or {}
@@ -254,7 +269,9 @@ def _metadata(config, split_mla):
         values["expert_gating_func"] = {"softmax": 1, "sigmoid": 2}[config["scoring_func"]]
         values["expert_weights_norm"] = config["norm_topk_prob"] or None
         values["rope.scaling.yarn_log_multiplier"] = 0.1 * rope.get("mscale_all_dim", 0) or None
-    if "layer_types" in config:
+    if config["model_type"] in windowed.ARCHITECTURES:
+        values |= windowed.settings(config)
+    elif "layer_types" in config:
         values["full_attention_interval"], values["rope.dimension_count"] = (
             2,
             config["head_dim"] // 4,
@@ -268,7 +285,7 @@ def _metadata(config, split_mla):
         values["rope.dimension_count"] = config["head_dim"] // 2
         values["expert_weights_norm"] = config.get("norm_topk_prob")
         values.setdefault("expert_feed_forward_length", config["intermediate_size"])
-    name = ARCHITECTURES[config["model_type"]]
+    name = (ARCHITECTURES | windowed.ARCHITECTURES)[config["model_type"]]
     return {
         "general.architecture": name,
         **{f"{name}.{key}": value for key, value in values.items()},

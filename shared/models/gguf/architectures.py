@@ -16,7 +16,7 @@ Config = dict[str, Any]
 _SOFTMAX, _SIGMOID = 1, 2  # the values of expert_gating_func
 
 
-def _heads(settings: Metadata, common: Config, partly_rotated: bool = False) -> Config:
+def head_size(settings: Metadata, common: Config, partly_rotated: bool = False) -> Config:
     usual = common["hidden_size"] // common["num_attention_heads"]
     dim = settings.size("attention.key_length", usual)
     settings.require("attention.value_length", dim)
@@ -35,7 +35,7 @@ def _biases(tensors: Collection[str]) -> Config:
     }
 
 
-def _experts(settings: Metadata) -> Config:
+def expert_counts(settings: Metadata) -> Config:
     return {
         "num_local_experts": settings.size("expert_count"),
         "num_experts_per_tok": settings.size("expert_used_count"),
@@ -44,15 +44,15 @@ def _experts(settings: Metadata) -> Config:
 
 def _llama(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
     if settings.get("expert_count", int, 0):
-        return {"model_type": "mixtral"} | _heads(settings, common) | _experts(settings)
+        return {"model_type": "mixtral"} | head_size(settings, common) | expert_counts(settings)
     settings.pass_over("expert_used_count")
-    return {"model_type": "llama"} | _heads(settings, common) | _biases(tensors)
+    return {"model_type": "llama"} | head_size(settings, common) | _biases(tensors)
 
 
 def _granite(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
     """A scale of 0 means the usual one."""
     settings.require("rope.scaling.finetuned", True)  # In Granite's files, False turns RoPE off.
-    config = _heads(settings, common) | _biases(tensors)
+    config = head_size(settings, common) | _biases(tensors)
     return config | {
         "model_type": "granite",
         "attention_multiplier": settings.get("attention.scale", float, 0.0)
@@ -64,15 +64,17 @@ def _granite(settings: Metadata, common: Config, tensors: Collection[str]) -> Co
 
 
 def _granitemoe(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
-    return _granite(settings, common, tensors) | _experts(settings) | {"model_type": "granitemoe"}
+    return (
+        _granite(settings, common, tensors) | expert_counts(settings) | {"model_type": "granitemoe"}
+    )
 
 
 def _qwen2(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
-    return {"model_type": "qwen2", "attention_bias": True} | _heads(settings, common)
+    return {"model_type": "qwen2", "attention_bias": True} | head_size(settings, common)
 
 
 def _qwen3(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
-    return {"model_type": "qwen3"} | _heads(settings, common) | _biases(tensors)
+    return {"model_type": "qwen3"} | head_size(settings, common) | _biases(tensors)
 
 
 def _qwen_experts(settings: Metadata) -> Config:
@@ -96,7 +98,7 @@ def _qwen35(settings: Metadata, common: Config, tensors: Collection[str]) -> Con
     every, heads = settings.size("full_attention_interval", 4), settings.size("ssm.time_step_rank")
     usual = [(number + 1) % every > 0 for number in range(layers)]
     recurrent = settings.array("attention.recurrent_layers", bool, usual)[:layers]
-    return _heads(settings, common, partly_rotated=True) | {
+    return head_size(settings, common, partly_rotated=True) | {
         "model_type": "qwen3_5_text",
         "num_hidden_layers": layers,
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
@@ -123,12 +125,12 @@ def _minimax_m2(settings: Metadata, common: Config, tensors: Collection[str]) ->
     settings.require("expert_gating_func", _SIGMOID)
     width = settings.size("expert_feed_forward_length")
     config = {"model_type": "minimax_m2", "intermediate_size": width}
-    return config | _heads(settings, common, partly_rotated=True) | _experts(settings)
+    return config | head_size(settings, common, partly_rotated=True) | expert_counts(settings)
 
 
 def _glm4moe(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
     settings.require("expert_gating_func", _SIGMOID)
-    config = _heads(settings, common, partly_rotated=True) | _deepseek_layers(settings, common)
+    config = head_size(settings, common, partly_rotated=True) | _deepseek_layers(settings, common)
     return (config | _deepseek_routing(settings, has_bias=True)) | {
         "model_type": "glm4_moe",
         "attention_bias": any(f"blk.0.attn_{x}.bias" in tensors for x in ("q", "qkv")),

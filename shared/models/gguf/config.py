@@ -1,10 +1,17 @@
 """Turns a GGUF file's metadata back into the config.json that llama.cpp's converter read."""
 
+import logging
 from collections.abc import Collection
 
 from baton.shared.errors import SetupError
-from baton.shared.models.gguf.architectures import ARCHITECTURES, Config
+from baton.shared.models.gguf import architectures, windowed
+from baton.shared.models.gguf.architectures import Config
 from baton.shared.models.gguf.metadata import Metadata
+
+log = logging.getLogger(__name__)
+
+ARCHITECTURES = architectures.ARCHITECTURES | windowed.ARCHITECTURES
+_WIDTHS_BY_LAYER = ("gemma4",)
 
 
 def _architecture(metadata: Metadata) -> str:
@@ -14,7 +21,7 @@ def _architecture(metadata: Metadata) -> str:
     if (name := metadata.get("general.architecture", str)) not in ARCHITECTURES:
         raise SetupError(
             f"{metadata.source}: the architecture {name} is not supported. In GGUF files these "
-            f"are: {', '.join(ARCHITECTURES)}."
+            f"are: {', '.join(sorted(ARCHITECTURES))}."
         )
     return name
 
@@ -29,8 +36,16 @@ def config_of(metadata: Metadata, tensors: Collection[str]) -> Config:
         "vocab_size": settings.get("vocab_size", int, tokens),
         "tie_word_embeddings": "output.weight" not in tensors,
         **_common(settings),
+        **({} if name in _WIDTHS_BY_LAYER else _widths(settings)),
     }
     config |= ARCHITECTURES[name](settings, config, tensors)
+    window = settings.get("attention.sliding_window", int, 0)
+    if "sliding_window" not in config and 0 < window < config["max_position_embeddings"]:
+        log.warning(
+            "%s states a window of %d tokens, but %s has none, as in llama.cpp. "
+            "--max-model-len %d keeps requests within it.",
+            *(metadata.source, window, name, window),
+        )
     settings.refuse_unread()
     metadata.section("prism").refuse_unread()  # Such weights expect rotated activations.
     return config
@@ -39,18 +54,22 @@ def config_of(metadata: Metadata, tensors: Collection[str]) -> Config:
 def _common(settings: Metadata) -> Config:
     heads, context = settings.size("attention.head_count"), settings.size("context_length")
     settings.require("attention.causal", True)
-    if 0 < (window := settings.get("attention.sliding_window", int, 0)) < context:
-        raise settings.error("attention.sliding_window", f"= {window} is not supported")
     settings.pass_over("tensor_data_layout", "rope.scaling.finetuned")
     return {
         "hidden_size": settings.size("embedding_length"),
-        "intermediate_size": settings.optional("feed_forward_length", int),
         "max_position_embeddings": context,
         "num_attention_heads": heads,
         "num_hidden_layers": settings.size("block_count"),
-        "num_key_value_heads": settings.size("attention.head_count_kv", heads),
         "rms_norm_eps": settings.get("attention.layer_norm_rms_epsilon", float),
         "rope_parameters": _rope(settings, context),
+    }
+
+
+def _widths(settings: Metadata) -> Config:
+    heads = settings.size("attention.head_count")
+    return {
+        "intermediate_size": settings.optional("feed_forward_length", int),
+        "num_key_value_heads": settings.size("attention.head_count_kv", heads),
     }
 
 

@@ -104,12 +104,18 @@ def _checked_against_size(file: Path) -> Header:
 
 
 def _check_types(tensors: Iterable[tuple[Path, TensorInfo]]) -> None:
-    for dtype, (file, tensor) in {each[1].dtype: each for each in tensors}.items():
+    """Only DeepSeek-V4's tables of experts are integers."""
+    weights = (each for each in tensors if not _is_table(each[1]))
+    for dtype, (file, tensor) in {each[1].dtype: each for each in weights}.items():
         if not is_readable(dtype):
             raise SetupError(
                 f"{file}: the tensor {tensor.name} has the unsupported type {dtype}. Use another "
                 "variant, such as Q4_K_M."
             )
+
+
+def _is_table(tensor: TensorInfo) -> bool:
+    return tensor.dtype == "I32" and tensor.name.endswith(".ffn_gate_tid2eid.weight")
 
 
 def _check_place(metadata: Metadata, number: int, count: int) -> None:

@@ -9,19 +9,25 @@ from baton.shared.errors import SetupError
 from baton.shared.models.gguf.container import Container, read_bytes
 from baton.shared.models.gguf.metadata import Metadata
 from baton.shared.models.gguf.tokenizer import Vocabulary
+from baton.shared.models.gguf.windowed import FULL
 
 ROPE_FACTORS = "rope_freqs.weight"
+_HUGE = 1e20
 
 
 def write_description(model: Container, folder: Path) -> None:
     """Writes the configuration, the sampling defaults and the tokenizer."""
     config = dict(model.config)
-    is_fp32 = all(tensor.dtype == "F32" for _, tensor in model.tensors.values())
+    is_fp32 = all(tensor.dtype in ("F32", "I32") for _, tensor in model.tensors.values())
     config["dtype"] = "float32" if is_fp32 else "bfloat16"
-    if ROPE_FACTORS in model.tensors:
+    if config["model_type"] == "gemma4_text":
+        config["rope_parameters"] = _with_proportional_rope(model)
+    elif ROPE_FACTORS in model.tensors:
         config["rope_frequency_factors"] = _rope_factors(model)
     vocabulary = Vocabulary(model.metadata)
     generation = _sampling(model.metadata) | {"eos_token_id": vocabulary.end_tokens()}
+    if suppressed := vocabulary.suppressed_tokens():
+        generation["suppress_tokens"] = suppressed
     _write(folder / "config.json", config)
     _write(folder / "generation_config.json", generation)
     _write_tokenizer(vocabulary, folder)
@@ -50,7 +56,25 @@ def _sampling(metadata: Metadata) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
+def _with_proportional_rope(model: Container) -> dict[str, Any]:
+    """In Gemma 4's layers without a window, the converter stops the pairs that do not turn by
+    dividing their frequencies by a huge factor."""
+    factors, ropes = _rope_factors(model), model.config["rope_parameters"]
+    pairs = model.metadata.size("gemma4.attention.key_length") // 2
+    turning = factors.count(1)
+    if len(factors) != pairs or not turning or min(factors[turning:], default=_HUGE) < _HUGE:
+        raise SetupError(
+            f"{model.files[0]}: the tensor {ROPE_FACTORS} must have {pairs} factors, of which the "
+            "first are 1 and the others stop RoPE."
+        )
+    share = min(1, (turning + 0.5) / pairs)  # The number of pairs is rounded down from it.
+    own = {"rope_type": "proportional", "partial_rotary_factor": share}
+    return dict(ropes) | {FULL: ropes[FULL] | own}
+
+
 def _rope_factors(model: Container) -> list[float]:
+    if ROPE_FACTORS not in model.tensors:
+        raise SetupError(f"{model.files[0]} lacks the tensor {ROPE_FACTORS}.")
     file, tensor = model.tensors[ROPE_FACTORS]
     if tensor.dtype != "F32":
         raise SetupError(f"{file}: the tensor {tensor.name} must be F32, not {tensor.dtype}.")

@@ -26,6 +26,10 @@ _MTP = {
 }
 
 
+def is_hybrid(config: Config) -> bool:
+    return "linear_num_value_heads" in config
+
+
 def is_recurrent(config: Config, layer: int) -> bool:
     return bool(config.get("layer_types", [])[layer : layer + 1] == ["linear_attention"])
 

@@ -52,6 +52,20 @@ class Metadata:
             raise self.error(key, f"must be an array of {kind.__name__}")
         return values
 
+    def is_array(self, key: str) -> bool:
+        return isinstance(self._values.get(self._prefix + key), list)
+
+    def of_layers(self, key: str, kind: type[T], layers: int, default: T | None = None) -> list[T]:
+        """Returns each layer's value of a key that holds an array, or one value for them all."""
+        if not self.is_array(key):
+            return [self.get(key, kind, default)] * layers
+        if len(values := self.array(key, kind)) < layers:
+            raise self.error(key, f"must have a value for each of the {layers} layers")
+        each = (
+            Metadata({self._prefix + key: value}, self.source, self._prefix) for value in values
+        )
+        return [one.get(key, kind) for one in each][:layers]
+
     def require(self, key: str, supported: object) -> None:
         """Refuses any value but `supported`, which an absent key stands for."""
         if (value := self._value(key, supported)) != supported:

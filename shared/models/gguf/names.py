@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from baton.shared.errors import SetupError
-from baton.shared.models.gguf import hybrid_names
+from baton.shared.models.gguf import hybrid_names, windowed_names
 from baton.shared.models.gguf.architectures import Config
 from baton.shared.models.gguf.container import Container
 from baton.shared.models.gguf.description import ROPE_FACTORS
@@ -20,6 +20,7 @@ _OUTER = {
     "token_embd.weight": "model.embed_tokens.weight",
     "output_norm.weight": "model.norm.weight",
     "output.weight": "lm_head.weight",
+    **windowed_names.OUTER,
 }
 _MATRICES = "gate", "up", "down"
 _WEIGHTS = {
@@ -68,12 +69,14 @@ _STACKS = {
     "attn_k_b.weight": ["self_attn.k_b_proj.{}"],
     "attn_v_b.weight": ["self_attn.v_b_proj.{}"],
 }
+_EXPERT_BIASES = {f"ffn_{x}_exps.bias": f"mlp.experts.{{}}.{x}_proj.bias" for x in _MATRICES}
 _LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 _ONE_EXPERT = re.compile(r"ffn_(gate|up|down)\.(\d+)\.weight")  # in Mixtral's first files
 # For these, the converter puts the two rows that RoPE turns together next to each other.
 _PAIRED = "llama", "mixtral", "granite", "granitemoe"
 # The source's scales for activations and the KV cache. Baton computes its own at run time.
-_UNUSED = ".input_scale", ".k_scale", ".v_scale"
+# DeepSeek-V4 routes only the tokens of images by the last.
+_UNUSED = ".input_scale", ".k_scale", ".v_scale", ".exp_probs_b_vl.bias"
 
 
 def named(model: Container) -> dict[str, StoredTensor]:
@@ -82,9 +85,11 @@ def named(model: Container) -> dict[str, StoredTensor]:
     found: dict[str, StoredTensor] = {}
     for file, info in model.tensors.values():
         stem, _, kind = info.name.rpartition(".")
-        if info.name.endswith(_UNUSED) or (kind == "scale" and f"{stem}.weight" in model.tensors):
+        is_scaled = f"{stem.split('.', 2)[-1]}.scale" not in windowed_names.in_layer(config)
+        is_scale = is_scaled and kind == "scale" and f"{stem}.weight" in model.tensors
+        if is_scale or info.name.endswith(_UNUSED):
             continue
-        scale = _scale(model, f"{stem}.scale", info) if kind == "weight" else None
+        scale = _scale(model, f"{stem}.scale", info) if is_scaled and kind == "weight" else None
         whole = StoredTensor(
             file.name, info.name, info.shape, info.dtype, offset=info.offset, scale=scale
         )
@@ -118,11 +123,14 @@ def _parts(tensor: StoredTensor, config: Config) -> _Named:
         shares = config.get("indexer_types", [])[number : number + 1] == ["shared"]
         if shares and layer[2].startswith("indexer."):
             return
+        config = config | config.get("per_layer_config", {}).get(str(number), {})
         is_recurrent = hybrid_names.is_recurrent(config, number)
         read = _parts_in_recurrent_layer if is_recurrent else _parts_in_layer
-        for inner, part in read(layer[2], tensor, config):
-            name = f"model.layers.{number}.{inner}"
-            yield hybrid_names.as_qwens(name, config) if "layer_types" in config else name, part
+        is_hybrid = hybrid_names.is_hybrid(config)
+        for usual, part in read(layer[2], tensor, config):
+            if inner := windowed_names.adjusted(usual, number, config):
+                name = f"model.layers.{number}.{inner}"
+                yield hybrid_names.as_qwens(name, config) if is_hybrid else name, part
     elif tensor.name != ROPE_FACTORS:  # That one is part of the configuration.
         raise _unknown(tensor)
 
@@ -140,7 +148,9 @@ def _parts_in_recurrent_layer(name: str, tensor: StoredTensor, config: Config) -
 def _parts_in_layer(name: str, tensor: StoredTensor, config: Config) -> _Named:
     stem, _, kind = name.rpartition(".")
     is_bias = any(config.get(key) and name in names for key, names in _BIASES.items())
-    if name == "ffn_gate_inp.weight" and config["model_type"] == "granitemoe":
+    if own := windowed_names.in_layer(config).get(name):
+        yield own, tensor
+    elif name == "ffn_gate_inp.weight" and config["model_type"] == "granitemoe":
         yield "mlp.router.weight", tensor
     elif name == "ffn_gate_inp_shexp.weight":  # Its one row is stored as a vector.
         yield "mlp.shared_expert_gate.weight", replace(tensor, shape=(1, math.prod(tensor.shape)))
@@ -148,6 +158,8 @@ def _parts_in_layer(name: str, tensor: StoredTensor, config: Config) -> _Named:
         yield _IN_LAYER[name], tensor
     elif name in _STACKS:
         yield from _unstacked(tensor, _STACKS[name])
+    elif name in _EXPERT_BIASES and config["model_type"] == "gpt_oss":
+        yield from _vectors(tensor, _EXPERT_BIASES[name])
     elif expert := _ONE_EXPERT.fullmatch(name):
         yield f"mlp.experts.{expert[2]}.{expert[1]}_proj.weight", tensor
     elif stem == "attn_qkv" and (kind == "weight" or is_bias) and "head_dim" in config:
@@ -168,9 +180,16 @@ def _unstacked(tensor: StoredTensor, names: list[str]) -> _Named:
             yield f"{name.format(number)}.weight", _rows(tensor, first, rows)
 
 
+def _vectors(tensor: StoredTensor, name: str) -> _Named:
+    if len(tensor.shape) != 2:
+        raise _misshapen(tensor, "a stack of vectors")
+    for number in range(tensor.shape[0]):
+        yield name.format(number), replace(_rows(tensor, number, 1), shape=tensor.shape[1:])
+
+
 def _queries_keys_and_values(tensor: StoredTensor, kind: str, config: Config) -> _Named:
     """Splits a fused weight or bias."""
-    is_gated = "layer_types" in config
+    is_gated = hybrid_names.is_hybrid(config)
     queries = config["num_attention_heads"] * config["head_dim"] * (1 + is_gated)
     keys = config["num_key_value_heads"] * config["head_dim"]
     matrix = tensor if kind == "weight" else replace(tensor, shape=(*tensor.shape, 1))

@@ -73,7 +73,7 @@ _DEEPSEEK_V3 = (
 _KINDS = {
     "deepseek-coder": PreTokenizer(_DEEPSEEK_CODER),
     "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
-    "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
+    "deepseek-v3 joyai-llm": PreTokenizer(_DEEPSEEK_V3),
     "dbrx smaug-bpe": PreTokenizer((_words(_THREE_DIGITS),)),
     "glm4": PreTokenizer((_words(_THREE_DIGITS),), ignore_merges=True),
     "gpt-2 gigachat granite-docling mellum": PreTokenizer((_GPT2,)),

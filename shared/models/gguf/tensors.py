@@ -25,7 +25,7 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 def report_rounding(tensors: Collection[StoredTensor]) -> None:
     """Reports the types whose weights will be rounded again."""
-    others = {t.name: t.dtype for t in tensors if not _is_kept(t)}
+    others = {t.name: t.dtype for t in tensors if not _is_kept(t) and t.dtype != "I32"}
     for dtype, count in sorted(Counter(others.values()).items()):
         log.warning(
             "%s has no kernel, so its %d tensors are converted to int8, a byte for each weight. "
@@ -44,6 +44,9 @@ def _is_kept(tensor: StoredTensor) -> bool:
 def lazy_tensor(file: Path, stored: StoredTensor) -> LazyTensor:
     """Returns a vector or a matrix, in the encoding that holds it exactly if there is one."""
     rows, name, shape = _Rows(file, stored), stored.name, stored.shape
+    if stored.dtype == "I32":
+        cut = slice(0, shape[0])
+        return LazyTensor(name, shape, lambda: torch.from_numpy(rows.bytes(cut).view("<i4")))
     if len(shape) == 1 and stored.paired_rows:  # A bias is reordered as a column.
         column = _Rows(file, replace(stored, shape=(*shape, 1)))
         return LazyTensor(name, shape, lambda: column.floats(slice(0, shape[0]))[:, 0])

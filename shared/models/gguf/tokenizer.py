@@ -24,6 +24,11 @@ _SURE_ENDS = {
     *("<end_of_turn>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
 }
 _END_TEXTS = {*_SURE_ENDS, "</s>", "<EOT>", "[EOT]", "[EOS]"}  # These four may be ordinary text.
+# Gemma 4 has these as special tokens, and the converter makes them ordinary for llama.cpp's parser.
+_GEMMA4_MARKS = {
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+}
 _UNSUPPORTED = "normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces"
 
 
@@ -36,8 +41,8 @@ class Vocabulary:
         self._pre_tokenizer = _byte_level_kind(settings, metadata.get("general.architecture", str))
         for key in _UNSUPPORTED:
             settings.require(key, False)
-        for key in ("precompiled_charsmap", "suppress_tokens"):
-            settings.require(key, [])
+        settings.require("precompiled_charsmap", [])
+        self._is_gemma4 = settings.get("model", str) == "gemma4"
         tokens = settings.array("tokens", str)
         self._types = list(settings.array("token_type", int, [_NORMAL] * len(tokens)))
         if len(self._types) != len(tokens):
@@ -48,7 +53,8 @@ class Vocabulary:
         self._tokens = tokens[:size]
         # Of two tokens with one text, the first is the one that text is encoded as.
         self._ids = {token: number for number, token in reversed(list(enumerate(self._tokens)))}
-        for text in _SURE_ENDS & self._ids.keys():
+        special = _SURE_ENDS | _GEMMA4_MARKS if self._is_gemma4 else _SURE_ENDS
+        for text in special & self._ids.keys():
             self._types[self._ids[text]] = _CONTROL
 
     def tokenizer_json(self) -> Json:
@@ -72,9 +78,14 @@ class Vocabulary:
         found = {token for token in by_text if self._types[token] == _CONTROL}
         return sorted(found | {token for token in stated if token is not None})
 
+    def suppressed_tokens(self) -> list[int]:
+        """Returns the tokens that are not to be generated."""
+        stated = self._settings.array("suppress_tokens", int, [])
+        return [token for token in stated if 0 <= token < len(self._tokens)]
+
     def _token_id(self, name: str) -> int | None:
         """Like llama.cpp, this takes an id beyond the vocabulary as no token."""
-        usual = -1 if self._pre_tokenizer else _SENTENCEPIECE_IDS.get(name, -1)
+        usual = -1 if self._pre_tokenizer or self._is_gemma4 else _SENTENCEPIECE_IDS.get(name, -1)
         token = self._settings.get(f"{name}_token_id", int, usual)
         return token if 0 <= token < len(self._tokens) else None
 
@@ -102,7 +113,9 @@ class Vocabulary:
 
         def added(name: str, default: bool) -> list[Json]:
             token = self._token_id(name)
-            if not self._settings.get(f"add_{name}_token", bool, default) or token is None:
+            is_forced = self._is_gemma4 and name == "bos"  # as in llama.cpp, for early files
+            is_added = is_forced or self._settings.get(f"add_{name}_token", bool, default)
+            if not is_added or token is None:
                 return []
             text = self._tokens[token]
             special[text] = {"id": text, "ids": [token], "tokens": [text]}
@@ -119,7 +132,6 @@ class Vocabulary:
         }
 
     def _byte_level(self, kind: PreTokenizer) -> Json:
-        merges = [merge.split(" ") for merge in self._settings.array("merges", str)]
         nfc = self._settings.get("normalizer.nfc", bool, kind.nfc)
         splits = [
             {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
@@ -130,13 +142,13 @@ class Vocabulary:
         return {
             "normalizer": {"type": "NFC"} if nfc else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, spelling]},
-            "model": {"merges": merges, "ignore_merges": kind.ignore_merges},
+            "model": {"merges": self._stated_merges(), "ignore_merges": kind.ignore_merges},
             "decoder": spelling,
         }
 
     def _sentencepiece(self) -> Json:
         """Unless the file has a scheme, a space goes before a text and after each special token."""
-        has_prefix = self._settings.get("add_space_prefix", bool, True)
+        has_prefix = self._settings.get("add_space_prefix", bool, not self._is_gemma4)
         scheme = self._settings.optional("metaspace.prepend_scheme", str)
         normalizers: list[Json] = []
         metaspace = None
@@ -157,12 +169,16 @@ class Vocabulary:
         ]
         unknown = self._tokens[self._types.index(_UNKNOWN)] if _UNKNOWN in self._types else None
         model = {"unk_token": unknown, "byte_fallback": True, "fuse_unk": True}
+        merges = self._stated_merges() if self._is_gemma4 else self._implied_merges()
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "pre_tokenizer": metaspace,
-            "model": model | {"merges": self._implied_merges()},
+            "model": model | {"merges": merges},
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
+
+    def _stated_merges(self) -> list[list[str]]:
+        return [merge.split(" ") for merge in self._settings.array("merges", str)]
 
     def _implied_merges(self) -> list[tuple[str, str]]:
         """SentencePiece joins any two pieces that make a third, the best-scoring first."""
@@ -180,12 +196,14 @@ class Vocabulary:
 
 
 def _byte_level_kind(settings: Metadata, architecture: str) -> PreTokenizer | None:
-    """Returns the pre-tokenizer of a byte-level vocabulary, or None for SentencePiece."""
+    """Returns the pre-tokenizer of a byte-level vocabulary, or None for SentencePiece's kind."""
     model = settings.get("model", str)
-    if model == "llama":
+    if model in ("llama", "gemma4"):
         return None
     if model != "gpt2":
-        raise settings.error("model", f"= {model!r} is not supported. These are: gpt2, llama")
+        raise settings.error(
+            "model", f"= {model!r} is not supported. These are: gemma4, gpt2, llama"
+        )
     if (name := settings.get("pre", str, "default")) == "default":
         raise settings.error(
             "pre", "does not say how text is cut into words. Convert the model again"

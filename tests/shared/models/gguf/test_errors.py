@@ -89,7 +89,6 @@ def test_no_changed_byte_of_a_header_raises_anything_else(tmp_path, model):
         ("llama.block_count", None, "llama.block_count is missing"),
         ("llama.attention.head_count", 0, "head_count must be at least 1"),
         ("llama.attention.head_count_kv", [2, 4], "head_count_kv must be int"),
-        ("llama.attention.sliding_window", 4096, "sliding_window = 4096 is not supported"),
         ("llama.attention.layer_norm_rms_epsilon", np.nan, "must be a finite number, not nan"),
         ("llama.attention.causal", False, "causal = False is not supported"),
         ("llama.final_logit_softcapping", 30.0, "softcapping = 30.0 is not supported"),

@@ -18,6 +18,7 @@ from baton.shared.options import PromptOptions
 from baton.shared.text.tokenizer import Tokenizer
 from tests.support.gguf_files import TinyModel, small_tokenizer, tokenizer_metadata, write_file
 from tests.support.models import GRANITE, LONG_TEXT, SMOL
+from tests.support.vocabularies import BOS, SPECIAL, save_tokenizer
 
 PIECES = [*" \n\t\r12aB.,é中😀²", "  ", "'s", "'LL", "the", "e\u0301"]
 
@@ -78,6 +79,22 @@ def test_sentencepiece_tokens_equal_those_of_its_library(tmp_path):
     for text in texts():
         assert ours.encode(text) == [1, *source.encode(text)]
         assert ours.decode(ours.encode(text, add_special_tokens=False)) == text
+
+
+def test_gemmas_tokens_follow_its_merges_with_a_bos_and_no_space_before_them(tmp_path):
+    saved = save_tokenizer(tmp_path / "source", "sentencepiece") / "tokenizer.json"
+    source = tokenizers.Tokenizer.from_file(str(saved))
+    source.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    source.add_tokens(["<|channel>"])
+    metadata = tokenizer_metadata(json.loads(source.to_str()), None)
+    settings = {"model": "gemma4", "bos_token_id": BOS, "add_bos_token": False}
+    ours = tokenizer_of(
+        tmp_path, metadata | {f"tokenizer.ggml.{k}": v for k, v in settings.items()}
+    )
+    for text in texts("<|channel>"):
+        assert ours.encode(text) == source.encode(text).ids
+    assert ours.decode(ours.encode(" a é", add_special_tokens=False)) == " a é"
+    assert ours.special == {source.token_to_id(text) for text in (*SPECIAL, "<|channel>")}
 
 
 @pytest.mark.parametrize(
