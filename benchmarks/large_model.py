@@ -1,12 +1,13 @@
-"""Serves random weights of a large model's shape from a Q4_K_M file with `baton up`, and then runs
+"""Serves random weights of a large model's shape from a GGUF file with `baton up`, and then runs
 the peers on that file. They take turns, because a machine of 24 GB holds only one of them."""
 
 import argparse
 import asyncio
 import os
+import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,7 +68,8 @@ class Peak:
         )
 
 
-async def serve(file: Path, rounds: int) -> None:
+async def serve(file: Path, rounds: int) -> list[float]:
+    """Returns the medians of the rates that it prints."""
     words = ["up", str(file)]
     async with client.new_session(None) as session:
         start, peak = time.perf_counter(), Peak()
@@ -89,8 +91,13 @@ async def serve(file: Path, rounds: int) -> None:
                 rates.append([1000 * rate for rate in (prefill, *decode)])
     print(f"Serving: at most {peak}\n")
     print("| Server | Prefill of 512 | One stream | 16 streams |\n" + "| --- " * 4 + "|")
-    cells = (spread(each, 1) for each in zip(*rates[1:], strict=True))
-    print(f"| `baton up` | {' | '.join(cells)} |", flush=True)
+    columns = list(zip(*rates[1:], strict=True))
+    _print_row("`baton up`", (spread(each, 1) for each in columns))
+    return list(map(statistics.median, columns))
+
+
+def _print_row(name: str, cells: Iterable[object]) -> None:
+    print(f"| {name} | {' | '.join(map(str, cells))} |", flush=True)
 
 
 def main() -> None:
@@ -103,21 +110,26 @@ def main() -> None:
     arguments = parser.parse_args()
     model = MODELS[arguments.model]
     layers = arguments.layers or model.layers
-    file = arguments.gguf_dir / f"random-{arguments.model}-{layers}-Q4_K_M.gguf"
+    file = arguments.gguf_dir / f"random-{arguments.model}-{layers}-{model.mixture}.gguf"
     if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
         random_gguf.write(partial := file.with_suffix(".partial"), model, layers)
         partial.rename(file)
     print(f"The file has {file.stat().st_size / 1e9:.2f} GB.", flush=True)
     with tempfile.TemporaryDirectory(dir=arguments.gguf_dir) as cache:
         os.environ["BATON_CACHE_DIR"] = cache
-        asyncio.run(serve(file, arguments.rounds))
+        ours = asyncio.run(serve(file, arguments.rounds))
         packed = sum(each.stat().st_size for each in Path(cache).rglob("*") if each.is_file())
+    theirs = []
     for other in peer.peers(arguments, file):
         for attention in arguments.flash_attention:
             flags = f"-fa {attention}" + " -rtr" * (other.name == peer.IK)
             works = ((work.concurrency, work.prompt, work.generated) for work in (ONE, MANY))
             one, many = (other.rates(flags, *work) for work in works)
-            print(f"| {other.name} `{flags}` | {one[0]} | {one[1]} | {many[1]} |", flush=True)
+            theirs.append((*one, many[1]))
+            _print_row(f"{other.name} `{flags}`", theirs[-1])
+    best = map(max, zip(*theirs, strict=True))
+    _print_row("Over the best peer", (f"{a / b:.2f}" for a, b in zip(ours, best, strict=True)))
     print(f"\nThe packed weights have {packed / 1e9:.2f} GB.")
 
 

@@ -1,12 +1,13 @@
-"""The shapes of large models as GGUF files have them, with Q4_K_M's mixture of types."""
+"""The shapes of large models as GGUF files have them, with their usual mixtures of types."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from gguf import GGMLQuantizationType as Type
 
-HIDDEN = 2048
+HIDDEN = 2048  # of both Qwens
 Shape = tuple[int, ...]
+Settings = dict[str, int | float | str | list[int]]
 Tensors = Iterator[tuple[str, Shape, Type]]
 
 
@@ -15,13 +16,17 @@ class Model:
     architecture: str
     layers: int
     vocabulary: int
-    settings: dict[str, int | list[int]]
+    settings: Settings
     layer: Callable[[int, Type], Tensors]  # from its number, and its sensitive matrices' type
+    hidden: int = HIDDEN
+    mixture: str = "Q4_K_M"  # as llama-quantize calls it
+    embedding_type: Type = Type.Q4_K
+    head_type: Type = Type.Q6_K
 
     def tensors(self, layers: int) -> Tensors:
-        yield "token_embd.weight", (self.vocabulary, HIDDEN), Type.Q4_K
-        yield "output_norm.weight", (HIDDEN,), Type.F32
-        yield "output.weight", (self.vocabulary, HIDDEN), Type.Q6_K
+        yield "token_embd.weight", (self.vocabulary, self.hidden), self.embedding_type
+        yield "output_norm.weight", (self.hidden,), Type.F32
+        yield "output.weight", (self.vocabulary, self.hidden), self.head_type
         eighth = layers // 8
         for n in range(layers):
             favoured = not eighth <= n < 7 * layers // 8 or (n - eighth) % 3 == 2
@@ -74,10 +79,28 @@ def _qwen3_5(number: int, finer: Type) -> Tensors:
     yield from _mlps("shexp", (), 512, finer)
 
 
-def _settings(heads: int, kv_heads: int, dim: int, experts: int, width: int) -> dict[str, int]:
+def _gpt_oss(number: int, finer: Type) -> Tensors:
+    """Its experts are as wide as the model."""
+    hidden, experts = 2880, 32
+    yield "attn_norm.weight", (hidden,), Type.F32
+    yield "attn_sinks.weight", (64,), Type.F32
+    yield "post_attention_norm.weight", (hidden,), Type.F32
+    for name, shape, kind in (
+        ("attn_q", (4096, hidden), Type.Q8_0),
+        *((f"attn_{x}", (512, hidden), Type.Q8_0) for x in "kv"),
+        ("attn_output", (hidden, 4096), Type.Q8_0),
+        ("ffn_gate_inp", (experts, hidden), Type.F32),
+        *((f"ffn_{x}_exps", (experts, hidden, hidden), Type.MXFP4) for x in ("gate", "up", "down")),
+    ):
+        yield f"{name}.weight", shape, kind
+        yield f"{name}.bias", shape[:-1], Type.F32
+
+
+def _settings(heads: int, kv_heads: int, dim: int, experts: int, width: int) -> Settings:
     return {
         "context_length": 40_960,
-        "embedding_length": HIDDEN,
+        "rope.freq_base": 1e6,
+        "attention.layer_norm_rms_epsilon": 1e-6,
         "feed_forward_length": 8 * width,
         "attention.head_count": heads,
         "attention.head_count_kv": kv_heads,
@@ -89,7 +112,7 @@ def _settings(heads: int, kv_heads: int, dim: int, experts: int, width: int) -> 
     }
 
 
-_HYBRID: dict[str, int | list[int]] = {
+_HYBRID: Settings = {
     "expert_shared_feed_forward_length": 512,
     "full_attention_interval": 4,
     "rope.dimension_count": 64,
@@ -100,9 +123,23 @@ _HYBRID: dict[str, int | list[int]] = {
     "ssm.state_size": 128,
     "ssm.time_step_rank": 32,
 }
+_GPT_OSS: Settings = _settings(64, 8, 64, 32, 2880) | {
+    "attention.layer_norm_rms_epsilon": 1e-5,
+    "attention.sliding_window": 128,
+    "context_length": 131_072,
+    "expert_used_count": 4,
+    "feed_forward_length": 2880,
+    "rope.freq_base": 150_000.0,
+    "rope.scaling.factor": 32.0,
+    "rope.scaling.original_context_length": 4096,
+    "rope.scaling.type": "yarn",
+}
 MODELS = {
-    "Qwen3-30B-A3B": Model("qwen3moe", 48, 151_936, {**_settings(32, 4, 128, 128, 768)}, _qwen3),
+    "gpt-oss-20b": Model(
+        "gpt-oss", 24, 201_088, _GPT_OSS, _gpt_oss, 2880, "MXFP4_MOE", Type.Q8_0, Type.Q8_0
+    ),
+    "Qwen3-30B-A3B": Model("qwen3moe", 48, 151_936, _settings(32, 4, 128, 128, 768), _qwen3),
     "Qwen3.6-35B-A3B": Model(
-        "qwen35moe", 40, 248_320, {**_settings(16, 2, 256, 256, 512), **_HYBRID}, _qwen3_5
+        "qwen35moe", 40, 248_320, _settings(16, 2, 256, 256, 512) | _HYBRID, _qwen3_5
     ),
 }
