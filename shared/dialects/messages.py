@@ -1,6 +1,7 @@
 """Anthropic's Messages API: its requests."""
 
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -23,13 +24,16 @@ from baton.shared.protocol.messages import (
 )
 from baton.shared.protocol.request import GenerationRequest
 
+log = logging.getLogger(__name__)
+
 # Some agents begin their system prompt with such a block. It differs in every request, so with it
 # no prefix would ever be found in the cache.
 _BILLING_HEADER = "x-anthropic-billing-header"
 # These need a server that keeps state.
-_UNSUPPORTED: openai_request.Unsupported = dict.fromkeys(
-    ("compaction", "container", "resumption", "thread"), ()
-)
+_UNSUPPORTED: openai_request.Unsupported = {
+    **dict.fromkeys(("compaction", "container", "thread"), ()),
+    "resumption": ({"type": "disabled"},),
+}
 
 
 class _Text(Struct, frozen=True, tag_field="type", tag="text"):
@@ -180,6 +184,8 @@ def parse(body: Body) -> GenerationRequest:
     asked = convert(body, MessagesBody)
     hosted = [tool.type for tool in asked.tools if tool.is_hosted]
     as_chat.note_hosted_tools(hosted + ["mcp_servers"] * bool(asked.mcp_servers))
+    if body.get("context_management"):  # Agents send it unasked, and work without it.
+        log.info("context_management is not applied. The prompt has the whole conversation.")
     turns = _System(asked.system), *asked.messages
     translated = asked.reasoning() | {
         "messages": [message for turn in turns for message in turn.messages()],

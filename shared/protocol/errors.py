@@ -11,6 +11,10 @@ _TYPES = {
     429: "rate_limit_error",
 }
 _ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 503: "overloaded_error"}
+# With this code, Anthropic's SDK sends the whole conversation again, without a thread.
+_ANTHROPIC_DETAILS: dict[str | None, dict[str, Any]] = {
+    "thread": {"details": {"error_code": "thread_unsupported_request"}}
+}
 
 
 class ApiError(Exception):
@@ -32,5 +36,5 @@ class ApiError(Exception):
         kind = (_ANTHROPIC_TYPES if is_anthropic else _TYPES).get(self.status, usual)
         error = {"message": str(self), "type": kind, "param": self.param}
         if is_anthropic:
-            return {"type": "error", "error": error}
+            return {"type": "error", "error": error | _ANTHROPIC_DETAILS.get(self.param, {})}
         return {"error": error | {"code": self.status}}
