@@ -1,12 +1,16 @@
-"""Structured answers and tools with the default model, through the split and the openai SDK."""
+"""Structured answers and tools with the default model, through the split and clients' SDKs."""
 
 import asyncio
+import functools
 import json
 from typing import Literal
 
+import agents
+import anthropic
 import jsonschema
 import openai
 import pydantic
+import pydantic_ai
 import pytest
 
 from tests.support.models import GRANITE
@@ -24,10 +28,19 @@ TOOLS = [
     tool("get_stock_price", "Get the price of a stock", ticker=text(6)),
 ]
 ASK = {"model": GRANITE, "temperature": 0, "max_tokens": 80}
+PARIS = "What is the weather in Paris?"
 
 
 def user(content):
     return [{"role": "user", "content": content}]
+
+
+def as_coroutine(function):
+    @functools.wraps(function)
+    async def call(**arguments):
+        return function(**arguments)
+
+    return call
 
 
 def calls_of(choice):
@@ -36,7 +49,26 @@ def calls_of(choice):
 
 @pytest.fixture(scope="module")
 def fleet(module_servers):
-    return module_servers.start("up", "--quantization", "w8a8")
+    """It is greedy by default, so that clients can keep their own defaults."""
+    return module_servers.start("up", "-q", "w8a8", "--override-generation-config.temperature=0")
+
+
+@pytest.fixture
+def weather(fleet, monkeypatch):
+    """Points every SDK at the fleet as its user would. Returns a tool that notes its calls."""
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{fleet.url}/v1")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", fleet.url)
+    for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
+        monkeypatch.setenv(name, "none")
+    agents.set_tracing_disabled(True)  # Traces would go to OpenAI.
+
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city"""
+        get_weather.cities.append(city)
+        return '{"celsius": 23, "sky": "clear"}'
+
+    get_weather.cities = []
+    return get_weather
 
 
 @pytest.fixture
@@ -75,7 +107,7 @@ async def test_parse_fills_a_pydantic_model(chat):
 
 
 async def test_a_conversation_calls_a_tool_and_uses_its_result(chat):
-    messages = user("What is the weather in Paris?")
+    messages = user(PARIS)
     (choice,) = (await chat.create(**ASK, messages=messages, tools=TOOLS)).choices
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
     assert calls_of(choice) == [("get_weather", {"city": "Paris"})]
@@ -110,3 +142,46 @@ async def test_tool_choice_decides_whether_and_what_is_called(chat):
     assert (await choose(weather, tool_choice="none", max_tokens=4)).message.tool_calls is None
     with pytest.raises(openai.BadRequestError, match="tool_choice"):
         await choose(weather, tool_choice={"type": "function", "function": {"name": "other"}})
+
+
+async def test_the_openai_sdk_streams_a_tool_loop_through_responses(weather):
+    items, tools = user(PARIS), [{"type": "function", **TOOLS[0]["function"]}]
+    async with openai.AsyncOpenAI(_strict_response_validation=True) as client:
+
+        async def respond():
+            async with client.responses.stream(model=GRANITE, input=items, tools=tools) as stream:
+                return await stream.get_final_response()
+
+        (call,) = (await respond()).output
+        result = {"call_id": call.call_id, "output": weather(**json.loads(call.arguments))}
+        items += [call, {"type": "function_call_output", **result}]
+        response = await respond()
+    assert (weather.cities, "23" in response.output_text) == (["Paris"], True)
+    assert response.usage.input_tokens_details.cached_tokens > 0
+
+
+async def test_the_anthropic_sdk_streams_a_tool_loop(weather):
+    async with anthropic.AsyncAnthropic(_strict_response_validation=True) as client:
+        assert [model.id async for model in client.models.list()] == [GRANITE]
+        tools = [anthropic.beta_async_tool(as_coroutine(weather))]
+        runner = client.beta.messages.tool_runner(
+            model=GRANITE, max_tokens=1024, messages=user(PARIS), tools=tools, stream=True
+        )
+        call, answer = [await stream.get_final_message() async for stream in runner]
+    assert (call.stop_reason, answer.stop_reason) == ("tool_use", "end_turn")
+    assert (weather.cities, "23" in answer.content[0].text) == (["Paris"], True)
+    assert answer.usage.cache_read_input_tokens > 0
+
+
+async def test_openai_agents_completes_a_tool_loop(weather):
+    agent = agents.Agent(name="Weather", model=GRANITE, tools=[agents.function_tool(weather)])
+    config = agents.RunConfig(model_provider=agents.OpenAIProvider())
+    result = await agents.Runner.run(agent, PARIS, run_config=config)
+    assert (weather.cities, "23" in result.final_output) == (["Paris"], True)
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+async def test_pydantic_ai_completes_a_tool_loop(weather, provider):
+    async with pydantic_ai.Agent(f"{provider}:{GRANITE}", tools=[weather]) as agent:
+        result = await agent.run(PARIS)
+    assert (weather.cities, "23" in result.output) == (["Paris"], True)
