@@ -1,13 +1,18 @@
 import functools
+import os
 import shutil
 
 import pytest
+import torch
 
 from tests.support import forkserver
 from tests.support.kernels import native  # noqa: F401 (a fixture)
 from tests.support.namespaces import two_hosts  # noqa: F401 (a fixture)
 from tests.support.servers import Servers
 from tests.support.tiny import make_tiny
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which torch may do for it.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,7 @@
 """Names the arithmetic that turns weights and tokens into logits and samples."""
 
 import logging
+from importlib import metadata
 
 import torch
 import xxhash
@@ -26,6 +27,9 @@ def describe_kernels(model: Model) -> str:
     all but for sums in bf16. Torch chooses its own kernels, by its version and by the device."""
     backend, in_integers = model.backend, model.precision.cache_dtype == torch.int8
     name = _SAME_BITS.get(backend.name, backend.name)
+    if backend.name == "triton":  # Its compiler chooses the instructions for sums in bf16.
+        where = _device_name(backend.device) if backend.device.type == "cuda" else "its interpreter"
+        name = f"triton {metadata.version('triton')} on {where}"
     if backend.exact and in_integers and Floats(torch.bfloat16) not in model.encodings:
         name = _checked_name(model)
     if isinstance(backend, TorchBackend):

@@ -81,7 +81,7 @@ def obstacle_to_sharing(options: engine_flags.WorkerOptions) -> str | None:
     obstacles = {
         "--threads": options.model.threads is not None,
         "--device cuda": options.model.device != "cpu",
-        "--kernels torch": options.model.kernels == "torch",
+        f"--kernels {options.model.kernels}": options.model.kernels in ("torch", "triton"),
         "more than one rank": options.parallel.layout.ranks > 1,
     }
     return next((name for name, found in obstacles.items() if found), None)

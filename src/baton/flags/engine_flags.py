@@ -26,7 +26,7 @@ from baton.shared.options import (
 
 log = logging.getLogger(__name__)
 
-KERNELS = "auto", "avx512", "avx512vnni", "avx2", "portable", "torch"
+KERNELS = "auto", "avx512", "avx512vnni", "avx2", "portable", "triton", "torch"
 
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 

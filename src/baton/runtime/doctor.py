@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import platform
 import time
 from collections.abc import Callable, Iterator
@@ -57,7 +58,9 @@ def _findings() -> Iterator[tuple[str, str]]:
 def _backends(device: str | None, kernels: str | None) -> list[Backend]:
     if kernels:
         return [select_backend(device or "cpu", kernels)]
-    choices = {"cpu": [*usable_instruction_sets(), "torch"], "cuda": ["auto", "torch"]}
+    choices = {"cpu": [*usable_instruction_sets(), "torch"], "cuda": ["torch"]}
+    if importlib.util.find_spec("triton"):
+        choices["cuda"].insert(0, "triton")
     devices = [device] if device else ["cpu", *["cuda"] * torch.cuda.is_available()]
     found = (select_backend(each, name) for each in devices for name in choices[each])
     return list({(backend.name, backend.device): backend for backend in found}.values())

@@ -1,0 +1,202 @@
+"""Launches the operations that use a KV cache."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.shared.ops.interface import Cache, CacheSpec
+from baton.shared.ops.triton.cache import TritonCache
+from baton.shared.ops.triton.kernels import attention, caches, indexer
+from baton.shared.ops.triton.launch import Launcher, ceil_div, cover, parts_of, view
+from baton.shared.ops.triton.quantize import Rounded, round_queries
+from baton.shared.ops.triton.step import Step
+
+_SPAN = 256
+_LOG2_E = np.float32(1.44269504)
+_MOST_SCRATCH = 1 << 26  # floats, of spans' results or of the indexer's scores
+_ENOUGH_PROGRAMS = 128  # to fill a GPU
+_INDEXED_KEYS = 1024  # by one program
+
+
+class Sight(NamedTuple):
+    """Which keys a token sees. kernels/attention.py explains it."""
+
+    latent: bool
+    window: int
+    rate: int = 1
+    picks: int = 0
+
+    def most_spans(self, context: int, rows: int) -> int:
+        """Returns how many spans so many consecutive rows can see between them."""
+        if self.latent:
+            far = min(context // self.rate, self.picks or context) if self.rate else 0
+            return ceil_div(min(context, self.window) + far, _SPAN)
+        reach = ceil_div(self.window + rows - 2, _SPAN) + 1 if self.window else context
+        return min(ceil_div(context, _SPAN), reach)
+
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def tile_for(dtype: torch.dtype, width: int, queries: int) -> Tile:
+    """Returns the tile for values of a `width`, if so many queries can share keys. With floats it
+    may not depend on them, because another tile could take other instructions."""
+    most = 64 if width <= 128 else 32 if width <= 256 else 16
+    if dtype == torch.int8:
+        return Tile(min(most, cover(queries, 16)), 64, 4 if width <= 256 else 8, 2)
+    if dtype == torch.bfloat16:
+        return Tile(most, 64 if width <= 128 else 32, 4 if width <= 256 else 8, 2)
+    return Tile(16, 32 if width <= 64 else 16, 8, 1)
+
+
+class Attention:
+    """The caches as one step uses them."""
+
+    def __init__(self, launch: Launcher, step: Step, caches: Mapping[CacheSpec, Cache]) -> None:
+        self._launch, self._step, self._caches = launch, step, caches
+        self._extent, self._sections = step.extent, step.sections
+
+    def _keys(self, spec: CacheSpec) -> tuple[Tensor, Tensor | None]:
+        cache = self._caches[spec]
+        assert isinstance(cache, TritonCache)
+        return cache.keys()
+
+    def _source(self, spec: CacheSpec) -> tuple[object, ...]:
+        """A cache of floats has no words, but its keys can stand in for them."""
+        keys, words = self._keys(spec)
+        starts = self._sections.window_starts if spec.window else self._sections.starts
+        return view(keys), view(keys if words is None else words), starts
+
+    def store(self, spec: CacheSpec, first: Tensor, second: Tensor | None) -> None:
+        widths = tuple(each.shape[-1] for each in (first, second) if each is not None)
+        items, together = len(first) * parts_of(first), max(1, 512 // cover(max(widths)))
+        slots = self._sections.window_slots if spec.window else self._sections.slots
+        self._launch(
+            caches.store,
+            (ceil_div(items, together),),
+            *map(view, (first, second, *self._keys(spec))),
+            *(slots, self._sections.positions, items),
+            HEADS=parts_of(first),
+            RATE=spec.rate,
+            WIDTHS=widths,
+            COVERS=tuple(map(cover, widths)),
+            R=together,
+        )
+
+    def pool_groups(self, spec: CacheSpec, biases: Tensor, width: int) -> Tensor:
+        out, sections = self._launch.new(self._extent.rows, width), self._sections
+        self._launch(
+            caches.pool_groups,
+            (len(out), ceil_div(width, 128)),
+            *(view(self._keys(spec)[0]), sections.tables, sections.window_starts),
+            *(sections.positions, biases, view(out)),
+            SHAPE=(*biases.shape, width),
+            BLOCK=self._extent.block_size,
+            C=128,
+        )
+        return out
+
+    def attend(
+        self,
+        q: Tensor,
+        width: int,
+        scale: float,
+        sight: Sight,
+        near: CacheSpec,
+        far: CacheSpec,
+        selection: Tensor | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Where the sight uses one cache, that is both `near` and `far`."""
+        launch, sections, dtype = self._launch, self._sections, self._keys(far)[0].dtype
+        (rows, heads, _), group = q.shape, q.shape[1] // far.heads
+        by_position = not (sight.latent and (sight.window or sight.picks))
+        shares_rows = by_position and self._step.has_prompts
+        tile = tile_for(dtype, width, 64 if shares_rows else group)
+        together = max(1, tile.queries // group) if shares_rows else 1
+        row_tiles = self._step.row_tiles(together) if together > 1 else None
+        tiles = rows if row_tiles is None else len(row_tiles)
+        pieces, items = far.heads * ceil_div(group, tile.queries), rows * heads
+        spans = sight.most_spans(self._extent.context, together)
+        is_busy = self._step.has_prompts and tiles * pieces >= _ENOUGH_PROGRAMS
+        divided = spans > 1 and not is_busy and spans * items * width <= _MOST_SCRATCH
+        places = spans if divided else 1
+        partials = tuple(launch.new(places, items, each) for each in (1, 1, width))
+        factor, tail_width = float(np.float32(scale) * _LOG2_E), q.shape[2] - width
+        head = self._queries(q[..., :width], dtype, factor)
+        tail = self._queries(q[..., width:], dtype, factor) if tail_width else head
+        least = 32 if dtype == torch.int8 else 16  # inputs of a product on tensor cores
+        launch(
+            attention.attend,
+            (tiles, pieces, places),
+            *map(view, (head.values, tail.values, head.scales, tail.scales)),
+            *(self._source(near), self._source(far), view(selection), sinks),
+            *(sections.tables, sections.positions, row_tiles, partials, items, places),
+            SIGHT=tuple(sight),
+            SHAPE=(width, tail_width, cover(width, least), cover(tail_width, least)),
+            HEADS=heads,
+            GROUP=group,
+            SCALE=factor,
+            BLOCK=self._extent.block_size,
+            DIVIDED=divided,
+            M=tile.queries,
+            RUN=tile.keys,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        out, together = launch.new(rows, heads, width), max(1, 512 // cover(width))
+        launch(
+            attention.finish,
+            (ceil_div(items, together),),
+            *(partials, sinks, sections.positions, out, items, places),
+            SIGHT=tuple(sight),
+            HEADS=heads,
+            WIDTH=width,
+            IN_INTEGERS=dtype == torch.int8,
+            DIVIDED=divided,
+            R=together,
+            C=cover(width),
+        )
+        return out
+
+    def _queries(self, q: Tensor, dtype: torch.dtype, factor: float) -> Rounded:
+        return round_queries(self._launch, q, factor) if dtype == torch.int8 else Rounded(q)
+
+    def select_keys(self, q: Tensor, weights: Tensor, spec: CacheSpec, picks: int) -> Tensor:
+        """Rows find their own limits on the device, so prompts and decodes go alike. They go in
+        chunks, so that memory does not grow with the square of a prompt's length."""
+        launch, sections, (rows, heads, width) = self._launch, self._sections, q.shape
+        keys, dtype = self._extent.context // spec.rate, self._keys(spec)[0].dtype
+        keys = keys if keys > picks else 0  # Otherwise every row picks all that it sees.
+        chunk = max(1, min(rows, _MOST_SCRATCH // max(keys, 1)))
+        scores = launch.new(chunk, cover(keys, 16))
+        out = launch.new(rows, picks, dtype=torch.int32)
+        queries = self._queries(q, dtype, 1.0) if keys else Rounded(q)
+        for first in range(0, rows, chunk):
+            count = min(chunk, rows - first)
+            launch(
+                indexer.index_scores,
+                (count, ceil_div(keys, _INDEXED_KEYS)),
+                *(view(queries.values), view(queries.scales), view(weights), self._source(spec)),
+                *(sections.tables, sections.positions, view(scores), first),
+                HEADS=heads,
+                WIDTH=width,
+                RATE=spec.rate,
+                PICKS=picks,
+                BLOCK=self._extent.block_size,
+                M=cover(heads, 16),
+                C=cover(width, 32),
+                RUN=16 if dtype == torch.float32 else 64,
+                KEYS=_INDEXED_KEYS,
+                num_stages=2,
+            )
+            operands = view(scores), sections.positions, view(out), first
+            launch(indexer.top_positions, (count,), *operands, RATE=spec.rate, PICKS=picks, C=1024)
+        return out

@@ -1,0 +1,34 @@
+"""Captures a pass's launches, so that they can be replayed without its Python."""
+
+from collections.abc import Callable
+
+import torch
+
+from baton.shared.ops.triton.launch import Launch, Launcher
+
+Replay = Callable[[], None]
+
+
+class Graphs:
+    """The captures of one program. They share their memory, so only one may run at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+
+    def capture(self, work: Callable[[Launcher], None]) -> Replay:
+        """Computes nothing. Under the interpreter, a list of launches stands in for the graph."""
+        if self._pool is None:
+            launches: list[Launch] = []
+            work(Launcher(self._device, launches.append))
+            return lambda: _run_all(launches)
+        graph = torch.cuda.CUDAGraph()
+        # Other threads go on moving KV meanwhile.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            work(Launcher(self._device))
+        return graph.replay
+
+
+def _run_all(launches: list[Launch]) -> None:
+    for launch in launches:
+        launch.run()

@@ -1,0 +1,138 @@
+"""Launches products with matrices, and chooses their tiles. No tile changes a bit of a result."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from baton.shared.ops.encodings.base import Encoding
+from baton.shared.ops.encodings.codes import Codes
+from baton.shared.ops.encodings.floats import Floats
+from baton.shared.ops.encodings.int8 import Int8
+from baton.shared.ops.interface import SILU, Activation, Matrices
+from baton.shared.ops.triton.kernels import rowwise
+from baton.shared.ops.triton.kernels.matmul import matmul
+from baton.shared.ops.triton.kernels.routing import sort_choices
+from baton.shared.ops.triton.launch import Launcher, ceil_div, cover, parts_of, view
+from baton.shared.ops.triton.packing import code_layout
+from baton.shared.ops.triton.quantize import Rounded, round_inputs
+
+_BF16 = Floats(torch.bfloat16)
+_FEW = 16  # products, which is the narrowest tile
+
+
+class Tile(NamedTuple):
+    products: int
+    rows: int  # of the matrix
+    inputs: int  # in one step
+    warps: int
+    stages: int  # of the loads' pipeline
+
+
+def tile_for(encoding: Encoding, products: int) -> Tile:
+    """Returns the tile for about so many products with each matrix. Few products are bound by
+    memory, and so get many programs with deep pipelines."""
+    size = 0 if products <= _FEW else 1 if products <= 96 else 2
+    if isinstance(encoding, Codes):
+        return Tile(64 if size else _FEW, 64, 32, 4, 4)
+    if isinstance(encoding, Int8):
+        step = min(cover(encoding.group, 32), 128 if size == 2 else 256)
+        few = Tile(_FEW, 64, step, 4, min(8, 1024 // step))
+        return (few, Tile(64, 64, step, 4, 3), Tile(128, 128, step, 8, 3))[size]
+    if encoding == _BF16:
+        return (Tile(_FEW, 64, 128, 4, 4), Tile(64, 64, 64, 4, 4), Tile(128, 128, 64, 8, 3))[size]
+    return Tile(64, 64, 16, 4, 3) if size == 2 else Tile(_FEW, 16, 32, 4, 6)
+
+
+def function_of(activation: Activation) -> tuple[float, ...] | None:
+    return None if activation == SILU else tuple(map(float, activation))
+
+
+class Tiling(NamedTuple):
+    """The operands of `matmul` that say which products a program has."""
+
+    tiles: int
+    products: Tensor | None = None
+    matrices: Tensor | None = None
+
+
+class Products:
+    """The products of one pass."""
+
+    def __init__(self, launch: Launcher) -> None:
+        self._launch = launch
+        self._sorted: tuple[Tensor, tuple[int, int], Tiling] | None = None
+
+    def multiply(
+        self,
+        x: Tensor,
+        weights: Matrices,
+        out: Tensor,
+        choices: Tensor | None = None,
+        sources: Tensor | None = None,
+        scale: float = 1.0,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        form, count, launch = weights.format, len(weights.encoded[0]), self._launch
+        encoding = form.encoding
+        assert x.shape[-1] == form.inputs
+        if weights.order is not None:
+            ordered = launch.new(*out.shape[:-1], form.inputs)
+            operands = view(x), weights.order, choices, sources, view(ordered)
+            launch.tiled(rowwise.reorder, ordered, *operands)
+            x, sources = ordered, None
+        if choices is None:
+            tile = tile_for(encoding, len(out))
+            tiling, layers = Tiling(ceil_div(len(out), tile.products)), parts_of(out)
+        else:
+            tile = tile_for(encoding, ceil_div(choices.numel(), count))
+            tiling, layers = self._tiling(choices, count, tile.products), 1
+        data, scales = (*weights.encoded, None)[:2]
+        codes = encoding if isinstance(encoding, Codes) else None
+        launch(
+            matmul,
+            (ceil_div(form.rows, tile.rows), tiling.tiles, layers),
+            *map(view, (*self._inputs(x, encoding, tile), data, scales)),
+            *(weights.bias, tiling.products, tiling.matrices, sources),
+            *(view(residual), view(out), len(out)),
+            PARTS=1 if choices is None else parts_of(out),
+            OUTPUTS=form.outputs,
+            K=form.inputs,
+            GATED=form.gated,
+            F=function_of(weights.activation),
+            SCALE=float(scale),
+            GROUP=encoding.group if isinstance(encoding, Int8) else None,
+            CODES=codes and code_layout(codes, form.inputs),
+            INTEGER_SCALING=codes and codes.integer_scaling,
+            M=tile.products,
+            N=tile.rows,
+            STEP=tile.inputs,
+            STAGES=tile.stages,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        return out
+
+    def _inputs(self, x: Tensor, encoding: Encoding, tile: Tile) -> Rounded:
+        if isinstance(encoding, Int8 | Codes):
+            return round_inputs(self._launch, x, encoding)
+        if encoding != _BF16 or tile.products == _FEW:  # For few, a launch would cost more.
+            return Rounded(x)
+        out = self._launch.new(*x.shape, dtype=torch.bfloat16)
+        self._launch.tiled(rowwise.take_rows, x, view(x), None, view(out), SCALE=1.0)
+        return Rounded(out)
+
+    def _tiling(self, choices: Tensor, matrices: int, size: int) -> Tiling:
+        """A layer's products all have the same choices, so the last sort is kept."""
+        items = choices.numel()
+        if len(choices) <= 1:
+            return Tiling(items, None, choices)
+        if self._sorted and self._sorted[0] is choices and self._sorted[1] == (matrices, size):
+            return self._sorted[2]
+        tiles = (items + min(items, matrices) * (size - 1)) // size
+        lists = (self._launch.new(each, dtype=torch.int32) for each in (tiles * size, tiles))
+        tiling = Tiling(tiles, *lists)
+        operands = choices, tiling.products, tiling.matrices, items, tiles
+        self._launch(sort_choices, (matrices,), *operands, M=size, BINS=cover(matrices, 32), C=1024)
+        self._sorted = choices, (matrices, size), tiling
+        return tiling

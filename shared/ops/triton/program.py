@@ -1,0 +1,124 @@
+"""Runs a forward pass: decode steps as graphs, and other steps launch by launch."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from baton.shared.ops.batch import Batch
+from baton.shared.ops.interface import Cache, CacheSpec, Forward
+from baton.shared.ops.pytorch.collectives import TorchCollectives
+from baton.shared.ops.triton.graphs import Graphs, Replay
+from baton.shared.ops.triton.kernels import rowwise
+from baton.shared.ops.triton.launch import Launcher, cover, view
+from baton.shared.ops.triton.ops import TritonOps
+from baton.shared.ops.triton.step import Extent, Step, numbers_of, staged
+from baton.shared.parallel.communicators import Communicators
+
+BUCKETS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256  # of a decode step's rows
+_LEAST_CONTEXT = 256
+_LEAST_BUFFER = 1 << 20
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the thread's current GPU."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+class _Captured(NamedTuple):
+    replay: Replay
+    keeps_outputs: bool
+
+
+class TritonProgram:
+    """A decode step is padded to an `Extent`, and each extent is captured when it first comes up.
+    All captures read one buffer of numbers and one of hidden states, and write one result.
+
+    Ranks tell each other their numbers of rows through the host, so their steps are not captured.
+    """
+
+    def __init__(
+        self,
+        forward: Forward,
+        caches: Mapping[CacheSpec, Cache],
+        max_rows: int,
+        communicators: Communicators,
+        launcher: Launcher,
+    ) -> None:
+        self._forward, self._caches, self._communicators = forward, caches, communicators
+        self._launcher, self._device = launcher, launcher.device
+        self._most_rows = _bucket(min(max_rows, BUCKETS[-1]))
+        self._constants: dict[Tensor, Tensor] = {}
+        self._graphs = Graphs(self._device)
+        self._captured: dict[Extent, _Captured] = {}
+        self._numbers = launcher.new(0, dtype=torch.int32)
+        self._hidden: Tensor | None = None
+        self._result: Tensor | None = None
+
+    def __call__(self, batch: Batch) -> Tensor:
+        only_decodes = 0 < batch.decodes == len(batch.block_starts)
+        fits = len(batch.tokens) <= self._most_rows and not self._communicators.links
+        with on_device(self._device):
+            if only_decodes and fits:
+                result = self._replayed(batch)
+            else:
+                step = Step.of(batch, self._device)
+                result = self._forward(self._ops(batch, step, batch.hidden, self._launcher))
+            # KV moves on another stream once a step has ended. Sampling waits for the others.
+            if not batch.output_rows and self._device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
+        return result
+
+    def _ops(
+        self, batch: Batch, step: Step, hidden: Tensor | None, launcher: Launcher
+    ) -> TritonOps:
+        comm = TorchCollectives(self._communicators, batch.exchange, batch.rank_rows)
+        return TritonOps(
+            launcher, step, self._caches, hidden, self._constants, comm, batch.rank_output_rows
+        )
+
+    def _replayed(self, batch: Batch) -> Tensor:
+        rows, context = _bucket(len(batch.tokens)), cover(max(batch.positions) + 1, _LEAST_CONTEXT)
+        extent = Extent(rows, rows, rows, context, batch.block_size, padded=True)
+        self._fill(batch, extent)
+        if captured := self._captured.get(extent):
+            captured.replay()
+        else:
+            captured = self._captured[extent] = self._run_and_capture(batch, extent)
+        assert self._result is not None
+        return self._result[: len(batch.output_rows if captured.keeps_outputs else batch.tokens)]
+
+    def _fill(self, batch: Batch, extent: Extent) -> None:
+        numbers = numbers_of(batch, extent)
+        if len(numbers) > len(self._numbers):
+            self._captured.clear()  # They read the old buffer.
+            self._graphs = Graphs(self._device)
+            size = cover(2 * len(numbers), _LEAST_BUFFER)
+            self._numbers = self._launcher.new(size, dtype=torch.int32)
+        self._numbers[: len(numbers)].copy_(staged(numbers, self._device), non_blocking=True)
+        if batch.hidden is not None:
+            if self._hidden is None:
+                self._hidden = batch.hidden.new_zeros(self._most_rows, batch.hidden.shape[1])
+            self._hidden[: len(batch.hidden)] = batch.hidden
+
+    def _run_and_capture(self, batch: Batch, extent: Extent) -> _Captured:
+        """The run compiles the kernels and allocates what lasts, which a capture cannot do."""
+        step, passes = Step(extent, self._numbers), []
+        hidden = None if self._hidden is None else self._hidden[: extent.rows]
+
+        def work(launcher: Launcher) -> None:
+            passes.append(ops := self._ops(batch, step, hidden, launcher))
+            result = self._forward(ops)
+            if self._result is None:
+                self._result = launcher.new(self._most_rows, *result.shape[1:], dtype=result.dtype)
+            operands = view(result), None, view(self._result)
+            launcher.tiled(rowwise.take_rows, result, *operands, SCALE=1.0)
+
+        work(self._launcher)
+        return _Captured(self._graphs.capture(work), passes[0].keeps_outputs)
+
+
+def _bucket(rows: int) -> int:
+    return next(size for size in BUCKETS if size >= rows)

@@ -1,0 +1,169 @@
+"""The Triton back end's operations, one at a time."""
+
+import itertools
+import math
+import random
+
+import pytest
+import torch
+
+from baton.runtime.policy import INDEXERS
+from baton.shared.errors import SetupError
+from baton.shared.ops import selection
+from baton.shared.ops.batch import Batch, WindowBlocks
+from baton.shared.ops.encodings.floats import Floats
+from baton.shared.ops.encodings.int8 import Int8
+from baton.shared.ops.encodings.rounded import FittedInt4
+from baton.shared.ops.interface import CacheSpec, Draw, Matrices, MatrixFormat
+from baton.shared.ops.probe.checks import CASES, wrong_bits
+from baton.shared.ops.selection import select_backend
+from baton.shared.ops.triton import attention, backend, program
+from baton.shared.ops.triton.replay_check import replays_rightly
+from tests.support.kernels import as_stored, packed, run
+
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+NATIVE = select_backend("cpu", "auto")
+_REPEATS = ": experts", ": many rows", "fp32 cache"  # of paths that other cases take
+_ALWAYS = "w8a8:", "w4a8:", "fp32:", "bf16:", "5 bits: many", "fp32 cache: grouped"
+
+
+def _marks(case):
+    is_repeat = any(each in case.name for each in _REPEATS) and not case.name.startswith(_ALWAYS)
+    return exhaustive if is_repeat else ()
+
+
+@pytest.mark.parametrize("case", [pytest.param(c, id=c.name, marks=_marks(c)) for c in CASES])
+def test_the_probe(triton, case):
+    if case.exact:
+        assert wrong_bits(triton, [case]) == {}
+        return
+    for got, wanted in zip(case.results(triton), case.results(NATIVE), strict=True):
+        error = (got.double() - wanted.double()).norm() / wanted.double().norm()
+        assert error < (1e-5 if "fp32" in case.name else 3e-3)
+
+
+@pytest.mark.parametrize("encoding", [Int8.rotating(64), FittedInt4(), Floats(torch.bfloat16)])
+@pytest.mark.parametrize("rows", [40, pytest.param(600, marks=slow)])
+def test_every_tile_of_experts_gives_a_row_the_same_bits(triton, encoding, rows):
+    """An expert has no rows, and with 600 the choices are sorted in several runs."""
+    form, stack = MatrixFormat(40, 64, encoding, gated=True), torch.randn(4, 80, 64)
+    x, choices = torch.randn(rows, 64), torch.tensor([0, 1, 3]).int()[torch.randint(3, (rows, 2))]
+
+    def multiply(on, own):
+        weights = Matrices(form, [each.to(on.device) for each in packed(on, stack, form).encoded])
+        inputs, chosen = x[own].to(on.device), choices[own].to(on.device)
+        return run(on, lambda ops: ops.grouped_linear(inputs, weights, chosen), len(inputs)).cpu()
+
+    whole = multiply(triton, slice(None))
+    assert whole[-1:].equal(multiply(triton, slice(-1, None)))
+    assert whole[:3].equal(multiply(triton, slice(3)))
+    tolerance = 1e-4 if isinstance(encoding, Floats) else 0
+    torch.testing.assert_close(whole, multiply(NATIVE, slice(None)), rtol=tolerance, atol=tolerance)
+
+
+def attended(on, spec, dtype, rows, q, start, decodes=0):
+    cache, blocks = on.new_cache(spec, len(rows), dtype), list(range(len(rows) // 16))[::-1]
+    cache.write(torch.arange(len(rows)).int(), as_stored(rows, spec, dtype))
+    batch, own = Batch(16, decodes=decodes), q.to(on.device)
+    batch.add([0] * len(q), start, blocks, 1, window=WindowBlocks(0, blocks))
+    sinks = torch.tensor([0.5, 3.0], device=on.device)
+    return run(
+        on, lambda ops: ops.attention(own, None, None, spec, 0.4, sinks), batch, {spec: cache}
+    ).cpu()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16])
+@pytest.mark.parametrize("window", [0, 270])
+def test_spans_give_the_same_bits_in_one_program_or_in_many(triton, monkeypatch, dtype, window):
+    spec, rows, q = CacheSpec(1, 32, window=window), torch.randn(528, 1, 32), torch.randn(20, 2, 16)
+    divided = attended(triton, spec, dtype, rows, q, 505)
+    assert attended(triton, spec, dtype, rows, q[-1:], 524, decodes=1).equal(divided[-1:])
+    monkeypatch.setattr(attention, "_ENOUGH_PROGRAMS", 0)
+    assert attended(triton, spec, dtype, rows, q, 505).equal(divided)
+    tolerance = 0 if dtype == torch.int8 else 0.01
+    expected = attended(NATIVE, spec, dtype, rows, q, 505)
+    torch.testing.assert_close(divided, expected, rtol=0, atol=tolerance)
+
+
+def test_the_indexer_breaks_ties_as_the_native_one_in_chunks_of_rows(triton, monkeypatch):
+    """Keys repeat, and many scores are zeros of either sign."""
+    monkeypatch.setattr(attention, "_MOST_SCRATCH", 2500)
+    spec, keys = CacheSpec(1, 32, shared_by_heads=True), torch.randn(9, 1, 32).repeat(128, 1, 1)
+    q, weights = torch.randn(3, 2, 32), torch.tensor([[1.0, 2], [-1, -2], [1, -1]])
+
+    def picks(on):
+        cache, batch = on.new_cache(spec, len(keys), torch.int8), Batch(16, indexers=INDEXERS)
+        cache.write(torch.arange(len(keys)).int(), as_stored(keys, spec, torch.int8))
+        batch.add([0] * 3, 1100, range(72), 1)
+        own = q.to(on.device), weights.to(on.device)
+        return run(on, lambda ops: ops.select_keys(*own, spec, 240), batch, {spec: cache}).cpu()
+
+    assert picks(triton).equal(picks(NATIVE))
+
+
+def test_draws_are_the_native_ones(triton):
+    cuts = itertools.product([0.01, 1, 30], [0, 1, 7, 9999], [1e-9, 0.6, 1], [0, 0.2, 1])
+    draws = [Draw(*each, u) for each in cuts for u in (0, random.Random(str(each)).random())]
+    draws += [each._replace(uniform=1 - 2**-53) for each in draws[::2]]
+    logits = (torch.randn(len(draws), 100) * 6).round() / 2
+    logits[:, ::5] = -math.inf
+    assert triton.sample(logits.to(triton.device), draws) == NATIVE.sample(logits, draws)
+
+
+def test_logits_that_are_not_numbers_still_give_tokens(triton):
+    draws = [Draw(0, 0, 1, 0, 0), Draw(1, 0, 1, 0, 0.5), Draw(1, 3, 0.5, 0, 0.5)]
+    for value in math.nan, math.inf, -math.inf:
+        logits = torch.full((3, 20), value, device=triton.device)
+        assert all(0 <= token < 20 for token in triton.sample(logits, draws))
+
+
+def test_a_replayed_step_runs_none_of_the_pass_unless_its_buffer_has_to_grow(triton, monkeypatch):
+    monkeypatch.setattr(program, "_LEAST_BUFFER", 1)
+    table, passes = torch.randn(9, 16, device=triton.device), []
+    prepared = triton.prepare(lambda ops: passes.append(ops) or ops.embed(table, 1.0), {}, 8)
+    for token, blocks, expected in (1, 1, 2), (2, 3, 2), (3, 999, 4), (4, 1, 4):
+        batch = Batch(16, decodes=1)
+        batch.add([token] * 3, token, range(blocks), 1)
+        assert prepared(batch).equal(table[[token] * 3])
+        assert len(passes) == expected  # one to run and one to capture
+
+
+@pytest.fixture
+def choose(triton):
+    selection._triton_fault.cache_clear()
+    yield lambda: selection.checked_triton_or_torch(triton.device).name
+    selection._triton_fault.cache_clear()
+
+
+@slow
+def test_auto_takes_kernels_that_pass_the_check(choose, caplog):
+    assert choose() == "triton" and "NOT USED" not in caplog.text
+
+
+def test_auto_falls_back_from_kernels_that_are_wrong_or_raise(choose, caplog, monkeypatch):
+    monkeypatch.setattr(
+        selection, "short_form", lambda _: [c for c in CASES if c.name == "sampling"]
+    )
+    monkeypatch.setattr(selection, "_IN_BF16", ())
+    for sample, reason in (lambda *_: [0], "wrong in: sampling"), (None, "TypeError"):
+        selection._triton_fault.cache_clear()
+        monkeypatch.setattr(backend.TritonBackend, "sample", sample)
+        assert choose() == "torch"
+        assert "TRITON KERNELS ARE NOT USED" in caplog.text and reason in caplog.text
+
+
+def test_auto_falls_back_without_triton(choose, caplog, monkeypatch):
+    monkeypatch.setattr(selection.importlib.util, "find_spec", lambda name: None)
+    assert choose() == "torch" and "Triton is not installed" in caplog.text
+
+
+def test_the_check_notices_a_replay_that_does_nothing(triton, monkeypatch):
+    assert replays_rightly(triton)
+    monkeypatch.setattr(program.Graphs, "capture", lambda graphs, work: lambda: None)
+    assert not replays_rightly(triton)
+
+
+def test_the_cpu_needs_the_interpreter(monkeypatch):
+    monkeypatch.setattr(backend, "INTERPRETED", False)
+    with pytest.raises(SetupError, match="needs --device cuda, or else TRITON_INTERPRET=1"):
+        select_backend("cpu", "triton")

@@ -1,0 +1,152 @@
+"""Whole models on the Triton back end."""
+
+import asyncio
+import random
+import signal
+
+import pytest
+import torch
+
+from baton.shared.engine import numerics
+from baton.shared.ops.triton.graphs import Graphs
+from tests.support.engines import LocalLLM, greedy
+from tests.support.models import PRECISIONS
+from tests.support.sameness import ACCEPTED, DRAFTED, STYLES, as_served, served_answers
+from tests.support.saved import VOCABULARY, Draft
+from tests.support.tiny_configs import CONFIGS
+
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+SMALL = {"num_gpu_blocks_override": 64, "max_model_len": 512}
+INT8 = SMALL | {"kv_cache_dtype": "int8"}
+# Between them, these have every kind of layer.
+KINDS = {
+    "granitemoe": ("w8a8", ()),
+    "deepseek_v32": ("w4a8", slow),
+    "deepseek_v4": ("w8a8", slow),
+    "gemma4_text": ("w4a8", slow),
+    "gpt_oss": ("w8a8", slow),
+    "qwen3_5_moe_text": ("w4a8", slow),
+}
+_CHANGES = {  # A short prompt then passes the window, and has more keys than the indexer picks.
+    "sliding_window": 8,
+    "index_topk": 4,
+    "moe_intermediate_size": 32,  # the least for 4 bits
+    "intermediate_size": 64,
+}
+
+
+def saved(arch, folder, **changes):
+    own = {key: value for key, value in _CHANGES.items() if key in CONFIGS[arch]}
+    return str(Draft(arch, **own | changes).save(folder / arch))
+
+
+def requests_of(*lengths, max_tokens=3):
+    prompts = (random.Random(n).choices(range(VOCABULARY), k=n) for n in lengths)
+    return [
+        (prompt, greedy(max_tokens, logprobs=3, **STYLES[i % len(STYLES)]))
+        for i, prompt in enumerate(prompts)
+    ]
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Gets an item for each replay of a captured step. It also skips the check at start-up, whose
+    cases test_kernels.py has."""
+    noted, capture = [], Graphs.capture
+
+    def noting(graphs, work):
+        replay = capture(graphs, work)
+        return lambda: noted.append(replay())
+
+    monkeypatch.setattr(Graphs, "capture", noting)
+    monkeypatch.setattr(numerics, "short_form", lambda encodings: [])
+    return noted
+
+
+def assert_native_bits(model, on_triton, requests, **settings):
+    native, llm = LocalLLM(model, **settings), LocalLLM(model, **settings, **on_triton)
+    assert llm.answers(requests) == native.answers(requests)
+    assert llm.engine.kernels == native.engine.kernels
+    assert llm.engine.executor.driver.loads() == native.engine.executor.driver.loads()
+    return llm
+
+
+@pytest.mark.parametrize(
+    ("arch", "precision"),
+    [
+        *(pytest.param(arch, each, marks=marks) for arch, (each, marks) in KINDS.items()),
+        *(pytest.param(arch, "fp32", marks=exhaustive) for arch in CONFIGS),
+    ],
+)
+def test_logprobs_are_those_of_the_native_kernels(on_triton, tmp_path, replays, arch, precision):
+    """Three streams decode in a step that is padded to four."""
+    settings = PRECISIONS[precision] | INT8
+    assert_native_bits(saved(arch, tmp_path), on_triton, requests_of(21, 2, 3), **settings)
+    assert replays
+
+
+@pytest.mark.parametrize(
+    ("arch", "layers"),
+    [
+        pytest.param("deepseek_v32", {"num_nextn_predict_layers": 1}, marks=exhaustive),
+        pytest.param("qwen3_5_moe_text", {"mtp_num_hidden_layers": 1}, marks=slow),
+    ],
+)
+def test_drafts_are_those_of_the_native_kernels(on_triton, tmp_path, replays, arch, layers):
+    speculation = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+    model, settings = saved(arch, tmp_path, **layers), PRECISIONS["w8a8"] | INT8 | speculation
+    requests = [(list(range(5)), greedy(8, **STYLES[-1]))]
+    llm = assert_native_bits(model, on_triton, requests, **settings)
+    assert replays and 0 < llm.metric(ACCEPTED) <= llm.metric(DRAFTED)
+
+
+@pytest.mark.parametrize(
+    "arch", ["granitemoe", *(pytest.param(arch, marks=exhaustive) for arch in [*KINDS][1:])]
+)
+def test_bf16_does_not_depend_on_the_batch_and_names_the_device(on_triton, tmp_path, replays, arch):
+    model, requests = saved(arch, tmp_path), requests_of(19, 2, 3, max_tokens=2)
+    settings = PRECISIONS["bf16"] | SMALL | on_triton
+    chunked = LocalLLM(model, **settings, max_num_batched_tokens=8, block_size=128)
+    assert chunked.one_by_one(requests) == LocalLLM(model, **settings).answers(requests)
+    assert chunked.engine.kernels.startswith("triton 3.")
+    assert ("interpreter" in chunked.engine.kernels) == (on_triton["device"] == "cpu")
+
+
+def flags_of(settings):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+
+
+@slow
+async def test_triton_and_native_workers_hand_off_and_fail_over(servers, on_triton, tmp_path):
+    model, shared = saved("granitemoe", tmp_path), PRECISIONS["w8a8"] | INT8
+    triton = servers.worker(model, "kv_both", *flags_of(shared | on_triton))
+    native = servers.worker(model, "kv_both", *flags_of(shared), "--block-size=32")
+    alone, strict = LocalLLM(model, **shared), ["--require-same-fingerprint"]
+    for prefill, decode, length in (triton, native, 20), (native, triton, 19):
+        router, requests = servers.router(prefill, decode, flags=strict), requests_of(length)
+        assert await served_answers(router, requests) == as_served(alone.answers(requests))
+        assert await decode.metric("baton:kv_received_tokens_total") == length - 1
+
+    # The Triton worker is the only decoder until it has made two tokens, and is then killed.
+    requests, made = requests_of(9, max_tokens=400), "vllm:generation_tokens_total"
+    before = await triton.metric(made)
+    answers = asyncio.create_task(served_answers(router, requests))
+    while await triton.metric(made) < before + 2:
+        await asyncio.sleep(0.01)
+    triton.process.send_signal(signal.SIGSTOP)
+    await router.ok(f"/workers/{router.workers()[0]['id']}", {"role": "decode"}, method="PATCH")
+    triton.process.kill()
+    assert await answers == as_served(alone.answers(requests))
+    assert await router.metric("baton:failovers_total") == 1
+
+
+@exhaustive
+@pytest.mark.parametrize("layout", ["-tp 2", "-dp 2 -ep"])
+async def test_ranks_have_the_bits_of_one_native_rank(servers, on_triton, tmp_path, layout):
+    if on_triton["device"] == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("only one GPU")
+    model, shared = saved("granitemoe", tmp_path), PRECISIONS["w8a8"] | INT8
+    worker = servers.start("serve", model, *flags_of(shared | on_triton), *layout.split())
+    requests = requests_of(20, 5)
+    expected = as_served(LocalLLM(model, **shared).answers(requests))
+    assert await served_answers(worker, requests) == expected
