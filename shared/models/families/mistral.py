@@ -15,7 +15,9 @@ def mixtral(builder: LayerBuilder) -> Decoder:
 
 
 def _dense_layer(builder: LayerBuilder, prefix: str, number: int) -> Layer:
-    attention = builder.attention(f"{prefix}.self_attn", window=builder.window())
+    """Ministral's config.json says which layers have the window."""
+    window = builder.window(number if "layer_types" in builder.config else None)
+    attention = builder.attention(f"{prefix}.self_attn", window=window)
     return builder.layer(prefix, attention, builder.only_mlp(f"{prefix}.mlp"))
 
 
