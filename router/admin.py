@@ -1,6 +1,5 @@
 """The routes that show and change the fleet."""
 
-import ipaddress
 import logging
 from typing import Annotated
 
@@ -11,7 +10,8 @@ from baton.router.fingerprints import warn_if_unlike
 from baton.router.fleet import Fleet
 from baton.router.roster import Roster
 from baton.router.worker import Role, Worker
-from baton.shared.http.server import json_response, own_address, read_body
+from baton.shared.http.access import admin
+from baton.shared.http.server import json_response, read_body
 from baton.shared.protocol.body import convert
 from baton.shared.protocol.errors import ApiError
 
@@ -19,8 +19,6 @@ log = logging.getLogger(__name__)
 
 MOST_WORKERS = 4096
 _URL = r"(?a)\Ahttps?://([\w.-]{1,253}|\[[0-9a-fA-F:.]{2,45}\]):\d{1,5}/?\Z"
-# A page in a browser, or a client behind a proxy, only seems to be on this host.
-_FROM_ELSEWHERE = "Origin", "Forwarded", "X-Forwarded-For", "X-Real-Ip"
 
 
 class _Addition(Struct, forbid_unknown_fields=True):
@@ -34,24 +32,22 @@ class _Change(Struct, forbid_unknown_fields=True):
 
 
 class FleetAdmin:
-    def __init__(self, fleet: Fleet, has_key: bool, roster: Roster | None) -> None:
+    def __init__(self, fleet: Fleet, roster: Roster | None) -> None:
         self._roster = roster
         self._fleet = fleet
-        self._has_key = has_key
 
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get("/workers", self._list),
-            web.post("/workers", self._add),
-            web.patch("/workers/{id}", self._change),
-            web.delete("/workers/{id}", self._remove),
+            web.post("/workers", admin(self._add)),
+            web.patch("/workers/{id}", admin(self._change)),
+            web.delete("/workers/{id}", admin(self._remove)),
         ]
 
     async def _list(self, request: web.Request) -> web.Response:
         return json_response(self._fleet.describe(self._fleet.workers))
 
     async def _add(self, request: web.Request) -> web.Response:
-        self._authorize(request)
         asked = convert(await read_body(request), _Addition)
         worker = Worker(asked.url.removesuffix("/"), asked.role)
         if not 0 < int(worker.url.rpartition(":")[2]) < 65536:
@@ -71,7 +67,6 @@ class FleetAdmin:
 
     async def _change(self, request: web.Request) -> web.Response:
         """Changes a worker's role, or drains it. The requests that it has run to their end."""
-        self._authorize(request)
         change, workers = convert(await read_body(request), _Change), self._named(request)
         for worker in workers:
             role, status = change.role or worker.role, worker.status
@@ -90,7 +85,6 @@ class FleetAdmin:
         return json_response(self._fleet.describe(workers)[0])
 
     async def _remove(self, request: web.Request) -> web.Response:
-        self._authorize(request)
         for worker in self._named(request):
             self._fleet.remove(worker)
             log.info("The %s worker at %s was removed", worker.role, worker.url)
@@ -107,14 +101,3 @@ class FleetAdmin:
         if workers := [worker for worker in self._fleet.workers if worker.id == name]:
             return workers
         raise ApiError(f"There is no worker with the id {name[:200]!a}.", status=404)
-
-    def _authorize(self, request: web.Request) -> None:
-        """Without an API key, only this host may change the fleet. With one, any route has
-        checked it already."""
-        remote, own = request.remote or "::", own_address(request)
-        is_local = remote == own or ipaddress.ip_address(remote).is_loopback
-        if not self._has_key and (
-            not is_local or any(h in request.headers for h in _FROM_ELSEWHERE)
-        ):
-            message = "Without --api-key, the fleet can be changed from the router's own host only."
-            raise ApiError(message, status=403)

@@ -32,11 +32,13 @@ _DESCRIPTIONS = "/v1/models", "/v1/models/{name:.+}", "/tokenizer_info"
 
 
 class RouterApi:
-    def __init__(self, fleet: Fleet, admission: Admission, http: HttpOptions) -> None:
+    def __init__(
+        self, fleet: Fleet, admission: Admission, http: HttpOptions, metrics: RouterMetrics
+    ) -> None:
         self._fleet = fleet
         self._admission = admission
         self._http = http
-        self._metrics = RouterMetrics(fleet)
+        self._metrics = metrics
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -109,17 +111,20 @@ async def run_router(
     options: RouterOptions,
     roster: Roster | None = None,
 ) -> None:
-    async with _session(http.api_key) as session, _session(http.api_key) as probes:
+    key = http.access.own_key
+    async with _session(key) as session, _session(key) as probes:
         fleet = Fleet(session, probes, options)
         admission = Admission(options.max_concurrent_requests)
-        routes = RouterApi(fleet, admission, http).routes()
-        routes += FleetAdmin(fleet, bool(http.api_key), roster).routes()
+        metrics = RouterMetrics(fleet)
+        routes = RouterApi(fleet, admission, http, metrics).routes()
+        routes += FleetAdmin(fleet, roster).routes()
         routes += LivePage(fleet).routes()
-        http = replace(http, keyless_paths=(*http.keyless_paths, *FILES))
+        keyless = (*http.access.keyless_paths, *FILES)
+        http = replace(http, access=replace(http.access, keyless_paths=keyless))
         for worker in workers:
             fleet.add(worker)
         try:
-            await serve(routes, admission, http, listener)
+            await serve(routes, admission, http, listener, registry=metrics.registry)
         finally:
             for worker in list(fleet.workers):
                 fleet.remove(worker)

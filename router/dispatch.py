@@ -17,7 +17,7 @@ from baton.router.relay import Relay
 from baton.router.retries import Retries
 from baton.router.worker import Worker, WorkerDownError, WorkerError
 from baton.shared.dialects.dialect import Dialect
-from baton.shared.http.request_log import log
+from baton.shared.http import request_log
 from baton.shared.protocol import routed
 from baton.shared.protocol.body import parse_body_in_steps
 from baton.shared.protocol.errors import ApiError
@@ -46,7 +46,10 @@ class Dispatch:
         except ApiError as error:
             if not self._relay.begun:
                 raise
+            request_log.record().note_error(error.status, error.param)
             return await self._relay.finish(self._relay.stream.failure(error))
+        finally:
+            self._relay.note_in_log()
         return await self._relay.finish()
 
     async def _attempt(self, decoder: Worker) -> None:
@@ -74,9 +77,11 @@ class Dispatch:
         worth_handing_off = [count >= self._threshold for count in uncached]
         splits = any(worth_handing_off) and decoder.status.consumes
         prefiller = self._retries.prefiller(task.fingerprint) if splits else None
-        log.info(
-            "Decode at %s, prefill %s", decoder.url, f"at {prefiller.url}" if prefiller else "too"
-        )
+        request_log.record().facts |= {
+            "prompt_tokens": sum(len(prompt.tokens) for prompt in task.prompts),
+            "decode": decoder.id,
+            "prefill": (prefiller or decoder).id,
+        }
         leases: contextlib.AbstractAsyncContextManager[list[Ticket | None]] = (
             hold_leases(self._fleet, prefiller, task, worth_handing_off)
             if prefiller
@@ -115,7 +120,7 @@ class Dispatch:
         self._task = None  # Its stream cannot be resumed.
         body = await paced(parse_body_in_steps(self._body))
         body.pop(FIELD, None)  # With it, a client could make the server connect anywhere.
-        log.info("Decode at %s, prefill too", server.url)
+        request_log.record().facts |= {"decode": server.id, "prefill": server.id}
         data = msgspec.json.encode(body)
         async with call(self._session, server, self._dialect.route, data) as reply:
             await raise_refusal(reply)

@@ -30,8 +30,8 @@ class _Families(Collector):
 class RouterMetrics:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._registry = CollectorRegistry()
-        counter = partial(Counter, registry=self._registry)
+        self.registry = CollectorRegistry()
+        counter = partial(Counter, registry=self.registry)
         self.failovers = counter("baton:failovers", "Requests moved off a failed worker.")
         self.handoff_failures = counter(
             "baton:handoff_failures", "Hand-offs that a prefill worker declined or did not finish."
@@ -41,7 +41,7 @@ class RouterMetrics:
         )
 
     async def render(self) -> bytes:
-        merged = {family.name: family for family in self._registry.collect()}
+        merged = {family.name: family for family in self.registry.collect()}
         workers = [worker for worker in self._fleet.workers if worker.healthy]
         texts = await asyncio.gather(*(self._fleet.fetch(each, "/metrics") for each in workers))
         for worker, text in zip(workers, texts, strict=True):

@@ -1,15 +1,17 @@
 """Passes a worker's reply on to the client, without looking into it."""
 
 import asyncio
+import time
 from typing import NamedTuple
 
 import aiohttp
 from aiohttp import web
 
+from baton.shared.http import request_log
 from baton.shared.http.admission import Hold
 from baton.shared.http.client_stream import ClientStream
 from baton.shared.http.server import LARGE_BYTES, HttpOptions, send_whole
-from baton.shared.protocol.routed import CACHED_TOKENS, CLOSING, FRAME_HEADER, FRAMES
+from baton.shared.protocol.routed import CACHED_TOKENS, CLOSING, FRAME_HEADER, FRAMES, OUTPUT_TOKENS
 from baton.shared.protocol.stream_format import StreamFormat
 
 
@@ -45,6 +47,8 @@ class Relay:
         self._hold = hold
         self._send_timeout = options.send_timeout
         self._whole: WholeReply | None = None
+        self._whole_tokens = 0
+        self._record = request_log.record()
 
     @property
     def tokens(self) -> int:
@@ -60,9 +64,12 @@ class Relay:
         takers = {FRAMES: self._take_frames, "text/event-stream": self._take_events}
         if not (take := takers.get(reply.content_type)):
             self._whole = await WholeReply.of(reply, self._hold)
+            count = reply.headers.get(OUTPUT_TOKENS, "")
+            self._whole_tokens = int(count) if count.isdecimal() else 0
             return
         if not self.sent and (cached := reply.headers.get(CACHED_TOKENS, "")).isdecimal():
             self.cached_tokens = int(cached)
+        self._record.first_token = self._record.first_token or time.monotonic()
         await self.stream.begin()
         held = b""
         async for data in reply.content.iter_any():
@@ -73,6 +80,11 @@ class Relay:
                 await self._pass_long_frame(held, reply)
                 held = b""
         self._closing += held
+
+    def note_in_log(self) -> None:
+        """Another kind of server's tokens cannot be counted."""
+        if "prompt_tokens" in self._record.facts:
+            self._record.facts["output_tokens"] = self.tokens or self._whole_tokens
 
     async def _pass_long_frame(self, start: bytes, reply: aiohttp.ClientResponse) -> None:
         """A chunk with a prompt's logprobs may be too long to be copied in one go."""
@@ -108,7 +120,7 @@ class Relay:
                 break
             at = start + size
             if choice == CLOSING:
-                self._closing = data[start:at]
+                self._closing, self._record.failure = data[start:at], token or None
                 continue
             while len(sent) <= choice:
                 sent.append([])

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from baton.shared.parallel.layout import ParallelLayout
 
@@ -35,6 +36,11 @@ class ModelOptions:
     threads: int | None = None
     mtp: bool = False  # whether to load the multi-token prediction layer
     cache_dtype: str = "auto"
+    revision: str | None = None
+    download_dir: str | None = None
+    tokenizer: str | None = None  # None is the model's own
+    tokenizer_revision: str | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)  # of config.json
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,7 @@ class CacheOptions:
     memory_fraction: float = 0.9
     prefix_caching: bool = True
     workers_on_host: int = 1  # They divide the default prefix cache.
+    pool_bytes: int | None = None  # for each rank, unless `num_blocks` is given
     disk: DiskOptions | None = None
 
 
@@ -100,6 +107,9 @@ class PromptOptions:
     scheduling_policy: str = "fcfs"  # Only with "priority" may a request go before the usual ones.
     generation_config: str = "auto"
     generation_overrides: Mapping[str, object] = field(default_factory=dict)
+    template_defaults: Mapping[str, Any] = field(default_factory=dict)
+    joins_parts: bool = False  # whether a template gets each message as one text
+    max_logprobs: int | None = None  # if it is to be less than the API's own limit
 
 
 @dataclass(frozen=True)

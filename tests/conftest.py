@@ -22,6 +22,7 @@ def packed_weights(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BATON_CACHE_DIR", str(folder))
         patch.delenv("VLLM_API_KEY", raising=False)
+        patch.delenv("BATON_ADMIN_KEY", raising=False)
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Hundreds of processes start.
         yield folder
     shutil.rmtree(folder)

@@ -1,10 +1,12 @@
 """A worker's Prometheus metrics. Those that vLLM has keep its names, for existing dashboards."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
 _SECONDS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5, 7.5))
+_TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
 
 
 class _Registry(CollectorRegistry):
@@ -21,7 +23,7 @@ class Metrics:
     def __init__(self, model_name: str) -> None:
         self.registry = _Registry()
         self._labels = {"model_name": model_name, "engine": "0"}
-        gauge, counter, seconds = self._gauge, self._counter, self._seconds
+        gauge, counter, seconds = self._gauge, self._counter, self._histogram
 
         self.running = gauge("vllm:num_requests_running", "Sequences being computed.")
         self.waiting = gauge("vllm:num_requests_waiting", "Sequences queued or in a hand-off.")
@@ -37,6 +39,23 @@ class Metrics:
         self.first_token = seconds("vllm:time_to_first_token_seconds", "Arrival to first token.")
         self.inter_token = seconds("vllm:inter_token_latency_seconds", "One token to the next.")
         self.request_latency = seconds("vllm:e2e_request_latency_seconds", "Arrival to last token.")
+        self.queue_time = seconds("vllm:request_queue_time_seconds", "Arrival to admission.")
+        self.prefill_time = seconds(
+            "vllm:request_prefill_time_seconds", "Admission to first token."
+        )
+        self.decode_time = seconds("vllm:request_decode_time_seconds", "First token to last.")
+        self.inference_time = seconds("vllm:request_inference_time_seconds", "Admission to end.")
+        self.token_time = seconds(
+            "vllm:request_time_per_output_token_seconds", "An answer's mean gap between tokens."
+        )
+        tokens = partial(self._histogram, buckets=_TOKENS)
+        self.prompt_length = tokens("vllm:request_prompt_tokens", "Tokens in a prompt.")
+        self.answer_length = tokens("vllm:request_generation_tokens", "Tokens in an answer.")
+        labels = [*self._labels, "finished_reason"]
+        ended = Counter("vllm:request_success", "Finished answers.", labels, registry=self.registry)
+        self.successes = {
+            why: ended.labels(*self._labels.values(), why) for why in ("stop", "length")
+        }
 
         self.prefill_computed_tokens = counter(
             "baton:prefill_computed_tokens", "Prompt tokens that this worker computed itself."
@@ -71,6 +90,6 @@ class Metrics:
     def _counter(self, name: str, text: str) -> Counter:
         return Counter(name, text, self._labels, registry=self.registry).labels(**self._labels)
 
-    def _seconds(self, name: str, text: str) -> Histogram:
-        histogram = Histogram(name, text, self._labels, registry=self.registry, buckets=_SECONDS)
+    def _histogram(self, name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+        histogram = Histogram(name, text, self._labels, registry=self.registry, buckets=buckets)
         return histogram.labels(**self._labels)

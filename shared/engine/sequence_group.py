@@ -163,7 +163,7 @@ class SequenceGroup:
         self._context.emit(event := self._outputs[sequence.index].push(sampled))
         self.timeline.note_token(sequence.index)
         if event.finish_reason:
-            self.timeline.note_finished()
+            self.timeline.note_finished(sequence.index, event.finish_reason)
             del self._sequences[sequence.index], self._outputs[sequence.index]
         return event.finish_reason is not None
 

@@ -1,6 +1,7 @@
 """Where one prompt's time went, for the latency metrics and the live page."""
 
 import time
+from collections import Counter
 
 from baton.shared.engine.metrics import Metrics
 from baton.shared.protocol.activity import Phases
@@ -12,35 +13,52 @@ class Timeline:
 
     def __init__(self, prompt_tokens: int, metrics: Metrics) -> None:
         self.transfer_seconds = 0.0
+        self.finish_reasons: set[str] = set()
         self._metrics = metrics
         self._prompt_tokens = prompt_tokens
-        self._generated = 0
+        self.generated = 0
         self._arrival = time.monotonic()
         self._admitted: float | None = None
-        self._first_token: float | None = None
+        self.first_token: float | None = None
         self._end: float | None = None
         self._latest_token: dict[int, float] = {}  # of each sample
+        self._tokens: Counter[int] = Counter()  # of each sample
 
     def note_admitted(self) -> None:
-        self._admitted = self._admitted or time.monotonic()
+        if self._admitted is None:
+            self._admitted = time.monotonic()
+            self._metrics.queue_time.observe(self._admitted - self._arrival)
 
     def note_computed(self) -> None:
         """Notes that the prompt is computed, which is when its first token is sampled."""
-        self._first_token = time.monotonic()
+        self.first_token = time.monotonic()
         self._metrics.prompt_tokens.inc(self._prompt_tokens)
-        self._metrics.first_token.observe(self._first_token - self._arrival)
+        self._metrics.first_token.observe(self.first_token - self._arrival)
 
     def note_token(self, sample: int) -> None:
         now = time.monotonic()
         if sample in self._latest_token:
             self._metrics.inter_token.observe(now - self._latest_token[sample])
         self._latest_token[sample] = now
-        self._generated += 1
+        self._tokens[sample] += 1
+        self.generated += 1
         self._metrics.generation_tokens.inc()
 
-    def note_finished(self) -> None:
-        """Notes that one of the samples has reached its end."""
-        self._metrics.request_latency.observe(time.monotonic() - self._arrival)
+    def note_finished(self, sample: int = 0, reason: str = "length") -> None:
+        """Notes that a sample has reached its end. As in vLLM, each counts as a request."""
+        metrics, now, tokens = self._metrics, time.monotonic(), self._tokens.pop(sample, 0)
+        first_token = self.first_token or now
+        admitted = self._admitted or first_token
+        self.finish_reasons.add(reason)
+        metrics.successes[reason].inc()
+        metrics.request_latency.observe(now - self._arrival)
+        metrics.prefill_time.observe(first_token - admitted)
+        metrics.decode_time.observe(now - first_token)
+        metrics.inference_time.observe(now - admitted)
+        metrics.prompt_length.observe(self._prompt_tokens)
+        metrics.answer_length.observe(tokens)
+        if tokens > 1:
+            metrics.token_time.observe((now - first_token) / (tokens - 1))
 
     def note_end(self) -> None:
         """Notes that the request is over, whether it finished, failed or was abandoned."""
@@ -49,7 +67,7 @@ class Timeline:
     def phases(self, request: str) -> Phases:
         now = time.monotonic()
         end = self._end or now
-        first_token = self._first_token or end
+        first_token = self.first_token or end
         admitted = self._admitted or first_token
         transfer = min(self.transfer_seconds, first_token - admitted)
         return Phases(
@@ -61,6 +79,6 @@ class Timeline:
             transfer=transfer,
             decode=end - first_token,
             prompt_tokens=self._prompt_tokens,
-            output_tokens=self._generated,
+            output_tokens=self.generated,
             ended=self._end is not None,
         )

@@ -1,8 +1,12 @@
 """What a checkpoint says about text: its tokenizer, chat template, end tokens and grammars."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+from msgspec import structs
 
 from baton.shared.errors import SetupError
 from baton.shared.generation.checks import check_ids, check_total
@@ -11,7 +15,7 @@ from baton.shared.models.config import ModelConfig, end_tokens, suppressed_token
 from baton.shared.models.hub import read_json
 from baton.shared.options import PromptOptions
 from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.messages import Conversation
+from baton.shared.protocol.messages import Conversation, Message
 from baton.shared.protocol.pacing import pause
 from baton.shared.protocol.request import PromptInputs
 from baton.shared.protocol.task import Prompt
@@ -21,6 +25,7 @@ from baton.shared.text.chat import ChatTemplate
 from baton.shared.text.continuation import render_prompt
 from baton.shared.text.deepseek_v4 import DeepseekV4Chat, Wording
 from baton.shared.text.deepseek_v32 import DeepseekV32Chat
+from baton.shared.text.effort import with_defaults
 from baton.shared.text.end_tokens import corrected_ends
 from baton.shared.text.grammar_compiler import GrammarCompiler
 from baton.shared.text.harmony_chat import HarmonyChat
@@ -52,6 +57,8 @@ class ModelText:
         self.tokenizer = Tokenizer(folder)
         options = _with_both_parsers(options)
         self.template = _chat_encoding(folder, self.tokenizer, options)
+        self._defaults = _checked_defaults(self.template, options.template_defaults)
+        self._joins_parts = options.joins_parts
         self.reasoning = _reasoning(folder, self.tokenizer, self.template, options)
         stated = (t for t in (*end_tokens(folder), self.tokenizer.end_token) if t is not None)
         ends = corrected_ends(stated, self.tokenizer.added_tokens())
@@ -77,6 +84,7 @@ class ModelText:
             if prompts:
                 await pause()  # A batch may have a thousand prompts.
             if isinstance(given, Conversation):
+                given = self.adapted(given)
                 render = partial(render_prompt, self.template.render)
                 given = await self._renderer.render(render, given)
             if isinstance(given, str):
@@ -94,6 +102,16 @@ class ModelText:
             if context:
                 check_total(total, inputs.field)
         return prompts
+
+    def adapted(self, conversation: Conversation) -> Conversation:
+        """Applies the server's settings for the chat template."""
+        if self._joins_parts:
+            messages = [
+                structs.replace(each, content=each.text) if isinstance(each.content, list) else each
+                for each in conversation.messages
+            ]
+            conversation = structs.replace(conversation, messages=messages)
+        return with_defaults(conversation, self._defaults)
 
     async def decode(self, tokens: list[int]) -> str:
         text, _ = await self._codec.decode(tokens, "tokens", with_offsets=False)
@@ -117,9 +135,10 @@ class ModelText:
         named_tokens = sorted(pretrained.special_tokens_map.items())
         # Workers that know only <think> state whether they parse it, and must still match.
         reasoning = self.reasoning.name if self.reasoning else False
+        settings = filter(None, (self._defaults, self._joins_parts))
         return {
             "tokenizer": [self.tokenizer.to_json(), named_tokens, pretrained.split_special_tokens],
-            "chat template": template.sources,
+            "chat template": [*template.sources, *settings],
             "tool format": None if template.has_foreign_calls else template.tool_format.name,
             "reasoning parser": reasoning == "think" or reasoning,
             **({"suppressed tokens": self.suppressed_tokens} if self.suppressed_tokens else {}),
@@ -129,6 +148,17 @@ class ModelText:
         self._renderer.close()
         self._codec.close()
         self.grammars.close()
+
+
+def _checked_defaults(template: ChatEncoding, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Defaults that the template refuses would fail every conversation."""
+    if defaults:
+        trial = Conversation(messages=[Message("user", "Hi")], chat_template_kwargs=dict(defaults))
+        try:
+            template.render(trial)
+        except ApiError as error:
+            raise SetupError(f"--default-chat-template-kwargs: {error}") from None
+    return dict(defaults)
 
 
 def _with_both_parsers(options: PromptOptions) -> PromptOptions:

@@ -17,6 +17,7 @@ from baton.shared.options import PromptOptions
 from baton.shared.protocol.body import convert
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.limits import MAX_PROMPT_LOGPROBS, BadSequences
+from baton.shared.protocol.messages import Conversation
 from baton.shared.protocol.request import GenerationRequest
 from baton.shared.protocol.sampling import Sampling
 from baton.shared.protocol.task import Grammar, OutputFormat, Prompt, Task, TextOptions
@@ -43,6 +44,7 @@ class Planner:
         self._fingerprint = identity.fingerprint
         self._context = context
         self._takes_priorities = options.scheduling_policy == "priority"
+        self._max_logprobs = options.max_logprobs
         self._seeds = random.Random(options.seed)
 
     def model_name(self, asked: str | None) -> str:
@@ -86,6 +88,7 @@ class Planner:
         asked, defaults, vocabulary = request.sampling, self.defaults, self._text.vocabulary
         seed = self._seeds.getrandbits(63) if asked.seed is None else asked.seed % 2**64
         _check_reply_size(request, prompts)
+        _check_logprobs(request, self._max_logprobs)
         logit_bias = {int(token): bias for token, bias in asked.logit_bias.items()}
         check_ids(logit_bias, vocabulary, "logit_bias")
         check_ids(asked.stop_token_ids, vocabulary, "stop_token_ids")
@@ -187,6 +190,16 @@ def _digest(salt: str) -> str:
 
 def _given_or(given: T | None, default: T) -> T:
     return default if given is None else given
+
+
+def _check_logprobs(request: GenerationRequest, most: int | None) -> None:
+    is_chat = isinstance(request.inputs.prompts[0], Conversation)
+    for field, count in (
+        ("top_logprobs" if is_chat else "logprobs", request.logprobs),
+        (request.prompt_logprobs_field, request.prompt_logprobs),
+    ):
+        if most is not None and (count or 0) > most:
+            raise ApiError(f"{field} is {count}, but the server's --max-logprobs is {most}.", field)
 
 
 def _check_reply_size(request: GenerationRequest, prompts: list[Prompt]) -> None:

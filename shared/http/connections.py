@@ -11,20 +11,29 @@ import socket
 from aiohttp import web
 
 from baton.shared.http.faults import RareWarning
+from baton.shared.http.header_deadline import HeaderDeadline
+from baton.shared.http.tls import Tls
 
 RETRY_SECONDS = 0.1
 _BURST = 16  # connections in one turn of the loop
 
 
-async def accept(listener: socket.socket, server: web.Server) -> None:
+async def accept(
+    listener: socket.socket, server: web.Server, header_timeout: float, tls: Tls | None = None
+) -> None:
     """Clients get half of the descriptors at most, so that the server can still reach its peers
     for those that it has. Further clients wait in the listener's backlog."""
-    loop, warn = asyncio.get_running_loop(), RareWarning()
+    loop, warn, too_slow = asyncio.get_running_loop(), RareWarning(), RareWarning()
     starting: set[asyncio.Task[None]] = set()
 
     async def start(connection: socket.socket) -> None:
-        with contextlib.suppress(OSError):  # The client has left already.
-            await loop.connect_accepted_socket(server, connection)
+        with contextlib.suppress(OSError):  # The client has left already, or its TLS failed.
+            await loop.connect_accepted_socket(
+                lambda: HeaderDeadline(server(), header_timeout, too_slow),
+                connection,
+                ssl=tls.context() if tls else None,
+                ssl_handshake_timeout=header_timeout if tls else None,
+            )
 
     async def wait(problem: str, most: int) -> None:
         warn(f"New connections must wait: {problem}. `ulimit -n` allows {most} open files.")

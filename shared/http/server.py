@@ -1,27 +1,31 @@
 """What every Baton HTTP server has: error replies, the API key, streams and shutdown."""
 
 import asyncio
-import hmac
 import logging
 import signal
 import socket
 from collections import deque
 from collections.abc import Coroutine, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any, NoReturn
+from urllib.parse import quote
 
 import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
+from prometheus_client import CollectorRegistry, Counter
 
 from baton.shared.errors import SetupError
-from baton.shared.http import connections, request_log
+from baton.shared.http import connections, header_deadline, request_log
+from baton.shared.http.access import ACCESS, Access
 from baton.shared.http.admission import Admission, Hold
+from baton.shared.http.cors import Cors
 from baton.shared.http.faults import Faults, drop_tracebacks, log_failure
 from baton.shared.http.housekeeping import keep_house
 from baton.shared.http.inflater import Inflater
+from baton.shared.http.tls import Tls
 from baton.shared.protocol.body import MAX_BODY_BYTES, Body, parse_body_in_steps
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.pacing import Steps, paced, pause, stagger
@@ -29,20 +33,26 @@ from baton.shared.protocol.pacing import Steps, paced, pause, stagger
 log = logging.getLogger(__name__)
 
 API_KEY_VARIABLE = "VLLM_API_KEY"
+ADMIN_KEY_VARIABLE = "BATON_ADMIN_KEY"
 BODY_SECONDS = 60
 SMALL_BYTES = 16 << 10  # A larger body takes long enough to handle that others may go first.
 LARGE_BYTES = 256 << 10  # A larger reply is written in slices of this size.
 _SHORT_TEXT = 4 << 10  # Several bodies of this size can be tokenized in one turn of the loop.
 _LEAST_WRITE = 4 << 10  # A shorter write takes as long as one of this size.
+_USUAL_ERRORS = 400, 401, 404, 429, request_log.GONE, 500, 502, 503
 
 
 @dataclass(frozen=True)
 class HttpOptions:
-    api_key: str | None = None
+    access: Access = field(default_factory=Access)
     send_timeout: float = 60.0  # How long a client may leave a stream unread.
     drain_timeout: float = 30.0  # How long requests may take to finish after SIGTERM.
     sse_keep_alive_interval: float = 15.0  # How long a stream may be silent. 0 is for ever.
-    keyless_paths: tuple[str, ...] = ("/health",)
+    header_timeout: float = 60.0  # How long a request's headers may take to arrive.
+    cors: Cors = field(default_factory=Cors)
+    root_path: str = ""
+    tls: Tls | None = None
+    plain_listener: socket.socket | None = None  # a second one without TLS, for the supervisor
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -56,10 +66,11 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def http_url(host: str, port: int) -> str:
+def http_url(host: str, port: int, secure: bool = False) -> str:
     """Where a client on this machine reaches a server that listens on `host`."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if secure else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def json_response(payload: object, status: int = 200) -> web.Response:
@@ -193,24 +204,37 @@ async def send_whole(
     return stream.response
 
 
-def _new_app(options: HttpOptions) -> web.Application:
-    expected = (options.api_key or "").encode(errors="replace")
+def _new_app(options: HttpOptions, registry: CollectorRegistry | None = None) -> web.Application:
+    text = "Requests that ended with an error, or with 499 because the client left."
+    errors = Counter("baton:request_errors", text, ["status"], registry=registry)
+    for status in _USUAL_ERRORS:  # A rate needs a series that was 0 before.
+        errors.labels(status)
 
-    def authorize(request: web.Request) -> None:
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        bearer = key if scheme.lower() == "bearer" else ""
-        keys = bearer, request.headers.get("X-Api-Key", "")  # Anthropic's clients send the latter.
-        given = (each.strip().encode(errors="replace") for each in keys)
-        is_known = any(hmac.compare_digest(each, expected) for each in given)
-        if not is_known and request.path not in options.keyless_paths:
-            raise ApiError("The API key is missing or wrong.", status=401)
+    @web.middleware
+    async def account(request: web.Request, handler: Handler) -> web.StreamResponse:
+        record = request_log.begin(request.headers.get(request_log.HEADER, ""))
+        status = request_log.GONE
+        try:
+            with header_deadline.suspended(request):
+                response = await handler(request)
+            status = record.failure or response.status
+            return response
+        finally:
+            status = 200 if status == request_log.GONE and record.ends_by_closing else status
+            # Probes, scrapers and the live page ask all the time, also while the server is down.
+            is_poll = request.method in ("GET", "HEAD", "OPTIONS")
+            is_failure = status >= 400 and not (is_poll and status in (request_log.GONE, 503))
+            if is_failure:
+                errors.labels(status).inc()
+            if is_failure or not (is_poll or record.quiet):
+                record.write(request.method, _logged_path(request, options.access), status)
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        request_log.begin(request.headers.get(request_log.HEADER, ""))
         try:
-            if options.api_key:
-                authorize(request)
+            if (permission := options.cors.preflight(request)) is not None:
+                return permission
+            options.access.check(request)
             return await handler(request)
         except ApiError as error:
             drop_tracebacks(failure := error)
@@ -222,19 +246,51 @@ def _new_app(options: HttpOptions) -> web.Application:
             raise
         except (ClientGoneError, ConnectionResetError) as error:
             drop_tracebacks(error)
-            return web.Response(status=499)  # Nobody is left to read it.
+            return web.Response(status=request_log.GONE)  # Nobody is left to read it.
         except Exception as error:
             log_failure(error)
             failure = ApiError("The server failed. Its log has the cause.", status=500)
+        request_log.record().note_error(failure.status, failure.param)
         response = json_response(failure.body(request.path), failure.status)
         if failure.retry_after:
             response.headers["Retry-After"] = str(failure.retry_after)
         return response
 
-    app = web.Application(middlewares=[guard])
+    app = web.Application(middlewares=[account, guard])
+    app[ACCESS] = options.access
     app.router.add_get("/version", _version)
+    app.router.add_get("/live", _live)
     app.on_response_prepare.append(_echo_request_id)
+    if options.cors.origins:
+        app.on_response_prepare.append(options.cors.mark)
     return app
+
+
+def _logged_path(request: web.Request, access: Access) -> str:
+    """The path without its query. A client that is set up wrongly may put its key into it."""
+    path = request.path
+    for key in access.keys if request.match_info.http_exception or request.match_info else ():
+        path = path.replace(key, "KEY")
+    return quote(path[:100], safe="/:", errors="replace")
+
+
+def _serve_under(root: str, server: web.Server) -> None:
+    """Takes `root` off the paths that have it, for a proxy that does not."""
+    make = server.request_factory
+
+    def make_stripped(*arguments: Any) -> web.BaseRequest:
+        request = make(*arguments)
+        url = request.rel_url
+        if not url.raw_path.startswith(f"{root}/"):
+            return request
+        return request.clone(rel_url=url.with_path(url.raw_path[len(root) :], encoded=True))
+
+    server.request_factory = make_stripped
+
+
+async def _live(request: web.Request) -> web.Response:
+    """A process that can say this needs no restart: one whose engine has failed ends itself."""
+    return web.Response()
 
 
 async def _version(request: web.Request) -> web.Response:
@@ -251,9 +307,11 @@ async def serve(
     options: HttpOptions,
     listener: socket.socket,
     *services: Coroutine[Any, Any, None],
+    registry: CollectorRegistry | None = None,
 ) -> None:
-    """Serves until a signal says to stop, or until one of `services` fails."""
-    app = _new_app(options)
+    """Serves until a signal says to stop, or until one of `services` fails. The counter of errors
+    joins `registry`."""
+    app = _new_app(options, registry)
     app.add_routes(routes)
     faults = Faults()
     asyncio.get_running_loop().set_exception_handler(faults.on_loop_error)
@@ -267,17 +325,27 @@ async def serve(
     )
     await runner.setup()
     assert runner.server is not None
-    accepting = asyncio.create_task(connections.accept(listener, runner.server))
+    if options.root_path:
+        _serve_under(options.root_path, runner.server)
+    doors = {listener: options.tls}
+    if options.plain_listener:
+        doors[options.plain_listener] = None
+    accepting = [
+        asyncio.create_task(connections.accept(door, runner.server, options.header_timeout, tls))
+        for door, tls in doors.items()
+    ]
     others = *services, keep_house(admission), _until_stopped(admission, options)
-    tasks = [accepting, *map(asyncio.create_task, others)]
+    tasks = [*accepting, *map(asyncio.create_task, others)]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
             task.result()
     finally:
-        accepting.cancel()
-        await asyncio.wait([accepting])
-        listener.close()
+        for task in accepting:
+            task.cancel()
+        await asyncio.wait(accepting)
+        for door in doors:
+            door.close()
         await runner.cleanup()
         for task in tasks:
             task.cancel()

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.shared.errors import SetupError
 from baton.shared.kv.windowed import Window
@@ -69,6 +69,8 @@ def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
         )
     needed = math.ceil(context / block_size)
     block_bytes = block_size * (model.token_bytes or LEAST_TOKEN_BYTES)
+    if options.pool_bytes and not options.num_blocks:
+        options = replace(options, num_blocks=max(1, options.pool_bytes // block_bytes))
     allowed = int(model.memory * options.memory_fraction) // model.sharers
     each_state = model.state_bytes * (block_size if model.window else 1)
     window = min(Window(model.window, model.rate).most_blocks(block_size), needed)
@@ -95,6 +97,7 @@ def size_pool(options: CacheOptions, model: Footprint) -> PoolSize:
     if needed > num_blocks:
         if options.max_model_len:
             remedy = "num-gpu-blocks-override" if options.num_blocks else "gpu-memory-utilization"
+            remedy = "kv-cache-memory-bytes" if options.pool_bytes else remedy
             raise SetupError(
                 f"--max-model-len {context} needs {needed:,} blocks of {block_size} tokens, but "
                 f"the pool has {num_blocks:,}. Lower it, or raise --{remedy}."

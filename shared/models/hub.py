@@ -7,6 +7,7 @@ import json
 import logging
 import os
 from collections.abc import Collection, Iterator
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,6 +16,8 @@ from filelock import FileLock
 from baton.shared.errors import SetupError
 from baton.shared.models.gguf import download as gguf_download
 from baton.shared.models.gguf import files as gguf_files
+from baton.shared.models.hub_view import LATEST, HubView
+from baton.shared.options import ModelOptions
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +27,11 @@ _SETTINGS = ["*.json", "*.jinja", "additional_chat_templates/*.jinja", DEEPSEEK_
 _VOCABULARIES = ["*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 # Every small file that the configuration, the tokenizer or the chat template may need.
 DESCRIPTION = _SETTINGS + _VOCABULARIES
+# Those of them that belong to the tokenizer and the chat template.
+TOKENIZER_FILES = [
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
+    *("chat_template.json", *_SETTINGS[1:], *_VOCABULARIES),
+]
 
 _INDEX = ".index.json"
 # The first of these that exists decides the weights, in transformers' order.
@@ -112,7 +120,7 @@ def _checked_name(name: object, source: Path) -> str:
     return name
 
 
-def locate(model: str, weights: bool = True) -> Path:
+def locate(model: str, weights: bool = True, hub: HubView = LATEST) -> Path:
     """Returns the model's folder, or a GGUF model's first file, after downloading what is missing.
     With `weights` off, it needs only the configuration and the tokenizer, so a GGUF file from the
     hub may end after its header."""
@@ -136,8 +144,19 @@ def locate(model: str, weights: bool = True) -> Path:
         kind = "file" if gguf_files.is_gguf(model) else "folder"
         raise SetupError(f"The model {kind} {model} does not exist.")
     if colon:
-        return _variant(repository, variant, weights)
-    return _downloaded(model, weights) or _download(model, weights)
+        return _variant(repository, variant, weights, hub)
+    return _downloaded(model, weights, hub) or _download(model, weights, hub)
+
+
+def locate_model(options: ModelOptions, weights: bool = True) -> Path:
+    return locate(options.model, weights, HubView(options.revision, options.download_dir))
+
+
+def locate_tokenizer(options: ModelOptions) -> Path:
+    """Returns the folder or the GGUF file that has the tokenizer, which may be the model's."""
+    name = options.tokenizer or options.model
+    revision = options.tokenizer_revision or (options.revision if name == options.model else None)
+    return locate(name, False, HubView(revision, options.download_dir))
 
 
 def _model_in(folder: Path) -> Path:
@@ -153,24 +172,24 @@ def _is_checkpoint(names: Collection[str]) -> bool:
     return "config.json" in names and any(fnmatch.filter(names, each) for each in patterns)
 
 
-def _variant(repository: str, variant: str, weights: bool) -> Path:
+def _variant(repository: str, variant: str, weights: bool, hub: HubView) -> Path:
     """Returns the first file of a GGUF model on the hub."""
-    if file := gguf_download.downloaded(repository, variant, weights):
+    if file := gguf_download.downloaded(repository, variant, weights, hub):
         return file
-    with _downloading(repository):
-        file = gguf_download.downloaded(repository, variant, weights)
-        return file or gguf_download.download(repository, variant, weights)
+    with _downloading(repository, hub):
+        file = gguf_download.downloaded(repository, variant, weights, hub)
+        return file or gguf_download.download(repository, variant, weights, hub)
 
 
-def _downloaded(model: str, weights: bool) -> Path | None:
+def _downloaded(model: str, weights: bool, hub: HubView) -> Path | None:
     """Returns the model in the hub's cache if it is complete. That needs no network, so a second
     launch is quick and works offline."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        if file := gguf_download.downloaded(model, None, weights):
+        if file := gguf_download.downloaded(model, None, weights, hub):
             return file
-        config = try_to_load_from_cache(model, "config.json")
+        config = try_to_load_from_cache(model, "config.json", hub.cache, hub.revision)
     except ValueError:
         return None
     if not isinstance(config, str):
@@ -191,31 +210,29 @@ def _has_weights(folder: Path) -> bool:
         return False
 
 
-def _download(model: str, weights: bool) -> Path:
+def _download(model: str, weights: bool, hub: HubView) -> Path:
     from huggingface_hub import list_repo_files
 
-    with _downloading(model):
-        if found := _downloaded(model, weights):
+    with _downloading(model, hub):
+        if found := _downloaded(model, weights, hub):
             return found
-        folder = _download_description(model)
+        folder = _download_description(model, hub)
         is_described = (folder / "config.json").exists() and _has_vocabulary(folder)
         if _has_weights(folder) or (is_described and not weights):
             return folder
         present = list_repo_files(model, revision=folder.name)
         if gguf_files.models_among(present) and not _is_checkpoint(present):
-            return gguf_download.download(model, None, weights)
+            return gguf_download.download(model, None, weights, hub)
         if weights:
-            _download_weights(model, folder, present)
+            _download_weights(model, folder, present, hub)
         return folder
 
 
 @contextlib.contextmanager
-def _downloading(model: str) -> Iterator[None]:
+def _downloading(model: str, hub: HubView) -> Iterator[None]:
     """Workers take turns, so that one shows the progress and the others find it done."""
-    from huggingface_hub import constants
-
     try:
-        with FileLock(Path(constants.HF_HUB_CACHE, ".locks", "baton.lock")):
+        with FileLock(hub.cache / ".locks" / "baton.lock"):
             yield
     except SetupError:
         raise
@@ -227,27 +244,27 @@ def _downloading(model: str) -> Iterator[None]:
         ) from None
 
 
-def _download_description(model: str) -> Path:
+def _download_description(model: str, hub: HubView) -> Path:
     """config.json comes last, so that a download that was cut short does not look complete."""
     from huggingface_hub import snapshot_download
 
     log.info("Downloading the configuration of %s", model)
+    fetch = partial(snapshot_download, model, cache_dir=hub.cache)
     left_out = ["config.json", "*/*.json"]
-    folder = Path(snapshot_download(model, allow_patterns=_SETTINGS, ignore_patterns=left_out))
+    folder = Path(fetch(revision=hub.revision, allow_patterns=_SETTINGS, ignore_patterns=left_out))
     commit = folder.name
     if not _has_vocabulary(folder):
-        snapshot_download(
-            model, revision=commit, allow_patterns=_VOCABULARIES, ignore_patterns="*/*"
-        )
-    snapshot_download(model, revision=commit, allow_patterns="config.json")
+        fetch(revision=commit, allow_patterns=_VOCABULARIES, ignore_patterns="*/*")
+    fetch(revision=commit, allow_patterns="config.json")
     return folder
 
 
-def _download_weights(model: str, folder: Path, present: Collection[str]) -> None:
+def _download_weights(model: str, folder: Path, present: Collection[str], hub: HubView) -> None:
     """Downloads the weights of the same commit as the configuration in `folder`."""
     from huggingface_hub import snapshot_download
 
     log.info("Downloading the weights of %s", model)
     commit = folder.name
     names = _weight_names(folder, present)
-    snapshot_download(model, revision=commit, allow_patterns=list(map(glob.escape, names)))
+    patterns = list(map(glob.escape, names))
+    snapshot_download(model, revision=commit, cache_dir=hub.cache, allow_patterns=patterns)

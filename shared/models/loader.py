@@ -41,7 +41,7 @@ _PACKING_SHARE = 1 / 8  # of the machine's memory, for the pieces that all ranks
 
 @dataclass(frozen=True)
 class Model:
-    """One rank's loaded model. `digest` identifies the checkpoint's contents."""
+    """One rank's loaded model. `digest` identifies the checkpoint's contents and overrides."""
 
     decoder: Decoder
     backend: Backend
@@ -70,7 +70,7 @@ class ModelPlan:
         self._mtp, self._threads = options.mtp, options.threads or usable_cores()
         self.backend = select_backend(options.device, options.kernels)
         self.backend.set_threads(self._threads)
-        self.snapshot = snapshot or Snapshot.of(options.model, lambda at: _describe(at, options))
+        self.snapshot = snapshot or Snapshot.of(options, lambda at: _describe(at, options))
         self.checkpoint = self.snapshot.checkpoint
         with self.snapshot.naming_origin():
             self.config, self._family, self._scheme = _describe(
@@ -145,7 +145,7 @@ class ModelPlan:
             with limited_torch_threads(1):
                 self.backend.tune(cache_folder())
         decoder, _ = self._build(self.rank_info, tensors)
-        digest, encodings = self.snapshot.digest(), frozenset(self._encodings)
+        digest, encodings = self.snapshot.model_digest(), frozenset(self._encodings)
         return Model(decoder, self.backend, self.precision, digest, self.rank_info, encodings)
 
     def _variant(self) -> str:

@@ -38,7 +38,7 @@ class PackedWeights:
         recipe = [(t.keys, t.encoding, len(t.sources), t.sources[0].shape) for t in tasks]
         folder = cache_folder()
         try:
-            key = short_hash(self.snapshot.digest(), recipe)
+            key = short_hash(self.snapshot.model_digest(), recipe)
             path = folder / f"{key}-{self.variant}{part}.packed"
             self.snapshot.keep(path)
             packed = self._open_or_pack(path, tasks)

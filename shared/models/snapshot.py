@@ -1,26 +1,37 @@
 """A model as it was when its launch started, whatever has happened to its folder since."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import xxhash
 from filelock import FileLock
 
 from baton.shared.errors import SetupError
 from baton.shared.models.checkpoint import Checkpoint, CheckpointIndex
 from baton.shared.models.digests import Stamp, checkpoint_digest, stamp
 from baton.shared.models.gguf.container import Container
-from baton.shared.models.gguf.description import write_description
+from baton.shared.models.gguf.description import write_description, write_tokenizer
 from baton.shared.models.gguf.files import shards
-from baton.shared.models.hub import DESCRIPTION, locate, model_files
+from baton.shared.models.hub import (
+    DESCRIPTION,
+    TOKENIZER_FILES,
+    locate_model,
+    locate_tokenizer,
+    model_files,
+    read_json,
+)
 from baton.shared.models.launch import LaunchFolder
+from baton.shared.models.overrides import overridden
 from baton.shared.models.packed_cache import cache_folder
-from baton.shared.options import PromptOptions
+from baton.shared.options import ModelOptions, PromptOptions
 
 _MANIFEST = "manifest.json"
 _CONFIG = re.compile(r"(?<![\w/])config\.json")
@@ -31,6 +42,7 @@ class _Manifest(msgspec.Struct):
     origin: str
     stamp: Stamp  # of the files that decide the model
     index: CheckpointIndex
+    overrides: dict[str, Any]  # which the copy of config.json already has
 
 
 class Snapshot:
@@ -49,15 +61,24 @@ class Snapshot:
         self.checkpoint = Checkpoint(self.origin, self._manifest.index)
 
     @classmethod
-    def of(cls, model: str, check: Callable[[Path], object]) -> "Snapshot":
+    def of(cls, options: ModelOptions, check: Callable[[Path], object]) -> "Snapshot":
         """Returns this launch's snapshot of a model, and takes it if there is none yet. In that
         case `check` gets the model's folder first, and may raise before weights are downloaded."""
         launch = LaunchFolder.inherited() or LaunchFolder.create()
-        with launch.place_for("model", model) as home:
+        tokenizer = options.tokenizer, options.tokenizer_revision
+        name = json.dumps([options.model, options.revision, tokenizer, options.overrides])
+        with launch.place_for("model", name) as home:
             if not (home / _MANIFEST).exists():
-                if (origin := locate(model, weights=False)).is_dir():
+                origin = locate_model(options, weights=False)
+                if origin.is_dir() and not options.overrides:  # These may mend what it refuses.
                     check(origin)
-                _take(locate(model), home)
+                other = locate_tokenizer(options) if any(tokenizer) else origin
+                _take(
+                    locate_model(options),
+                    home,
+                    None if other == origin else other,
+                    options.overrides,
+                )
         return cls(home, launch)
 
     @classmethod
@@ -85,6 +106,13 @@ class Snapshot:
                     digest = self._present_digest()
                 path.write_text(digest)
             return path.read_text()
+
+    def model_digest(self) -> str:
+        """Returns what identifies the model that is computed: the checkpoint and its overrides."""
+        if not self._manifest.overrides:
+            return self.digest()
+        whole = json.dumps([self.digest(), self._manifest.overrides], sort_keys=True)
+        return xxhash.xxh3_128_hexdigest(whole.encode())
 
     @contextlib.contextmanager
     def reading_weights(self) -> Iterator[None]:
@@ -122,20 +150,44 @@ class Snapshot:
                 ) from None
 
 
-def _take(origin: Path, home: Path) -> None:
+def _take(origin: Path, home: Path, tokenizer: Path | None, overrides: dict[str, Any]) -> None:
     shutil.rmtree(home, ignore_errors=True)  # A worker may have been killed at this step.
     if origin.is_dir():
         before, index = stamp(model_files(origin)), CheckpointIndex.read(origin)
-        for file in {file for pattern in DESCRIPTION for file in origin.glob(pattern)}:
-            if file.is_file():
-                _copy(file, home / "files" / file.relative_to(origin))
+        _copy_all(origin, DESCRIPTION, home / "files")
     else:
         before, model = stamp(shards(origin)), Container.open(origin)
         write_description(model, home / "files")
         index = CheckpointIndex.of_gguf(model)
-    manifest = _Manifest(str(origin), before, index)
+    if tokenizer:
+        _replace_tokenizer(home / "files", tokenizer)
+    if overrides:
+        config = overridden(read_json(file := home / "files" / "config.json"), overrides)
+        file.unlink()  # It may be a link to the checkpoint's own.
+        file.write_text(json.dumps(config))
+    manifest = _Manifest(str(origin), before, index, overrides)
     (partial := home / "manifest.partial").write_bytes(msgspec.json.encode(manifest))
     partial.replace(home / _MANIFEST)
+
+
+def _replace_tokenizer(folder: Path, source: Path) -> None:
+    for file in _matching(folder, TOKENIZER_FILES):
+        file.unlink()
+    if source.is_file():
+        write_tokenizer(source, folder)
+    elif _matching(source, TOKENIZER_FILES):
+        _copy_all(source, TOKENIZER_FILES, folder)
+    else:
+        raise SetupError(f"--tokenizer: {source} holds no tokenizer.")
+
+
+def _matching(folder: Path, patterns: list[str]) -> set[Path]:
+    return {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+
+
+def _copy_all(source: Path, patterns: list[str], folder: Path) -> None:
+    for file in _matching(source, patterns):
+        _copy(file, folder / file.relative_to(source))
 
 
 def _copy(file: Path, copy: Path) -> None:

@@ -38,11 +38,13 @@ OTHER_FINGERPRINT = 409  # the status with which a worker refuses a task that is
 KV_PARTS = "weights", "precision", "kernels"  # the parts of a fingerprint that decide a KV cache
 TRANSFER_FAILURE = "X-Baton-Transfer-Failure"  # on decode's reply, if it had to do prefill's work
 CACHED_TOKENS = "X-Baton-Cached-Tokens"  # on decode's stream for one prompt: its prefix-cache hits
+OUTPUT_TOKENS = "X-Baton-Output-Tokens"  # on a reply that is not streamed, for the router's log
 NO_LEASE = "the lease has ended or never existed"  # the one such cause that is no worker's fault
 
 # A streamed reply reaches the router as frames: a header, then bytes for the client. The header
 # names the token that the bytes stand for, so that the router can resume the request elsewhere
-# without understanding them. The last frame has the choice CLOSING and stands for no token.
+# without understanding them. The last frame has the choice CLOSING and stands for no token. In the
+# token's place it has the status of the error that ended the stream, or 0.
 FRAMES = "application/x-baton-frames"
 FRAME_HEADER = struct.Struct("<iII")  # choice, token, number of bytes
 CLOSING = -1

@@ -1,8 +1,10 @@
 """Passes a request's `reasoning_effort` to a chat template, if that template obeys it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
+
+from msgspec.structs import replace
 
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.messages import Conversation, ReasoningEffort
@@ -14,6 +16,15 @@ Variables = dict[str, Any]
 
 def _variables(effort: str) -> Variables:
     return {_FIELD: effort, **dict.fromkeys(_SWITCHES, effort != "none")}
+
+
+def with_defaults(conversation: Conversation, defaults: Mapping[str, Any]) -> Conversation:
+    """Adds a server's default variables. A request that says in any way whether to reason
+    overrides all the defaults that do."""
+    given, about_reasoning = conversation.chat_template_kwargs, {_FIELD, *_SWITCHES}
+    decided = conversation.reasoning_effort or about_reasoning & given.keys()
+    kept = {k: v for k, v in defaults.items() if not (decided and k in about_reasoning)}
+    return replace(conversation, chat_template_kwargs=kept | given) if kept else conversation
 
 
 def is_thinking(variables: Variables, default: bool) -> bool:

@@ -101,6 +101,7 @@ class GenerationApi:
         return await self._send(http, await self.core.generator.uncached_tokens(task))
 
     async def _send(self, http: web.Request, payload: object) -> web.StreamResponse:
+        request_log.record().quiet = True  # The call that follows this one gets the line.
         data = msgspec.msgpack.encode(payload)
         return await send_whole(http, [data], self.send_timeout, content_type=routed.MSGPACK)
 
@@ -126,7 +127,8 @@ class GenerationApi:
             producer.promise(group, own_address(http)) as ended,
         ):
             hold.need(prompt_tokens=len(group.prompt))
-            request_log.log.info("%d prompt tokens", len(group.prompt))
+            record = request_log.record()
+            record.facts["prompt_tokens"], record.ends_by_closing = len(group.prompt), True
             await stream.send(msgspec.json.encode(group.ticket) + b"\n")
             await ended.wait()
         return stream.response

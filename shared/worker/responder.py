@@ -66,11 +66,13 @@ class Responder:
             raise ApiError(f"{FIELD} is for another number of prompts.", FIELD)
 
         headers: dict[str, str] = {}
+        groups: list[SequenceGroup] = []
 
         def note_failure(cause: str) -> None:
             headers.update(routed.transfer_failure(cause))
 
         def start(number: int, group: SequenceGroup) -> None:
+            groups.append(group)
             self._roles.start(group, handoffs[number], own_address(http), note_failure)
             if not isinstance(handoffs[number], RemoteDecode):
                 self.recent.append((request_log.current(), group.timeline))
@@ -78,9 +80,10 @@ class Responder:
         reply = self.reserve(dialect, task, hold)
         if sent:  # After a failover, many replays arrive at once.
             await pause()
-        request_log.log.info("%d prompt tokens", sum(len(each.tokens) for each in task.prompts))
         generating = self._core.generator.generate(task, start, sent, cached_tokens)
-        async with contextlib.aclosing(generating) as events:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(_note_in_log, task, groups)
+            events = await stack.enter_async_context(contextlib.aclosing(generating))
             if task.stream and sent is None:
                 stream = ClientStream(http, self._options, dialect.stream, task)
                 with stream.kept_alive():
@@ -89,9 +92,27 @@ class Responder:
                 frames = EventStream(http, self._options.send_timeout, routed.FRAMES)
                 return await _stream(frames, dialect, task, reply, events, headers)
             await _add_all(reply, events, cost.token_bytes(task.sampling.logprobs), hold)
+            if sent is not None:
+                headers[routed.OUTPUT_TOKENS] = str(sum(g.timeline.generated for g in groups))
         return await send_whole(
             http, await paced(reply.body()), self._options.send_timeout, headers=headers
         )
+
+
+def _note_in_log(task: Task, groups: list[SequenceGroup]) -> None:
+    """The times are those of the request's first prompt."""
+    record, timelines = request_log.record(), [group.timeline for group in groups]
+    record.facts |= {
+        "prompt_tokens": sum(len(prompt.tokens) for prompt in task.prompts),
+        "cached_tokens": sum(group.cached_tokens for group in groups),
+        "output_tokens": sum(timeline.generated for timeline in timelines),
+    }
+    if reasons := {reason for timeline in timelines for reason in timeline.finish_reasons}:
+        record.facts["finish_reason"] = ",".join(sorted(reasons))
+    if timelines:
+        record.first_token = timelines[0].first_token
+        record.facts["queue_seconds"] = timelines[0].phases("").queue
+    groups.clear()  # A group may refer back to this list, and a cycle would keep its memory.
 
 
 async def _stream(
@@ -103,7 +124,7 @@ async def _stream(
     headers: dict[str, str],
 ) -> web.StreamResponse:
     """The headers wait for the first token, so that an earlier failure gets its own status."""
-    framed, rendered = not isinstance(stream, ClientStream), 0
+    framed, rendered, status = not isinstance(stream, ClientStream), 0, 0
     try:
         async for event in events:
             long = reply.repeats_prompt(event)
@@ -124,10 +145,11 @@ async def _stream(
     except ApiError as error:
         if not stream.response.prepared:
             raise
+        request_log.record().note_error(status := error.status, error.param)
         if framed and error.status == 503:
             stream.abort()  # The router then takes the request to another worker.
         closing = dialect.stream.failure(error, task, reply.events)
-    await stream.send(routed.frame(closing) if framed else closing)
+    await stream.send(routed.frame(closing, token=status) if framed else closing)
     return stream.response
 
 

@@ -14,12 +14,15 @@ _SILENCE_SECONDS = 6 * 3600  # An overloaded server may queue a request for very
 FAILURES = aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError
 
 
-def new_session(key: str | None) -> aiohttp.ClientSession:
+def new_session(
+    key: str | None, headers: Mapping[str, str] | None = None, verify: bool = True
+) -> aiohttp.ClientSession:
     key = clean_key(key or "", "The API key")
+    given = {name.title(): value for name, value in (headers or {}).items()}
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, ssl=verify),
         timeout=aiohttp.ClientTimeout(sock_connect=60, sock_read=_SILENCE_SECONDS),
-        headers={"Authorization": f"Bearer {key}"} if key else None,
+        headers=({"Authorization": f"Bearer {key}"} if key else {}) | given,
     )
 
 
@@ -36,11 +39,14 @@ async def first_model(session: aiohttp.ClientSession, base: str) -> dict[str, An
 
 
 async def stream(
-    session: aiohttp.ClientSession, url: str, body: Mapping[str, Any]
+    session: aiohttp.ClientSession,
+    url: str,
+    body: Mapping[str, Any],
+    headers: Mapping[str, str] | None = None,
 ) -> AsyncIterator[dict[str, Any]]:
     """Yields the chunks of a streamed answer. Raises one of `FAILURES` if the answer is cut off."""
     finished = False
-    async with session.post(url, json={**body, "stream": True}) as reply:
+    async with session.post(url, json={**body, "stream": True}, headers=headers) as reply:
         if reply.status != 200:
             raise ValueError(f"HTTP {reply.status}: {_message(await reply.text())}")
         async for line in reply.content:

@@ -114,7 +114,11 @@ class LLM:
 
         def ask(given: object, params: requests.Params) -> _Asked:
             conversation = requests.read_conversation({"messages": given, **shared})
-            prompt = render_prompt(template.render, conversation) if template else conversation
+            prompt = (
+                render_prompt(template.render, text.adapted(conversation))
+                if template
+                else conversation
+            )
             return _Asked(requests.chat_request(prompt, params), None, params.detokenize)
 
         is_one = len(messages) > 0 and not isinstance(messages[0], list | tuple)

@@ -8,7 +8,7 @@ import pytest
 
 from baton.bench.client import Timing
 from baton.bench.dataset import RandomDataset
-from baton.bench.load import Load
+from baton.bench.load import Load, Ramp
 from baton.bench.report import summarize
 from baton.shared.models.hub import locate
 from baton.shared.text.tokenizer import Tokenizer
@@ -46,6 +46,27 @@ def test_the_rate_spaces_chat_requests_out(fleet, tmp_path):
     _, result = bench(fleet, tmp_path, f"{flags} --request-rate 10")
     assert (result["completed"], result["total_output_tokens"]) == (20, 40)
     assert result["duration"] > 1
+
+
+def test_vllms_flags_reach_the_requests_and_the_result(fleet, tmp_path):
+    flags = "--num-prompts 2 --input-len 8 --output-len 9 --save-detailed --metadata tp=1 "
+    flags += '--extra-body {"max_tokens":3} --request-id-prefix mine- --custom-skip-chat-template'
+    done, result = bench(fleet, tmp_path, flags)
+    assert (result["input_lens"], result["output_lens"], result["tp"]) == ([8, 8], [3, 3], "1")
+    assert "Without effect: --custom-skip-chat-template" in done.stderr
+    assert "[mine-1] " in fleet.log
+    words = "--port", fleet.port, "--num-prompts", 1, "--input-len", 8, "--output-len", 1
+    saved = "--append-result", "--result-filename", tmp_path / "all.jsonl"
+    for label in "ab":
+        run_baton("bench", "serve", *words, *saved, "--label", label, "--header", "X-Request-Id=h")
+    assert [json.loads(line)["label"] for line in saved[-1].read_text().splitlines()] == ["a", "b"]
+    assert "[h] " in fleet.log
+
+
+@pytest.mark.parametrize(("exponential", "middle"), [(False, 2.5), (True, 2)])
+def test_a_ramp_raises_the_rate(exponential, middle):
+    load = Load(burstiness=math.inf, ramp=Ramp(1, 4, exponential))
+    assert load.arrivals(3, random.Random(0)) == pytest.approx([0, 1 / middle, 1 / middle + 1 / 4])
 
 
 def test_failed_requests_are_counted_and_explained(fleet, tmp_path):

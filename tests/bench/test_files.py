@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from baton.bench.files import CustomDataset, ShareGptDataset
+from baton.bench.files import CustomDataset, Order, ShareGptDataset
 from baton.shared.errors import SetupError
 from baton.shared.models.hub import locate
 from baton.shared.text.tokenizer import Tokenizer
@@ -67,3 +67,16 @@ def test_sharegpt_gives_the_questions_with_their_answers_lengths(tokenizer, tmp_
     first, again = ShareGptDataset(path, turns=3).draw(tokenizer, 2, random.Random(0))
     assert [(turn.prompt, turn.output_tokens) for turn in first] == [(five, 6), (six, 5)]
     assert again == first
+
+
+def test_a_null_turn_is_passed_over_and_the_order_can_be_kept(tokenizer, tmp_path):
+    questions = ["What is the first thing?", None, "What is the second thing?"]
+    records = [
+        {"conversations": [{"from": "human", "value": each}, {"from": "gpt", "value": None}]}
+        for each in questions
+    ]
+    (path := tmp_path / "talks.json").write_text(json.dumps(records))
+    dataset = ShareGptDataset(path, 5, order=Order(shuffled=False, repeating=False))
+    assert [turn.prompt for (turn,) in dataset.draw(tokenizer, 9, random.Random(1))] == questions[
+        ::2
+    ]

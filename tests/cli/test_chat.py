@@ -63,3 +63,22 @@ def test_a_wrong_model_is_one_line(worker):
         done.stderr
         == f"baton: error: HTTP 404: The model 'other' does not exist. This server has {SMOL}.\n"
     )
+
+
+def test_pasted_lines_are_one_question_and_help_is_none(worker):
+    ours, theirs = pty.openpty()
+    command = [*BATON, *words(worker, "--model", SMOL, "--max-tokens", "1")]
+    before = worker.log.count(CHAT)
+    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    try:
+        for typed in (b"/help\n", b"One\n\ntwo\nthree\n", b"/exit\n"):
+            seen = b""
+            while not seen.endswith(b"> "):
+                seen += os.read(ours, 1)
+            os.write(ours, typed)
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        os.close(ours)
+    assert worker.log.count(CHAT) == before + 1

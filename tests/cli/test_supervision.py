@@ -81,7 +81,7 @@ def test_a_stopped_process_loses_its_claim_on_the_cores_long_before_it_is_killed
     with tempfile.TemporaryFile() as claims_file:
         claims_file.truncate(ENTRY_BYTES)
         slot, words = child.CoreSlot(claims_file.fileno(), 0, None), ["router", "--decoder-ports"]
-        running = service.Service("busy", words, listen("127.0.0.1", 0), "", 20, slot)
+        running = service.Service("busy", words, listen("127.0.0.1", 0), {}, 20, slot)
         try:
             CoreShare(table := ClaimTable(claims_file.fileno()), 0, 2, None).claim(decoding=False)
             (process := psutil.Process(running.process.pid)).suspend()

@@ -70,6 +70,7 @@ def flags(parser=None, command="baton"):
         values = {0: "", None: " VALUE", "?": " [VALUE]", "+": " VALUE...", "*": " [VALUE...]"}
         for spelling in action.option_strings or ["positional"]:
             found[command].append(spelling + values[action.nargs])
+            found[command] += [f"{spelling} VALUE"] * (action.nargs == "+")  # One will do too.
             found[command] += [f"{spelling}={choice}" for choice in action.choices or ()]
     return {name: sorted(lines) for name, lines in found.items()}
 

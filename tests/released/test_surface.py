@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import baton
+from baton.cli.main import build_parser
+from baton.flags.engine_flags import worker_options
 from tests.released import inputs, surface
 from tests.released.surface import keys_of, missing, recorded
 from tests.support.servers import CHAT, COMPLETIONS, run_baton
@@ -20,7 +22,14 @@ def deployment(module_servers, tiny):
 
 
 def test_every_command_keeps_its_flags_and_their_choices():
-    assert missing(recorded("flags"), surface.flags()) == []
+    today = surface.flags()
+    for command, lines in today.items():
+        if "--compilation-config VALUE" in lines:  # It lists no choices, as it takes any value.
+            needed = {"baton run-batch": "-i a -o b", "baton bench split": "--goodput itl:1"}
+            words = f"{command} {needed.get(command, '')} --compilation-config=0".split()[1:]
+            assert worker_options(build_parser().parse_args([*words, "--model=m"]))
+            lines.append("--compilation-config=0")
+    assert missing(recorded("flags"), today) == []
 
 
 def test_json_flags_keep_their_keys(tmp_path):

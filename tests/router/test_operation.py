@@ -142,4 +142,4 @@ async def test_one_request_id_runs_through_all_three_logs(servers, workers):
         assert all(f"[{name}] " in server.log for server in (router, *workers))
     quiet = servers.router(*workers, flags=["--disable-log-requests"])
     await quiet.complete([5])
-    assert "Decode at" not in quiet.log
+    assert COMPLETIONS in router.log and COMPLETIONS not in quiet.log

@@ -9,13 +9,14 @@ from baton.shared.errors import SetupError
 from baton.shared.models.gguf import files
 from baton.shared.models.gguf.header import Header
 from baton.shared.models.hashing import short_hash
+from baton.shared.models.hub_view import HubView
 
 log = logging.getLogger(__name__)
 
 
-def downloaded(repository: str, variant: str | None, weights: bool) -> Path | None:
+def downloaded(repository: str, variant: str | None, weights: bool, hub: HubView) -> Path | None:
     """Returns what `download` has returned before, if it is still there. That needs no network."""
-    chosen = _choice_path(repository, variant)
+    chosen = _choice_path(repository, variant, hub)
     if chosen.is_file() and _is_whole(first := chosen.parents[1] / chosen.read_text()):
         return first
     return header if not weights and (header := chosen.with_suffix(".header")).is_file() else None
@@ -25,10 +26,12 @@ def _is_whole(first_shard: Path) -> bool:
     return all(map(Path.is_file, files.shards(first_shard)))
 
 
-def _in_cache(repository: str, variant: str | None) -> Path | None:
+def _in_cache(repository: str, variant: str | None, hub: HubView) -> Path | None:
     """Returns a whole variant that any program has put in the cache. Only the hub knows whether
     the name fits another file better, so this is for when it cannot be asked."""
-    for commit in sorted(_cache(repository).glob("snapshots/*"), key=_age):
+    for commit in sorted(_cache(repository, hub).glob("snapshots/*"), key=_age):
+        if hub.revision not in (None, commit.name):
+            continue
         present = {str(path.relative_to(commit)) for path in commit.rglob("*") if path.is_file()}
         found = _candidates(present, variant)
         if len(found) == 1 and present.issuperset(files.shard_names(found[0])):
@@ -36,15 +39,15 @@ def _in_cache(repository: str, variant: str | None) -> Path | None:
     return None
 
 
-def download(repository: str, variant: str | None, weights: bool) -> Path:
+def download(repository: str, variant: str | None, weights: bool, hub: HubView) -> Path:
     """Downloads a variant and returns its first shard. Without `weights`, it returns only the
     start of that file, which holds the tokenizer."""
     from huggingface_hub import list_repo_files, model_info, snapshot_download
 
     try:
-        commit = model_info(repository).sha
+        commit = model_info(repository, revision=hub.revision).sha
     except Exception:  # The hub's client raises its HTTP library's errors too.
-        if found := _in_cache(repository, variant):
+        if found := _in_cache(repository, variant, hub):
             return found
         raise
     present = list_repo_files(repository, revision=commit)
@@ -52,27 +55,28 @@ def download(repository: str, variant: str | None, weights: bool) -> Path:
     names = files.shard_names(name)
     if missing := [each for each in names if each not in present]:
         raise SetupError(f"{repository} lacks {', '.join(missing)}, so {name} is incomplete.")
-    (chosen := _choice_path(repository, variant)).parent.mkdir(parents=True, exist_ok=True)
-    if not _is_whole(first := _cache(repository) / f"snapshots/{commit}/{name}"):
+    (chosen := _choice_path(repository, variant, hub)).parent.mkdir(parents=True, exist_ok=True)
+    if not _is_whole(first := _cache(repository, hub) / f"snapshots/{commit}/{name}"):
         if not weights:
             return _save_header(repository, name, commit, chosen.with_suffix(".header"))
         _check_supported(repository, names, commit)
         log.info("Downloading %s of %s", name, repository)
-        snapshot_download(repository, revision=commit, allow_patterns=list(map(glob.escape, names)))
+        patterns = list(map(glob.escape, names))
+        snapshot_download(repository, revision=commit, cache_dir=hub.cache, allow_patterns=patterns)
     chosen.write_text(f"snapshots/{commit}/{name}")
     return first
 
 
-def _cache(repository: str) -> Path:
-    from huggingface_hub import constants
+def _cache(repository: str, hub: HubView) -> Path:
     from huggingface_hub.file_download import repo_folder_name
 
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
+    return hub.cache / repo_folder_name(repo_id=repository, repo_type="model")
 
 
-def _choice_path(repository: str, variant: str | None) -> Path:
+def _choice_path(repository: str, variant: str | None, hub: HubView) -> Path:
     """Returns the note of which file a name was found to mean."""
-    return _cache(repository) / ".baton" / short_hash(variant and variant.lower())
+    name = short_hash(variant and variant.lower(), *filter(None, [hub.revision]))
+    return _cache(repository, hub) / ".baton" / name
 
 
 def _age(path: Path) -> float:

@@ -1,7 +1,8 @@
 """Sends one streamed request, and records when its chunks arrive."""
 
+import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,12 +21,15 @@ class Timing:
     arrivals: list[float] = field(default_factory=list)  # the time of each chunk with a choice
     error: str | None = None
     text: str = ""
+    sent: float = 0.0  # by time.perf_counter
 
 
 @dataclass(frozen=True)
 class Endpoint:
     url: str
     settings: Mapping[str, Any]  # request fields that are the same for every sample
+    id_prefix: str | None = None  # With it, requests have an X-Request-Id that ends in a number.
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     async def time(
         self, session: aiohttp.ClientSession, sample: Sample, earlier: Sequence[str] = ()
@@ -33,9 +37,11 @@ class Endpoint:
         """Sends `sample` after the questions and answers in `earlier`, and times the reply."""
         timing, body = Timing(sample.prompt_tokens), self._body(sample, earlier)
         usage: dict[str, int] = {}
-        sent = time.perf_counter()
+        name = self.id_prefix and f"{self.id_prefix}{next(self._numbers)}"
+        headers = {"X-Request-Id": name} if name else None
+        sent = timing.sent = time.perf_counter()
         try:
-            async for chunk in client.stream(session, self.url, body):
+            async for chunk in client.stream(session, self.url, body, headers):
                 usage = chunk.get("usage") or usage
                 for choice in chunk.get("choices") or ():
                     timing.arrivals.append(time.perf_counter() - sent)
@@ -49,8 +55,8 @@ class Endpoint:
         return timing
 
     def _body(self, sample: Sample, earlier: Sequence[str]) -> dict[str, Any]:
-        body = {"stream_options": {"include_usage": True}, **self.settings}
-        body["max_tokens"] = sample.output_tokens
+        body = {"stream_options": {"include_usage": True}, "max_tokens": sample.output_tokens}
+        body |= self.settings
         if not self.url.endswith("/chat/completions"):
             return body | {"prompt": "\n".join([*earlier, sample.prompt])}
         turns = enumerate([*earlier, sample.prompt])

@@ -1,4 +1,4 @@
-"""Datasets from a user's file. Records are shuffled, and are repeated if there are too few."""
+"""Datasets from a user's file."""
 
 import itertools
 import logging
@@ -29,7 +29,7 @@ class _CustomRecord(Struct):
 
 class _Message(Struct):
     speaker: str = field(name="from")
-    value: str
+    value: str | None = None  # Public dumps have a few. An empty turn is too short to be used.
 
 
 class _ShareGptRecord(Struct):
@@ -37,9 +37,19 @@ class _ShareGptRecord(Struct):
 
 
 @dataclass(frozen=True)
+class Order:
+    shuffled: bool = True
+    repeating: bool = True  # if the file has too few records
+
+
+_USUAL = Order()
+
+
+@dataclass(frozen=True)
 class CustomDataset:
     path: Path
     output_length: int | None = None
+    order: Order = _USUAL
 
     def draw(self, tokenizer: Tokenizer, count: int, rng: random.Random) -> list[Conversation]:
         def sample(record: _CustomRecord) -> Sample:
@@ -47,8 +57,9 @@ class CustomDataset:
             return Sample(record.prompt, len(tokenizer.encode(record.prompt)), wanted)
 
         records = read_records(self.path, _CustomRecord)
-        rng.shuffle(records)
-        return _take_repeating(([sample(record)] for record in records), count, self.path)
+        if self.order.shuffled:
+            rng.shuffle(records)
+        return _take(([sample(record)] for record in records), count, self.path, self.order)
 
 
 @dataclass(frozen=True)
@@ -58,19 +69,21 @@ class ShareGptDataset:
     path: Path
     output_length: int | None = None
     turns: int = 1
+    order: Order = _USUAL
 
     def draw(self, tokenizer: Tokenizer, count: int, rng: random.Random) -> list[Conversation]:
         records = read_records(self.path, _ShareGptRecord)
-        rng.shuffle(records)
+        if self.order.shuffled:
+            rng.shuffle(records)
         usable = filter(None, (self._turns(record, tokenizer) for record in records))
-        return _take_repeating(usable, count, self.path)
+        return _take(usable, count, self.path, self.order)
 
     def _turns(self, record: _ShareGptRecord, tokenizer: Tokenizer) -> Conversation:
         samples = (
             Sample(
-                question.value,
-                len(tokenizer.encode(question.value)),
-                self.output_length or len(tokenizer.encode(answer.value, False)),
+                question.value or "",
+                len(tokenizer.encode(question.value or "")),
+                self.output_length or len(tokenizer.encode(answer.value or "", False)),
             )
             for question, answer in itertools.pairwise(record.conversations)
             if question.speaker.lower() in ("human", "user")
@@ -85,8 +98,8 @@ class ShareGptDataset:
         )
 
 
-def _take_repeating(
-    conversations: Iterable[Conversation], count: int, path: Path
+def _take(
+    conversations: Iterable[Conversation], count: int, path: Path, order: Order
 ) -> list[Conversation]:
     found = list(itertools.islice(conversations, count))
     if not found:
@@ -94,6 +107,8 @@ def _take_repeating(
             f"{path} has no question of {_SHORTEST} to {_LONGEST_PROMPT} tokens from a human or "
             f"user, with an answer of at least {_SHORTEST}."
         )
+    if not order.repeating:
+        return found
     if len(found) < count:
         log.warning("%s has %d usable records. They repeat, and may hit a cache.", path, len(found))
     return list(itertools.islice(itertools.cycle(found), count))

@@ -16,18 +16,34 @@ from baton.bench.dataset import Conversation
 
 
 @dataclass(frozen=True)
+class Ramp:
+    """A rate that changes from the first conversation to the last."""
+
+    start: float
+    end: float
+    exponential: bool
+
+    def rate_at(self, progress: float) -> float:
+        if self.exponential:
+            return self.start * math.pow(self.end / self.start, progress)
+        return self.start + (self.end - self.start) * progress
+
+
+@dataclass(frozen=True)
 class Load:
     rate: float = math.inf  # conversations a second
     concurrency: int | None = None
     progress_bar: bool = True
     burstiness: float = 1.0  # The shape of the gaps' gamma distribution: 1 is a Poisson process.
+    ramp: Ramp | None = None  # in place of `rate`
 
     def arrivals(self, count: int, rng: random.Random) -> list[float]:
-        def gap() -> float:
+        def gap(number: int) -> float:
             shape = self.burstiness
-            return (1 if shape == math.inf else rng.gammavariate(shape, 1 / shape)) / self.rate
+            rate = self.ramp.rate_at(number / (count - 1)) if self.ramp else self.rate
+            return (1 if shape == math.inf else rng.gammavariate(shape, 1 / shape)) / rate
 
-        return list(itertools.accumulate((gap() for _ in range(count - 1)), initial=0.0))
+        return list(itertools.accumulate(map(gap, range(1, count)), initial=0.0))
 
     async def run(
         self,

@@ -76,6 +76,21 @@ def summarize(
     return result
 
 
+def details(timings: Sequence[Timing]) -> dict[str, list[Any]]:
+    """Returns a list of each figure, with an entry for each request. Times are in seconds."""
+    timings = sorted(timings, key=lambda timing: timing.sent)
+    return {
+        "input_lens": [each.prompt_tokens for each in timings],
+        "output_lens": [each.output_tokens for each in timings],
+        "start_times": [each.sent for each in timings],
+        "ttfts": [min(each.arrivals, default=0.0) for each in timings],
+        "itls": [[b - a for a, b in itertools.pairwise(each.arrivals)] for each in timings],
+        "latencies": [max(each.arrivals, default=0.0) for each in timings],
+        "generated_texts": [each.text for each in timings],
+        "errors": [each.error or "" for each in timings],
+    }
+
+
 def table(result: Mapping[str, Any], shown: Sequence[str], percentiles: Sequence[float]) -> str:
     def row(label: str, value: float) -> str:
         return f"{label + ':':<41}{value:.{0 if isinstance(value, int) else 2}f}"

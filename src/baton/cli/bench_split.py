@@ -23,7 +23,7 @@ from baton.cli import report_flags, up
 from baton.flags import engine_flags, parsing
 from baton.shared.errors import SetupError
 from baton.shared.machine import usable_cores
-from baton.shared.models.hub import locate
+from baton.shared.models.hub import locate_tokenizer
 from baton.shared.options import StepLimits
 from baton.shared.text.tokenizer import Tokenizer
 from baton.supervisor import temporary
@@ -147,7 +147,7 @@ def _server_words(given: argparse.Namespace) -> list[str]:
 
 
 async def _compare(given: argparse.Namespace, words: list[str]) -> list[sweep.Trial]:
-    tokenizer = Tokenizer(locate(engine_flags.model_name(given), weights=False))
+    tokenizer = Tokenizer(locate_tokenizer(engine_flags.worker_options(given).model))
     trials: list[sweep.Trial] = []
     async with client.new_session(None) as session:
         async for each in _Sweep(given, words, session, tokenizer).trials():

@@ -14,7 +14,7 @@ from baton.cli import dataset_flags, report_flags
 from baton.flags import engine_flags, parsing
 from baton.sampling_params import SamplingParams
 from baton.shared.errors import SetupError
-from baton.shared.models.hub import locate
+from baton.shared.models.hub import locate_tokenizer
 from baton.shared.protocol.limits import MAX_SAMPLES
 from baton.shared.text.tokenizer import Tokenizer
 
@@ -27,8 +27,6 @@ FORMAT_VERSION = 1
 def define(parser: argparse.ArgumentParser) -> None:
     dataset_flags.define(parser, conversations=False)
     add = parser.add_argument_group("run").add_argument
-    add("--input-len", type=parsing.count, help="the same as --random-input-len")
-    add("--output-len", type=parsing.count, help="tokens in each answer, for any dataset")
     add("--prefix-len", type=parsing.bounded(int, 0), help="the same as --random-prefix-len")
     add("--disable-detokenize", action="store_true", help="leave the text out of the outputs")
     add("--n", type=parsing.bounded(int, 1, MAX_SAMPLES), default=1, help="answers to each prompt")
@@ -41,10 +39,11 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> None:
-    model = engine_flags.standalone_options(given).model.model
+    options = engine_flags.standalone_options(given).model
+    model = options.model
     if given.output_json:
         report_flags.writable(given.output_json)
-    samples, warmups = _draw(given, Tokenizer(locate(model, weights=False)))
+    samples, warmups = _draw(given, Tokenizer(locate_tokenizer(options)))
     from baton.llm import LLM  # It loads torch, which other commands do without.
 
     try:
@@ -81,11 +80,8 @@ def _draw(given: argparse.Namespace, tokenizer: Tokenizer) -> tuple[list[Sample]
     given.dataset_name = given.dataset_name or ("sharegpt" if given.dataset_path else "random")
     if (given.input_len or given.prefix_len) and given.dataset_name != "random":
         raise SetupError("--input-len and --prefix-len need --dataset-name random.")
-    aliases = {"input_len": "random", "prefix_len": "random", "output_len": given.dataset_name}
-    for short, own in aliases.items():
-        # As in vLLM, the dataset's own flag goes first.
-        if vars(given)[f"{own}_{short}"] is None and vars(given)[short]:
-            vars(given)[f"{own}_{short}"] = vars(given)[short]
+    if given.random_prefix_len is None and given.prefix_len:
+        given.random_prefix_len = given.prefix_len
     drawn = dataset_flags.dataset(given).draw(
         tokenizer, given.num_prompts, random.Random(given.seed or 0)
     )

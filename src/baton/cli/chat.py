@@ -6,6 +6,7 @@ import contextlib
 import io
 import os
 import re
+import select
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,13 +19,14 @@ from baton.shared.http.server import API_KEY_VARIABLE
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # An answer must not steer the terminal.
 _DIM, _PLAIN = "\x1b[2m", "\x1b[0m"
-_HELP = "/reset forgets the conversation, Ctrl-C stops an answer, and Ctrl-D leaves."
+_HELP = "/reset forgets the conversation, Ctrl-C stops an answer, and Ctrl-D or /exit leaves."
+_PASTE_SECONDS = 0.03  # Nobody types a line this soon after the last.
 
 
 def define(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--url", default="http://127.0.0.1:8000/v1", help="(default: %(default)s)")
-    add("--model-name", help="(default: the first that the server lists)")
+    add("--model-name", "--model", help="(default: the first that the server lists)")
     add("--api-key", help=f"(default: $OPENAI_API_KEY or ${API_KEY_VARIABLE})")
     add("--system-prompt")
     add("--quick", "-q", metavar="MESSAGE", help="send one message, print the answer and exit")
@@ -78,7 +80,15 @@ def _questions(model: str) -> Iterator[str]:
         print(f"Chatting with {_CONTROLS.sub('', model)}. {_HELP}")
     with contextlib.suppress(EOFError):
         while True:
-            if question := input("> " if interactive else "").strip():
+            lines = [input("> " if interactive else "")]
+            with contextlib.suppress(EOFError):
+                while interactive and select.select([sys.stdin], [], [], _PASTE_SECONDS)[0]:
+                    lines.append(input())
+            if (question := "\n".join(lines).strip()) in ("/exit", "/quit"):
+                return
+            if question == "/help":
+                print(_HELP, file=sys.stderr)
+            elif question:
                 yield question
 
 

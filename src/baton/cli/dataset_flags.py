@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.bench.dataset import Dataset, RandomDataset
-from baton.bench.files import CustomDataset, ShareGptDataset
+from baton.bench.files import CustomDataset, Order, ShareGptDataset
 from baton.flags import parsing
 from baton.shared.errors import SetupError
 
@@ -34,6 +34,10 @@ def define(parser: argparse.ArgumentParser, conversations: bool = True) -> None:
     add("--dataset-name", choices=_FLAGS, default="random")
     add("--dataset-path", type=Path, help="a JSON or JSONL file, for sharegpt and custom")
     add("--num-prompts", type=parsing.count, default=1000, help="(default: 1000)")
+    add("--input-len", type=parsing.count, help="the same as --random-input-len")
+    add("--output-len", type=parsing.count, help="tokens in each answer, for any dataset")
+    add("--disable-shuffle", action="store_true", help="take a file's records in their order")
+    add("--no-oversample", action="store_true", help="never repeat a file's records")
     if conversations:
         add(
             "--num-turns",
@@ -44,13 +48,17 @@ def define(parser: argparse.ArgumentParser, conversations: bool = True) -> None:
     for dataset, flags in _FLAGS.items():
         for name, default in flags.items():
             shown = "the file's" if default is None else default
-            kind = _TYPES.get(name, parsing.count)
+            kind = _TYPES.get(name, parsing.size_or_auto if default is None else parsing.count)
             add(_flag(dataset, name), type=kind, metavar="N", help=f"(default: {shown})")
 
 
 def dataset(given: argparse.Namespace) -> Dataset:
     chosen, path, turns = given.dataset_name, given.dataset_path, given.num_turns
-    values = dict(_FLAGS[chosen])
+    if given.input_len and chosen != "random":
+        raise SetupError("--input-len needs --dataset-name random.")
+    # As in vLLM, the dataset's own flag goes before these.
+    general = {"input_len": given.input_len, "output_len": given.output_len}
+    values = _FLAGS[chosen] | {name: value for name, value in general.items() if value}
     for owner, flags in _FLAGS.items():
         for name in flags:
             if (value := getattr(given, f"{owner}_{name}")) is None:
@@ -60,13 +68,13 @@ def dataset(given: argparse.Namespace) -> Dataset:
             values[name] = value
     if (chosen in ("sharegpt", "custom")) != bool(path):
         raise SetupError("--dataset-path and --dataset-name sharegpt or custom go together.")
-    output = values["output_len"]
+    output, order = values["output_len"], Order(not given.disable_shuffle, not given.no_oversample)
     if chosen == "sharegpt":
-        return ShareGptDataset(path, output, turns)
+        return ShareGptDataset(path, output, turns, order)
     if chosen == "custom":
         if turns > 1:
             raise SetupError("A custom file has single prompts. For --num-turns, use sharegpt.")
-        return CustomDataset(path, output)
+        return CustomDataset(path, output, order)
     return RandomDataset(
         values.get("input_len") or values["suffix_len"],
         output,

@@ -1,6 +1,5 @@
 """The entry point of the `baton` command."""
 
-import logging
 import os
 import signal
 import sys
@@ -14,14 +13,16 @@ from baton.cli import (
     cache,
     chat,
     doctor,
+    log_setup,
     router,
     run_batch,
     serve,
+    server_flags,
     up,
 )
+from baton.flags import config_file
 from baton.flags.parsing import Parser, UsageError, normalize
 from baton.shared.errors import SetupError
-from baton.shared.http import request_log
 from baton.shared.machine import allow_many_sockets
 from baton.supervisor import child
 
@@ -45,26 +46,24 @@ def build_parser() -> Parser:
     return parser
 
 
+def prepared(argv: Sequence[str]) -> list[str]:
+    """Returns a command line as the parser takes it. One without a command asks for help."""
+    if list(argv) in ([], ["bench"]):
+        return [*argv, "--help"]
+    return server_flags.leaving_the_model(config_file.expand(normalize(argv)))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores belong to the kernels.
-    name = child.name()
-    handler = logging.StreamHandler()
-    handler.addFilter(request_log.add_id)
-    logging.basicConfig(
-        format=f"%(asctime)s {name:<8} %(request)s%(message)s",
-        datefmt="%H:%M:%S",
-        handlers=[handler],
-    )
-    logging.getLogger("baton").setLevel(logging.INFO)
     # A shell starts background jobs with SIGINT ignored, so its handler is set as well.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
         child.exit_with_launcher()
-        words = normalize(sys.argv[1:] if argv is None else argv)
+        words = prepared(sys.argv[1:] if argv is None else argv)
         arguments = build_parser().parse_args(words)
         arguments.words = words[1:]
-        request_log.log.disabled = getattr(arguments, "disable_log_requests", False)
+        log_setup.start(arguments)
         allow_many_sockets()
         arguments.run(arguments)
     except UsageError as error:

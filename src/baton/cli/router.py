@@ -50,7 +50,7 @@ def define_routing(parser: argparse.ArgumentParser, defaults: RouterOptions) -> 
     add("worker-wait", "seconds to wait for a decode worker", type=parsing.bounded(float, 0))
     group.add_argument(
         "--require-same-fingerprint",
-        action="store_true",
+        **parsing.SWITCH,
         help="refuse a worker that could give other answers than the rest",
     )
 
@@ -96,8 +96,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not roster or (workers := roster.load()) is None:
         workers = listed_workers(arguments)
     options = RouterOptions(*(getattr(arguments, each.name) for each in fields(RouterOptions)))
-    listener = server_flags.listener(arguments)
-    log.info("Routing at %s", http_url(*listener.getsockname()[:2]))
-    event_loop.run(
-        run_router(workers, listener, server_flags.http_options(arguments), options, roster)
-    )
+    listener, http = server_flags.listener(arguments), server_flags.http_options(arguments)
+    host, port = listener.getsockname()[:2]
+    log.info("Routing at %s", http_url(host, port, secure=bool(http.tls)))
+    event_loop.run(run_router(workers, listener, http, options, roster))

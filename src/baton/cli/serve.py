@@ -25,11 +25,12 @@ def run(arguments: argparse.Namespace) -> None:
         from baton.runtime.engine import follow_external_leader
 
         return follow_external_leader(options)
-    listener = server_flags.listener(arguments)  # before the slow part, to fail early
+    # These come before the slow part, to fail early.
+    listener, http = server_flags.listener(arguments), server_flags.http_options(arguments)
     engine_flags.log_mappings(arguments)
     log.info("Loading %s", options.model.model)
     from baton.cli.worker import run_worker
     from baton.shared.models.snapshot import with_kept_files
 
     options = replace(options, prompts=with_kept_files(options.prompts))
-    run_worker(options, listener, server_flags.http_options(arguments), arguments.hang_timeout)
+    run_worker(options, listener, http, arguments.hang_timeout)

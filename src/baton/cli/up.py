@@ -11,7 +11,7 @@ from baton.router.options import RouterOptions
 from baton.router.worker import Role
 from baton.shared.errors import SetupError
 from baton.shared.http.server import http_url
-from baton.shared.models.hub import locate
+from baton.shared.models.hub import locate_model
 from baton.shared.models.launch import keeping_models
 from baton.shared.options import CacheOptions
 from baton.supervisor.supervisor import Supervisor
@@ -93,21 +93,24 @@ def run(arguments: argparse.Namespace) -> None:
     obstacle = next(filter(None, map(obstacle_to_sharing, options.values())), None)
     if obstacle and arguments.decode_share:
         raise SetupError(f"--decode-share divides the cores, which {obstacle} rules out.")
-    front = server_flags.listener(arguments)
-    url = http_url(*front.getsockname()[:2])
-    for model in {worker.model.model for worker in options.values()}:
-        locate(model, weights=False)  # A wrong name is then one error, not one for each worker.
+    front, http = server_flags.listener(arguments), server_flags.http_options(arguments)
+    host, port = front.getsockname()[:2]
+    url = http_url(host, port, secure=bool(http.tls))
+    for worker in options.values():  # A wrong name is then one error, not one for each worker.
+        locate_model(worker.model, weights=False)
     shared = server_flags.shared_words(arguments)
-    with keeping_models(), Supervisor(arguments.api_key, arguments.hang_timeout) as supervisor:
+    keys = server_flags.key_variables(http.access)
+    with keeping_models(), Supervisor(keys, arguments.hang_timeout) as supervisor:
         if not obstacle:
             workers = arguments.prefill + arguments.decode
             supervisor.share_cores(workers, arguments.decode_share)
         router_words = ["router", *shared, *routing_words(arguments)]
+        router_words += server_flags.front_words(arguments)
         for role, kind in FLAG_PREFIXES.items():
             count = getattr(arguments, role)
             ports = supervisor.start_workers(role, count, ["serve", *words[role], *shared])
             router_words += [f"--{kind}-ports", *map(str, ports)]
-        supervisor.start_router(router_words, front)
-        supervisor.wait_until_ready(url)
-        announce(url, options["decode"].names[0], bool(arguments.api_key), has_page=True)
+        supervisor.start_router(router_words, front, has_tls=bool(http.tls))
+        supervisor.wait_until_ready()
+        announce(url, options["decode"].names[0], bool(http.access.api_keys), has_page=True)
         supervisor.supervise()

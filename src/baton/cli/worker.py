@@ -76,6 +76,8 @@ async def _serve(
         *StatusApi(core, roles, admission, responder, options.model.model, pid).routes(),
     ]
     if not child.is_child():
-        announce(http_url(host, port), core.identity.names[0], bool(http.api_key))
+        url = http_url(host, port, secure=bool(http.tls))
+        announce(url, core.identity.names[0], bool(http.access.api_keys))
     exporters = [producer.exporter.run()] if producer else []
-    await serve(routes, admission, http, listener, _run_engine(engine), *exporters)
+    services = _run_engine(engine), *exporters
+    await serve(routes, admission, http, listener, *services, registry=engine.metrics.registry)

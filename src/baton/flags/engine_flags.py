@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from baton.flags import parallel_flags, parsing, prompt_flags
+from baton.flags.vllm_table import SERVE
 from baton.shared.errors import SetupError
 from baton.shared.options import (
     CHECKPOINT_FORMATS,
@@ -23,6 +24,7 @@ from baton.shared.options import (
     StepLimits,
     TransferOptions,
 )
+from baton.shared.protocol.limits import MAX_LOGPROBS
 
 log = logging.getLogger(__name__)
 
@@ -36,17 +38,21 @@ class _ConnectorSettings(Struct, frozen=True, forbid_unknown_fields=True):
     timeout_seconds: Seconds = TransferOptions.timeout_seconds
     public_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     curve_key_file: str | None = None
+    kv_lease_duration: Seconds | None = None  # vLLM's name for lease_seconds
 
 
 class _TransferConfig(Struct, forbid_unknown_fields=True):
     kv_role: Literal["kv_producer", "kv_consumer", "kv_both"]
-    kv_connector: Literal["ZmqConnector", "NixlConnector"] = "ZmqConnector"
+    kv_connector: Literal["ZmqConnector"] = "ZmqConnector"
     kv_port: Annotated[int, Meta(ge=0, le=65535)] = 0
     kv_connector_extra_config: _ConnectorSettings = _ConnectorSettings()
 
 
 class _SpeculativeConfig(Struct, forbid_unknown_fields=True):
-    method: Literal["mtp", "deepseek_mtp", "glm4_moe_mtp", "qwen3_next_mtp", "qwen3_5_mtp", "ngram"]
+    method: Literal[
+        "mtp", "deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp", "qwen3_next_mtp",
+        "qwen3_5_mtp", "ngram", "ngram_gpu",
+    ]  # fmt: skip
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=64)] = 1
     prompt_lookup_min: Annotated[int, Meta(ge=1, le=128)] | None = None
     prompt_lookup_max: Annotated[int, Meta(ge=1, le=128)] | None = None
@@ -78,11 +84,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     prompt_flags.define(parser)
     _define_scheduling(parser)
     parallel_flags.define(parser)
-    add = parser.add_argument_group("accepted for vLLM's sake").add_argument
-    add("--trust-remote-code", action="store_true", help="no remote code is ever run")
-    add("--enable-auto-tool-choice", action="store_true", help="it is always on")
-    add("--enforce-eager", action="store_true", help="nothing is ever compiled at run time")
-    add("--compilation-config", choices=["0"], help="the same")
+    SERVE.define(parser)
 
 
 def _define_model(parser: argparse.ArgumentParser) -> None:
@@ -94,7 +96,12 @@ def _define_model(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="its names in the API (default: MODEL)",
     )
-    add("--dtype", choices=["auto", "bfloat16", "float32"], default="auto")
+    add("--revision", help="a branch, a tag or a commit of the model on the hub (default: main)")
+    add("--download-dir", metavar="FOLDER", help="in place of the hub's cache")
+    add("--tokenizer", help="another model, whose tokenizer and chat template are used")
+    add("--tokenizer-revision", help="the same as --revision, for the tokenizer")
+    add("--hf-overrides", action=parsing.JsonFlag, help="JSON that changes config.json")
+    add("--dtype", choices=["auto", "bfloat16", "float32", "float"], default="auto")
     add(
         "--kv-cache-dtype",
         choices=["auto", "bfloat16", "int8"],
@@ -121,13 +128,19 @@ def _define_model(parser: argparse.ArgumentParser) -> None:
 
 def _define_scheduling(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("cache and scheduling").add_argument
-    add("--max-model-len", type=parsing.count, help="the most tokens in a prompt and its answer")
+    add(
+        "--max-model-len",
+        type=parsing.size_or_auto,
+        help="the most tokens in a prompt and its answer, such as 32k (default: auto)",
+    )
     add(
         "--block-size", type=parsing.count, help="tokens in a KV block; multiples of 16 are fastest"
     )
     add("--num-gpu-blocks-override", type=parsing.count, help="blocks in the KV pool")
+    add("--kv-cache-memory-bytes", type=parsing.size, help="each rank's pool, such as 4G")
     add(
         "--gpu-memory-utilization",
+        "--device-memory-utilization",
         type=parsing.bounded(float, 0, 1, open_below=True),
         help=f"the share of memory for weights and KV (default: {CacheOptions.memory_fraction})",
     )
@@ -145,7 +158,7 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help=f"that folder's limit, such as 500M or 100G (default: {DiskOptions.size >> 30}G)",
     )
-    add("--max-num-batched-tokens", type=parsing.count, default=StepLimits.tokens, help="in a step")
+    add("--max-num-batched-tokens", type=parsing.size, default=StepLimits.tokens, help="in a step")
     add("--max-num-seqs", type=parsing.count, default=StepLimits.sequences, help="in a step")
     add(
         "--max-prefill-batch",
@@ -159,7 +172,10 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
         default=1024,
         help="beyond --max-num-seqs; more get 429 (default: %(default)s)",
     )
-    add("--speculative-config", action=parsing.JsonFlag, help="JSON that turns on speculation")
+    add("--max-num-queued-reqs", type=parsing.size, help="the same, but counting running ones")
+    add("--speculative-config", "-sc", action=parsing.JsonFlag, help="JSON for speculation")
+    add("--spec-method", help="the same as --speculative-config.method")
+    add("--spec-tokens", type=parsing.count, help="the same as its num_speculative_tokens")
     add("--kv-transfer-config", action=parsing.JsonFlag, help="JSON that gives the worker a role")
 
 
@@ -173,22 +189,32 @@ def model_name(arguments: argparse.Namespace, default: str | None = None) -> str
 
 
 def worker_options(given: argparse.Namespace) -> WorkerOptions:
-    name, speculation = model_name(given), _speculation(given.speculative_config)
+    given = SERVE.sift(given)
+    name, speculation = model_name(given), _speculation(given)
+    parallel, max_queued = parallel_flags.parallel_options(given), given.max_queued_requests
+    if given.max_num_queued_reqs:
+        max_queued = given.max_num_queued_reqs - given.max_num_seqs * parallel.layout.dp
     return WorkerOptions(
         names=tuple(given.served_model_name or [name]),
         model=ModelOptions(
             name,
-            given.dtype,
+            {None: "bfloat16", "float": "float32"}.get(given.dtype, given.dtype),  # None was half.
             given.quantization,
             given.device,
             given.kernels,
             given.threads,
             mtp=bool(speculation and speculation.method == "mtp"),
             cache_dtype=given.kv_cache_dtype,
+            revision=given.revision or None,
+            download_dir=given.download_dir and os.path.abspath(_expanded(given.download_dir)),
+            tokenizer=given.tokenizer and _expanded(given.tokenizer),
+            tokenizer_revision=given.tokenizer_revision or None,
+            overrides=given.hf_overrides or {},
         ),
         cache=CacheOptions(
             block_size=given.block_size,
             num_blocks=given.num_gpu_blocks_override,
+            pool_bytes=given.kv_cache_memory_bytes,
             max_model_len=given.max_model_len,
             memory_fraction=given.gpu_memory_utilization or CacheOptions.memory_fraction,
             prefix_caching=given.enable_prefix_caching,
@@ -201,9 +227,15 @@ def worker_options(given: argparse.Namespace) -> WorkerOptions:
         prompts=prompt_flags.prompt_options(given),
         transfer=_transfer_options(given.kv_transfer_config),
         speculation=speculation,
-        parallel=parallel_flags.parallel_options(given),
-        max_queued=given.max_queued_requests,
+        parallel=parallel,
+        max_queued=max_queued,
     )
+
+
+def _expanded(name: str) -> str:
+    """A path becomes absolute, since a Ray actor has another working directory."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else path
 
 
 def standalone_options(given: argparse.Namespace) -> WorkerOptions:
@@ -220,19 +252,27 @@ def as_keywords(given: argparse.Namespace) -> dict[str, Any]:
     """The engine's flags among `given`, as keyword arguments for `LLM`."""
     define(parser := parsing.Parser())
     names = vars(parser.parse_args([])).keys() - {"model", "model_tag"}
-    return {name: getattr(given, name) for name in names}
+    return {
+        name: value
+        for name, value in vars(given).items()
+        if name in names or SERVE.is_foreign(name)
+    }
 
 
-def _speculation(given: object) -> Speculation | None:
-    if given is None:
+def _speculation(given: argparse.Namespace) -> Speculation | None:
+    short = {"method": given.spec_method, "num_speculative_tokens": given.spec_tokens}
+    short = {key: value for key, value in short.items() if value}
+    if given.speculative_config is None and not short:
         return None
-    config = parsing.typed(given, _SpeculativeConfig, "--speculative-config")
+    whole = (given.speculative_config or {}) | short
+    config = parsing.typed(whole, _SpeculativeConfig, "--speculative-config")
+    method = "mtp" if config.method.endswith("mtp") else "ngram"
     low, high = config.prompt_lookup_min, config.prompt_lookup_max
-    if (low or high) and config.method != "ngram":
+    if (low or high) and method != "ngram":
         raise SetupError("--speculative-config: prompt_lookup_min and _max belong to ngram.")
     if low and high and low > high:
         raise SetupError("--speculative-config: prompt_lookup_min is above prompt_lookup_max.")
-    return Speculation(config.method.rpartition("_")[2], config.num_speculative_tokens, low, high)
+    return Speculation(method, config.num_speculative_tokens, low, high)
 
 
 def _disk_options(given: argparse.Namespace) -> DiskOptions | None:
@@ -255,7 +295,7 @@ def _transfer_options(given: object) -> TransferOptions | None:
     return TransferOptions(
         config.kv_role,
         config.kv_port,
-        extra.lease_seconds,
+        extra.kv_lease_duration or extra.lease_seconds,
         extra.timeout_seconds,
         extra.public_port,
         key,
@@ -275,15 +315,13 @@ def _read_key(path: Path) -> bytes:
 
 def log_mappings(given: argparse.Namespace) -> None:
     """Logs a line for each of vLLM's flags that means something else, or nothing, in Baton."""
+    SERVE.log_unused(given)
+    given = SERVE.sift(given)
     parallel_flags.log_mappings(given)
-    if (given.kv_transfer_config or {}).get("kv_connector") == "NixlConnector":
-        log.info("NixlConnector maps to the ZeroMQ connector")
     if given.gpu_memory_utilization and given.device == "cpu":
         share = given.gpu_memory_utilization
         log.info("--gpu-memory-utilization caps weights and KV cache at %.2f of main memory", share)
-    if given.compilation_config or given.enforce_eager:
-        log.info("Execution is eager: nothing is compiled at run time")
-    if given.enable_auto_tool_choice:
-        log.info("--enable-auto-tool-choice is always on")
-    if given.trust_remote_code:
-        log.info("--trust-remote-code has no effect: no remote code is ever run")
+    if not 0 <= given.max_logprobs <= MAX_LOGPROBS:
+        log.info("--max-logprobs is taken as %d, which is the most that Baton gives", MAX_LOGPROBS)
+    if given.revision and os.path.exists(_expanded(given.model or given.model_tag or "")):
+        log.info("Without effect: --revision. The model is not taken from the hub.")

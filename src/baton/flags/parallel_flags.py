@@ -44,13 +44,14 @@ def define(parser: argparse.ArgumentParser) -> None:
     size = parsing.bounded(int, 1, MOST_RANKS)
     add("--tensor-parallel-size", "-tp", type=size, default=1, help="ranks in a replica")
     add("--data-parallel-size", "-dp", type=size, default=1, help="replicas of attention")
-    add("--enable-expert-parallel", "-ep", action="store_true", help="give ranks whole experts")
+    add("--data-parallel-size-local", "-dpl", type=int, help="if given, it must equal -dp")
+    add("--enable-expert-parallel", "-ep", **parsing.SWITCH, help="give ranks whole experts")
     add("--additional-config", action=parsing.JsonFlag, help="JSON: expert_tensor_parallel_size")
     add("--all2all-backend", choices=[*EXCHANGES, *COUNTERPARTS], help="(default: by the step)")
-    add("--enable-eplb", action="store_true", help="move experts to even out the ranks' loads")
+    add("--enable-eplb", **parsing.SWITCH, help="move experts to even out the ranks' loads")
     add("--eplb-config", action=parsing.JsonFlag, help="JSON that says how")
     add("--distributed-executor-backend", choices=["mp", "ray", "external_launcher"], default="mp")
-    add("--disable-custom-all-reduce", action="store_true", help="share no memory between ranks")
+    add("--disable-custom-all-reduce", **parsing.SWITCH, help="share no memory between ranks")
 
 
 def parallel_options(given: argparse.Namespace) -> ParallelOptions:
@@ -58,6 +59,11 @@ def parallel_options(given: argparse.Namespace) -> ParallelOptions:
     if tp * dp > MOST_RANKS:
         raise SetupError(
             f"-tp times -dp is {tp * dp}, but a worker has {MOST_RANKS} ranks at most."
+        )
+    if given.data_parallel_size_local not in (None, dp):
+        raise SetupError(
+            "--data-parallel-size-local must equal -dp. A worker spans hosts only with "
+            "--distributed-executor-backend ray or external_launcher."
         )
     extra = parsing.typed(given.additional_config or {}, _AdditionalConfig, "--additional-config")
     etp = extra.expert_tensor_parallel_size or (1 if given.enable_expert_parallel else tp * dp)
@@ -79,7 +85,7 @@ def parallel_options(given: argparse.Namespace) -> ParallelOptions:
         layout=ParallelLayout(tp, dp, etp, config.num_redundant_experts),
         exchange=COUNTERPARTS.get(given.all2all_backend, given.all2all_backend),
         balancing=balancing if given.enable_eplb else None,
-        launcher=given.distributed_executor_backend,
+        launcher=given.distributed_executor_backend or "mp",
         shared_memory=not given.disable_custom_all_reduce,
     )
 
@@ -90,7 +96,7 @@ def log_mappings(given: argparse.Namespace) -> None:
         log.info("With one rank, all experts are local and no tokens are exchanged")
     elif exchange := COUNTERPARTS.get(given.all2all_backend):
         log.info("%s maps to the %s exchange", given.all2all_backend, exchange)
-    if alone and given.distributed_executor_backend != "mp":
+    if alone and given.distributed_executor_backend not in (None, "mp"):
         log.info("With one rank, --distributed-executor-backend has nothing to start")
     if "ascend_scheduler_config" in (given.additional_config or {}):
         log.info("An empty ascend_scheduler_config maps to the default scheduler")

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
@@ -13,6 +14,9 @@ from baton.shared.errors import SetupError
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
+
+SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": False}
+_SHORT_DOTTED = re.compile(r"-[a-z]c\.")  # such as -cc.mode=3
 
 
 class UsageError(SetupError):
@@ -38,7 +42,7 @@ def normalize(words: Sequence[str]) -> list[str]:
     result: list[str] = []
     remaining = iter(words)
     for word in remaining:
-        if not word.startswith("--"):
+        if not (word.startswith("--") or _SHORT_DOTTED.match(word)):
             result.append(word)
             continue
         name, equals, value = word.partition("=")
@@ -47,9 +51,10 @@ def normalize(words: Sequence[str]) -> list[str]:
         if flag.endswith("-args") and not equals:  # Its value is flags, which argparse would parse.
             equals, value = "=", next(remaining, "")
         if keys:
-            nested = _json_or_text(value if equals else next(remaining, ""))
+            text = value if equals else next(remaining, "")
+            nested = text.split(",") if name.endswith("+") else _json_or_text(text)
             for key in reversed(keys):
-                nested = {key.replace("-", "_"): nested}
+                nested = {key.removesuffix("+").replace("-", "_"): nested}
             equals, value = "=", json.dumps(nested)
         result.append(flag + equals + value)
     return result
@@ -115,6 +120,19 @@ def byte_size(text: str) -> int:
     if not found or not float(found[1]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500M or 100G")
     return math.ceil(float(found[1]) * (1024 << 10 * "KMGT".index(found[2])))
+
+
+def size(text: str) -> int:
+    """An argparse type for a count that may have a suffix: 1k is 1,000, and 1K is 1,024."""
+    if not (parts := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])", text.strip())):
+        return count(text)
+    number, suffix = filter(None, parts.groups())
+    unit = (1000 if suffix.islower() else 1024) ** (1 + "kmgt".index(suffix.lower()))
+    return count(str(int(Decimal(number) * unit)))
+
+
+def size_or_auto(text: str) -> int | None:
+    return None if text.lower() in ("auto", "-1") else size(text)
 
 
 count = bounded(int, 1)

@@ -20,6 +20,7 @@ from baton.shared.machine import usable_cores
 
 _NAME = "BATON_CHILD_NAME"
 _LISTENER = "BATON_CHILD_LISTENER"
+_PLAIN_LISTENER = "BATON_CHILD_PLAIN_LISTENER"
 _CORES = "BATON_CHILD_CORES"
 _STATE = "BATON_CHILD_STATE"
 _GRACE_SECONDS = 2
@@ -46,10 +47,12 @@ class Process(subprocess.Popen[bytes]):
         cores: CoreSlot | None = None,
         quiet: bool = False,
         state: int | None = None,
+        plain_listener: socket.socket | None = None,
     ) -> None:
         handed = {_NAME: child_name, _LISTENER: str(listener.fileno()), _CORES: json.dumps(cores)}
-        handed[_STATE] = json.dumps(state)
-        files = [listener.fileno(), cores.file if cores else None, state]
+        plain = plain_listener.fileno() if plain_listener else None
+        handed |= {_STATE: json.dumps(state), _PLAIN_LISTENER: json.dumps(plain)}
+        files = [listener.fileno(), cores.file if cores else None, state, plain]
         self._channel, theirs = socket.socketpair()
         self._channel.setblocking(False)
         with listener, theirs:
@@ -111,6 +114,11 @@ def name() -> str:
 
 def inherited_listener() -> socket.socket | None:
     return socket.socket(fileno=int(os.environ[_LISTENER])) if is_child() else None
+
+
+def inherited_plain_listener() -> socket.socket | None:
+    file = json.loads(os.environ.get(_PLAIN_LISTENER, "null"))
+    return None if file is None else socket.socket(fileno=file)
 
 
 def inherited_cores() -> CoreShare | None:

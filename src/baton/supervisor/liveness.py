@@ -6,12 +6,12 @@ from typing import Any
 
 import psutil
 
-_REQUEST = b"GET /health HTTP/1.1\r\nHost: baton\r\n\r\n"
+_REQUEST = b"GET /live HTTP/1.1\r\nHost: baton\r\n\r\n"
 _CHECKS_BETWEEN_REQUESTS = 5
 
 
 class LivenessProbe:
-    """Asks one process for /health over one connection, which stays open so that a process with no
+    """Asks one process for /live over one connection, which stays open so that a process with no
     descriptors left can still answer. Any answer will do: a worker that has failed ends itself."""
 
     def __init__(self, pid: int, family: socket.AddressFamily, address: Any) -> None:

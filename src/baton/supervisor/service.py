@@ -3,11 +3,11 @@
 import logging
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from baton.shared.cores import ClaimTable
 from baton.shared.errors import SetupError
-from baton.shared.http.server import API_KEY_VARIABLE, listen
+from baton.shared.http.server import listen
 from baton.supervisor import child
 from baton.supervisor.liveness import LivenessProbe
 
@@ -30,15 +30,16 @@ class Service:
         name: str,
         words: Sequence[str],
         listener: socket.socket,
-        key: str,
+        environment: Mapping[str, str],
         hang_timeout: float,
         cores: child.CoreSlot | None = None,
         holds_port: bool = False,
         state: int | None = None,
+        plain_listener: socket.socket | None = None,
     ) -> None:
         """With `holds_port`, connections queue while there is no process. Otherwise they are
         refused, which is how the router learns at once that a worker has died. Each process
-        inherits the file `state`."""
+        inherits the file `state`, and is probed on `plain_listener` if there is one."""
         self.name = name
         self.port: int = listener.getsockname()[1]
         self._words = words
@@ -47,7 +48,8 @@ class Service:
         self._state = state
         self._claims = ClaimTable(cores.file) if cores else None
         self._listener = listener.dup() if holds_port else None
-        self._environment = {API_KEY_VARIABLE: key}  # `ps` would show a key given as a flag.
+        self._environment = environment
+        self._plain_listener = plain_listener
         self._back_off = 0
         self._hung = False
         self._start(listener)
@@ -90,9 +92,16 @@ class Service:
                 self._postpone(f"The {self.name} process cannot start: {error}")
 
     def _start(self, listener: socket.socket) -> None:
-        family, address = listener.family, listener.getsockname()
+        probed = self._plain_listener or listener
+        family, address = probed.family, probed.getsockname()
         self.process = child.Process(
-            self.name, self._words, listener, self._environment, self._cores, state=self._state
+            self.name,
+            self._words,
+            listener,
+            self._environment,
+            self._cores,
+            state=self._state,
+            plain_listener=self._plain_listener,
         )
         self._probe = LivenessProbe(self.process.pid, family, address)
         self._started, self._restart_at, self._hung = time.monotonic(), 0.0, False

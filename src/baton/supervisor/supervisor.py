@@ -7,12 +7,12 @@ import socket
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from baton.shared.cores import ENTRY_BYTES
 from baton.shared.errors import SetupError
-from baton.shared.http.server import listen
+from baton.shared.http.server import API_KEY_VARIABLE, http_url, listen
 from baton.supervisor import child
 from baton.supervisor.service import POLL_SECONDS, Service
 
@@ -23,9 +23,11 @@ class Supervisor:
     """Owns the router's and the workers' processes. Leaving its `with` block in any way ends them
     all. After SIGTERM, running requests may finish first."""
 
-    def __init__(self, api_key: str | None, hang_timeout: float) -> None:
+    def __init__(self, keys: Mapping[str, str], hang_timeout: float) -> None:
+        """`keys` are the environment variables with the servers' keys."""
         self._hang_timeout = hang_timeout
-        self._api_key = api_key or ""
+        self._keys = keys
+        self._router_url = ""
         self._workers: list[Service] = []
         self._router: Service | None = None
         self._draining = False
@@ -58,26 +60,30 @@ class Supervisor:
         for name in [role] if count == 1 else [f"{role}{number}" for number in range(count)]:
             listener, cores = listen("127.0.0.1", 0), next(self._slots, None)
             self._workers.append(
-                Service(name, words, listener, self._api_key, self._hang_timeout, cores)
+                Service(name, words, listener, self._keys, self._hang_timeout, cores)
             )
         return [worker.port for worker in self._workers[-count:]]
 
-    def start_router(self, words: Sequence[str], listener: socket.socket) -> None:
+    def start_router(self, words: Sequence[str], listener: socket.socket, has_tls: bool) -> None:
         """`listener` stays open while the router is replaced, so new clients wait for the next one,
-        and no other program can take the port."""
+        and no other program can take the port. The supervisor has no certificate, so it reaches a
+        router that `has_tls` on a loopback port of its own, as it does the workers."""
+        plain = listen("127.0.0.1", 0) if has_tls else None
+        self._router_url = http_url(*(plain or listener).getsockname()[:2])
         roster = _nameless_file(0)
         self._router = Service(
             "router",
             words,
             listener,
-            self._api_key,
+            self._keys,
             self._hang_timeout,
             holds_port=True,
             state=roster,
+            plain_listener=plain,
         )
 
-    def wait_until_ready(self, url: str) -> None:
-        while not self._all_healthy(url):
+    def wait_until_ready(self) -> None:
+        while not self._all_healthy(self._router_url):
             for each in self._children:
                 each.end_if_hung()
                 if each.exit_reason:
@@ -114,7 +120,7 @@ class Supervisor:
 
     def _ask_router(self, url: str) -> list[dict[str, Any]]:
         """Returns the router's list of workers, or none if it does not answer yet."""
-        token = f"Bearer {self._api_key}".strip().encode(errors="replace")
+        token = f"Bearer {self._keys[API_KEY_VARIABLE]}".strip().encode(errors="replace")
         headers = {"Authorization": token.decode("latin-1")}  # which urllib turns back into bytes
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:

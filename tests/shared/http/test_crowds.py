@@ -66,7 +66,7 @@ async def test_new_connections_do_not_wait_for_long_work():
         for _ in range(60):
             stack.enter_context(socket.create_connection(listener.getsockname()))
         http = web.Server(None)
-        accepting = asyncio.create_task(connections.accept(listener, http))
+        accepting = asyncio.create_task(connections.accept(listener, http, 60))
         while len(http.connections) < 60:
             await asyncio.sleep(0)
         left = sum(not task.done() for task in waiting)
