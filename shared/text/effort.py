@@ -51,10 +51,13 @@ def with_effort(conversation: Conversation, obeyed: Sequence[str]) -> Variables:
         return given
     if effort not in obeyed and conversation.takes_nearest_effort:
         return _nearest(effort, obeyed) | given
-    if effort not in obeyed:
+    if effort in obeyed:
+        wanted = _variables(effort)
+    elif list(obeyed) == ["none"]:  # The template has only a switch, which any effort turns on.
+        wanted = dict.fromkeys(_SWITCHES, True)
+    else:
         remedy = f"It takes {', '.join(obeyed)}." if obeyed else "Leave the field out."
         raise ApiError(f"The model's chat template has no {_FIELD} of {effort}. {remedy}", _FIELD)
-    wanted = _variables(effort)
     for name, value in wanted.items():
         if given.get(name, value) != value:
             raise ApiError(f"{_FIELD} contradicts chat_template_kwargs.{name}. Drop one.", _FIELD)

@@ -78,6 +78,7 @@ async def test_the_flag_goes_before_the_familys_default(tmp_path, model_type, pa
 
 
 SWITCH = "{{ 'off' if enable_thinking is false }}"
+EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 LEVELS = refusing("reasoning_effort | default('low') not in ['low', 'xhigh']")
 
 
@@ -90,16 +91,16 @@ def render(chat_template, **fields):
     ("ending", "shown"),
     [
         ("Aim high.", {}),
-        (SWITCH, {"none": "off"}),
-        ("{{ 'off' if thinking is false }}", {"none": "off"}),
+        (SWITCH, dict.fromkeys(EFFORTS, "") | {"none": "off"}),
+        ("{{ 'on' if thinking }}", dict.fromkeys(EFFORTS, "on") | {"none": ""}),
         (LEVELS + "{{ reasoning_effort }}", {"low": "low", "xhigh": "xhigh"}),
         ("{{ 'High' if reasoning_effort == 'high' else 'Max' }}", {"high": "High", "max": "Max"}),
     ],
-    ids=["has none", "a switch", "another switch", "refuses others", "ignores others"],
+    ids=["has none", "a switch", "off by default", "refuses others", "ignores others"],
 )
 def test_an_effort_reaches_the_template_or_is_refused(small_tokenizer, ending, shown):
     ours = ChatTemplate(small_tokenizer, template() + ending)
-    for effort in ("none", "minimal", "low", "medium", "high", "xhigh", "max"):
+    for effort in EFFORTS:
         if effort in shown:
             assert render(ours, reasoning_effort=effort).endswith(f"[assistant]{shown[effort]}")
             continue
@@ -112,8 +113,9 @@ def test_an_effort_may_not_contradict_the_templates_variables(small_tokenizer):
     ours = ChatTemplate(small_tokenizer, template() + SWITCH)
     off, on = ({"chat_template_kwargs": {"enable_thinking": each}} for each in (False, True))
     assert render(ours, reasoning_effort="none", **off) == render(ours, **off)
-    with pytest.raises(ApiError, match=r"contradicts chat_template_kwargs\.enable_thinking"):
-        render(ours, reasoning_effort="none", **on)
+    for effort, switch in ("none", on), ("medium", off):
+        with pytest.raises(ApiError, match=r"contradicts chat_template_kwargs\.enable_thinking"):
+            render(ours, reasoning_effort=effort, **switch)
 
 
 def test_a_completion_has_no_effort():
