@@ -24,6 +24,11 @@ if platform.machine() == "x86_64":
     TARGETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     TARGETS["avx512vnni"] = [*TARGETS["avx2"], *VNNI]
     TARGETS["avx512"] = [*TARGETS["avx512vnni"], "-mavx512bf16"]
+elif platform.machine() == "aarch64":
+    # GCC's first scheduling pass, which is off on x86, makes the register blocks spill.
+    TARGETS["portable"] = ["-fno-schedule-insns"]
+    TARGETS["dotprod"] = [*TARGETS["portable"], "-march=armv8.2-a+dotprod"]
+    TARGETS["i8mm"] = [*TARGETS["portable"], "-march=armv8.2-a+dotprod+i8mm"]
 
 
 class BuildKernels(build_ext):

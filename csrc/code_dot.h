@@ -24,6 +24,9 @@ BATON_INLINE inline Ints add_pairs(Ints sum, Ints a, Ints b) {
   return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 #elif defined(__AVX2__)
   return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(BATON_NEON)
+  auto x = (int16x8_t)a, y = (int16x8_t)b;
+  return sum + (Ints)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 #else
   auto low = [](Ints v) { return (Ints)((Words)v << 16) >> 16; };
   return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
@@ -99,6 +102,23 @@ struct CodeDot<Fits::kProduct> : WideSum {
   }
 };
 
+#elif defined(BATON_SDOT)
+
+// Arm multiplies signed bytes, which wide levels are only without their centre.
+template <Fits Fit>
+  requires(Fit != Fits::kHalfGroup)
+struct CodeDot<Fit> : WideSum {
+  static constexpr int kRegisters = 1;
+
+  template <int Group>
+  static int32_t start(const InputGroup<Group>&, int32_t, int32_t) {
+    return 0;
+  }
+  BATON_INLINE static Ints weights(Ints levels, int centre) {
+    return (Ints)vsubq_u8((uint8x16_t)levels, vdupq_n_u8(centre));
+  }
+};
+
 #endif
 
 // Calls take(row, vector, sum) with one group's sums, for Rows rows and the Vectors vectors from
@@ -112,6 +132,19 @@ BATON_INLINE inline void multiply_group(const Reader& reader, int centre, const 
   unrolled<Rows>([&](int r) BATON_INLINE {
     unrolled<Vectors>([&](int v) BATON_INLINE { sums[r][v] = input(r).start + Ints{}; });
   });
+#if defined(BATON_SDOT)
+  {
+    SdotBlock block(sums);
+    unrolled<Reader::kGroup / 8>([&](int pair) BATON_INLINE {
+      block.add([&](int r) BATON_INLINE { return input(r).values + 8 * pair; },
+                [&](int v, int i) BATON_INLINE {
+                  if (v % kLineVectors == 0) prefetch();
+                  const char* own = codes + (v0 + v) * sizeof(Ints);
+                  return Dot::weights(reader.levels(own, 2 * pair + i), centre);
+                });
+    });
+  }
+#else
   unrolled<Reader::kGroup / 4>([&](int word) BATON_INLINE {
     // A large block has no registers to keep packed words in, so this makes GCC load them again.
     if constexpr (Rows * Vectors > 16) asm volatile("" : "+r"(codes));
@@ -125,6 +158,7 @@ BATON_INLINE inline void multiply_group(const Reader& reader, int centre, const 
       unrolled<Vectors>([&](int v) BATON_INLINE { sums[r][v] = Dot::add(sums[r][v], w[v], x); });
     });
   });
+#endif
   unrolled<Rows>([&](int r) BATON_INLINE {
     unrolled<Vectors>([&](int v) BATON_INLINE { take(r, v0 + v, sums[r][v]); });
   });

@@ -12,13 +12,17 @@ constexpr int kDirectRows = Reader::kBits == 4 ? (kLanes < 16 ? 15 : 24) : (kLan
 
 // The height of a register block. Among 16 registers, unpacking takes the room of one row.
 template <class Reader>
-constexpr int kMostRows = kLanes < 16 && Reader::kBits < 8 ? std::min(kBlockRows, 5) : kBlockRows;
+constexpr int kMostRows =
+    kVectorRegisters == 16 && Reader::kBits < 8 ? std::min(kBlockRows, 5) : kBlockRows;
 
 // The width of a register block, which must leave registers for the weights and their unpacking.
 template <class Reader>
 constexpr int vectors_for(int rows) {
+#if defined(BATON_NEON)  // There every row's inputs take a register too.
+  return rows <= 4 ? 4 : 2;
+#endif
   bool has_high_bits = Reader::kBits == 5 || Reader::kBits == 6;
-  int room = (kLanes == 16 ? 32 : 16) - (Reader::kBits < 8 ? 4 : 2);
+  int room = kVectorRegisters - (Reader::kBits < 8 ? 4 : 2);
   int each = rows + CodeDot<Reader::kFit>::kRegisters + (has_high_bits && kLanes == 16);
   return std::clamp<int>(std::bit_floor<unsigned>(room / each), 1, 4);
 }

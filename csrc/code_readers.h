@@ -56,6 +56,8 @@ class Tabled {
     return (Ints)_mm512_shuffle_epi8((__m512i)table_, (__m512i)indices);
 #elif defined(__AVX2__)
     return (Ints)_mm256_shuffle_epi8((__m256i)table_, (__m256i)indices);
+#elif defined(BATON_NEON)
+    return (Ints)vqtbl1q_u8((uint8x16_t)table_, (uint8x16_t)indices);
 #else
     Table found;
     for (size_t i = 0; i < sizeof found; ++i) found[i] = table_[((Table)indices)[i]];

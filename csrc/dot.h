@@ -14,18 +14,14 @@
 #include <type_traits>
 
 #include "kernel.h"
+#include "sdot.h"
 #include "simd.h"
 
 namespace baton {
 
 // The tallest register block: rows of input by vectors of outputs.
-#if defined(__AVX512F__)
-constexpr int kBlockRows = 6, kBlockVectors = 4;
-#elif defined(__AVX2__)
-constexpr int kBlockRows = 6, kBlockVectors = 2;
-#else
-constexpr int kBlockRows = 4, kBlockVectors = 2;
-#endif
+constexpr int kBlockRows = kVectorRegisters == 32 || kLanes == 8 ? 6 : 4;
+constexpr int kBlockVectors = kVectorRegisters / 8;
 
 // The width of a register block of `rows` rows. A block of few rows is wider, up to 64 outputs, so
 // that it has enough accumulators to hide the latency of a multiply-add.
@@ -98,13 +94,6 @@ void with_cache_dot(const Tensor& cache, F f) {
   cache.type == Type::kBf16 ? f(DotBf16{}) : f(DotF32{});
 }
 
-// Calls f(0) ... f(N - 1) without a loop, so that arrays indexed by it can live in registers.
-template <int N, class F>
-BATON_INLINE inline void unrolled(F f) {
-  [&]<int... I>(std::integer_sequence<int, I...>)
-      BATON_INLINE { (f(I), ...); }(std::make_integer_sequence<int, N>{});
-}
-
 // A register block: the accumulators for Rows rows of input by Vectors vectors of outputs.
 template <class Dot, int Rows, int Vectors>
 struct Block {
@@ -112,10 +101,26 @@ struct Block {
 
   // Adds the words from `begin` up to `end`. `input(row, word)` and `weights(vector, word)` give
   // addresses. `prefetch(vector, word)` gives one to fetch for later, once for each cache line.
+  // In int8 the number of words is even, and a row's inputs are contiguous.
   template <class Input, class Weights, class Prefetch = std::nullptr_t>
   BATON_INLINE void accumulate(int64_t begin, int64_t end, Input input, Weights weights,
                                Prefetch prefetch = nullptr) {
-#if !defined(__AVX512F__)
+#if defined(BATON_SDOT)
+    if constexpr (std::is_same_v<typename Dot::Sum, Ints>) {
+      SdotBlock<Rows, Vectors, Dot::kLongSums> block(sums);
+      for (int64_t word = begin; word < end; word += 2) {
+        block.add([&](int r) BATON_INLINE { return input(r, word); },
+                  [&](int v, int i) BATON_INLINE {
+                    if constexpr (!std::is_null_pointer_v<Prefetch>) {
+                      if (v % kLineVectors == 0) __builtin_prefetch(prefetch(v, word + i), 0, 2);
+                    }
+                    return Dot::weights(weights(v, word + i), 0);
+                  });
+      }
+      return;
+    }
+#endif
+#if !defined(__AVX512F__) && !defined(BATON_NEON)
 #pragma GCC unroll 2
 #endif
     for (int64_t word = begin; word < end; ++word) {

@@ -1,8 +1,8 @@
 // The Dot (dot.h) for int8. Its sums are exact, so every instruction set gives the same bits.
 //
-// Weights are stored as w + 128, because the instructions multiply unsigned by signed bytes. A sum
-// therefore comes out too large by 128 times the sum of the inputs, which first_sum (tile.h)
-// cancels.
+// Weights are stored as w + 128, because x86 multiplies unsigned by signed bytes. A sum therefore
+// comes out too large by kExcess times the sum of the inputs, which first_sum (tile.h) cancels.
+// Arm multiplies signed bytes, and so takes the 128 off as it loads a weight.
 #pragma once
 
 #include "dot.h"
@@ -14,12 +14,20 @@ struct DotInt8 {
   using Input = int8_t;
   using Sum = Ints;
   static constexpr int kGroup = 4, kSteps = 1;
+  static constexpr bool kLongSums = true;  // sdot.h
+#if defined(BATON_SDOT)
+  static constexpr int32_t kExcess = 0;
+#else
+  static constexpr int32_t kExcess = 128;
+#endif
 
-  BATON_INLINE static Ints weights(const Weight* from, int) { return load<Ints>(from); }
+  BATON_INLINE static Ints weights(const Weight* from, int) {
+    return (Ints)(load<Words>(from) ^ (kExcess ? 0 : 0x80808080));
+  }
   BATON_INLINE static Ints input(const Input* from, int) { return load<int32_t>(from) + Ints{}; }
 
-  // These use assembly because, with intrinsics, GCC copies every accumulator to another register
-  // and back.
+  // On x86 these use assembly because, with intrinsics, GCC copies every accumulator to another
+  // register and back.
 #if defined(__AVX512VNNI__)
   static constexpr bool kSaturates = false;
 
@@ -35,6 +43,12 @@ struct DotInt8 {
     Ints pairs = (Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
     asm("vpmaddwd %2, %1, %1; vpaddd %1, %0, %0" : "+x"(sum), "+x"(pairs) : "m"(kOnes));
     return sum;
+  }
+#elif defined(BATON_SDOT)
+  static constexpr bool kSaturates = false;
+
+  BATON_INLINE static Sum add(Sum sum, Ints w, Ints x) {
+    return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x);
   }
 #else
   static constexpr bool kSaturates = false;

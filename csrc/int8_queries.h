@@ -70,7 +70,8 @@ class QueryPart {
       };
     };
     Block<DotInt8, Rows, Vectors> block;
-    block.each([&](int r, int, Ints& sum) { sum = Ints{} - 128 * scales_[first + r].sum; });
+    block.each(
+        [&](int r, int, Ints& sum) { sum = Ints{} - DotInt8::kExcess * scales_[first + r].sum; });
     block.accumulate(
         0, width / 4, [&](int r, int64_t word) { return inputs + r * width + word * 4; },
         in(pages, begin_ * kPageSlots), in(ahead, 0));

@@ -21,6 +21,7 @@ BATON_INLINE inline Floats weight_of(Floats x) {
 // The Dot for signed values in the lanes, times weights from 0 to 127.
 struct DotValues : DotInt8 {
   using Weight = int8_t;
+  static constexpr bool kLongSums = false;
 
   BATON_INLINE static Ints weights(const Weight* from, int) { return load<Ints>(from); }
   BATON_INLINE static Sum add(Sum sum, Ints values, Ints x) { return DotInt8::add(sum, x, values); }

@@ -6,6 +6,10 @@
 #include "kernel.h"
 #include "thread_pool.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #define BATON_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace baton {
@@ -79,6 +83,12 @@ BATON_EXPORT bool baton_cpu_runs([[maybe_unused]] const char* instruction_set) {
   if (name == "avx2") return avx2;
   if (name == "avx512vnni") return vnni;
   if (name == "avx512") return vnni && __builtin_cpu_supports("avx512bf16");
+#elif defined(__aarch64__) && defined(__linux__)
+  constexpr unsigned long kDotProd = 1 << 20, kI8mm = 1 << 13;  // Old headers lack their names.
+  std::string name = instruction_set;
+  bool dotprod = getauxval(AT_HWCAP) & kDotProd;
+  if (name == "dotprod") return dotprod;
+  if (name == "i8mm") return dotprod && (getauxval(AT_HWCAP2) & kI8mm);
 #endif
   return false;
 }

@@ -13,6 +13,12 @@
 
 #if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(__aarch64__) && !defined(BATON_LANES)
+#include <arm_neon.h>
+#define BATON_NEON
+#if defined(__ARM_FEATURE_DOTPROD)
+#define BATON_SDOT
+#endif
 #endif
 
 #define BATON_INLINE __attribute__((always_inline))
@@ -30,6 +36,12 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+#if defined(BATON_NEON)
+constexpr int kVectorRegisters = 32;
+#else
+constexpr int kVectorRegisters = kLanes == 16 ? 32 : 16;
+#endif
+
 constexpr int kCacheLine = 64;
 constexpr int kLineVectors = kCacheLine / (4 * kLanes);
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -43,6 +55,13 @@ using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Calls f(0) ... f(N - 1) without a loop, so that arrays indexed by it can live in registers.
+template <int N, class F>
+BATON_INLINE inline void unrolled(F f) {
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      BATON_INLINE { (f(I), ...); }(std::make_integer_sequence<int, N>{});
+}
 
 template <class V = Floats>
 BATON_INLINE inline V load(const void* from) {
@@ -83,6 +102,8 @@ BATON_INLINE inline Floats mul_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(BATON_NEON)
+  return vfmaq_f32(c, a, b);
 #elif defined(__SSE2__) && !defined(BATON_LANES)
   // In doubles the product is exact. Rounding the sum twice can differ from rounding it once only
   // if the double lies halfway between two floats, or if the result is denormal.
@@ -113,7 +134,8 @@ BATON_INLINE inline Floats exact_mul_add(Floats a, Floats b, Floats c) {
 
 BATON_INLINE inline Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 
-// This uses intrinsics because, against a constant, GCC would compare and blend.
+// Returns b if either is NaN, which neither of Arm's instructions does. On x86 it uses intrinsics
+// because, against a constant, GCC would compare and blend.
 BATON_INLINE inline Floats max(Floats a, Floats b) {
 #if defined(__AVX512F__)
   return _mm512_max_ps(a, b);
@@ -192,6 +214,8 @@ BATON_INLINE inline Ints to_nearest(Floats v) {
   return (Ints)_mm512_maskz_cvtps_epi32(0xffff, v);
 #elif defined(__AVX2__)
   return (Ints)_mm256_cvtps_epi32(v);
+#elif defined(BATON_NEON)
+  return vcvtnq_s32_f32(v);
 #else
   return (Ints)((Words)(v + kRounder) - (Words)splat(kRounder));
 #endif
@@ -232,6 +256,8 @@ BATON_INLINE inline Floats from_fp16(Halves v) {
   return _mm512_maskz_cvtph_ps(0xffff, (__m256i)v);
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps((__m128i)v);
+#elif defined(BATON_NEON)
+  return vcvt_f32_f16((float16x4_t)v);
 #else
   Ints bits = __builtin_convertvector(v, Ints), size = bits & 0x7fff;
   Ints bias = size < 0x7c00 ? Ints{} + (112 << 23) : Ints{} + (224 << 23);
@@ -246,6 +272,8 @@ BATON_INLINE inline Ints load_bytes(const void* from) {
   return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
 #elif defined(__AVX2__)
   return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#elif defined(BATON_NEON)
+  return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(load<int32_t>(from)))));
 #else
   return __builtin_convertvector(load<Bytes>(from), Ints);
 #endif
@@ -256,18 +284,23 @@ BATON_INLINE inline Ints load_unsigned_bytes(const void* from) {
   return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));
 #elif defined(__AVX2__)
   return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#elif defined(BATON_NEON)
+  return (Ints)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_s32(load<int32_t>(from)))));
 #else
   return __builtin_convertvector(load<Bytes>(from), Ints) & 0xff;
 #endif
 }
 
-// Narrows values that fit in int8. AVX2 has a path of its own, because GCC would move them one by
-// one.
+// Narrows values that fit in int8. AVX2 and Arm have paths of their own, because GCC would move
+// them one by one.
 BATON_INLINE inline Bytes to_bytes(Ints v) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   __m128i shorts =
       _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
   return (Bytes)_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts));
+#elif defined(BATON_NEON)
+  int16x4_t shorts = vmovn_s32(v);
+  return (Bytes)vget_lane_s32((int32x2_t)vmovn_s16(vcombine_s16(shorts, shorts)), 0);
 #else
   return __builtin_convertvector(v, Bytes);
 #endif
@@ -279,6 +312,9 @@ BATON_INLINE inline void store_bytes(int8_t* to, Ints a, Ints b, Ints c, Ints d)
   __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)a, (__m256i)b),
                                      _mm256_packs_epi32((__m256i)c, (__m256i)d));
   store(to, _mm256_permutevar8x32_epi32(bytes, (__m256i)Ints{0, 4, 1, 5, 2, 6, 3, 7}));
+#elif defined(BATON_NEON)
+  store(to, vuzp1q_s8((int8x16_t)vuzp1q_s16((int16x8_t)a, (int16x8_t)b),
+                      (int8x16_t)vuzp1q_s16((int16x8_t)c, (int16x8_t)d)));
 #else
   for (Ints v : {a, b, c, d}) store(std::exchange(to, to + kLanes), to_bytes(v));
 #endif

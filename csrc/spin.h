@@ -14,6 +14,8 @@ bool spin_until(std::chrono::microseconds limit, Done done) {
       if (done()) return true;
 #if defined(__x86_64__)
       __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("isb");  // On most cores `yield` does not wait at all.
 #endif
     }
   }

@@ -40,7 +40,7 @@ using GroupSums = typename Dot::Sum[kTileVectors];
 // will add.
 template <class Dot>
 BATON_INLINE inline typename Dot::Sum first_sum(const InputRow& row, int64_t group) {
-  if constexpr (std::is_same_v<Dot, DotInt8>) return Ints{} - 128 * row.groups[group].sum;
+  if constexpr (std::is_same_v<Dot, DotInt8>) return Ints{} - Dot::kExcess * row.groups[group].sum;
   return typename Dot::Sum{};
 }
 

@@ -1,6 +1,7 @@
 """Names the arithmetic that turns weights and tokens into logits and samples."""
 
 import logging
+import platform
 from importlib import metadata
 
 import torch
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 # samples. Workers of different versions then have different fingerprints and share no KV cache.
 # Then run scripts/record_digests.py.
 VERSION = 3
-_SAME_BITS = {"avx512vnni": "avx2"}
+_SAME_BITS = {"avx512vnni": "avx2", "i8mm": "dotprod"}
 EVERY_PROCESSOR = "every processor"
 
 
@@ -30,6 +31,8 @@ def describe_kernels(model: Model) -> str:
     if backend.name == "triton":  # Its compiler chooses the instructions for sums in bf16.
         where = _device_name(backend.device) if backend.device.type == "cuda" else "its interpreter"
         name = f"triton {metadata.version('triton')} on {where}"
+    if name == "portable" and platform.machine() != "x86_64":  # There it fuses products in bf16.
+        name += f" on {platform.machine()}"
     if backend.exact and in_integers and Floats(torch.bfloat16) not in model.encodings:
         name = _checked_name(model)
     if isinstance(backend, TorchBackend):

@@ -1,5 +1,6 @@
 """Helpers that run single operations on a back end."""
 
+import platform
 from pathlib import Path
 
 import pytest
@@ -21,13 +22,18 @@ _NEEDED = {
     "avx2": {"avx2", "fma"},
     "avx512vnni": {"avx512bw", "avx512vl", "avx512dq", "avx512_vnni"},
     "avx512": {"avx512bw", "avx512vl", "avx512dq", "avx512_vnni", "avx512_bf16"},
+    "dotprod": {"asimddp"},
+    "i8mm": {"asimddp", "i8mm"},
 }
+_ARM = {"dotprod", "i8mm"}
+_OF_OTHER_MACHINES = set(_NEEDED) - _ARM - {"portable"} if platform.machine() == "aarch64" else _ARM
 KERNELS = [
     pytest.param(
         name,
         marks=pytest.mark.skipif(bool(_NEEDED[name] - _FLAGS), reason=f"this CPU lacks {name}"),
     )
     for name in INSTRUCTION_SETS
+    if name not in _OF_OTHER_MACHINES
 ]
 
 

@@ -15,7 +15,7 @@ from baton.shared.cores import CoreShare
 from baton.shared.moe.exchange import EXCHANGES
 from baton.shared.ops.batch import Batch
 
-INSTRUCTION_SETS = ("avx512", "avx512vnni", "avx2", "portable")  # best first
+INSTRUCTION_SETS = ("avx512", "avx512vnni", "avx2", "i8mm", "dotprod", "portable")  # best first
 _TYPES = (
     torch.float32,
     torch.bfloat16,

@@ -28,7 +28,7 @@ from baton.shared.protocol.limits import MAX_LOGPROBS
 
 log = logging.getLogger(__name__)
 
-KERNELS = "auto", "avx512", "avx512vnni", "avx2", "portable", "triton", "torch"
+KERNELS = "auto", "avx512", "avx512vnni", "avx2", "i8mm", "dotprod", "portable", "triton", "torch"
 
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 
