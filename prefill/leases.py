@@ -137,6 +137,10 @@ class Leases:
             self._stop_timer(name)
             lease.end()
 
+    def end_all(self) -> None:
+        for name in list(self._open):
+            self.end(name)
+
     def _stop_timer(self, name: str) -> None:
         if timer := self._timers.pop(name, None):
             timer.cancel()

@@ -38,5 +38,9 @@ class PrefillRole:
     def end_lease(self, lease: str) -> None:
         self._leases.end(lease)
 
+    def end_leases(self) -> None:
+        """Their decode workers then compute the prompts, with the weights that they have."""
+        self._leases.end_all()
+
     def has_leases(self) -> bool:
         return len(self._leases) > 0

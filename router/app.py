@@ -13,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from baton.router.admin import FleetAdmin
 from baton.router.affinity import Prefixes, prompt_text
 from baton.router.calls import call
+from baton.router.control import FleetControl
 from baton.router.dispatch import Dispatch
 from baton.router.fleet import Fleet
 from baton.router.live import FILES, LivePage
@@ -25,6 +26,7 @@ from baton.router.worker import Worker
 from baton.shared.dialects.dialect import Dialect
 from baton.shared.dialects.registry import COUNTERS, DIALECTS
 from baton.shared.http.admission import Admission
+from baton.shared.http.control_api import ControlApi
 from baton.shared.http.server import HttpOptions, json_response, read_bytes, serve
 from baton.shared.protocol.errors import ApiError
 
@@ -36,6 +38,7 @@ class RouterApi:
         self, fleet: Fleet, admission: Admission, http: HttpOptions, metrics: RouterMetrics
     ) -> None:
         self._fleet = fleet
+        self._control = FleetControl(fleet, http.access.admin_key)
         self._admission = admission
         self._http = http
         self._metrics = metrics
@@ -48,6 +51,7 @@ class RouterApi:
             web.get("/health", self._health),
             web.get("/healthcheck", self._healthcheck),
             web.get("/metrics", self._scrape),
+            *ControlApi(self._control).routes(),
         ]
 
     async def _generate(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:
@@ -56,7 +60,8 @@ class RouterApi:
             prompt = Prefixes(prompt_text(body, dialect.prompt_field))
             retries = Retries(self._fleet, self._metrics, prompt)
             relay = Relay(request, hold, self._http, dialect.stream)
-            return await Dispatch(self._fleet, retries, relay, dialect, body).run()
+            dispatch = Dispatch(self._fleet, retries, relay, dialect, body)
+            return await dispatch.run(self._control.passage())
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
         """For a request that any decode worker can answer."""

@@ -11,6 +11,7 @@ import msgspec
 from baton.router.worker import (
     Worker,
     WorkerBusyError,
+    WorkerChangedError,
     WorkerDownError,
     WorkerError,
     WorkerFaultError,
@@ -68,7 +69,7 @@ async def call(
 def restarted(worker: Worker) -> WorkerError:
     """Has a worker checked at once that has changed since its last check, and returns the error."""
     worker.suspected.set()
-    return WorkerError(worker, "has restarted with another fingerprint")
+    return WorkerChangedError(worker, "has restarted with another fingerprint")
 
 
 async def raise_refusal(reply: aiohttp.ClientResponse) -> None:

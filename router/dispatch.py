@@ -15,7 +15,7 @@ from baton.router.fleet import Fleet
 from baton.router.leases import hold_leases
 from baton.router.relay import Relay
 from baton.router.retries import Retries
-from baton.router.worker import Worker, WorkerDownError, WorkerError
+from baton.router.worker import Worker, WorkerChangedError, WorkerDownError, WorkerError
 from baton.shared.dialects.dialect import Dialect
 from baton.shared.http import request_log
 from baton.shared.protocol import routed
@@ -39,10 +39,13 @@ class Dispatch:
         self._body = body
         self._task: Task | None = None  # once a worker has planned it
 
-    async def run(self) -> web.StreamResponse:
+    async def run(
+        self, passage: contextlib.AbstractAsyncContextManager[None]
+    ) -> web.StreamResponse:
         try:
             with self._relay.stream.kept_alive():
-                await self._retries.run(self._attempt)
+                async with passage:
+                    await self._retries.run(self._attempt)
         except ApiError as error:
             if not self._relay.begun:
                 raise
@@ -66,6 +69,8 @@ class Dispatch:
                 self._retries.fingerprint = self._task.fingerprint
             if self._retries.fingerprint is None:
                 self._relay.stream.task = None  # A keep-alive would bind the client to this task.
+                if isinstance(error, WorkerChangedError) and error.worker is decoder:
+                    self._task = None
             if self._relay.tokens > had:
                 self._retries.note_progress()
             raise
@@ -74,7 +79,10 @@ class Dispatch:
         task, uncached = await self._prepare(decoder)
         relay = self._relay
         relay.stream.task = task
-        worth_handing_off = [count >= self._threshold for count in uncached]
+        worth_handing_off = [
+            count >= self._threshold and not task.sampling.wants_experts_of(len(prompt.tokens))
+            for count, prompt in zip(uncached, task.prompts, strict=False)
+        ]
         splits = any(worth_handing_off) and decoder.status.consumes
         prefiller = self._retries.prefiller(task.fingerprint) if splits else None
         request_log.record().facts |= {

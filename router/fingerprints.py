@@ -48,11 +48,13 @@ def objection(worker: Worker, role: Role, fleet: Iterable[Worker]) -> str | None
     that is down still counts, so that it cannot come back as something else."""
     accepted = {_Fingerprint.of(each.accepted, each.role) for each in fleet if each.accepted}
     names = _Fingerprint.of(worker.status, role).differences(accepted)
+    if worker.updating:  # The fleet has two versions while it rolls.
+        names = [name for name in names if name not in ("weights", "kernels")]
     return f"it differs from the fleet in its {', '.join(names)}" if names else None
 
 
 def warn_if_unlike(worker: Worker, fleet: Iterable[Worker]) -> None:
-    if names := differences([worker], fleet)[worker]:
+    if not worker.updating and (names := differences([worker], fleet)[worker]):
         log.warning(
             "The %s worker at %s differs from other workers in its %s, so the same request may get "
             "different answers. Each request stays among workers that are alike. GET /workers "
@@ -63,7 +65,8 @@ def warn_if_unlike(worker: Worker, fleet: Iterable[Worker]) -> None:
 
 def warn_if_changed(worker: Worker) -> None:
     before = _Fingerprint.of(worker.accepted or worker.status, worker.role)
-    if names := _Fingerprint.of(worker.status, worker.role).differences([before]):
+    names = _Fingerprint.of(worker.status, worker.role).differences([before])
+    if names and not worker.updating:
         log.warning(
             "The %s worker at %s has come back with a change in its %s, so its answers may change.",
             *(worker.role, worker.url, ", ".join(names)),

@@ -74,7 +74,9 @@ class Fleet:
 
         def fits(worker: Worker) -> bool:
             alike = worker.status.fingerprint.startswith(fingerprint or "")
-            return alike and worker.has_room and worker not in excluding
+            # One that is to be updated takes no new answer, but one that fails over needs it.
+            is_open = not (worker.updating and prompt) or (role == "decode" and bool(fingerprint))
+            return alike and is_open and worker.has_room and worker not in excluding
 
         chosen = min(filter(fits, self.available(role)), key=cost, default=None)
         if chosen and prompt:
@@ -104,7 +106,8 @@ class Fleet:
     async def probe(self, worker: Worker) -> None:
         """Checks a worker's health and fingerprint, and notes the outcome in `worker`."""
         try:
-            status = await status_of(self._probes, worker.url, self.options.health_timeout)
+            async with worker.probing:  # Or an older answer could overtake a newer one.
+                status = await status_of(self._probes, worker.url, self.options.health_timeout)
         except UnhealthyError as error:
             # A worker that has never answered, but accepts the connection, is still loading.
             if worker.healthy or (worker.problem == UNHEARD and str(error) != SILENT):

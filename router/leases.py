@@ -84,7 +84,7 @@ async def _hold(
 async def _read_ticket(prefiller: Worker, reply: aiohttp.ClientResponse) -> Ticket:
     if reply.status != 200:
         error = await error_in(reply)
-        declined = error and error.status in (400, 413) and error.param != FIELD
+        declined = error and error.status in (400, 413, routed.CLOSED) and error.param != FIELD
         kind = PromptDeclinedError if declined else HandoffError
         raise kind(prefiller, await describe_error(reply))
     try:

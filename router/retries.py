@@ -14,6 +14,7 @@ from baton.router.worker import (
     PromptDeclinedError,
     Worker,
     WorkerBusyError,
+    WorkerChangedError,
     WorkerDownError,
     WorkerError,
     WorkerFaultError,
@@ -40,7 +41,7 @@ class Retries:
         self._fleet = fleet
         self._metrics = metrics
         self._prompt = prompt
-        self._deaths = 0
+        self._deaths = self._changes = 0
         self._prefiller: Worker | None = None  # of the current attempt
         self._failed_handoffs = 0
 
@@ -98,6 +99,7 @@ class Retries:
             self._note_failed_handoff(error)
         else:
             log.warning("%s", error)
+            self._changes += isinstance(error, WorkerChangedError)
             faults = self._faults()
             if (
                 isinstance(error, WorkerFaultError)
@@ -134,11 +136,17 @@ class Retries:
             raise ApiError(message, status=429, retry_after=RETRY_SECONDS)
         if faults := self._faults():
             raise faults[-1].answer
-        if time.monotonic() >= deadline:
+        if time.monotonic() >= deadline and not any(map(self._will_serve, decoders)):
             reasons = "; ".join(f"{worker.url}: {self._reason(worker)}" for worker in decoders)
             raise ApiError(f"No decode worker can serve. {reasons}".strip(), status=503)
         await asyncio.sleep(POLL_SECONDS)
         self.avoided.clear()
+
+    def _will_serve(self, worker: Worker) -> bool:
+        """A change of weights is no outage, so --worker-wait does not limit the wait for one."""
+        has_changed = isinstance(self.avoided.get(worker), WorkerChangedError)
+        has_changed &= self._changes <= self._fleet.options.max_retries
+        return self.fingerprint is None and worker.available and (worker.updating or has_changed)
 
     def _reason(self, worker: Worker) -> str:
         if not worker.healthy:

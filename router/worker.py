@@ -33,6 +33,10 @@ class WorkerBusyError(WorkerError):
     """The worker has no room for the request."""
 
 
+class WorkerChangedError(WorkerError):
+    """The worker no longer has the fingerprint that the request was planned under."""
+
+
 class WorkerFaultError(WorkerError):
     """The worker answered with an error of its own. The client gets `answer` if no other worker
     does better."""
@@ -61,11 +65,13 @@ class Worker:
     accepted: Status | None = None  # its last status that was not refused
     penalty: Penalty = field(default_factory=Penalty)
     drained: bool = False  # by the operator
+    updating: bool = False  # It gets no new requests, because its weights are about to change.
     removed: bool = False
     requests: int = 0
     last_chosen: int = 0
     seen: SeenPrefixes = field(default_factory=SeenPrefixes)
     suspected: asyncio.Event = field(default_factory=asyncio.Event)  # Set it to probe at once.
+    probing: asyncio.Lock = field(default_factory=asyncio.Lock)
     _calls: set[asyncio.Timeout] = field(default_factory=set)
 
     @property

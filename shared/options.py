@@ -108,6 +108,7 @@ class PromptOptions:
     generation_config: str = "auto"
     generation_overrides: Mapping[str, object] = field(default_factory=dict)
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
+    returns_experts: bool = False  # unless a request says otherwise
     joins_parts: bool = False  # whether a template gets each message as one text
     max_logprobs: int | None = None  # if it is to be less than the API's own limit
 

@@ -23,6 +23,7 @@ _CHAT_ONLY: openai_request.Unsupported = {
     **dict.fromkeys(("logprobs", "return_token_ids", "top_logprobs"), (False,)),
     "include_reasoning": (True,),
     "n": (1,),
+    "return_routed_experts": (False,),
     "prompt_logprobs": (),
 }
 
@@ -36,6 +37,7 @@ def parse(
     this model and not refused."""
     others = {name: body[name] for name in body.keys() - set(asked.__struct_fields__)}
     openai_request.refuse(others, _CHAT_ONLY)
+    others["return_routed_experts"] = False
     request = chat.parse(others | {name: v for name, v in translated.items() if v is not None})
     constraint = only_constraint([each for each in (constraint, request.constraint) if each])
     (conversation,) = request.inputs.prompts

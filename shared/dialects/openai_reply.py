@@ -1,5 +1,6 @@
 """What OpenAI's completions and chat replies have in common: the envelope, usage and chunks."""
 
+import base64
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -172,6 +173,8 @@ class OpenAIReply(Reply):
         choice = {"index": index} | ending | self.content(index, tokens, first)
         if options.token_ids:
             choice["token_ids"] = [each.token for each in tokens]
+        if last.experts:
+            choice["routed_experts"] = base64.b64encode(last.experts).decode()
         return choice
 
     def _usage(self) -> Json:

@@ -39,7 +39,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     # SGLang
     **dict.fromkeys(("custom_logit_processor", "lora_path", "stop_regex"), ("", [])),
     **dict.fromkeys(("custom_params", "sampling_params", "session_params"), ({},)),
-    **dict.fromkeys(("return_hidden_states", "return_routed_experts"), (False,)),
+    "return_hidden_states": (False,),
     "input_ids": (),
     "separate_reasoning": (True,),
     # TGI

@@ -52,7 +52,7 @@ class DiskCache:
     ) -> None:
         """`pool` is any replica's. `is_crowded` says whether requests are waiting for blocks."""
         self.pool = pool
-        self._folder, self._fingerprint = folder, fingerprint
+        self._folder, self.fingerprint = folder, fingerprint
         self._kv, self._metrics, self._is_crowded = kv, metrics, is_crowded
         self._jobs: deque[_Job] = deque()
         self._saving: asyncio.Task[None] | None = None
@@ -61,7 +61,7 @@ class DiskCache:
 
     async def look_up(self, tokens: Tokens | list[int], length: int, salt: Salt) -> "DiskPrefix":
         """The first `length` tokens are the prompt."""
-        entries = Entries(tokens, salt, self._fingerprint, self.pool)
+        entries = Entries(tokens, salt, self.fingerprint, self.pool)
         found = await asyncio.wrap_future(self._readers.submit(entries.find, self._folder, length))
         return DiskPrefix(self, entries, found, length)
 
@@ -98,6 +98,10 @@ class DiskCache:
         """Gives what is queued a little time to be written."""
         if self._saving:
             await asyncio.wait([self._saving], timeout=FLUSH_SECONDS)
+
+    async def clear(self) -> None:
+        await self.flush()
+        await asyncio.wrap_future(self._writer.submit(self._folder.clear))
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)

@@ -31,6 +31,7 @@ from baton.shared.kv.recurrent import RecurrentPool
 from baton.shared.kv.sizing import PoolSize
 from baton.shared.kv.windowed import Window, WindowPool
 from baton.shared.kv.wire import Fingerprint
+from baton.shared.models.loader import Model
 from baton.shared.options import CacheOptions, DiskOptions, StepLimits
 from baton.shared.parallel.heartbeat import RankLostError
 from baton.shared.protocol.errors import ApiError
@@ -51,12 +52,12 @@ class Engine:
     ) -> None:
         size, drafter = executor.size, executor.driver.runner.drafter
         self.executor = executor
-        self.model = model = executor.driver.model
+        model = self.model
         self.metrics = metrics
         self.max_model_len = size.max_model_len
         self.kv = KVAccess(executor, self.release)
-        self.fingerprint = Fingerprint(model.digest, model.precision.description, self.kv.format)
         self.kernels = describe_kernels(model)
+        self.frozen = False  # No step runs while it is set.
         self.failure: ApiError | None = None
         self.cores: CoreShare | None = None  # if it shares them with other workers
         self.on_failure: set[Callable[[ApiError], None]] = set()
@@ -75,9 +76,20 @@ class Engine:
         self.disk = self._disk_cache(cache.disk) if cache.disk else None
         self._describe(cache)
 
+    @property
+    def model(self) -> Model:
+        return self.executor.driver.model
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(self.model.digest, self.model.precision.description, self.kv.format)
+
+    def _disk_key(self) -> bytes:
+        ours = self.fingerprint
+        return json.dumps([ours.weights, ours.precision, ours.cache_format, self.kernels]).encode()
+
     def _disk_cache(self, options: DiskOptions) -> DiskCache:
-        folder, ours = EntryFolder(options.folder, options.size), self.fingerprint
-        bits = json.dumps([ours.weights, ours.precision, ours.cache_format, self.kernels]).encode()
+        folder, bits = EntryFolder(options.folder, options.size), self._disk_key()
         log.info("The prefix cache keeps up to %.3g GB in %s", options.size / 1e9, folder.path)
         return DiskCache(
             folder, bits, self.schedulers[0].pool, self.kv, self.metrics, self._is_crowded
@@ -159,7 +171,7 @@ class Engine:
             if followers:
                 followers.heartbeat.check()
             began = time.monotonic()
-            if not await self.step():
+            if self.frozen or not await self.step():
                 self._release_cores()
                 await self._changed.wait()
             elif self.cores:
@@ -204,6 +216,23 @@ class Engine:
         """Schedules again, if the engine is idle."""
         self._changed.set()
 
+    def fail_requests(self, error: ApiError) -> None:
+        for tell in list(self.on_failure):
+            tell(error)
+
+    def clear_prefix_cache(self) -> None:
+        """The one in memory."""
+        for scheduler in self.schedulers:
+            scheduler.pool.clear()
+
+    async def switch_weights(self, switch: Callable[[], None], kernels: str) -> None:
+        """Runs `switch` after any step that has begun. The engine must have no sequence."""
+        await self._thread.run(switch)
+        self.kernels = kernels
+        self.clear_prefix_cache()
+        if self.disk:
+            self.disk.fingerprint = self._disk_key()
+
     def close(self) -> None:
         """Waits for work that has begun, then ends the other ranks and frees every thread."""
         self._thread.close()
@@ -224,8 +253,7 @@ class Engine:
         explained = isinstance(error, RankLostError | StepHungError)
         reason = str(error) if explained else f"A step raised {error!r}."
         self.failure = ApiError(f"The worker has failed. {reason}", status=503)
-        for tell in list(self.on_failure):
-            tell(self.failure)
+        self.fail_requests(self.failure)
 
 
 def _pool(size: PoolSize, memory: MemoryLayout, lookahead: int, replica: int) -> BlockPool:

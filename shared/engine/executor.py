@@ -69,6 +69,9 @@ class Executor:
         if self._closed:
             raise RuntimeError("the executor is closed")
         actions = self.balancer.actions(self._fetched) if self.balancer else []
+        if any(plan.batch.reports_experts for plan in plans):
+            for plan in plans:
+                plan.batch.reports_experts = True
         with self.guard():
             replies = self._step(plans, actions)
         self._fetched = all(reply.fetched for reply in replies)
@@ -83,6 +86,11 @@ class Executor:
         """Carries out each replica's trim on all its ranks, between two steps."""
         with self.guard():
             self._step([StepPlan(Batch(self.size.block_size), trim=trim) for trim in trims], [])
+
+    def note_new_weights(self) -> None:
+        self._fetched = True
+        if self.balancer:
+            self.balancer.restart()
 
     def close(self) -> None:
         """Ends the other ranks and frees this one's resources. No step may be running."""

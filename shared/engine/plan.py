@@ -63,6 +63,8 @@ class StepPlan:
             scheduled.window,
         )
         self.sequences.append(scheduled)
+        if scheduled.params.experts_from is not None:
+            self.batch.reports_experts = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,3 +72,4 @@ class SequenceResult:
     sampled: list[Sampled]  # the drafts that were right, and one token more
     drafts: list[int]  # for the next step
     prompt_logprobs: list[TokenLogprobs]
+    experts: bytes = b""  # of each of its rows, if they are wanted; see routed_experts.py

@@ -14,6 +14,7 @@ from baton.shared.kv.store import KVStore
 from baton.shared.models.loader import Model
 from baton.shared.moe.balancer import RebalanceAction
 from baton.shared.moe.mover import ExpertMover
+from baton.shared.ops.interface import Cache, CacheSpec
 from baton.shared.parallel.communicators import Communicators
 
 
@@ -29,9 +30,7 @@ class Rank:
         policy: RolePolicy,
         communicators: Communicators,
     ) -> None:
-        experts = model.decoder.experts
-        self.model = model
-        self._communicators = communicators
+        self._max_rows, self._policy, self._communicators = max_rows, policy, communicators
         self.memory = MemoryLayout(
             model.decoder.caches, model.decoder.state, model.precision.cache_dtype
         )
@@ -41,10 +40,29 @@ class Rank:
             for each, count in zip(self.memory.stores, rows, strict=False)
         ]
         self.store = self.stores[0]
-        self.caches = {spec: cache for each in self.stores for spec, cache in each.caches.items()}
-        self.runner = Runner(model, self.caches, max_rows, policy, communicators)
-        self._mover = None
-        if background := communicators.background:
+        self._mover: ExpertMover | None = None
+        self._use(model, {spec: c for each in self.stores for spec, c in each.caches.items()})
+
+    @property
+    def moves_experts(self) -> bool:
+        return self._mover is not None
+
+    def switch(self, model: Model) -> None:
+        """Goes on with other weights of the same shapes, between two steps."""
+        new, loads = model.decoder, self._loads
+        memory = MemoryLayout(new.caches, new.state, self.memory.dtype)
+        specs = ([s for store in m.stores for s in store.caches] for m in (memory, self.memory))
+        self._use(model, {spec: self.caches[old] for spec, old in zip(*specs, strict=True)})
+        self.memory = memory
+        for counts, so_far in zip(self._loads, loads, strict=True):
+            counts.copy_(so_far)
+
+    def _use(self, model: Model, caches: dict[CacheSpec, Cache]) -> None:
+        self.runner = Runner(model, caches, self._max_rows, self._policy, self._communicators)
+        self.model, self.caches, experts = model, caches, model.decoder.experts
+        if self._mover:
+            self._mover.close()
+        if background := self._communicators.background:
             self._mover = ExpertMover(experts, background, model.backend.torch_threads)
         self._loads = [each.expert_map.loads for each in experts]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from baton.shared.engine.lockstep import Lockstep
 from baton.shared.engine.logprobs import score_prompts
 from baton.shared.engine.plan import SequenceResult, StepPlan
+from baton.shared.engine.routed_experts import ExpertFormat, hidden_and_experts
 from baton.shared.engine.sampler import SamplingSlot, sample
 from baton.shared.models.loader import Model
 from baton.shared.ops.indexing import Indexers
@@ -68,6 +69,13 @@ class Runner:
         def with_experts(forward: Forward) -> Program:
             return partial(lockstep.run, prepare(forward))
 
+        @cache
+        def reporting() -> tuple[ExpertFormat | None, Program, Program]:
+            """Few servers are ever asked for experts, so these wait for the first step that is."""
+            body = with_experts(partial(hidden_and_experts, decoder))
+            return ExpertFormat.of(decoder), body, prepare(decoder.logits_of_hidden)
+
+        self._reporting = reporting
         self._backend = backend
         self._indexers = policy.indexers
         self._hidden, drafting = None, None
@@ -83,8 +91,12 @@ class Runner:
     def run(self, plan: StepPlan) -> list[SequenceResult]:
         batch = plan.batch
         batch.indexers = self._indexers
-        batch.hidden = self._hidden(batch) if self._hidden else None
-        logits, scores = score_prompts(self._backend, self._logits(batch), plan.sequences)
+        if batch.reports_experts:
+            logits, experts = self._logits_and_experts(plan)
+        else:
+            batch.hidden = self._hidden(batch) if self._hidden else None
+            logits, experts = self._logits(batch), [b""] * len(plan.sequences)
+        logits, scores = score_prompts(self._backend, logits, plan.sequences)
         picks = [
             SamplingSlot(scheduled, ahead)
             for scheduled in plan.sequences
@@ -99,7 +111,17 @@ class Runner:
         if self.drafter:
             accepted = [[each.token for each in tokens] for tokens in kept]
             drafts = self.drafter.draft(plan, accepted, batch.hidden)
-        return list(map(SequenceResult, kept, drafts, scores))
+        return list(map(SequenceResult, kept, drafts, scores, experts))
+
+    def _logits_and_experts(self, plan: StepPlan) -> tuple[Tensor, list[bytes]]:
+        (form, body, head), batch = self._reporting(), plan.batch
+        assert form is not None
+        batch.hidden, experts = form.split(body(batch))
+        edges = [row * form.token_bytes for row in batch.row_starts]
+        return head(batch), [
+            b"" if scheduled.params.experts_from is None else experts[edges[at] : edges[at + 1]]
+            for at, scheduled in enumerate(plan.sequences)
+        ]
 
 
 def _verify(sampled: list[Sampled], drafts: Sequence[int]) -> list[Sampled]:

@@ -127,6 +127,9 @@ class Scheduler:
                 continue
             if sequence.prompt_logprobs is not None:
                 sequence.prompt_logprobs += result.prompt_logprobs
+            if sequence.experts:
+                kept = scheduled.count + max(0, len(result.sampled) - 1)  # with accepted drafts
+                sequence.experts.add(scheduled.start, kept, result.experts)
             finished = any(sequence.append(token) for token in result.sampled)
             # What rejected drafts have left lies past this point.
             sequence.advance(
@@ -306,12 +309,11 @@ class Scheduler:
         if len(self._running) + len(self._paused) >= self._limits.sequences:
             return False
         prefix = self._prefixes.get(sequence.prompt)
-        reusable = sequence.unscored.start if sequence.unscored else None
         table = self.pool.reserve(
             sequence.hashes,
             len(sequence.tokens),
             self._spare_for(sequence),
-            reusable,
+            sequence.reusable,
             prefix,
             sequence.prompt_length,
         )

@@ -4,6 +4,7 @@ import sys
 from typing import Protocol
 
 from baton.shared.engine.request import Request
+from baton.shared.engine.routed_experts import ExpertLog
 from baton.shared.engine.tokens import Tokens
 from baton.shared.kv.pool import BlockHashes, BlockTable, SharedPrefix
 from baton.shared.protocol.sampling import Sampled, Sampling, TokenLogprobs
@@ -60,6 +61,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # its prefix-cache hits when it was first admitted
         # The logprobs of the prompt's tokens from the second on, if this sample collects them.
         self.prompt_logprobs: list[TokenLogprobs] | None = None
+        self.experts: ExpertLog | None = None  # if the request wants them
         # If this is set, the sequence pauses once it has its blocks, until `Engine.resume`.
         self.awaits_kv = False
         self.offered = sys.maxsize  # It need not pause if it begins with that many tokens.
@@ -85,6 +87,14 @@ class Sequence:
         if self.prompt_logprobs is None:
             return range(0)
         return range(len(self.prompt_logprobs), self.prompt_length - 1)
+
+    @property
+    def reusable(self) -> int | None:
+        """How many of its tokens may come from the prefix cache, if not all."""
+        limits = [self.unscored.start] if self.unscored else []
+        if self.experts:
+            limits.append(min(self.experts.end, len(self.tokens) - 1))
+        return min(limits, default=None)
 
     @property
     def own_blocks(self) -> int:

@@ -11,6 +11,7 @@ from baton.shared.engine.disk_cache import DiskPrefix
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.kv_source import KVSource, KVUnavailableError
 from baton.shared.engine.request import Request
+from baton.shared.engine.routed_experts import ExpertFormat, ExpertLog
 from baton.shared.engine.sequence import Sequence
 from baton.shared.engine.timeline import Timeline
 from baton.shared.engine.tokens import SharedPrompt, Tokens
@@ -76,6 +77,7 @@ class SequenceGroup:
         self._replayed: dict[int, list[int]] = {}
         self._lender: Lender | None = None
         self._disk: DiskPrefix | None = None  # for the first sample
+        self._prompt_experts = b""  # of all but its last token, which each sample computes
         self._hits = 0
         self._computed = False
         self._admitted = asyncio.Event()
@@ -158,9 +160,15 @@ class SequenceGroup:
             self._context.emit(failure)
             return True
         if not self._computed:
+            if sequence.experts:
+                self._prompt_experts = sequence.experts.before(len(self.prompt) - 1)
             self._note_computed()
             self._submit_others()
-        self._context.emit(event := self._outputs[sequence.index].push(sampled))
+        event = self._outputs[sequence.index].push(sampled)
+        if event.finish_reason and (log := sequence.experts):
+            shared = b"" if sequence is self.first else self._prompt_experts
+            event.experts = log.form.as_npy(shared + log.before(len(sequence.tokens) - 1))
+        self._context.emit(event)
         self.timeline.note_token(sequence.index)
         if event.finish_reason:
             self.timeline.note_finished(sequence.index, event.finish_reason)
@@ -184,6 +192,12 @@ class SequenceGroup:
         sequence = Sequence(
             tokens, hashes, self.sampling, self, request, index, self._choice(index)
         )
+        if (start := self.sampling.experts_from) is not None:
+            form = ExpertFormat.of(self._engine.model.decoder)
+            assert form is not None
+            sequence.experts = ExpertLog(
+                form, max(start, len(self.prompt) - 1 if self.first else 0)
+            )
         self._sequences[index] = sequence
         self._queued.add(index)
         return sequence
@@ -194,11 +208,10 @@ class SequenceGroup:
 
     async def _submit_first(self, source: Source | None) -> None:
         if not self._unsubmitted:  # Every sample ended in the replay.
-            if source:
-                with contextlib.suppress(KVUnavailableError):
-                    async with source:  # This ends the lease.
-                        pass
-            return
+            return await _decline(source)
+        computes_here = self.sampling.wants_experts_of(len(self.prompt))
+        if computes_here:
+            await _decline(source)
         await self._hash_prompt()
         has_new_sample = len(self._replayed) < len(self._unsubmitted)
         self.first = first = self._next_sequence()
@@ -209,10 +222,10 @@ class SequenceGroup:
                 first.tokens, len(self.prompt), self._context.salt
             )
             self._disk, first.step_end = disk, disk.parting
-            if disk.resume and not source and first.prompt_logprobs is None:
+            if disk.resume and not (source or computes_here) and first.prompt_logprobs is None:
                 source, first.offered = contextlib.nullcontext(disk), disk.resume
         opened = None
-        if source:
+        if source and not computes_here:
             with contextlib.suppress(KVUnavailableError):
                 async with source as opened:
                     await self._load(first, opened)
@@ -253,3 +266,11 @@ class SequenceGroup:
     def _report_failure(self, submitting: "asyncio.Task[None]") -> None:
         if not submitting.cancelled() and (error := submitting.exception()):
             self._context.emit(error)
+
+
+async def _decline(source: Source | None) -> None:
+    """Ends the lease of a source that is not needed."""
+    if source:
+        with contextlib.suppress(KVUnavailableError):
+            async with source:
+                pass

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from baton.shared.engine.executor import Executor
 from baton.shared.engine.rank import Rank
 from baton.shared.engine.runner import RolePolicy
+from baton.shared.engine.staging import serve_weights
 from baton.shared.engine.step_messages import StepDecoder, StepRequest
 from baton.shared.errors import SetupError
 from baton.shared.kv.layout import MemoryLayout
@@ -133,7 +134,10 @@ def follow(leader: Leader, setup: "RankSetup", policy: RolePolicy) -> NoReturn:
     address = setup.config.store
     communicators = setup.connect(join_store(address) if address else None)
     rank = Rank(model, size, setup.config.options.max_rows, policy, communicators)
+    del model  # An update of the weights must be able to free it.
     threading.Thread(target=serve_shard, args=(rank.stores, leader), daemon=True).start()
+    updating = rank, setup.model_options, setup.plan.snapshot, leader
+    threading.Thread(target=serve_weights, args=updating, daemon=True).start()
     channel.send(None)
     decoder = StepDecoder()
     while True:
@@ -156,7 +160,8 @@ class RankSetup:
         self._may_spin = threads * rivals <= usable_cores()
         rank_info = RankInfo(options.parallel.layout, rank)
         snapshot = None if own_snapshot else Snapshot.at(Path(config.snapshot))
-        self.plan = ModelPlan(replace(options.model, threads=threads), rank_info, snapshot)
+        self.model_options = replace(options.model, threads=threads)
+        self.plan = ModelPlan(self.model_options, rank_info, snapshot)
         self.footprint = footprint(self.plan, len(neighbours))
 
     def load(self, check: Callable[[], None]) -> Model:

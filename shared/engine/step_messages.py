@@ -41,6 +41,7 @@ class StepRequest(Struct, array_like=True):
     decodes: int
     sequences: list[_SequenceDelta]
     trim: Trim | None
+    reports_experts: bool
 
 
 class StepReply(Struct, array_like=True):
@@ -84,7 +85,10 @@ class StepEncoder:
             self._sent = {
                 id(s.tokens): (i, len(s.tokens.answer)) for i, s in enumerate(plan.sequences)
             }
-        return StepRequest(actions, plan.batch.block_size, plan.batch.decodes, sequences, plan.trim)
+        batch = plan.batch
+        return StepRequest(
+            actions, batch.block_size, batch.decodes, sequences, plan.trim, batch.reports_experts
+        )
 
     def _sequence(
         self, scheduled: ScheduledSequence, prompts: _Shared, params: _Shared
@@ -120,6 +124,7 @@ class StepDecoder:
 
     def decode(self, request: StepRequest) -> StepPlan:
         plan = StepPlan(Batch(request.block_size, decodes=request.decodes), trim=request.trim)
+        plan.batch.reports_experts = request.reports_experts
         known = self._previous[:]
         for scheduled in request.sequences:
             known.append(_restore(scheduled, known, request.block_size))

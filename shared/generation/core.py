@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 from baton.shared.engine.engine import Engine
+from baton.shared.generation.control import Control
 from baton.shared.generation.generator import Generator
 from baton.shared.generation.identity import Identity
 from baton.shared.generation.model_text import ModelText
@@ -21,6 +22,7 @@ class Core:
     planner: Planner
     generator: Generator
     engine: Engine
+    control: Control
 
     async def events(self, task: Task) -> list[Event]:
         """Runs a task to its end."""

@@ -6,13 +6,16 @@ from dataclasses import replace
 
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.request import Request
+from baton.shared.engine.routed_experts import ExpertFormat
 from baton.shared.engine.sequence_group import SequenceGroup, TaskContext
 from baton.shared.generation.checks import check_task
 from baton.shared.generation.event_queue import EventQueue
 from baton.shared.generation.model_text import ModelText
 from baton.shared.kv.pool import BlockHashes, Salt
+from baton.shared.protocol.cost import expected_tokens
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import Event, NewToken, PromptComputed
+from baton.shared.protocol.limits import MAX_REPLY_BYTES
 from baton.shared.protocol.pacing import pause
 from baton.shared.protocol.task import Task
 from baton.shared.text.grammar_matcher import GrammarMatcher
@@ -107,6 +110,24 @@ class Generator:
     def check(self, task: Task, sent: list[list[int]] | None = None) -> None:
         """Raises an `ApiError` unless this engine can run the task."""
         check_task(task, sent or [], self._text.vocabulary, self._engine.max_model_len)
+        self.expert_bytes(task)
+
+    def expert_bytes(self, task: Task) -> int:
+        """Returns about how much of the reply the routed experts take, in base64."""
+        if (start := task.sampling.experts_from) is None:
+            return 0
+        field = "return_routed_experts"
+        if not (form := ExpertFormat.of(self._engine.model.decoder)):
+            raise ApiError(f"{field} needs a model that has experts.", field)
+        tokens = task.samples * sum(max(0, len(each.tokens) - start) for each in task.prompts)
+        tokens += expected_tokens(task, self._engine.max_model_len)
+        if (size := tokens * form.token_bytes * 4 // 3) > MAX_REPLY_BYTES:
+            raise ApiError(
+                f"The routed experts would take about {size:,} bytes, but a reply may take "
+                f"{MAX_REPLY_BYTES:,}. Ask for fewer samples, or set routed_experts_prompt_start.",
+                field,
+            )
+        return size
 
     @contextlib.contextmanager
     def _context(

@@ -12,7 +12,7 @@ from baton.shared.protocol import routed
 from baton.shared.protocol.errors import ApiError
 
 
-@dataclass(frozen=True)
+@dataclass
 class Identity:
     """The fingerprint covers all that decides an answer's bits, and nothing else. Its first half
     covers what decides a KV cache, which is all that a prefill worker must share with decode."""
@@ -29,16 +29,23 @@ class Identity:
         text: ModelText,
         defaults: Defaults,
     ) -> "Identity":
-        cache = engine.fingerprint
-        values = _digest(cache.weights), cache.precision, engine.kernels
-        arithmetic = dict(zip(routed.KV_PARTS, values, strict=True))
         others = {
             **text.definition(),
             "end tokens": sorted(text.end_tokens),
             "sampling defaults": defaults,
         }
-        language = {name: _digest(value) for name, value in others.items()}
-        return cls(names, f"fp_{_digest(arithmetic)}_{_digest(language)}", arithmetic | language)
+        identity = cls(names, "", {name: _digest(value) for name, value in others.items()})
+        identity.follow(engine)
+        return identity
+
+    def follow(self, engine: Engine) -> None:
+        """Takes the first half from the weights that the engine has now."""
+        cache = engine.fingerprint
+        values = _digest(cache.weights), cache.precision, engine.kernels
+        arithmetic = dict(zip(routed.KV_PARTS, values, strict=True))
+        language = {name: value for name, value in self.parts.items() if name not in arithmetic}
+        self.fingerprint = f"fp_{_digest(arithmetic)}_{_digest(language)}"
+        self.parts = arithmetic | language
 
     def check(self, planned_under: str) -> None:
         """Refuses a task that was planned under another fingerprint. A task for prefill names only

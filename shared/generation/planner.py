@@ -41,8 +41,9 @@ class Planner:
         self.defaults = defaults
         self._text = text
         self._names = identity.names
-        self._fingerprint = identity.fingerprint
+        self._identity = identity
         self._context = context
+        self._returns_experts = options.returns_experts
         self._takes_priorities = options.scheduling_policy == "priority"
         self._max_logprobs = options.max_logprobs
         self._seeds = random.Random(options.seed)
@@ -79,7 +80,7 @@ class Planner:
             id=secrets.token_hex(16),
             created=int(time.time()),
             model=model,
-            fingerprint=self._fingerprint,
+            fingerprint=self._identity.fingerprint,
             stream=request.stream,
             reply_options=request.reply_options,
         )
@@ -113,7 +114,16 @@ class Planner:
             prompt_logprobs=request.prompt_logprobs,
             allowed_tokens=asked.allowed_token_ids,
             bad_sequences=self._bad_sequences(asked.bad_words),
+            experts_from=self._experts_from(request, prompts),
         )
+
+    def _experts_from(self, request: GenerationRequest, prompts: list[Prompt]) -> int | None:
+        start, field = request.sampling.routed_experts_prompt_start, "routed_experts_prompt_start"
+        if not _given_or(request.sampling.return_routed_experts, self._returns_experts):
+            return None
+        if start > (length := min(len(prompt.tokens) for prompt in prompts)):
+            raise ApiError(f"{field} is {start}, but the prompt has only {length} tokens.", field)
+        return start
 
     def _bad_sequences(self, words: tuple[str, ...]) -> BadSequences:
         """The tokens of each word, as it begins a text and as it follows a space."""

@@ -91,6 +91,11 @@ class EntryFolder:
         self._is_failing, self._room = False, self._room - size
         return True
 
+    def clear(self) -> None:
+        """Removes every entry, whichever worker wrote it."""
+        for file in self.path.glob("*.kv"):
+            file.unlink(missing_ok=True)
+
     def _write(self, key: bytes, pieces: Sequence[memoryview], used_ns: int) -> None:
         handle, name = tempfile.mkstemp(".part", dir=self.path)
         try:

@@ -222,6 +222,15 @@ class BlockPool:
             self._idle.move_to_end(content, last=False)
             self._evict()
 
+    def clear(self) -> None:
+        """Empties the prefix cache. Blocks that are held stay with their holders."""
+        while self._idle:
+            self._evict()
+        self._block_of.clear()
+        self._hash_of.clear()
+        if self.states:
+            self.states.clear()
+
     def recent_peak(self) -> int:
         """Returns the most blocks that have been occupied since the last call."""
         peak, self._peak = self._peak, self.occupied

@@ -79,6 +79,8 @@ class MoE:
         )
         routing = self.router(ops, x, fixed)
         ops.count(routing.choices, self.experts.expert_map.loads)
+        if ops.choices is not None:
+            ops.choices.append(routing.choices)
         outputs = self._outputs(ops, self.norm(ops, x) if self.norm else x, routing.choices)
         return ops.comm.gather_rows(
             ops.combine(outputs, routing.weights, scale, residual), tp_group

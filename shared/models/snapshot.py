@@ -55,7 +55,7 @@ class Snapshot:
     """
 
     def __init__(self, home: Path, launch: LaunchFolder | None = None) -> None:
-        self._launch = launch  # The folder lasts as long as this reference.
+        self.launch = launch  # The folder lasts as long as this reference.
         self._manifest = msgspec.json.decode((home / _MANIFEST).read_bytes(), type=_Manifest)
         self.home, self.folder, self.origin = home, home / "files", Path(self._manifest.origin)
         self.checkpoint = Checkpoint(self.origin, self._manifest.index)
@@ -85,6 +85,11 @@ class Snapshot:
     def at(cls, home: Path) -> "Snapshot | None":
         """Returns the snapshot that another rank has taken, if that rank is on this host."""
         return cls(home) if (home / _MANIFEST).exists() else None
+
+    def of_other_weights(self, origin: Path, home: Path) -> "Snapshot":
+        """Takes a snapshot of another checkpoint, with the same overrides."""
+        _take(origin, home, None, self._manifest.overrides)
+        return Snapshot(home)
 
     @contextlib.contextmanager
     def naming_origin(self) -> Iterator[None]:

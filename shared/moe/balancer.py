@@ -43,7 +43,8 @@ class Balancer:
     ) -> None:
         self._options = options
         self._groups = layout.ep
-        self._placements = [first_placement(experts, layout.redundant)] * layers
+        self._first = first_placement(experts, layout.redundant)
+        self._placements = [self._first] * layers
         self._counted = np.zeros((layers, experts), np.uint32)
         self._window: deque[NDArray[np.uint32]] = deque()
         self._window_size = (options or Balancing()).window
@@ -57,6 +58,11 @@ class Balancer:
         """The busiest expert group's load over the mean load, averaged over the layers."""
         pairs = zip(self._loads, self._placements, strict=True)
         return float(np.mean([imbalance(*pair, self._groups) for pair in pairs]))
+
+    def restart(self) -> None:
+        """The ranks have loaded their experts anew, in the first placement."""
+        self._placements = [self._first] * len(self._placements)
+        self._due, self._fetching = deque(), None
 
     def record(self, counted: NDArray[np.uint32]) -> None:
         """Takes the counts after a step: all choices so far, as [layers, experts] modulo 2^32."""

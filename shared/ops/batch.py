@@ -75,6 +75,7 @@ class Batch:
     rank_rows: "array[int]" = field(default_factory=_ints)
     rank_output_rows: "array[int]" = field(default_factory=_ints)
     exchange: str = "all_gather"
+    reports_experts: bool = False  # It must be the same for all replicas.
 
     @classmethod
     def of_states(cls, hidden: Tensor) -> "Batch":

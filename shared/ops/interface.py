@@ -211,6 +211,7 @@ class Ops(ABC):
     """
 
     comm: Collectives
+    choices: list[Tensor] | None = None  # If it is set, each MoE layer adds its rows' experts.
 
     @abstractmethod
     def embed(self, table: Tensor | Matrices, scale: float) -> Tensor:

@@ -30,7 +30,7 @@ JOIN_SECONDS = 600
 _GREETING_SECONDS = 5
 
 # Each purpose has a connection of its own, so that KV can move while a step runs.
-Purpose = Literal["steps", "kv", "heartbeat"]
+Purpose = Literal["steps", "kv", "weights", "heartbeat"]
 
 
 class _Greeting(msgspec.Struct):
@@ -58,6 +58,7 @@ class Followers:
         others = range(1, ranks)
         self.steps = {rank: channels[rank, "steps"] for rank in others}
         self.kv = {rank: channels[rank, "kv"] for rank in others}
+        self.weights = {rank: channels[rank, "weights"] for rank in others}
         self._memory = MemoryFile()
         self.heartbeat = Heartbeat({r: channels[r, "heartbeat"].connection for r in others})
         self.lost = self.heartbeat.lost
@@ -155,7 +156,7 @@ class Leader:
 
         self._memory = MemoryFile()
         try:
-            self.steps, self.kv, heartbeat = map(dial, get_args(Purpose))
+            self.steps, self.kv, self.weights, heartbeat = map(dial, get_args(Purpose))
             self.steps.send(_describe_host(self._memory))
             heartbeat.connection.recv(1)  # The first beat comes when all ranks have joined.
         except OSError as error:

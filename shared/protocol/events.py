@@ -42,6 +42,7 @@ class NewToken:
     stop_reason: int | str | None = None  # the request's own stop token or stop string
     replayed: bool = False  # True if the client has had it already, before a failover
     offset: int = 0  # where the token begins in the choice's text, unless a stop string cuts it off
+    experts: bytes | None = None  # with a choice's last token, if wanted: a NumPy file of them all
 
 
 Event = PromptComputed | NewToken

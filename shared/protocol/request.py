@@ -39,6 +39,8 @@ class SamplingFields(Struct, frozen=True, kw_only=True):
     thinking_token_budget: Annotated[int, Meta(ge=-1)] = -1  # -1 is no limit
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    return_routed_experts: bool | None = None  # SGLang's. `None` leaves it to the server's flag.
+    routed_experts_prompt_start: limits.NonNegative = 0
 
 
 class Truncation(NamedTuple):

@@ -35,6 +35,7 @@ PREPARE, LOOKUP, LEASES, GENERATE = "/prepare", "/lookup", "/leases", "/generate
 MSGPACK = "application/msgpack"
 MAX_CALL_BYTES = 64 << 20  # A task can be several times as large as the body that it came from.
 OTHER_FINGERPRINT = 409  # the status with which a worker refuses a task that is not for it
+CLOSED = 423  # the status with which it declines a lease while it is paused or changes its weights
 KV_PARTS = "weights", "precision", "kernels"  # the parts of a fingerprint that decide a KV cache
 TRANSFER_FAILURE = "X-Baton-Transfer-Failure"  # on decode's reply, if it had to do prefill's work
 CACHED_TOKENS = "X-Baton-Cached-Tokens"  # on decode's stream for one prompt: its prefix-cache hits
@@ -69,7 +70,7 @@ class Status(Struct, frozen=True):
     """A worker's description of itself. The router's health check asks for /v1/models, and finds
     this as JSON in the reply's STATUS_HEADER."""
 
-    instance: str = ""  # new with every start, and empty for a server that is not Baton
+    instance: str = ""  # new with every start or update, and empty for a server that is not Baton
     fingerprint: str = ""  # equal for workers that give the same answers
     parts: dict[str, str] = {}  # what the fingerprint was made from, by name
     produces: bool = True  # whether it can be a prefill worker

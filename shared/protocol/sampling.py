@@ -30,10 +30,16 @@ class Sampling(Struct, frozen=True, dict=True):
     prompt_logprobs: limits.TopCount | None = None  # the same for the prompt's own tokens
     allowed_tokens: limits.AllowedTokens | None = None
     bad_sequences: limits.BadSequences = ()  # No answer may hold one.
+    experts_from: limits.NonNegative | None = None  # the first position whose experts are wanted
 
     @property
     def penalized(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    def wants_experts_of(self, prompt_length: int) -> bool:
+        """If so, the decode worker computes the prompt, because a KV cache holds no experts. It
+        computes the last token in any case."""
+        return self.experts_from is not None and self.experts_from < prompt_length - 1
 
     # Every sample needs these in every step, so they are made once.
 

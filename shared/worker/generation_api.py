@@ -23,6 +23,7 @@ from baton.shared.http.server import (
     send_whole,
 )
 from baton.shared.protocol import routed
+from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.handoff import RemoteDecode, Ticket, parse_handoff
 from baton.shared.protocol.long_calls import decode_in_steps
 from baton.shared.protocol.pacing import paced, pause
@@ -65,17 +66,19 @@ class GenerationApi:
             request, handoff = dialect.parse(body), parse_handoff(body)
             if isinstance(handoff, RemoteDecode):
                 request = _first_token_only(request)
-            task = await self._plan(request, hold)
-            del body, request  # They are larger than the task, and answering may take long.
-            handoffs: Sequence[Handoff] = [handoff] * len(task.prompts)
-            if isinstance(handoff, Ticket):
-                handoffs = handoff.for_each_prompt()
-            return await self.responder.respond(http, hold, dialect, task, handoffs)
+            async with self.core.control.gate.passage():
+                task = await self._plan(request, hold)
+                del body, request  # They are larger than the task, and answering may take long.
+                handoffs: Sequence[Handoff] = [handoff] * len(task.prompts)
+                if isinstance(handoff, Ticket):
+                    handoffs = handoff.for_each_prompt()
+                return await self.responder.respond(http, hold, dialect, task, handoffs)
 
     async def _prepare(self, dialect: Dialect, http: web.Request) -> web.StreamResponse:
         """Plans a client's request for the router. Its `kv_transfer_params` are ignored, or else
         any client could make a worker connect to an address of its choice."""
         with self.admission.admit() as hold:
+            await self.core.control.gate.opened()
             task = await self._plan(dialect.parse(await read_body(http, hold)), hold)
             self.responder.reserve(dialect, task, hold)  # A refusal then comes before any lease.
             prepared = routed.Prepared(task, await self.core.generator.uncached_tokens(task))
@@ -108,18 +111,21 @@ class GenerationApi:
     async def _generate(self, dialect: Dialect, http: web.Request) -> web.StreamResponse:
         asked = await _read_call(http, routed.Assignment)
         task, sent = asked.task, asked.sent
-        self.core.identity.check(task.fingerprint)
         handoffs = asked.tickets or [None] * len(task.prompts)
         with self.admission.admit(under_way=bool(sent)) as hold:
-            return await self.responder.respond(
-                http, hold, dialect, task, handoffs, sent, asked.cached_tokens
-            )
+            async with self.core.control.gate.passage(planned=True):
+                self.core.identity.check(task.fingerprint)
+                return await self.responder.respond(
+                    http, hold, dialect, task, handoffs, sent, asked.cached_tokens
+                )
 
     async def _lend(self, http: web.Request) -> web.StreamResponse:
         """Sends a ticket at once, and keeps the reply open. When either the reply or the lease
         ends, so does the other."""
         task = await _read_call(http, Task)
         self.core.identity.check(task.fingerprint)
+        if not self.core.control.gate.is_open:
+            raise ApiError("The worker is paused or changes its weights.", status=routed.CLOSED)
         producer, stream = self.roles.need_producer(), EventStream(http, self.send_timeout, _LINES)
         with (
             self.admission.admit() as hold,

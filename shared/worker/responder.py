@@ -39,7 +39,7 @@ class Responder:
     def reserve(self, dialect: Dialect, task: Task, hold: Hold) -> Reply:
         """Counts what the task will cost towards `hold`, and returns the reply to render it."""
         reply = dialect.reply(task, self._core.text.tokenizer.token_bytes)
-        size = reply.repeated_bytes()
+        size = reply.repeated_bytes() + self._core.generator.expert_bytes(task)
         if task.stream:
             size = min(size, MAX_REPLY_BYTES)
         else:

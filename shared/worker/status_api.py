@@ -6,6 +6,7 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from baton.shared.dialects.dialect import Json
 from baton.shared.generation.core import Core
 from baton.shared.http.admission import Admission
 from baton.shared.http.server import json_response
@@ -22,19 +23,16 @@ class StatusApi:
         roles: Roles,
         admission: Admission,
         responder: Responder,
-        root: str,
         pid: int | None,
     ) -> None:
-        """`root` is the model's hub id or folder. The router shows `pid`, if there is one."""
-        self._engine = engine = core.engine
+        """The router shows `pid`, if there is one."""
+        self._engine, self._identity, self._control = core.engine, core.identity, core.control
         self._admission = admission
         self._responder = responder
         self._planner = core.planner
-        self._list = model_list(core.identity.names, root, engine.max_model_len)
+        self._describe()
         self._status = routed.Status(
             instance=secrets.token_hex(8),
-            fingerprint=core.identity.fingerprint,
-            parts=core.identity.parts,
             produces=bool(roles.producer),
             consumes=bool(roles.consumer),
             pid=pid,
@@ -52,14 +50,30 @@ class StatusApi:
     async def _models(self, http: web.Request) -> web.Response:
         if self._engine.failure:
             raise self._engine.failure
-        response = json_response(self._list)
-        status = msgspec.structs.replace(self._status, draining=self._admission.draining)
+        response = json_response(self._models_now())
+        status = msgspec.structs.replace(
+            self._status,
+            instance=f"{self._status.instance}.{self._control.updates}",
+            fingerprint=self._identity.fingerprint,
+            parts=self._identity.parts,
+            draining=self._admission.draining or self._control.gate.refuses,
+        )
         response.headers[routed.STATUS_HEADER] = msgspec.json.encode(status).decode()
         return response
 
     async def _model(self, http: web.Request) -> web.Response:
         name = self._planner.model_name(http.match_info["name"])
-        return json_response(next(card for card in self._list["data"] if card["id"] == name))
+        cards = self._models_now()["data"]
+        return json_response(next(card for card in cards if card["id"] == name))
+
+    def _describe(self) -> None:
+        self._root = self._control.origin
+        self._list = model_list(self._identity.names, self._root, self._engine.max_model_len)
+
+    def _models_now(self) -> Json:
+        if self._root != self._control.origin:
+            self._describe()
+        return self._list
 
     async def _health(self, http: web.Request) -> web.Response:
         if self._engine.failure:

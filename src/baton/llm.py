@@ -144,6 +144,21 @@ class LLM:
             self._tokenizer = copy.deepcopy(self._background.core.text.tokenizer.pretrained)
         return self._tokenizer
 
+    def update_weights_from_disk(self, model_path: str | os.PathLike[str]) -> str:
+        """Goes on with the weights in that folder or GGUF file, and returns their fingerprint.
+        Calls that are running finish with the old weights, which stay if this raises."""
+        path = os.fspath(model_path)
+        with _public_errors():
+            return self._background.run(lambda core: core.control.update_weights(path))
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Empties the prefix cache, and with `reset_connector` the one on disk too. Running calls
+        never stand in its way, so `reset_running_requests` has no effect."""
+        self._background.run(lambda core: core.control.reset_prefix_cache(reset_connector))
+        return True
+
     def close(self) -> None:
         """Frees the model and ends its threads and ranks, as deleting the `LLM` also does."""
         self._background.close()
@@ -226,7 +241,7 @@ async def _generate(
         return output
 
     try:
-        async with asyncio.TaskGroup() as group:
+        async with core.control.gate.passage(), asyncio.TaskGroup() as group:
             answers = [group.create_task(answer(number)) for number in range(len(tasks))]
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None

@@ -1,8 +1,12 @@
 """What `LLM` returns. The names are vLLM's."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from baton.logprobs import Logprob
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 __all__ = ["CompletionOutput", "RequestOutput"]
 
@@ -19,6 +23,7 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     lora_request: None = None  # for scripts written for vLLM
+    routed_experts: "NDArray[Any] | None" = None  # [tokens - 1, layers, chosen], if asked for
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -47,6 +47,8 @@ class SamplingParams:
     bad_words: list[str] | None = None
     allowed_token_ids: list[int] | None = None
     thinking_token_budget: int | None = None  # only for `LLM.chat`
+    return_routed_experts: bool | None = None  # `None` leaves it to the `LLM`.
+    routed_experts_prompt_start: int = 0
 
     def __post_init__(self) -> None:
         """As in vLLM, the stops are always lists, and a seed of -1 is no seed."""

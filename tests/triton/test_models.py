@@ -85,6 +85,23 @@ def test_logprobs_are_those_of_the_native_kernels(on_triton, tmp_path, replays, 
     assert replays
 
 
+@slow
+def test_new_weights_and_their_routed_experts_are_the_native_ones(on_triton, tmp_path, replays):
+    """A step that was captured with the old weights must not be replayed."""
+    old, new = (str(Draft("granitemoe", seed).save(tmp_path / str(seed))) for seed in (0, 1))
+
+    def answer(llm):
+        (result,) = llm.generate([5, 6], greedy(3, return_routed_experts=True), use_tqdm=False)
+        return result.outputs[0].logprobs, result.outputs[0].routed_experts.tolist()
+
+    settings = PRECISIONS["w8a8"] | INT8
+    with LocalLLM(new, **settings) as native, LocalLLM(old, **settings, **on_triton) as llm:
+        before = answer(llm)
+        assert replays
+        llm.update_weights_from_disk(new)
+        assert before != answer(llm) == answer(native)
+
+
 @pytest.mark.parametrize(
     ("arch", "layers"),
     [

@@ -15,6 +15,7 @@ from baton.shared.engine.watchdog import StepHungError
 from baton.shared.generation.core import Core
 from baton.shared.http import event_loop
 from baton.shared.http.admission import Admission
+from baton.shared.http.control_api import ControlApi
 from baton.shared.http.server import HttpOptions, http_url, serve
 from baton.shared.ops.native.backend import NativeBackend
 from baton.shared.parallel.heartbeat import RankLostError
@@ -22,6 +23,7 @@ from baton.shared.protocol.health import HANG_TIMEOUT
 from baton.shared.worker.generation_api import GenerationApi
 from baton.shared.worker.responder import Responder
 from baton.shared.worker.roles import Roles
+from baton.shared.worker.staging_api import StagingApi
 from baton.shared.worker.status_api import StatusApi
 from baton.shared.worker.tokenizer_api import TokenizerApi
 from baton.supervisor import child
@@ -35,7 +37,7 @@ def run_worker(
     http: HttpOptions,
     hang_timeout: float = HANG_TIMEOUT,
 ) -> None:
-    with running_core(options) as core:
+    with running_core(options, child.name()) as core:
         core.engine.watch_steps(hang_timeout)
         _share_cores(core.engine)
         event_loop.run(_serve(core, options, listener, http))
@@ -73,8 +75,12 @@ async def _serve(
     routes = [
         *GenerationApi(core, roles, admission, responder, http.send_timeout).routes(),
         *TokenizerApi(core, admission, http.send_timeout).routes(),
-        *StatusApi(core, roles, admission, responder, options.model.model, pid).routes(),
+        *StatusApi(core, roles, admission, responder, pid).routes(),
+        *ControlApi(core.control).routes(),
+        *StagingApi(core.control).routes(),
     ]
+    if producer:
+        core.control.before_switch.append(producer.end_leases)
     if not child.is_child():
         url = http_url(host, port, secure=bool(http.tls))
         announce(url, core.identity.names[0], bool(http.access.api_keys))

@@ -61,6 +61,11 @@ def define(parser: argparse.ArgumentParser) -> None:
         default="fcfs",
         help="priority lets a request have a priority below 0, and so go first (default: fcfs)",
     )
+    add(
+        "--enable-return-routed-experts",
+        **parsing.SWITCH,
+        help="give every completion and chat reply the experts of each token",
+    )
     add("--seed", type=int, help="makes requests without a seed repeatable from launch to launch")
 
 
@@ -74,6 +79,7 @@ def prompt_options(given: argparse.Namespace) -> PromptOptions:
     return PromptOptions(
         chat_template=given.chat_template,
         seed=given.seed,
+        returns_experts=given.enable_return_routed_experts,
         joins_parts=given.chat_template_content_format == "string",
         template_defaults=given.default_chat_template_kwargs or {},
         max_logprobs=None if given.max_logprobs < 0 else given.max_logprobs,

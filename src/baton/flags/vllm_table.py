@@ -25,7 +25,8 @@ SERVE = Table(
         --data-parallel-size --data-parallel-size-local --default-chat-template-kwargs
         --device-memory-utilization --disable-custom-all-reduce --disable-uvicorn-access-log
         --distributed-executor-backend --download-dir --dtype --enable-eplb
-        --enable-expert-parallel --enable-prefix-caching --enable-ssl-refresh --eplb-config
+        --enable-expert-parallel --enable-prefix-caching --enable-return-routed-experts
+        --enable-ssl-refresh --eplb-config
         --generation-config --gpu-memory-utilization --hf-overrides --host --kv-cache-dtype
         --kv-cache-memory-bytes --kv-transfer-config --log-level --logging-config --max-logprobs
         --max-model-len --max-num-batched-tokens --max-num-queued-reqs --max-num-seqs --model
@@ -256,7 +257,7 @@ SERVE = Table(
             --fingerprint-mode!=full|hash --fingerprint-value=*
         """,
         "Replies cannot carry these data.": """
-            --enable-return-routed-experts --aux-output-config=* --return-sampling-mask
+            --aux-output-config=* --return-sampling-mask
             --enable-per-request-metrics --per-request-spec-decode-metrics!=none
         """,
         "Baton has no traces and no profiler.": """

@@ -1,6 +1,9 @@
 """Turns a task's events into the output of `LLM`."""
 
+import io
 from collections.abc import Callable
+
+import numpy as np
 
 from baton.logprobs import Logprob
 from baton.outputs import CompletionOutput, RequestOutput
@@ -40,6 +43,7 @@ def _completion(answer: list[NewToken], token_text: TokenText) -> CompletionOutp
         logprobs=[_by_token(row, token_text) for row in rows] or None,
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,
+        routed_experts=np.load(io.BytesIO(last.experts)) if last.experts else None,
     )
 
 
