@@ -134,6 +134,8 @@ class Staging:
             if theirs != (ours := self._outline[name]):
                 values = f": {theirs} against {ours}" if isinstance(ours, str | int) else ""
                 raise SetupError(f"The checkpoint differs from the served one in {name}{values}.")
+        with plan.snapshot.reading_weights():  # Training that has diverged still saves its weights.
+            plan.checkpoint.check_finite(self._check)
         self._tell(_Order("stage", str(plan.snapshot.origin), str(plan.snapshot.home)))
         try:
             staged = self._own.load(plan, self._check)

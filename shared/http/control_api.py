@@ -7,6 +7,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from baton.shared.http import request_log
 from baton.shared.http.access import admin
 from baton.shared.http.server import json_response, read_body
 from baton.shared.protocol.body import convert
@@ -77,6 +78,7 @@ class ControlApi:
                 raise ApiError("keep_pause needs a paused server. Call /pause first.", "keep_pause")
             new = await self.server.update_weights(asked.model_path, asked.abort_all_requests)
         except ApiError as error:
+            request_log.record().note_error(error.status, error.param)
             reply |= {"success": False, "message": str(error)} | error.body()
             return json_response(reply, error.status)
         reply |= {"success": True, "message": "The weights were updated."}

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -130,6 +130,20 @@ class Checkpoint:
                     f"{self.origin}: the tensor {stored.name} has no place in the model that the "
                     "file's metadata describes."
                 )
+
+    def check_finite(self, check: Callable[[], None]) -> None:
+        """Reads every unquantised tensor that has been asked for, and refuses NaN and infinity.
+        `check` is called before each, and may raise to give up."""
+        try:
+            for name in sorted(self._used):
+                check()
+                if (stored := self._stored(name)).dtype not in _FLOATS:
+                    continue
+                values = self.tensor(name, *stored.part_shape).read()
+                if values.numel() and not all(end.isfinite() for end in values.aminmax()):
+                    raise SetupError(f"The tensor {stored.name} holds NaN or infinity.")
+        finally:
+            self.release()
 
     def release(self) -> None:
         """Frees the memory that reading has left in use."""

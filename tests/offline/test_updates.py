@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.engines import LocalLLM, greedy
+from tests.support.gguf_files import TinyModel
 from tests.support.models import random_tokens
 from tests.support.tiny import make_tiny
 
@@ -38,6 +39,17 @@ def test_it_answers_as_a_new_one_and_reuses_no_prefix(tiny_of, tmp_path, arch, o
         assert llm.reset_prefix_cache()
         assert llm.one_by_one(REQUESTS) == expected
         assert llm.metric("vllm:prefix_cache_hits_total") == hits
+
+
+def test_a_gguf_file_can_follow_another(tmp_path):
+    model = TinyModel.of("qwen3_moe")
+    old = model.write(tmp_path / "old.gguf")
+    model.tensors["output_norm.weight"] = -model.tensors["output_norm.weight"]
+    new = model.write(tmp_path / "new.gguf")
+    with LocalLLM(str(new)) as fresh, LocalLLM(str(old)) as llm:
+        before = llm.answer([5, 6], greedy(4))
+        llm.update_weights_from_disk(new)
+        assert before != llm.answer([5, 6], greedy(4)) == fresh.answer([5, 6], greedy(4))
 
 
 def test_earlier_updates_leave_no_packed_files(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
 from benchmarks import rollout
 from tests.support.models import random_tokens
@@ -157,12 +158,17 @@ async def test_workers_take_turns_and_one_may_be_updated_behind_the_router(serve
 
 async def test_a_bad_checkpoint_leaves_the_old_weights_serving(fleet, versions, tiny_of, tmp_path):
     before = await answer(fleet, ASKED[0])
-    cut, lacking = (shutil.copytree(versions[2], tmp_path / name) for name in ("cut", "lacking"))
+    cut, lacking, diverged = (shutil.copytree(versions[2], tmp_path / name) for name in "abc")
+    tensors = load_file(shard := diverged / "model-00001-of-00002.safetensors")
+    tensors = {name: each.clone() for name, each in tensors.items()}
+    tensors[query := "model.layers.0.self_attn.q_proj.weight"][3, 5] = float("nan")
+    save_file(tensors, shard)
     os.truncate(cut / "model-00002-of-00002.safetensors", 5000)
     (lacking / "model-00001-of-00002.safetensors").unlink()
     for body, words in [
         ({"model_path": str(cut)}, "model-00002"),
         ({"model_path": str(lacking)}, "model-00001"),
+        ({"model_path": str(diverged)}, f"{query} holds NaN"),
         ({"model_path": str(tmp_path)}, "config.json"),
         ({"model_path": "owner/name"}, "no folder or file"),
         ({"model_path": tiny_of("llama")}, "architecture: llama against granitemoe"),
