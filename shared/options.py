@@ -41,6 +41,7 @@ class ModelOptions:
     tokenizer: str | None = None  # None is the model's own
     tokenizer_revision: str | None = None
     overrides: dict[str, Any] = field(default_factory=dict)  # of config.json
+    hub_token: str | bool | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

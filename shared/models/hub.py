@@ -149,14 +149,15 @@ def locate(model: str, weights: bool = True, hub: HubView = LATEST) -> Path:
 
 
 def locate_model(options: ModelOptions, weights: bool = True) -> Path:
-    return locate(options.model, weights, HubView(options.revision, options.download_dir))
+    hub = HubView(options.revision, options.download_dir, options.hub_token)
+    return locate(options.model, weights, hub)
 
 
 def locate_tokenizer(options: ModelOptions) -> Path:
     """Returns the folder or the GGUF file that has the tokenizer, which may be the model's."""
     name = options.tokenizer or options.model
     revision = options.tokenizer_revision or (options.revision if name == options.model else None)
-    return locate(name, False, HubView(revision, options.download_dir))
+    return locate(name, False, HubView(revision, options.download_dir, options.hub_token))
 
 
 def _model_in(folder: Path) -> Path:
@@ -220,7 +221,7 @@ def _download(model: str, weights: bool, hub: HubView) -> Path:
         is_described = (folder / "config.json").exists() and _has_vocabulary(folder)
         if _has_weights(folder) or (is_described and not weights):
             return folder
-        present = list_repo_files(model, revision=folder.name)
+        present = list_repo_files(model, revision=folder.name, token=hub.token)
         if gguf_files.models_among(present) and not _is_checkpoint(present):
             return gguf_download.download(model, None, weights, hub)
         if weights:
@@ -249,7 +250,7 @@ def _download_description(model: str, hub: HubView) -> Path:
     from huggingface_hub import snapshot_download
 
     log.info("Downloading the configuration of %s", model)
-    fetch = partial(snapshot_download, model, cache_dir=hub.cache)
+    fetch = partial(snapshot_download, model, cache_dir=hub.cache, token=hub.token)
     left_out = ["config.json", "*/*.json"]
     folder = Path(fetch(revision=hub.revision, allow_patterns=_SETTINGS, ignore_patterns=left_out))
     commit = folder.name
@@ -267,4 +268,6 @@ def _download_weights(model: str, folder: Path, present: Collection[str], hub: H
     commit = folder.name
     names = _weight_names(folder, present)
     patterns = list(map(glob.escape, names))
-    snapshot_download(model, revision=commit, cache_dir=hub.cache, allow_patterns=patterns)
+    snapshot_download(
+        model, revision=commit, cache_dir=hub.cache, allow_patterns=patterns, token=hub.token
+    )

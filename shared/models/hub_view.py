@@ -1,4 +1,4 @@
-"""Which commit of a repository on the hub is meant, and where its files are kept."""
+"""Which commit of a repository on the hub is meant, who asks, and where its files are kept."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +7,7 @@ from typing import NamedTuple
 class HubView(NamedTuple):
     revision: str | None = None  # None is the default branch
     download_dir: str | None = None
+    token: str | bool | None = None  # None is the stored one, and False is none
 
     @property
     def cache(self) -> Path:

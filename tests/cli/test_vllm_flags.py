@@ -84,6 +84,8 @@ def test_flags_without_effect_change_no_option():
         ("--max-num-batched-tokens 8.2k", "--max-num-batched-tokens 8200"),
         ("--max-model-len auto", ""),
         ("--max-model-len -1", ""),
+        ("--tensor-parallel 2 --kv_cache_memory=1G", "-tp 2 --kv-cache-memory-bytes 1G"),
+        ("--hf-token", ""),
         ("--dtype half", "--dtype bfloat16"),
         ("--dtype float", "--dtype float32"),
         ("-ep --no-enable-expert-parallel --no-enforce-eager -O3 -cc.mode=0 -pp 1 -dpl 1", ""),
@@ -95,6 +97,19 @@ def test_flags_without_effect_change_no_option():
 )
 def test_two_spellings_mean_the_same(theirs, ours):
     assert options(f"m {theirs}") == options(f"m {ours}")
+
+
+def test_only_an_unambiguous_beginning_of_vllms_flags_stands_for_one():
+    assert parse("up m --decode 3").decode == 3  # It also begins --decode-context-parallel-size.
+    assert parse("bench serve --max-conc 3").max_concurrency == 3
+    for words in ("--max-num 3", "--kernels-x 3", "--hang-time 3"):
+        with pytest.raises(SetupError, match="unrecognized"):
+            parse(f"serve m {words}")
+
+
+def test_the_token_for_the_hub_is_kept_out_of_sight():
+    found = options("m --hf-token hf_secret")
+    assert found.model.hub_token == "hf_secret" and "hf_secret" not in repr(found)
 
 
 def test_a_pool_can_be_sized_in_bytes():

@@ -170,7 +170,7 @@ def test_a_bad_call_runs_nothing_and_harms_nothing(llm, prompts, params, message
         ({"dtype": "int4"}, ValueError, "dtype"),
         ({"max_model_len": 10**9}, ValueError, "max-model-len"),
         ({"enable_lora": True}, ValueError, "enable_lora is not supported. Baton has no LoRA"),
-        ({"hf_token": "secret"}, ValueError, "^hf_token is not supported(?!.*secret).*HF_TOKEN"),
+        ({"tool_server": "secret"}, ValueError, "^tool_server is not supported(?!.*secret).*plug"),
         ({"kv_cache_dtype": "fp8"}, ValueError, "kv_cache_dtype"),
         ({"tensor_parallel_size": 5}, ValueError, "5"),
         ({"kv_transfer_config": {"kv_role": "kv_both"}}, ValueError, "baton serve"),

@@ -11,9 +11,9 @@ COMMIT = "1" * 40
 
 
 @contextlib.contextmanager
-def local_hub(repositories):
+def local_hub(repositories, token=None):
     """Yields the address of a hub that has, for each id, a mapping from file names to their
-    text or bytes."""
+    text or bytes. With a `token`, it has them only for those who send that."""
 
     def contents(path):
         match unquote(urlsplit(path).path).split("/")[1:]:
@@ -28,7 +28,8 @@ def local_hub(repositories):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            text = contents(self.path)
+            is_allowed = not token or self.headers["Authorization"] == f"Bearer {token}"
+            text = contents(self.path) if is_allowed else None
             body = text if isinstance(text, bytes) else (text or "").encode()
             self.send_response(404 if text is None else 200)
             self.send_header("Content-Length", len(body))

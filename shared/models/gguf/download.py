@@ -45,12 +45,12 @@ def download(repository: str, variant: str | None, weights: bool, hub: HubView) 
     from huggingface_hub import list_repo_files, model_info, snapshot_download
 
     try:
-        commit = model_info(repository, revision=hub.revision).sha
+        commit = model_info(repository, revision=hub.revision, token=hub.token).sha
     except Exception:  # The hub's client raises its HTTP library's errors too.
         if found := _in_cache(repository, variant, hub):
             return found
         raise
-    present = list_repo_files(repository, revision=commit)
+    present = list_repo_files(repository, revision=commit, token=hub.token)
     name = _choose(repository, present, variant)
     names = files.shard_names(name)
     if missing := [each for each in names if each not in present]:
@@ -58,11 +58,17 @@ def download(repository: str, variant: str | None, weights: bool, hub: HubView) 
     (chosen := _choice_path(repository, variant, hub)).parent.mkdir(parents=True, exist_ok=True)
     if not _is_whole(first := _cache(repository, hub) / f"snapshots/{commit}/{name}"):
         if not weights:
-            return _save_header(repository, name, commit, chosen.with_suffix(".header"))
-        _check_supported(repository, names, commit)
+            return _save_header(repository, name, commit, hub, chosen.with_suffix(".header"))
+        _check_supported(repository, names, commit, hub)
         log.info("Downloading %s of %s", name, repository)
         patterns = list(map(glob.escape, names))
-        snapshot_download(repository, revision=commit, cache_dir=hub.cache, allow_patterns=patterns)
+        snapshot_download(
+            repository,
+            revision=commit,
+            cache_dir=hub.cache,
+            allow_patterns=patterns,
+            token=hub.token,
+        )
     chosen.write_text(f"snapshots/{commit}/{name}")
     return first
 
@@ -104,31 +110,33 @@ def _choose(repository: str, present: Collection[str], variant: str | None) -> s
     )
 
 
-def _save_header(repository: str, name: str, commit: str | None, path: Path) -> Path:
-    (partial := path.with_suffix(".partial")).write_bytes(_header(repository, name, commit)[1])
+def _save_header(repository: str, name: str, commit: str | None, hub: HubView, path: Path) -> Path:
+    (partial := path.with_suffix(".partial")).write_bytes(_header(repository, name, commit, hub)[1])
     return partial.replace(path)
 
 
-def _check_supported(repository: str, names: Sequence[str], commit: str | None) -> None:
+def _check_supported(
+    repository: str, names: Sequence[str], commit: str | None, hub: HubView
+) -> None:
     """Checks the shards' headers, so that a model that cannot run is not downloaded."""
     from baton.shared.models.gguf.container import Container
     from baton.shared.models.gguf.names import named
     from baton.shared.models.gguf.tokenizer import Vocabulary
 
-    headers = [_header(repository, name, commit)[0] for name in names]
+    headers = [_header(repository, name, commit, hub)[0] for name in names]
     model = Container.of([Path(repository, name) for name in names], headers)
     named(model)
     Vocabulary(model.metadata)
 
 
-def _header(repository: str, name: str, commit: str | None) -> tuple[Header, bytes]:
+def _header(repository: str, name: str, commit: str | None, hub: HubView) -> tuple[Header, bytes]:
     """Returns the header of a file on the hub, and the start of the file that holds it."""
     from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     url = hf_hub_url(repository, name, revision=commit)
     with get_session().stream(
-        "GET", url, headers=build_hf_headers(), follow_redirects=True, timeout=60
+        "GET", url, headers=build_hf_headers(token=hub.token), follow_redirects=True, timeout=60
     ) as response:
         hf_raise_for_status(response)
         start = bytearray()

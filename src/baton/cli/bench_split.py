@@ -134,6 +134,8 @@ def _server_words(given: argparse.Namespace) -> list[str]:
     own = parsing.Parser(add_help=False)
     _define_own(own)
     words = own.parse_known_args(given.words[1:])[1]
+    if given.hf_token:
+        raise SetupError("The result would show --hf-token in its command. Set HF_TOKEN instead.")
     if not (given.model or given.model_tag):
         words, given.model = [up.DEFAULT_MODEL, *words], up.DEFAULT_MODEL
     options = engine_flags.worker_options(given)

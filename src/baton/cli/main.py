@@ -22,6 +22,7 @@ from baton.cli import (
 )
 from baton.flags import config_file
 from baton.flags.parsing import Parser, UsageError, normalize
+from baton.flags.vllm_table import BENCH_SERVE, SERVE
 from baton.shared.errors import SetupError
 from baton.shared.machine import allow_many_sockets
 from baton.supervisor import child
@@ -50,7 +51,19 @@ def prepared(argv: Sequence[str]) -> list[str]:
     """Returns a command line as the parser takes it. One without a command asks for help."""
     if list(argv) in ([], ["bench"]):
         return [*argv, "--help"]
-    return server_flags.leaving_the_model(config_file.expand(normalize(argv)))
+    return server_flags.leaving_the_model(_spelt_out(config_file.expand(normalize(argv))))
+
+
+def _spelt_out(words: list[str]) -> list[str]:
+    for command, define, table in (
+        (["serve"], serve.define, SERVE),
+        (["up"], up.define, SERVE),
+        (["bench", "serve"], bench.define, BENCH_SERVE),
+    ):
+        if words[: len(command)] == command:
+            define(parser := Parser())
+            return [table.spelt_out(word, parser) for word in words]
+    return words
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -98,6 +98,7 @@ def _define_model(parser: argparse.ArgumentParser) -> None:
     )
     add("--revision", help="a branch, a tag or a commit of the model on the hub (default: main)")
     add("--download-dir", metavar="FOLDER", help="in place of the hub's cache")
+    add("--hf-token", nargs="?", metavar="TOKEN", help="for the hub (default: $HF_TOKEN)")
     add("--tokenizer", help="another model, whose tokenizer and chat template are used")
     add("--tokenizer-revision", help="the same as --revision, for the tokenizer")
     add("--hf-overrides", action=parsing.JsonFlag, help="JSON that changes config.json")
@@ -210,6 +211,7 @@ def worker_options(given: argparse.Namespace) -> WorkerOptions:
             tokenizer=given.tokenizer and _expanded(given.tokenizer),
             tokenizer_revision=given.tokenizer_revision or None,
             overrides=given.hf_overrides or {},
+            hub_token=_hub_token(given.hf_token),
         ),
         cache=CacheOptions(
             block_size=given.block_size,
@@ -230,6 +232,11 @@ def worker_options(given: argparse.Namespace) -> WorkerOptions:
         parallel=parallel,
         max_queued=max_queued,
     )
+
+
+def _hub_token(given: str | None) -> str | bool | None:
+    """As in vLLM, true stands for the stored token, and false for none."""
+    return {"": None, "true": None, "false": False}.get((given or "").lower(), given)
 
 
 def _expanded(name: str) -> str:

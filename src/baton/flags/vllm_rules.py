@@ -91,6 +91,16 @@ class Table:
                 spellings = filter(None, (flag, first.alias))
                 add(*spellings, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **how)
 
+    def spelt_out(self, word: str, parser: argparse.ArgumentParser) -> str:
+        """vLLM takes any beginning that fits only one of its flags, such as --tensor-parallel. A
+        flag of `parser` stands for itself, and Baton's own flags cannot be shortened."""
+        start, equals, value = word.partition("=")
+        if not start.startswith("--") or start in parser._option_string_actions:
+            return word
+        flags = {*self.implemented.split(), *(flag for flag in self.rules if "." not in flag)}
+        fitting = [flag for flag in flags if flag.startswith(start)]
+        return fitting[0] + equals + value if len(fitting) == 1 else word
+
     def is_foreign(self, name: str) -> bool:
         """Whether the flag that is stored as `name` is one of vLLM's that Baton does not have."""
         return any(not rule.only for rule in self.rules.get(_flag(name), ()))

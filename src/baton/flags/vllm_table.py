@@ -21,13 +21,12 @@ SERVE = Table(
     implemented="""
         --additional-config --all2all-backend --allow-credentials --allowed-headers
         --allowed-methods --allowed-origins --api-key --block-size --chat-template
-        --chat-template-content-format --config
-        --data-parallel-size --data-parallel-size-local --default-chat-template-kwargs
-        --device-memory-utilization --disable-custom-all-reduce --disable-uvicorn-access-log
-        --distributed-executor-backend --download-dir --dtype --enable-eplb
-        --enable-expert-parallel --enable-prefix-caching --enable-return-routed-experts
-        --enable-ssl-refresh --eplb-config
-        --generation-config --gpu-memory-utilization --hf-overrides --host --kv-cache-dtype
+        --chat-template-content-format --config --data-parallel-size --data-parallel-size-local
+        --default-chat-template-kwargs --device-memory-utilization --disable-custom-all-reduce
+        --disable-uvicorn-access-log --distributed-executor-backend --download-dir --dtype
+        --enable-eplb --enable-expert-parallel --enable-prefix-caching
+        --enable-return-routed-experts --enable-ssl-refresh --eplb-config --generation-config
+        --gpu-memory-utilization --hf-overrides --hf-token --host --kv-cache-dtype
         --kv-cache-memory-bytes --kv-transfer-config --log-level --logging-config --max-logprobs
         --max-model-len --max-num-batched-tokens --max-num-queued-reqs --max-num-seqs --model
         --num-gpu-blocks-override --override-generation-config --port --quantization
@@ -191,9 +190,14 @@ SERVE = Table(
             --enable-elastic-ep --enable-fault-tolerance --eplb-config.initial_placement=*
             --eplb-config.rebalance!=true
         """,
-        "Baton has no KV cache in FP8 or float16, and one type serves all layers. "
+        "Baton has none of these types of KV cache, and one type serves all layers. "
         "--kv-cache-dtype int8 halves the cache.": """
             --kv-cache-dtype=fp8|fp8_e4m3|fp8_e5m2|fp8_inc|fp8_ds_mla|nvfp4|float16
+            --kv-cache-dtype=nvfp4_ds_mla|nvfp4_4over6|nvfp4_swa_fp8|nvfp4_4over6_swa_fp8|mxfp4_mla
+            --kv-cache-dtype=turboquant_k8v4|turboquant_4bit_nc|turboquant_k3v4_nc
+            --kv-cache-dtype=turboquant_3bit_nc|octave_k3v4|octave_k3v3|octave_k3v3_compact
+            --kv-cache-dtype=ultraquant_4bit|int4_per_token_head|int8_per_token_head
+            --kv-cache-dtype=fp8_per_token_head
             --kv-cache-dtype-skip-layers=... --calculate-kv-scales --mamba-cache-dtype!=auto
             --mamba-ssm-cache-dtype!=auto|float32
         """,
@@ -227,9 +231,7 @@ SERVE = Table(
         "The configuration is the checkpoint's own. Change it with --hf-overrides.": """
             --hf-config-path=* --rope-scaling=* --rope-theta=* --disable-sliding-window
         """,
-        "Baton takes this from the environment. Set HF_TOKEN or CUDA_VISIBLE_DEVICES.": """
-            --hf-token!=true --device-ids=*
-        """,
+        "Baton takes this from the environment. Set CUDA_VISIBLE_DEVICES.": "--device-ids=*",
         "Baton loads no plugins or classes of yours.": """
             --logits-processors=... --io-processor-plugin=* --model-class-overrides=*
             --reasoning-parser-plugin=* --structured-outputs-config.reasoning_parser_plugin=*

@@ -91,11 +91,11 @@ def test_max_logprobs_lowers_the_limit(tiny):
             llm.generate("a", SamplingParams(logprobs=2), use_tqdm=False)
 
 
-def test_a_revision_is_kept_in_the_download_folder_and_found_there_again(tmp_path):
+def test_a_gated_revision_is_kept_in_the_download_folder_and_found_there_again(tmp_path):
     names = "config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"
-    view = HubView("v2", str(tmp_path))
+    view = HubView("v2", str(tmp_path), "hf_gated")
     code = f"from {locate.__module__} import *; print(locate('a/b', hub={view!r}))"
-    with local_hub({"a/b": dict.fromkeys(names, "{}")}) as address:
+    with local_hub({"a/b": dict.fromkeys(names, "{}")}, view.token) as address:
         environment = os.environ | {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": "0"}
         environment |= {"HF_HOME": str(tmp_path / "home")}
         first = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
