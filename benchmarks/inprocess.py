@@ -27,8 +27,9 @@ class Run(NamedTuple):
 
 class InProcess(BackgroundCore):
     def __init__(self, *flags: str) -> None:
-        """`flags` are those of `baton serve`."""
-        words = normalize(["serve", "--no-enable-prefix-caching", *flags])
+        """`flags` are those of `baton serve`. Unless they say so, nothing is cached or drafted."""
+        plain = "--no-enable-prefix-caching", "--speculative-config.method=none"
+        words = normalize(["serve", *plain, *flags])
         super().__init__(worker_options(build_parser().parse_args(words)))
         self.engine, self.tokenizer = self.core.engine, self.core.text.tokenizer
         self._rng = random.Random(0)

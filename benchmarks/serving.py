@@ -93,7 +93,10 @@ async def measure(
 
 
 async def compare(arguments: argparse.Namespace, name: str) -> None:
-    work, model = WORKS[name], [DEFAULT_MODEL, "--quantization=w8a8"]
+    work, model = (
+        WORKS[name],
+        [DEFAULT_MODEL, "--quantization=w8a8", "--speculative-config.method=none"],
+    )
     async with client.new_session(None) as session, contextlib.AsyncExitStack() as stack:
         servers = {
             "split": temporary.running(session, ["up", *model]),

@@ -1,4 +1,4 @@
-"""Compares one stream's decode speed with and without n-gram speculation, on the default model."""
+"""Compares decode's speed with the default speculation and without any, on the default model."""
 
 import argparse
 import statistics
@@ -31,11 +31,16 @@ TEXT = (
     "the crossing takes nearly an hour, because the captain keeps well east of the sandbanks, and "
     "the kiosk sells only tea and ginger biscuits. Return tickets stay valid for three days."
 )
+THINGS = "tides", "seasons", "volcanoes", "rainbows", "earthquakes", "glaciers", "comets", "deserts"
 TASKS = {
-    "Edit code": f"Rename the function to merge_sorted. Reply with the whole code only.\n\n{CODE}",
-    "Quote text": f"Repeat this text word for word.\n\n{TEXT}",
-    "Tell a story": "Write a short story about a lighthouse keeper who finds a map.",
-    "Explain": "Explain why the seasons change, for a curious teenager.",
+    "Edit code": [
+        f"Rename the function to merge_sorted. Reply with the whole code only.\n\n{CODE}"
+    ],
+    "Quote text": [f"Repeat this text word for word.\n\n{TEXT}"],
+    "Tell a story": ["Write a short story about a lighthouse keeper who finds a map."],
+    "16 streams of prose": [
+        f"{ask} {each}." for each in THINGS for ask in ("Explain", "Write a story about")
+    ],
 }
 
 
@@ -48,16 +53,14 @@ def draft_counts(baton: InProcess) -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quantization", choices=["w8a8", "w4a8"])
-    parser.add_argument("--draft-tokens", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     flags = [DEFAULT_MODEL, *(["-q", arguments.quantization] if arguments.quantization else [])]
-    ngram = f'{{"method": "ngram", "num_speculative_tokens": {arguments.draft_tokens}}}'
-    plain, drafting = InProcess(*flags), InProcess(*flags, "--speculative-config", ngram)
+    plain, drafting = InProcess(*flags), InProcess(*flags, "--speculative-config.method=auto")
     print("| Task | Without | With | Ratio | Drafts accepted |\n" + "| --- " * 5 + "|")
-    for name, task in TASKS.items():
-        text = plain.core.text.template.render(Conversation(messages=[Message("user", task)]))
-        prompts = [plain.tokenizer.encode(text)]
+    for name, tasks in TASKS.items():
+        chats = (Conversation(messages=[Message("user", task)]) for task in tasks)
+        prompts = [plain.tokenizer.encode(plain.core.text.template.render(each)) for each in chats]
         earlier = draft_counts(drafting)
         rounds = [
             [engine.measure(prompts, 128, may_end=True).decode for engine in (plain, drafting)]

@@ -33,16 +33,20 @@ class NgramDrafter:
         """Returns a draft from the longest suffix of `tokens` that has occurred before."""
         data, matched, end = array("i", tokens).tobytes(), 0, 0
         for length in range(self.shortest, min(self.longest, len(tokens) - 1) + 1):
-            if (found := _last_occurrence(data, length)) is None:
+            if (found := last_occurrence(data, length)) is None:
                 break
             matched, end = length, found + length
         count = self.depth if matched == self.longest else min(self.depth, (matched + 1) // 2)
-        following = tokens[end : end + count]
-        # A match near the end has few tokens after it, so those repeat.
-        return [following[i % len(following)] for i in range(count)]
+        return continuation(tokens, end, count)
 
 
-def _last_occurrence(data: bytes, length: int) -> int | None:
+def continuation(tokens: Sequence[int], start: int, count: int) -> list[int]:
+    """Returns `count` tokens from `start` on. Near the end there are few, so those repeat."""
+    following = tokens[start : start + count]
+    return [following[i % len(following)] for i in range(count)]
+
+
+def last_occurrence(data: bytes, length: int) -> int | None:
     """Returns where the last `length` tokens occurred before. `data` has four bytes a token."""
     needle, end = data[-4 * length :], len(data) - 4
     while (at := data.rfind(needle, 0, end)) % 4 and at >= 0:

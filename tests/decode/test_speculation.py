@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers.modeling_layers import MtpModel
 
+from baton.decode.adaptive import AdaptiveDrafter
 from baton.decode.mtp import MtpDrafter
 from baton.decode.ngram import NgramDrafter
 from tests.support.engines import LocalLLM, greedy
@@ -44,6 +45,33 @@ def with_drafts(model, requests, shape, **settings):
     pairs = zip(requests, plain, strict=True)
     truths = {tuple(prompt): [each.token for each in answer] for (prompt, _), answer in pairs}
     return LocalLLM.with_drafter(lambda _: Injected(truths, shape), model, **settings), plain
+
+
+class Priced(AdaptiveDrafter):
+    """By its clock, a step takes 1, and each draft token `cost` more."""
+
+    def __init__(self, cost):
+        self.cost, self.now = cost, 0
+        super().__init__(lambda: self.now)
+
+    def draft(self, plan, accepted, hidden):
+        self.now += 1 + self.cost * (len(plan.batch.tokens) - len(plan.sequences))
+        return super().draft(plan, accepted, hidden)
+
+
+@pytest.mark.parametrize(
+    ("choices", "cost", "drafted"),
+    [([5], 0.3, range(200, 300)), ([5], 1.5, range(60)), ([5, 6, 7], 0.5, range(15))],
+    ids=["cheap and right", "dear", "mostly wrong"],
+)
+def test_by_default_it_drafts_only_what_pays(tiny_of, choices, cost, drafted):
+    model, bias = tiny_of("llama", vocab_size=2051), dict.fromkeys(choices, 100)
+    request = [3, 4], greedy(300, logit_bias=bias, temperature=9, top_k=len(choices), seed=1)
+    llm = LocalLLM.with_drafter(lambda _: Priced(cost), model)
+    plain, default = LocalLLM(model, speculative_config={"method": "none"}), LocalLLM(model)
+    assert llm.answer(*request) == plain.answer(*request) == default.answer(*request)
+    assert llm.metric(COUNTERS[1]) in drafted and plain.metric(COUNTERS[1]) == 0
+    assert default.metric(COUNTERS[2]) > 0 or len(choices) > 1
 
 
 @pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])

@@ -3,6 +3,7 @@ alone, so every engine gets the parts of both."""
 
 from functools import partial
 
+from baton.decode.adaptive import AdaptiveDrafter
 from baton.decode.indexer import padded_indexer
 from baton.decode.mtp import MtpDrafter
 from baton.decode.ngram import NgramDrafter
@@ -21,6 +22,8 @@ def policy(speculation: Speculation | None = None) -> RolePolicy:
 
 
 def _drafter(options: Speculation, programs: DraftPrograms | None) -> Drafter:
+    if options.method == "auto":
+        return AdaptiveDrafter()
     if options.method == "ngram":
         shortest = options.lookup_min or min(4, options.lookup_max or 4)
         longest = options.lookup_max or max(shortest, 2 * options.tokens)
