@@ -25,6 +25,9 @@ thread_local ThreadPool* current_pool = nullptr;
 // Each thread owns a range of the items and then helps with the others' ranges. The caller waits
 // only for helpers that have joined in, so one that has no core at the moment delays nobody, and
 // helpers may come and go with the process's share of the cores.
+//
+// No thread calls the others one by one. Those that spin all watch one counter, and those that
+// sleep are woken down a binary tree.
 class ThreadPool::Workers {
  public:
   Workers(int threads, CoreShare share) : states_(threads), share_(share) {
@@ -45,12 +48,9 @@ class ThreadPool::Workers {
     context_ = context;
     count_ = count;
     owners_ = threads();
-    for (int id = 0; id < owners_; ++id) {
-      states_[id].next.store(count * id / owners_, std::memory_order_relaxed);
-      states_[id].end = count * (id + 1) / owners_;
-    }
+    for (int id = 0; id < owners_; ++id) states_[id].taken.store(0, std::memory_order_relaxed);
     open_ = true;
-    awake_ = 1;
+    invite(owners_);
     work(0);
     open_ = false;
     while (!spin_until(kSpin, [&] { return joined_ == 0; })) std::this_thread::yield();
@@ -58,42 +58,47 @@ class ThreadPool::Workers {
   }
 
  private:
-  // A thread's range of items, and the counter that it sleeps on.
   struct ThreadState {
-    alignas(kCacheLine) std::atomic<int64_t> next;
-    int64_t end;
-    alignas(kCacheLine) std::atomic<uint32_t> wakeups = 0;
+    alignas(kCacheLine) std::atomic<int64_t> taken;  // items of the thread's range
+    alignas(kCacheLine) std::atomic<int> asleep = false;
   };
 
   void stop() {
     stopping_ = true;
-    awake_ = 1;
-    wake(states_.size());
+    for (size_t id = 1; id < states_.size(); ++id) wake(id);
     for (std::thread& helper : helpers_) helper.join();
   }
 
   int threads() const { return std::min<int64_t>(allowed(), count_); }
 
-  void wake(int threads) {
-    for (int id = awake_; id < threads; ++id) {
-      ++states_[id].wakeups;
-      states_[id].wakeups.notify_one();
-    }
-    awake_ = threads;
+  void invite(int threads) {
+    invited_.store(threads, std::memory_order_relaxed);
+    ++invitations_;
   }
 
-  // Whether thread `id` may take another item. Thread 0 always may, and it also wakes any helpers
+  void wake(int id) {
+    std::atomic<int>& asleep = states_[id].asleep;
+    if (asleep && asleep.exchange(false)) asleep.notify_one();
+  }
+
+  // Whether thread `id` may take another item. Thread 0 always may, and it also invites any helpers
   // that the process's share of the cores now allows.
   bool may_continue(int id) {
-    if (id == 0) wake(threads());
+    if (id == 0 && threads() != invited_) invite(threads());
     return id == 0 || id < allowed();
   }
 
   void work(int id) try {
     for (int i = 0; i < owners_; ++i) {
-      ThreadState& state = states_[(id + i) % owners_];
-      for (int64_t item; may_continue(id) && (item = state.next++) < state.end;)
-        task_(context_, item);
+      int owner = (id + i) % owners_;
+      int64_t first = count_ * owner / owners_, size = count_ * (owner + 1) / owners_ - first;
+      std::atomic<int64_t>& taken = states_[owner].taken;
+      // Reading before adding keeps idle threads from fighting over the counters of empty ranges.
+      for (int64_t item; taken < size && may_continue(id) && (item = taken++) < size;) {
+        for (int child : {2 * id + 1, 2 * id + 2})
+          if (child < invited_) wake(child);
+        task_(context_, first + item);
+      }
     }
   } catch (...) {
     std::lock_guard lock(failure_mutex_);
@@ -101,11 +106,16 @@ class ThreadPool::Workers {
   }
 
   void help(int id) {
-    std::atomic<uint32_t>& wakeups = states_[id].wakeups;
+    std::atomic<int>& asleep = states_[id].asleep;
     for (uint32_t seen = 0; !stopping_;) {
-      spin_until(kSpin, [&] { return wakeups != seen || id >= allowed(); });
-      wakeups.wait(seen);
-      seen = wakeups;
+      auto is_invited = [&] { return invitations_ != seen && id < invited_; };
+      spin_until(kSpin, [&] { return is_invited() || id >= allowed(); });
+      if (!is_invited()) {
+        asleep = true;
+        if (!stopping_ && !is_invited()) asleep.wait(true);
+        asleep = false;
+      }
+      seen = invitations_;
       ++joined_;
       if (open_) work(id);
       --joined_;
@@ -118,8 +128,10 @@ class ThreadPool::Workers {
   Task task_ = nullptr;
   const void* context_ = nullptr;
   int64_t count_ = 0;
-  int owners_ = 0, awake_ = 0;
+  int owners_ = 0;
   std::atomic<bool> open_ = false, stopping_ = false;
+  alignas(kCacheLine) std::atomic<uint32_t> invitations_ = 0;
+  std::atomic<int> invited_ = 0;  // the threads with a lower id
   alignas(kCacheLine) std::atomic<int> joined_ = 0;
   std::mutex failure_mutex_;
   std::exception_ptr failure_;
