@@ -29,9 +29,8 @@ class Limits:
                 [compiler, "-O2", "-march=native", "-pthread", source, "-o", program]
             )
             output = subprocess.check_output([program, str(usable_cores())], text=True)
-        line = output.splitlines()[-1]
         return cls(
-            *(1e9 * float(each) for each in re.findall(r"(?:read|bf16|int8) ([\d.]+)", line))
+            *(1e9 * float(each) for each in re.findall(r"(?:read|bf16|int8) ([\d.]+)", output))
         )
 
     def best(self, other: "Limits") -> "Limits":

@@ -41,6 +41,7 @@ WORKS = {
     "long": Work(4096, 200, 8, 8),
     "lone": Work(512, 128, 1, 1),
 }
+MODEL = DEFAULT_MODEL, "-q=w8a8", "--kv-cache-dtype=int8", "--speculative-config.method=none"
 PEER_FLAGS = {
     peer.LLAMA: "--cache-ram 0 -b 512 -fa off",
     peer.IK: "--cache-ram 0 -b 512 -fa on -rtr",
@@ -93,14 +94,11 @@ async def measure(
 
 
 async def compare(arguments: argparse.Namespace, name: str) -> None:
-    work, model = (
-        WORKS[name],
-        [DEFAULT_MODEL, "--quantization=w8a8", "--speculative-config.method=none"],
-    )
+    work = WORKS[name]
     async with client.new_session(None) as session, contextlib.AsyncExitStack() as stack:
         servers = {
-            "split": temporary.running(session, ["up", *model]),
-            "colocated": temporary.running(session, ["serve", *model]),
+            "split": temporary.running(session, ["up", *MODEL]),
+            "colocated": temporary.running(session, ["serve", *MODEL]),
         }
         for other in peer.peers(arguments, peer.gguf_file(arguments, DEFAULT_MODEL, "Q8_0")):
             if work.concurrency > 1 and other.name in arguments.peers:

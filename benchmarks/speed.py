@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 
 from baton.cli.up import DEFAULT_MODEL
@@ -35,28 +36,32 @@ class Work:
     generated: int
     rows: dict[int, str]
 
+    @property
+    def is_long(self) -> bool:
+        return self.streams * self.prompt > LONG
+
 
 WORKS = {
     "prefill": Work(1, 512, 1, {PREFILL: "Prefill of 512"}),
     "long": Work(1, 4096, 16, {PREFILL: "Prefill of 4,096", DECODE: "Decode at 4,096 of context"}),
     "1": Work(1, 16, 64, {DECODE: "Decode, one stream"}),
     "16": Work(16, 4, 16, {DECODE: "Decode, 16 streams"}),
+    "16-long": Work(16, 1024, 16, {DECODE: "Decode, 16 streams at 1,024 of context"}),
     "64": Work(64, 2, 6, {DECODE: "Decode, 64 streams"}),
 }
 # For each kind of weights, Baton's flags for the checkpoint and the files that the peers may use.
 # Any other kind is a type of llama-quantize's, and all three then run that one file.
 PRECISIONS = {
     "bf16": ([], ["BF16"]),
-    "int8": (["--quantization=w8a8"], ["Q8_0"]),
+    "int8": (["--quantization=w8a8", "--kv-cache-dtype=int8"], ["Q8_0"]),
     "w4a8": (["--quantization=w4a8"], ["Q4_0", "Q4_K_M", "IQ4_XS"]),
 }
 
 
 def settings(other: peer.Peer, work: Work) -> list[str]:
     repack = " -rtr" if other.name == peer.IK and other.kind != "BF16" else ""
-    if work.prompt > LONG:  # Each try takes minutes on two cores.
-        return [f"-fa {'on' if other.name == peer.IK else 'off'}{repack}"]
-    return [f"-fa on{repack}", f"-fa off{repack}"]
+    eight_bits = ["-fa on -ctk q8_0 -ctv q8_0"] * work.is_long
+    return [each + repack for each in ("-fa on", "-fa off", *eight_bits)]
 
 
 @functools.cache  # Several kinds of weights may meet the same file.
@@ -90,14 +95,16 @@ def roofline(baton: InProcess, limits: Limits, work: Work, row: int, experts: fl
     tokens = work.prompt if row == PREFILL else work.streams
     keys = tokens * (work.prompt / 2 if row == PREFILL else work.prompt + work.generated / 2)
     cache, chosen = attention.cache, moe.router.rule.chosen
-    key_bytes = 0 if row == PREFILL else 2 * keys * cache.heads * cache.width
+    in_int8 = baton.engine.model.precision.cache_dtype == torch.int8
+    size, rate = (1, limits.int8) if in_int8 else (2, limits.bf16)
+    key_bytes = 0 if row == PREFILL else size * keys * cache.heads * cache.width
     layer = [
         *(limits.product(each, tokens) for each in (*attention.qkv.parts, attention.output.shard)),
         *(
             limits.product(each, tokens * chosen, experts)
             for each in (*moe.experts.gate_up.parts, moe.experts.down)
         ),
-        (2 * keys * attention.heads * cache.width / limits.bf16, key_bytes / limits.read),
+        (2 * keys * attention.heads * cache.width / rate, key_bytes / limits.read),
     ]
     return tokens / binding(
         *layer * len(decoder.layers), limits.product(decoder.head.shard, work.streams)
@@ -175,7 +182,7 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", default=[*PRECISIONS, "Q4_K_M", "IQ4_XS"])
     parser.add_argument("--works", nargs="+", default=list(WORKS), choices=WORKS)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--long-rounds", type=int, default=5, help="for the long prompt")
+    parser.add_argument("--long-rounds", type=int, default=5, help="for the long prompts")
     parser.add_argument("--kernels", default="auto")
     parser.add_argument("--plot", type=Path)
     arguments, rows = parser.parse_args(), []
@@ -189,7 +196,7 @@ def main() -> None:
         with InProcess(model, f"--kernels={arguments.kernels}", *flags) as baton:
             gc.freeze()  # as a worker does
             for work in map(WORKS.__getitem__, arguments.works):
-                rounds = arguments.long_rounds if work.prompt > LONG else arguments.rounds
+                rounds = arguments.long_rounds if work.is_long else arguments.rounds
                 for row in compare(baton, peers, work, weights, rounds):
                     print(row, flush=True)
                     rows.append(row)
