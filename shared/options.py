@@ -96,6 +96,8 @@ class ParallelOptions:
     balancing: Balancing | None = None
     launcher: str = "mp"
     shared_memory: bool = True
+    numa_bind: bool = True
+    numa_nodes: tuple[int, ...] = ()  # one for each rank of a host; without any, they are chosen
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from baton.shared.parallel.communicators import Communicators
 
 class Rank:
     """One rank's model, KV store and runner. All ranks of a replica get the same logits, so each
-    samples and drafts for itself, and no tokens need to be broadcast."""
+    samples for itself, and no tokens need to be broadcast. The first rank's drafts count."""
 
     def __init__(
         self,

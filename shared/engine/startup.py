@@ -26,6 +26,7 @@ from baton.shared.models.loader import Model, ModelPlan
 from baton.shared.models.rope import context_length
 from baton.shared.models.snapshot import Snapshot
 from baton.shared.options import CacheOptions, ModelOptions, ParallelOptions, Speculation
+from baton.shared.parallel import numa
 from baton.shared.parallel.communicators import (
     SINGLE_RANK,
     Communicators,
@@ -153,11 +154,18 @@ class RankSetup:
         if options.model.device == "cuda":
             _take_gpu(gpu)
         neighbours = [topology.hosts[number] for number in topology.neighbours(rank)]
+        placed = [host.cores for host in neighbours]
+        chosen = options.parallel.numa_nodes
+        if chosen or (options.parallel.numa_bind and options.model.device == "cpu"):
+            placed = numa.place(placed, chosen)
+        own = placed[topology.neighbours(rank).index(rank)]
+        cores = usable_cores() * len(own) // len(topology.hosts[rank].cores)  # A quota is shared.
+        numa.bind(own)
         # The ranks that may run on this one's cores, itself included, divide them.
-        rivals = sum(bool(host.cores & topology.hosts[rank].cores) for host in neighbours)
-        threads = options.model.threads or max(1, usable_cores() // rivals)
+        rivals = sum(bool(cores & own) for cores in placed)
+        threads = options.model.threads or max(1, cores // rivals)
         self.config = config
-        self._may_spin = threads * rivals <= usable_cores()
+        self._may_spin = threads * rivals <= cores
         rank_info = RankInfo(options.parallel.layout, rank)
         snapshot = None if own_snapshot else Snapshot.at(Path(config.snapshot))
         self.model_options = replace(options.model, threads=threads)

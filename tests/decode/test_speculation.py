@@ -68,7 +68,7 @@ def test_by_default_it_drafts_only_what_pays(tiny_of, choices, cost, drafted):
     model, bias = tiny_of("llama", vocab_size=2051), dict.fromkeys(choices, 100)
     request = [3, 4], greedy(300, logit_bias=bias, temperature=9, top_k=len(choices), seed=1)
     llm = LocalLLM.with_drafter(lambda _: Priced(cost), model)
-    plain, default = LocalLLM(model, speculative_config={"method": "none"}), LocalLLM(model)
+    plain, default = LocalLLM(model), LocalLLM(model, speculative_config=None)
     assert llm.answer(*request) == plain.answer(*request) == default.answer(*request)
     assert llm.metric(COUNTERS[1]) in drafted and plain.metric(COUNTERS[1]) == 0
     assert default.metric(COUNTERS[2]) > 0 or len(choices) > 1

@@ -53,7 +53,7 @@ def assert_same_in_one_process(model, requests, **settings):
     """Returns the answers, as computed one at a time."""
     alone = LocalLLM(model, **settings, enable_prefix_caching=False).one_by_one(requests)
 
-    batched = LocalLLM(model, **settings, threads=3)
+    batched = LocalLLM(model, **{"speculative_config": None} | settings, threads=3)
     assert batched.answers(requests) == alone
     assert batched.metric("vllm:prefix_cache_hits_total") == 0
     assert batched.answers(requests) == alone

@@ -82,6 +82,7 @@ def obstacle_to_sharing(options: engine_flags.WorkerOptions) -> str | None:
         "--threads": options.model.threads is not None,
         "--device cuda": options.model.device != "cpu",
         f"--kernels {options.model.kernels}": options.model.kernels in ("torch", "triton"),
+        "--numa-bind-nodes": bool(options.parallel.numa_nodes),
         "more than one rank": options.parallel.layout.ranks > 1,
     }
     return next((name for name, found in obstacles.items() if found), None)

@@ -51,7 +51,7 @@ class _TransferConfig(Struct, forbid_unknown_fields=True):
 class _SpeculativeConfig(Struct, forbid_unknown_fields=True):
     method: Literal[
         "mtp", "deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp", "qwen3_next_mtp",
-        "qwen3_5_mtp", "ngram", "ngram_gpu",
+        "qwen3_5_mtp", "ngram", "ngram_gpu", "auto", "none",
     ]  # fmt: skip
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=64)] = 1
     prompt_lookup_min: Annotated[int, Meta(ge=1, le=128)] | None = None
@@ -270,9 +270,14 @@ def _speculation(given: argparse.Namespace) -> Speculation | None:
     short = {"method": given.spec_method, "num_speculative_tokens": given.spec_tokens}
     short = {key: value for key, value in short.items() if value}
     if given.speculative_config is None and not short:
-        return None
+        is_native = given.device == "cpu" and given.kernels not in ("torch", "triton")
+        return Speculation("auto") if is_native else None
     whole = (given.speculative_config or {}) | short
     config = parsing.typed(whole, _SpeculativeConfig, "--speculative-config")
+    if config.method in ("auto", "none"):
+        if len(whole) > 1:
+            raise SetupError(f"--speculative-config: the method {config.method} takes no other key.")
+        return Speculation("auto") if config.method == "auto" else None
     method = "mtp" if config.method.endswith("mtp") else "ngram"
     low, high = config.prompt_lookup_min, config.prompt_lookup_max
     if (low or high) and method != "ngram":

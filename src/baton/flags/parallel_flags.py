@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, field
 from baton.flags import parsing
 from baton.shared.errors import SetupError
 from baton.shared.options import Balancing, ParallelOptions
+from baton.shared.parallel import numa
 from baton.shared.parallel.layout import ParallelLayout
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,13 @@ class _AdditionalConfig(Struct, forbid_unknown_fields=True):
 def define(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("parallelism").add_argument
     size = parsing.bounded(int, 1, MOST_RANKS)
-    add("--tensor-parallel-size", "-tp", type=size, default=1, help="ranks in a replica")
+    add(
+        "--tensor-parallel-size",
+        "-tp",
+        type=lambda text: numa.node_count() if text == "auto" else size(text),
+        default=1,
+        help="ranks in a replica, or auto for one on each NUMA node",
+    )
     add("--data-parallel-size", "-dp", type=size, default=1, help="replicas of attention")
     add("--data-parallel-size-local", "-dpl", type=int, help="if given, it must equal -dp")
     add("--enable-expert-parallel", "-ep", **parsing.SWITCH, help="give ranks whole experts")
@@ -52,6 +59,8 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--eplb-config", action=parsing.JsonFlag, help="JSON that says how")
     add("--distributed-executor-backend", choices=["mp", "ray", "external_launcher"], default="mp")
     add("--disable-custom-all-reduce", **parsing.SWITCH, help="share no memory between ranks")
+    add("--numa-bind", action=argparse.BooleanOptionalAction, default=True, help="ranks to nodes")
+    add("--numa-bind-nodes", nargs="+", type=int, metavar="NODE", help="one for each local rank")
 
 
 def parallel_options(given: argparse.Namespace) -> ParallelOptions:
@@ -76,6 +85,8 @@ def parallel_options(given: argparse.Namespace) -> ParallelOptions:
             "--enable-eplb moves experts between groups of ranks, but there is only one. Give "
             "--enable-expert-parallel, and more ranks than expert_tensor_parallel_size."
         )
+    if given.numa_bind_nodes and not given.numa_bind:
+        raise SetupError("--numa-bind-nodes cannot go with --no-numa-bind.")
     config = parsing.typed(given.eplb_config or {}, _BalancerConfig, "--eplb-config")
     background = config.background or config.use_async
     balancing = Balancing(
@@ -87,6 +98,8 @@ def parallel_options(given: argparse.Namespace) -> ParallelOptions:
         balancing=balancing if given.enable_eplb else None,
         launcher=given.distributed_executor_backend or "mp",
         shared_memory=not given.disable_custom_all_reduce,
+        numa_bind=given.numa_bind,
+        numa_nodes=tuple(given.numa_bind_nodes or ()),
     )
 
 

@@ -29,6 +29,7 @@ SERVE = Table(
         --gpu-memory-utilization --hf-overrides --hf-token --host --kv-cache-dtype
         --kv-cache-memory-bytes --kv-transfer-config --log-level --logging-config --max-logprobs
         --max-model-len --max-num-batched-tokens --max-num-queued-reqs --max-num-seqs --model
+        --numa-bind --numa-bind-nodes
         --num-gpu-blocks-override --override-generation-config --port --quantization
         --reasoning-parser --revision --root-path --scheduling-policy --seed --served-model-name
         --shutdown-timeout --spec-method --spec-tokens --speculative-config
@@ -107,7 +108,7 @@ SERVE = Table(
             --cpu-distributed-timeout-seconds=* --master-addr=* --master-port=*
             --data-parallel-address,-dpa=* --data-parallel-rpc-port,-dpp=*
             --data-parallel-coordinator-startup-timeout-seconds=* --dp-sync-interval=*
-            --disable-nccl-for-dp-synchronization --numa-bind --numa-bind-nodes=...
+            --disable-nccl-for-dp-synchronization
             --numa-bind-cpus=... --decode-context-parallel-size,-dcp=* --dcp-comm-backend=*
             --dcp-q-replicate --dcp-kv-cache-interleave-size=* --cp-kv-cache-interleave-size=*
             --enable-hc-sp --enable-batch-sharded-sampling --enable-dbo --ubatch-size=*

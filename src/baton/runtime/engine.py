@@ -14,7 +14,9 @@ from baton.shared.engine import startup
 from baton.shared.engine.engine import Engine
 from baton.shared.engine.metrics import Metrics
 from baton.shared.errors import SetupError
+from baton.shared.machine import allowed_cores
 from baton.shared.models.loader import ModelPlan
+from baton.shared.parallel import numa
 from baton.shared.parallel.followers import Followers
 from baton.shared.parallel.launchers import ExternalLauncher, LocalProcesses, RankLauncher
 
@@ -26,7 +28,9 @@ def running_engine(plan: ModelPlan, options: WorkerOptions) -> Iterator[Engine]:
     """On any exit, no rank is left."""
     ranks, roles = options.parallel.layout.ranks, policy(options.speculation)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(numa.unbinding())
         if ranks == 1:
+            plan = _place_lone_rank(plan, options)
             executor = startup.start_alone(plan, options.cache, options.limits.tokens, roles)
         else:
             log.info("Starting %d ranks", ranks)
@@ -36,6 +40,16 @@ def running_engine(plan: ModelPlan, options: WorkerOptions) -> Iterator[Engine]:
             executor = startup.lead(plan, _rank_options(options), options.cache, roles, followers)
         engine = Engine(executor, options.cache, options.limits, Metrics(options.names[0]))
         yield stack.enter_context(contextlib.closing(engine))
+
+
+def _place_lone_rank(plan: ModelPlan, options: WorkerOptions) -> ModelPlan:
+    """Returns a plan for the cores that the rank then has."""
+    if options.parallel.numa_nodes:
+        numa.bind(*numa.place([allowed_cores()], options.parallel.numa_nodes))
+        return ModelPlan(options.model, plan.rank_info, plan.snapshot)
+    if options.model.device == "cpu" and (nodes := numa.node_count()) > 1:
+        log.info("These cores lie on %d NUMA nodes. -tp auto gives each a rank of its own", nodes)
+    return plan
 
 
 def follow_external_leader(options: WorkerOptions) -> None:
