@@ -68,10 +68,16 @@ def main() -> None:
     for share in given.shares:
         setups[f"Split, share {share}"] = ["up", *MODEL, f"--decode-share={share}"]
     for size in given.chunks:
-        setups[f"Colocated, chunks of {size}"] = ["serve", *MODEL, f"--max-num-batched-tokens={size}"]
+        setups[f"Colocated, chunks of {size}"] = [
+            "serve",
+            *MODEL,
+            f"--max-num-batched-tokens={size}",
+        ]
     figures = asyncio.run(compare(setups, WORKS[given.load], given.rounds))
     print("After a colon is the default split's figure over that row's.\n")
-    print("| Server | Output tokens a second | p99 gap, ms | First token, ms |\n" + "| --- " * 4 + "|")
+    print(
+        "| Server | Output tokens a second | p99 gap, ms | First token, ms |\n" + "| --- " * 4 + "|"
+    )
     for name, each in figures.items():
         cells = (
             f"{spread(values, 1)}: {spread(ratios(figures[DEFAULT][column], values), 2)}"

@@ -19,7 +19,10 @@ def main() -> None:
         for engine in (wide, narrow):
             engine.measure(engine.random_prompts(1, 512), 8)
         runs = [
-            [each.measure(each.random_prompts(1, 4096), 64, sampled=True) for each in (wide, narrow)]
+            [
+                each.measure(each.random_prompts(1, 4096), 64, sampled=True)
+                for each in (wide, narrow)
+            ]
             for _ in range(rounds)
         ]
     print("| Work | bf16 cache | int8 cache | Ratio |\n" + "| --- " * 4 + "|")

@@ -276,7 +276,9 @@ def _speculation(given: argparse.Namespace) -> Speculation | None:
     config = parsing.typed(whole, _SpeculativeConfig, "--speculative-config")
     if config.method in ("auto", "none"):
         if len(whole) > 1:
-            raise SetupError(f"--speculative-config: the method {config.method} takes no other key.")
+            raise SetupError(
+                f"--speculative-config: the method {config.method} takes no other key."
+            )
         return Speculation("auto") if config.method == "auto" else None
     method = "mtp" if config.method.endswith("mtp") else "ngram"
     low, high = config.prompt_lookup_min, config.prompt_lookup_max

@@ -65,7 +65,9 @@ def test_nodes_can_be_chosen(make_nodes):
     ("settings", "ranks", "node"),
     [({"tensor_parallel_size": "auto"}, 2, 0), ({"numa_bind_nodes": [1]}, 1, 1)],
 )
-def test_an_engine_binds_its_own_threads_and_not_its_callers(make_nodes, tiny, settings, ranks, node):
+def test_an_engine_binds_its_own_threads_and_not_its_callers(
+    make_nodes, tiny, settings, ranks, node
+):
     cores, request = allowed_cores(), ([3, 4, 5], greedy(4))
     expected = LocalLLM(tiny).answer(*request)
     make_nodes(nodes := [{core} for core in sorted(cores)[:2]])
