@@ -7,7 +7,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from baton.router.fingerprints import warn_if_unlike
-from baton.router.fleet import Fleet
+from baton.router.fleet import MOST_WORKERS, Fleet
 from baton.router.roster import Roster
 from baton.router.worker import Role, Worker
 from baton.shared.http.access import admin
@@ -17,7 +17,6 @@ from baton.shared.protocol.errors import ApiError
 
 log = logging.getLogger(__name__)
 
-MOST_WORKERS = 4096
 _URL = r"(?a)\Ahttps?://([\w.-]{1,253}|\[[0-9a-fA-F:.]{2,45}\]):\d{1,5}/?\Z"
 
 

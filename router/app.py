@@ -14,8 +14,11 @@ from baton.router.admin import FleetAdmin
 from baton.router.affinity import Prefixes, prompt_text
 from baton.router.calls import call
 from baton.router.control import FleetControl
+from baton.router.discovery import Discovery, Service
 from baton.router.dispatch import Dispatch
 from baton.router.fleet import Fleet
+from baton.router.health import connection_trace
+from baton.router.journal import Journal
 from baton.router.live import FILES, LivePage
 from baton.router.metrics import RouterMetrics
 from baton.router.options import RouterOptions
@@ -37,6 +40,7 @@ class RouterApi:
     def __init__(
         self, fleet: Fleet, admission: Admission, http: HttpOptions, metrics: RouterMetrics
     ) -> None:
+        self.journal = Journal()
         self._fleet = fleet
         self._control = FleetControl(fleet, http.access.admin_key)
         self._admission = admission
@@ -55,11 +59,11 @@ class RouterApi:
         ]
 
     async def _generate(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:
-        with self._admission.admit() as hold:
+        with self.journal.entry(dialect.route) as entry, self._admission.admit() as hold:
             body = await read_bytes(request, hold=hold)
             prompt = Prefixes(prompt_text(body, dialect.prompt_field))
             retries = Retries(self._fleet, self._metrics, prompt)
-            relay = Relay(request, hold, self._http, dialect.stream)
+            relay = Relay(request, hold, self._http, dialect.stream, entry)
             dispatch = Dispatch(self._fleet, retries, relay, dialect, body)
             return await dispatch.run(self._control.passage())
 
@@ -100,12 +104,13 @@ class RouterApi:
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
-def _session(api_key: str | None) -> aiohttp.ClientSession:
+def _session(api_key: str | None, *traces: aiohttp.TraceConfig) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
         cookie_jar=aiohttp.DummyCookieJar(),
+        trace_configs=list(traces),
     )
 
 
@@ -115,21 +120,25 @@ async def run_router(
     http: HttpOptions,
     options: RouterOptions,
     roster: Roster | None = None,
+    services: Sequence[Service] = (),
+    model: str = "",
 ) -> None:
     key = http.access.own_key
-    async with _session(key) as session, _session(key) as probes:
+    async with _session(key) as session, _session(key, connection_trace()) as probes:
         fleet = Fleet(session, probes, options)
         admission = Admission(options.max_concurrent_requests)
         metrics = RouterMetrics(fleet)
-        routes = RouterApi(fleet, admission, http, metrics).routes()
+        api = RouterApi(fleet, admission, http, metrics)
+        routes = api.routes()
         routes += FleetAdmin(fleet, roster).routes()
-        routes += LivePage(fleet).routes()
+        routes += LivePage(fleet, api.journal, admission, model).routes()
         keyless = (*http.access.keyless_paths, *FILES)
         http = replace(http, access=replace(http.access, keyless_paths=keyless))
         for worker in workers:
             fleet.add(worker)
         try:
-            await serve(routes, admission, http, listener, registry=metrics.registry)
+            searches = (Discovery(fleet, service).run() for service in services)
+            await serve(routes, admission, http, listener, *searches, registry=metrics.registry)
         finally:
             for worker in list(fleet.workers):
                 fleet.remove(worker)

@@ -60,9 +60,11 @@ class Dispatch:
             message = "The worker failed. Only a Baton worker's stream can be resumed."
             raise ApiError(message, status=502)
         had = self._relay.tokens
+        self._relay.entry.note_attempt(decoder)
         try:
             await (self._generate if decoder.is_baton else self._pass_on)(decoder)
         except WorkerError as error:
+            self._relay.entry.note_failure(error, decoder)
             # A request that was only turned away may still be planned anew, by any worker.
             lost = error.worker is decoder and isinstance(error, WorkerDownError)
             if self._task and (lost or decoder.removed or self._relay.begun):
@@ -85,6 +87,7 @@ class Dispatch:
         ]
         splits = any(worth_handing_off) and decoder.status.consumes
         prefiller = self._retries.prefiller(task.fingerprint) if splits else None
+        relay.entry.note_prefiller(prefiller)
         request_log.record().facts |= {
             "prompt_tokens": sum(len(prompt.tokens) for prompt in task.prompts),
             "decode": decoder.id,

@@ -19,6 +19,7 @@ from baton.router.worker import UNHEARD, Role, Worker
 
 log = logging.getLogger(__name__)
 
+MOST_WORKERS = 4096
 HEALTHY_INTERVAL = 0.5
 UNHEALTHY_INTERVAL = 0.1
 FETCH_TIMEOUT = aiohttp.ClientTimeout(total=3)
@@ -107,7 +108,7 @@ class Fleet:
         """Checks a worker's health and fingerprint, and notes the outcome in `worker`."""
         try:
             async with worker.probing:  # Or an older answer could overtake a newer one.
-                status = await status_of(self._probes, worker.url, self.options.health_timeout)
+                status = await status_of(self._probes, worker, self.options.health_timeout)
         except UnhealthyError as error:
             # A worker that has never answered, but accepts the connection, is still loading.
             if worker.healthy or (worker.problem == UNHEARD and str(error) != SILENT):

@@ -7,15 +7,18 @@ import msgspec
 from aiohttp import web
 
 from baton.router.fleet import Fleet
+from baton.router.journal import Journal
 from baton.router.worker import Worker
 from baton.shared.dialects.dialect import Json
+from baton.shared.http.admission import Admission
 from baton.shared.http.server import json_response
 from baton.shared.protocol import activity
 
+_SCRIPTS = "main", "dom", "workers", "latency", "experts", "requests", "chat"
 FILES = {
     "/": ("index.html", "text/html"),
     "/page/style.css": ("style.css", "text/css"),
-    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in ("main", "views", "ask")},
+    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
 }
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -25,8 +28,12 @@ _HEADERS = {
 
 
 class LivePage:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, journal: Journal, admission: Admission, model: str) -> None:
+        """The page names `model` until a worker has said which one it serves."""
         self._fleet = fleet
+        self._journal = journal
+        self._admission = admission
+        self._model = model
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get(activity.ROUTE, self._activity), *(web.get(path, _file) for path in FILES)]
@@ -34,7 +41,14 @@ class LivePage:
     async def _activity(self, request: web.Request) -> web.Response:
         workers = self._fleet.workers
         entries = map(self._with_activity, workers, self._fleet.describe(workers))
-        return json_response(await asyncio.gather(*entries))
+        return json_response(
+            {
+                "workers": await asyncio.gather(*entries),
+                "model": self._model,
+                "draining": self._admission.draining,
+                "requests": self._journal.report(request.query.get("cursor", "")),
+            }
+        )
 
     async def _with_activity(self, worker: Worker, entry: Json) -> Json:
         text = await self._fleet.fetch(worker, activity.ROUTE) if worker.healthy else ""
@@ -42,7 +56,7 @@ class LivePage:
             told = msgspec.json.decode(text, type=activity.Activity)
         except msgspec.DecodeError:
             told = None
-        return entry | {"activity": told}
+        return entry | {"state": worker.state(self._admission.draining), "activity": told}
 
 
 async def _file(request: web.Request) -> web.Response:

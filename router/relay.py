@@ -7,11 +7,13 @@ from typing import NamedTuple
 import aiohttp
 from aiohttp import web
 
+from baton.router.journal import Entry
 from baton.shared.http import request_log
 from baton.shared.http.admission import Hold
 from baton.shared.http.client_stream import ClientStream
 from baton.shared.http.server import LARGE_BYTES, HttpOptions, send_whole
-from baton.shared.protocol.routed import CACHED_TOKENS, CLOSING, FRAME_HEADER, FRAMES, OUTPUT_TOKENS
+from baton.shared.protocol.activity import TIMES_HEADER
+from baton.shared.protocol.routed import CACHED_TOKENS, CLOSING, FRAME_HEADER, FRAMES
 from baton.shared.protocol.stream_format import StreamFormat
 
 
@@ -37,8 +39,14 @@ class Relay:
     """One client's reply, which several workers may supply in turn."""
 
     def __init__(
-        self, request: web.Request, hold: Hold, options: HttpOptions, form: StreamFormat
+        self,
+        request: web.Request,
+        hold: Hold,
+        options: HttpOptions,
+        form: StreamFormat,
+        entry: Entry,
     ) -> None:
+        self.entry = entry
         self.sent: list[list[int]] = []  # the tokens of each choice that the client has had
         self.cached_tokens: int | None = None  # as the worker that began the stream counted them
         self.stream = ClientStream(request, options, form)
@@ -47,7 +55,6 @@ class Relay:
         self._hold = hold
         self._send_timeout = options.send_timeout
         self._whole: WholeReply | None = None
-        self._whole_tokens = 0
         self._record = request_log.record()
 
     @property
@@ -61,11 +68,10 @@ class Relay:
     async def forward(self, reply: aiohttp.ClientResponse) -> None:
         """Passes on whole frames only, and keeps the closing one for `finish`. So wherever the
         reply breaks off, another worker can go on from there."""
+        self.entry.note_times(reply.headers.get(TIMES_HEADER, ""))
         takers = {FRAMES: self._take_frames, "text/event-stream": self._take_events}
         if not (take := takers.get(reply.content_type)):
             self._whole = await WholeReply.of(reply, self._hold)
-            count = reply.headers.get(OUTPUT_TOKENS, "")
-            self._whole_tokens = int(count) if count.isdecimal() else 0
             return
         if not self.sent and (cached := reply.headers.get(CACHED_TOKENS, "")).isdecimal():
             self.cached_tokens = int(cached)
@@ -84,7 +90,7 @@ class Relay:
     def note_in_log(self) -> None:
         """Another kind of server's tokens cannot be counted."""
         if "prompt_tokens" in self._record.facts:
-            self._record.facts["output_tokens"] = self.tokens or self._whole_tokens
+            self._record.facts["output_tokens"] = self.entry.output_tokens or 0
 
     async def _pass_long_frame(self, start: bytes, reply: aiohttp.ClientResponse) -> None:
         """A chunk with a prompt's logprobs may be too long to be copied in one go."""
@@ -96,10 +102,11 @@ class Relay:
             except asyncio.IncompleteReadError as error:
                 raise aiohttp.ClientPayloadError("The reply ends inside a frame.") from error
         if choice == CLOSING:
-            self._closing = b"".join(pieces)
+            self._closing, self._record.failure = b"".join(pieces), token or None
         else:
             self.sent += [[] for _ in range(len(self.sent), choice + 1)]
             self.sent[choice].append(token)
+            self.entry.note_token(choice)
             await self.stream.send(*pieces)
 
     async def finish(self, closing: bytes | None = None) -> web.StreamResponse:
@@ -125,10 +132,13 @@ class Relay:
             while len(sent) <= choice:
                 sent.append([])
             sent[choice].append(token)
+            self.entry.note_token(choice)
             contents.append(data[start:at])
         return b"".join(contents), data[at:]
 
     def _take_events(self, data: bytes) -> tuple[bytes, bytes]:
         """The same for a server that is not Baton: its whole server-sent events, and the rest."""
         events, separator, rest = data.rpartition(b"\n\n")
+        if events:
+            self.entry.note_events()
         return events + separator, rest

@@ -66,7 +66,10 @@ class Worker:
     penalty: Penalty = field(default_factory=Penalty)
     drained: bool = False  # by the operator
     updating: bool = False  # It gets no new requests, because its weights are about to change.
+    unlisted: bool = False  # It has left the addresses of the name under which it was found.
     removed: bool = False
+    listens: bool = False  # whether its present process has taken a health check's connection
+    has_answered: bool = False  # whether that process has answered one, even with an error
     requests: int = 0
     last_chosen: int = 0
     seen: SeenPrefixes = field(default_factory=SeenPrefixes)
@@ -85,7 +88,7 @@ class Worker:
 
     @property
     def draining(self) -> bool:
-        return self.drained or self.status.draining
+        return self.drained or self.unlisted or self.status.draining
 
     @property
     def sick(self) -> bool:
@@ -100,6 +103,17 @@ class Worker:
     def has_room(self) -> bool:
         """A prefill worker on probation gets one request at a time."""
         return not (self.penalty.cause and self.role == "prefill" and self.requests)
+
+    def state(self, router_drains: bool = False) -> str:
+        """Returns a word or two for the live page."""
+        if not self.healthy:
+            is_loading = self.listens and not self.has_answered
+            return "loading" if is_loading else "refused" if self.refused else "down"
+        if self.status.draining:
+            return "shutting down"
+        if self.draining or router_drains:
+            return "draining" if self.requests else "drained"
+        return "set aside" if self.sick else "healthy"
 
     def describe(self) -> dict[str, Any]:
         names = "id", "url", "role", "draining", "requests", "refused"

@@ -1,53 +1,95 @@
-// Polls the router once a second for its workers' activity, and shows it.
-import { enableAsking } from "./ask.js";
-import { showExperts, showLatency, showTimeline, showWorkers } from "./views.js";
+// Polls the router once a second for its activity, and shows it.
+import { enableChat } from "./chat.js";
+import { byId, clock, counted, update } from "./dom.js";
+import { showExperts } from "./experts.js";
+import { showLatency } from "./latency.js";
+import { history, loseTouch, showRequests } from "./requests.js";
+import { showWorkers, summary } from "./workers.js";
 
 const POLL_MS = 1000;
-const HISTORY_SECONDS = 600;
-const MOST_REMEMBERED = 2000;
+const REFUSED_POLL_MS = 60000; // The server logs every refusal. Typing a key ends this wait.
+const TYPING_MS = 400;
+const PATIENCE_MS = 6000; // The router itself waits 3 s for a silent worker.
 
-const byId = (id) => document.getElementById(id);
-const headers = () => (byId("key").value ? { Authorization: `Bearer ${byId("key").value}` } : {});
-const history = new Map(); // Workers report only recent requests, so the page keeps older ones.
+let latest = null; // the router's last report, and the time of it
+let refused = null; // the headers of the last poll, if it was refused for its key
+let wake = () => {};
 
-function remember(workers, now) {
-  for (const worker of workers) {
-    for (const request of worker.activity?.requests ?? []) {
-      history.set(`${worker.id} ${request.number}`, { ...request, start: now - request.age });
-    }
-  }
-  for (const [key, request] of history) {
-    if (history.size > MOST_REMEMBERED || now - request.start > HISTORY_SECONDS) history.delete(key);
-  }
-  return [...history.values()].sort((a, b) => a.start - b.start);
+// A header holds bytes, so the key goes as UTF-8. No key has a control character.
+function headers() {
+  const key = byId("key").value.trim().replace(/\p{Cc}/gu, "\ufffd");
+  const bytes = Array.from(new TextEncoder().encode(key), (byte) => String.fromCharCode(byte));
+  return key ? { Authorization: `Bearer ${bytes.join("")}` } : {};
 }
 
-function say(text, good) {
-  Object.assign(byId("status"), { textContent: text, className: good ? "" : "bad" });
+function say(text, tone) {
+  update(byId("status"), text);
+  byId("status").className = tone;
+}
+
+function show(report) {
+  const { workers, requests } = report;
+  const served = new Set(workers.map((worker) => worker.activity?.model).filter(Boolean));
+  const model = [...served].join(", ") || latest?.model || report.model;
+  latest = { ...report, model, at: Date.now() };
+  document.body.classList.remove("stale");
+  document.title = model ? `${model} – Baton` : "Baton";
+  update(byId("model"), model);
+  if (report.draining) {
+    say(`Shutting down, with ${counted(requests.running + requests.waiting, "request")} left`, "busy");
+  } else {
+    say(...summary(workers));
+  }
+  update(byId("counts"), `Requests: ${requests.running} on workers, ${requests.waiting} waiting at the router`);
+  history.take(requests);
+  showWorkers(workers);
+  showLatency(history.all());
+  showExperts(workers);
+  showRequests();
+}
+
+// Without a report, nothing on the page may go on claiming to be healthy or running.
+function showNoReport(why) {
+  say(why, "bad");
+  document.body.classList.add("stale");
+  update(byId("counts"));
+  showWorkers((latest?.workers ?? []).map((each) => ({ ...each, state: "unknown", activity: null })));
+  loseTouch();
+}
+
+function silence() {
+  if (!latest) return "The server cannot be reached.";
+  const what = latest.draining ? "has shut down" : "has stopped, or cannot be reached";
+  return `The server ${what}. It last answered at ${clock(latest.at)}.`;
 }
 
 async function refresh() {
-  const reply = await fetch("activity", { headers: headers(), signal: AbortSignal.timeout(10000) });
-  if (reply.status === 401) {
-    byId("key-field").hidden = false;
-    return say("This server needs its API key.", false);
+  const sent = headers();
+  let reply, report;
+  refused = null;
+  try {
+    const cursor = encodeURIComponent(latest?.requests.cursor ?? "");
+    reply = await fetch(`activity?cursor=${cursor}`, { headers: sent, signal: AbortSignal.timeout(PATIENCE_MS) });
+    report = reply.ok && (await reply.json());
+  } catch {
+    return showNoReport(silence());
   }
-  const workers = await reply.json();
-  const now = performance.now() / 1000;
-  const requests = remember(workers, now);
-  const healthy = workers.filter((worker) => worker.healthy).length;
-  say(`${healthy} of ${workers.length} workers are healthy`, healthy === workers.length);
-  showWorkers(byId("workers"), workers);
-  const answered = requests.filter((each) => each.output_tokens > 0);
-  const longer = answered.filter((each) => each.output_tokens > 1);
-  showLatency(byId("first-token"), answered, now, (r) => r.queue + r.prefill + r.transfer);
-  showLatency(byId("later-tokens"), longer, now, (r) => r.decode / (r.output_tokens - 1));
-  showExperts(byId("experts"), byId("experts-note"), workers);
-  showTimeline(byId("timeline"), requests);
+  if (report) return show(report);
+  if (reply.status !== 401) return showNoReport(`The server answers with status ${reply.status}.`);
+  [refused, byId("key-field").hidden] = [sent, false];
+  showNoReport(sent.Authorization ? "That key is wrong." : "This server needs its API key.");
 }
 
-enableAsking(byId, headers);
+enableChat(headers);
+let typing;
+byId("key").addEventListener("input", () => {
+  clearTimeout(typing);
+  typing = setTimeout(() => wake(), TYPING_MS);
+});
+document.addEventListener("visibilitychange", () => wake());
+window.addEventListener("resize", () => wake());
 for (;;) {
-  if (!document.hidden) await refresh().catch(() => say("The router does not answer.", false));
-  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  if (!document.hidden) await refresh().catch(reportError);
+  const isSameKey = refused && refused.Authorization === headers().Authorization;
+  await new Promise((resolve) => setTimeout((wake = resolve), isSameKey ? REFUSED_POLL_MS : POLL_MS));
 }

@@ -120,7 +120,6 @@ class SequenceGroup:
     def close(self, answered: bool = False) -> None:
         """Takes the sequences out of the engine, whatever their state. It leaves no cycle of
         references, so that memory returns at once. It may be called more than once."""
-        self.timeline.note_end()
         if self._submitting:
             self._submitting.cancel()
         for sequence in self._sequences.values():

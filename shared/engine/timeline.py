@@ -2,14 +2,15 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 from baton.shared.engine.metrics import Metrics
-from baton.shared.protocol.activity import Phases
+from baton.shared.protocol.activity import Times
 
 
 class Timeline:
-    """Records when a prompt arrived, was admitted, got its first token and ended. The times are
-    monotonic, and each is None until it has come."""
+    """Records when a prompt arrived, was admitted and got its tokens. The times are monotonic, and
+    each is None until it has come."""
 
     def __init__(self, prompt_tokens: int, metrics: Metrics) -> None:
         self.transfer_seconds = 0.0
@@ -20,7 +21,7 @@ class Timeline:
         self._arrival = time.monotonic()
         self._admitted: float | None = None
         self.first_token: float | None = None
-        self._end: float | None = None
+        self._gap_seconds = 0.0
         self._latest_token: dict[int, float] = {}  # of each sample
         self._tokens: Counter[int] = Counter()  # of each sample
 
@@ -38,7 +39,8 @@ class Timeline:
     def note_token(self, sample: int) -> None:
         now = time.monotonic()
         if sample in self._latest_token:
-            self._metrics.inter_token.observe(now - self._latest_token[sample])
+            self._metrics.inter_token.observe(gap := now - self._latest_token[sample])
+            self._gap_seconds += gap
         self._latest_token[sample] = now
         self._tokens[sample] += 1
         self.generated += 1
@@ -60,25 +62,26 @@ class Timeline:
         if tokens > 1:
             metrics.token_time.observe((now - first_token) / (tokens - 1))
 
-    def note_end(self) -> None:
-        """Notes that the request is over, whether it finished, failed or was abandoned."""
-        self._end = self._end or time.monotonic()
+    @property
+    def queue_seconds(self) -> float:
+        return (self._admitted or self.first_token or time.monotonic()) - self._arrival
 
-    def phases(self, request: str) -> Phases:
-        now = time.monotonic()
-        end = self._end or now
-        first_token = self.first_token or end
-        admitted = self._admitted or first_token
-        transfer = min(self.transfer_seconds, first_token - admitted)
-        return Phases(
-            request=request,
-            number=self._arrival,
-            age=now - self._arrival,
-            queue=admitted - self._arrival,
+    @staticmethod
+    def summary(timelines: Sequence["Timeline"]) -> Times | None:
+        """Sums up a request's prompts until now. There is nothing to say before the first token."""
+        begun = [(each.first_token, each) for each in timelines if each.first_token]
+        if not begun:
+            return None
+        first_token, first = min(begun, key=lambda pair: pair[0])
+        admitted = first._admitted or first_token
+        transfer = min(first.transfer_seconds, first_token - admitted)
+        gaps = sum(each.generated - len(each._latest_token) for each in timelines)
+        return Times(
+            queue=first.queue_seconds,
             prefill=first_token - admitted - transfer,
             transfer=transfer,
-            decode=end - first_token,
-            prompt_tokens=self._prompt_tokens,
-            output_tokens=self.generated,
-            ended=self._end is not None,
+            decode=time.monotonic() - first_token,
+            prompt_tokens=sum(each._prompt_tokens for each in timelines),
+            output_tokens=sum(each.generated for each in timelines),
+            token_gap=sum(each._gap_seconds for each in timelines) / gaps if gaps else None,
         )

@@ -114,6 +114,12 @@ class Decoder:
         """The experts of each layer that has them."""
         return [block.experts for block in self.feed_forwards if isinstance(block, MoE)]
 
+    @property
+    def expert_layers(self) -> list[int]:
+        """The number of the layer that each of `experts` is in. The MTP layer comes last."""
+        layers = enumerate(self.all_layers)
+        return [n for n, each in layers for block in each.feed_forwards if isinstance(block, MoE)]
+
     def logits(self, ops: Ops) -> Tensor:
         """Runs the whole model, and returns the logits of the batch's output rows."""
         return self._head(ops, self.norm(ops, self._residual(ops, outputs_only=True)))

@@ -3,28 +3,27 @@
 from msgspec import Struct
 
 ROUTE = "/activity"
-RECENT = 200  # requests
+TIMES_HEADER = "X-Baton-Times"  # `Times` as JSON, on a decode worker's reply to the router
 
 
-class Phases(Struct, frozen=True):
-    """The seconds that one prompt spent in each phase. It has an age in place of a start time,
-    so that the machines' clocks need not agree."""
+class Times(Struct, frozen=True):
+    """The seconds that a request had spent on a decode worker when its reply's headers were sent.
+    For a stream that is at the first token, and otherwise at the end. With several prompts, the
+    phases are those of the one that got the first token."""
 
-    request: str  # the request's id, which a batch's prompts and even other requests may share
-    number: float  # tells it from the worker's other prompts
-    age: float
     queue: float
     prefill: float  # In a split, this includes the prefill worker's own queue.
     transfer: float
     decode: float
     prompt_tokens: int
     output_tokens: int
-    ended: bool
+    token_gap: float | None  # the mean time from one token of a sample to its next
 
 
 class Activity(Struct, frozen=True):
     running: int
     waiting: int
     kv_usage: float
-    requests: list[Phases]
     expert_loads: list[list[int]]  # [layers, experts]: how often each was chosen, modulo 2^32
+    expert_layers: list[int] = []  # the number of each of those layers; dense ones are left out
+    model: str = ""

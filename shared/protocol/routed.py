@@ -39,7 +39,6 @@ CLOSED = 423  # the status with which it declines a lease while it is paused or 
 KV_PARTS = "weights", "precision", "kernels"  # the parts of a fingerprint that decide a KV cache
 TRANSFER_FAILURE = "X-Baton-Transfer-Failure"  # on decode's reply, if it had to do prefill's work
 CACHED_TOKENS = "X-Baton-Cached-Tokens"  # on decode's stream for one prompt: its prefix-cache hits
-OUTPUT_TOKENS = "X-Baton-Output-Tokens"  # on a reply that is not streamed, for the router's log
 NO_LEASE = "the lease has ended or never existed"  # the one such cause that is no worker's fault
 
 # A streamed reply reaches the router as frames: a header, then bytes for the client. The header

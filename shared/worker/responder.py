@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
+import msgspec
 from aiohttp import web
 
 from baton.shared.dialects.dialect import Dialect, Reply
@@ -18,7 +18,7 @@ from baton.shared.http.server import EventStream, HttpOptions, own_address, send
 from baton.shared.protocol import activity, cost, routed
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import Event, NewToken, PromptComputed
-from baton.shared.protocol.handoff import FIELD, RemoteDecode
+from baton.shared.protocol.handoff import FIELD
 from baton.shared.protocol.limits import MAX_REPLY_BYTES
 from baton.shared.protocol.pacing import paced, pause
 from baton.shared.protocol.task import Task
@@ -30,8 +30,6 @@ _EVENTS_A_TURN = 128
 
 class Responder:
     def __init__(self, core: Core, roles: Roles, options: HttpOptions) -> None:
-        # For the live page: the latest prompts that were answered here, with their requests' ids.
-        self.recent: deque[tuple[str, Timeline]] = deque(maxlen=activity.RECENT)
         self._core = core
         self._roles = roles
         self._options = options
@@ -67,6 +65,11 @@ class Responder:
 
         headers: dict[str, str] = {}
         groups: list[SequenceGroup] = []
+        timelines: list[Timeline] = []
+
+        def note_times() -> None:
+            if sent is not None and (times := Timeline.summary(timelines)):
+                headers[activity.TIMES_HEADER] = msgspec.json.encode(times).decode()
 
         def note_failure(cause: str) -> None:
             headers.update(routed.transfer_failure(cause))
@@ -74,8 +77,7 @@ class Responder:
         def start(number: int, group: SequenceGroup) -> None:
             groups.append(group)
             self._roles.start(group, handoffs[number], own_address(http), note_failure)
-            if not isinstance(handoffs[number], RemoteDecode):
-                self.recent.append((request_log.current(), group.timeline))
+            timelines.append(group.timeline)
 
         reply = self.reserve(dialect, task, hold)
         if sent:  # After a failover, many replays arrive at once.
@@ -87,16 +89,14 @@ class Responder:
             if task.stream and sent is None:
                 stream = ClientStream(http, self._options, dialect.stream, task)
                 with stream.kept_alive():
-                    return await _stream(stream, dialect, task, reply, events, headers)
+                    return await _stream(stream, dialect, task, reply, events, headers, note_times)
             if task.stream:
                 frames = EventStream(http, self._options.send_timeout, routed.FRAMES)
-                return await _stream(frames, dialect, task, reply, events, headers)
+                return await _stream(frames, dialect, task, reply, events, headers, note_times)
             await _add_all(reply, events, cost.token_bytes(task.sampling.logprobs), hold)
-            if sent is not None:
-                headers[routed.OUTPUT_TOKENS] = str(sum(g.timeline.generated for g in groups))
-        return await send_whole(
-            http, await paced(reply.body()), self._options.send_timeout, headers=headers
-        )
+        body = await paced(reply.body())
+        note_times()
+        return await send_whole(http, body, self._options.send_timeout, headers=headers)
 
 
 def _note_in_log(task: Task, groups: list[SequenceGroup]) -> None:
@@ -111,7 +111,7 @@ def _note_in_log(task: Task, groups: list[SequenceGroup]) -> None:
         record.facts["finish_reason"] = ",".join(sorted(reasons))
     if timelines:
         record.first_token = timelines[0].first_token
-        record.facts["queue_seconds"] = timelines[0].phases("").queue
+        record.facts["queue_seconds"] = timelines[0].queue_seconds
     groups.clear()  # A group may refer back to this list, and a cycle would keep its memory.
 
 
@@ -122,6 +122,7 @@ async def _stream(
     reply: Reply,
     events: AsyncIterator[Event],
     headers: dict[str, str],
+    note_times: Callable[[], None],
 ) -> web.StreamResponse:
     """The headers wait for the first token, so that an earlier failure gets its own status."""
     framed, rendered, status = not isinstance(stream, ClientStream), 0, 0
@@ -134,7 +135,8 @@ async def _stream(
                     size = sum(map(len, pieces))
                     header = routed.FRAME_HEADER.pack(event.choice, event.token, size)
                     pieces[0] = header + pieces[0]
-                if headers and not stream.response.prepared:
+                if not stream.response.prepared:
+                    note_times()
                     stream.response.headers.update(headers)
                 await stream.send(*pieces)
             elif isinstance(event, PromptComputed) and framed and len(task.prompts) == 1:

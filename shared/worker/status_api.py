@@ -12,7 +12,6 @@ from baton.shared.http.admission import Admission
 from baton.shared.http.server import json_response
 from baton.shared.protocol import activity, routed
 from baton.shared.worker.model_cards import model_list
-from baton.shared.worker.responder import Responder
 from baton.shared.worker.roles import Roles
 
 
@@ -22,13 +21,11 @@ class StatusApi:
         core: Core,
         roles: Roles,
         admission: Admission,
-        responder: Responder,
         pid: int | None,
     ) -> None:
         """The router shows `pid`, if there is one."""
         self._engine, self._identity, self._control = core.engine, core.identity, core.control
         self._admission = admission
-        self._responder = responder
         self._planner = core.planner
         self._describe()
         self._status = routed.Status(
@@ -87,8 +84,8 @@ class StatusApi:
 
     async def _activity(self, http: web.Request) -> web.Response:
         engine = self._engine
-        requests = [timeline.phases(name) for name, timeline in self._responder.recent]
+        layers, name = engine.model.decoder.expert_layers, self._list["first_id"]
         loads = engine.executor.expert_loads().tolist()
         return json_response(
-            activity.Activity(engine.running, engine.waiting, engine.kv_usage, requests, loads)
+            activity.Activity(engine.running, engine.waiting, engine.kv_usage, loads, layers, name)
         )

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import re
 
+from baton.shared.protocol.activity import TIMES_HEADER
 from baton.shared.protocol.routed import FRAMES
 from tests.support.servers import COMPLETIONS, GREEDY, Client
 
+_TIMES_LINE = f"{TIMES_HEADER}: .*\r\n".encode()
 ORDER = {"do_remote_decode": True, "do_remote_prefill": False} | dict.fromkeys(
     ("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")
 )
@@ -90,6 +93,7 @@ async def router_over_cuts(servers, worker, allowance, wires=2):
             nonlocal left
             if FRAMES.encode() in data:
                 left = allowance()
+                data = re.sub(_TIMES_LINE, b"", data)  # Its length varies, and would move the cuts.
             if left is not None and (left := left - len(data)) < 0:
                 raise Cut(data[:left])
             left = None if b"[DONE]" in data else left

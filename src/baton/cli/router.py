@@ -2,12 +2,14 @@
 
 import argparse
 import logging
+import re
 from dataclasses import fields
 from typing import Any
 
 from baton.cli import server_flags
 from baton.flags import parsing
 from baton.router.app import run_router
+from baton.router.discovery import Service
 from baton.router.options import RouterOptions
 from baton.router.roster import Roster
 from baton.router.worker import Role, Worker
@@ -31,8 +33,32 @@ def define(parser: argparse.ArgumentParser) -> None:
         ports += ", or none if only decode workers are given" if role == "prefill" else ""
         add(f"--{kind}-hosts", f"--{kind}-host", nargs="+", metavar="HOST", help=hosts)
         add(f"--{kind}-ports", f"--{kind}-port", nargs="*", type=parsing.port, help=ports)
+        add(
+            f"--{kind}-service",
+            nargs="+",
+            action="extend",
+            default=[],
+            type=_name_and_port,
+            metavar="NAME:PORT",
+            help=f"use a {role} worker at each address that the name has, as these change",
+        )
+    add(
+        "--discovery-interval",
+        type=parsing.bounded(float, 0.01),
+        default=2.0,
+        metavar="SECONDS",
+        help="between two look-ups of a service (default: %(default)s)",
+    )
+    add("--model-label", default="", metavar="NAME", help="for the live page, while workers load")
     define_routing(parser, RouterOptions())
     parser.set_defaults(run=run)
+
+
+def _name_and_port(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?a)([\w-]{1,63}(?:\.[\w-]{1,63})*\.?):(\d{1,5})", text)
+    if not found or not 0 < int(found[2]) < 65536:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name and a port, such as decode:8000")
+    return found[1], int(found[2])
 
 
 def define_routing(parser: argparse.ArgumentParser, defaults: RouterOptions) -> None:
@@ -65,9 +91,21 @@ def routing_words(arguments: argparse.Namespace) -> list[str]:
 
 
 def listed_workers(arguments: argparse.Namespace) -> list[Worker]:
-    """Returns the workers that the flags name. Flags for decode alone imply no prefill worker."""
+    """Returns the workers that the flags name. Flags for decode alone imply no prefill worker, and
+    a service implies no worker of either role."""
+    if _services(arguments):
+        named = (role for role in FLAG_PREFIXES if _given(arguments, role) != (None, None))
+        return [worker for role in named for worker in _workers(arguments, role)]
     only_decode = _given(arguments, "prefill") == (None, None) != _given(arguments, "decode")
     return ([] if only_decode else _workers(arguments, "prefill")) + _workers(arguments, "decode")
+
+
+def _services(arguments: argparse.Namespace) -> list[Service]:
+    return [
+        Service(role, name, port, arguments.discovery_interval)
+        for role, kind in FLAG_PREFIXES.items()
+        for name, port in getattr(arguments, f"{kind}_service")
+    ]
 
 
 def _given(arguments: argparse.Namespace, role: Role) -> tuple[list[str] | None, list[int] | None]:
@@ -99,4 +137,5 @@ def run(arguments: argparse.Namespace) -> None:
     listener, http = server_flags.listener(arguments), server_flags.http_options(arguments)
     host, port = listener.getsockname()[:2]
     log.info("Routing at %s", http_url(host, port, secure=bool(http.tls)))
-    event_loop.run(run_router(workers, listener, http, options, roster))
+    services, model = _services(arguments), arguments.model_label
+    event_loop.run(run_router(workers, listener, http, options, roster, services, model))

@@ -107,6 +107,7 @@ def run(arguments: argparse.Namespace) -> None:
             supervisor.share_cores(workers, arguments.decode_share)
         router_words = ["router", *shared, *routing_words(arguments)]
         router_words += server_flags.front_words(arguments)
+        router_words += [f"--model-label={options['decode'].names[0]}"]
         for role, kind in FLAG_PREFIXES.items():
             count = getattr(arguments, role)
             ports = supervisor.start_workers(role, count, ["serve", *words[role], *shared])

@@ -75,7 +75,7 @@ async def _serve(
     routes = [
         *GenerationApi(core, roles, admission, responder, http.send_timeout).routes(),
         *TokenizerApi(core, admission, http.send_timeout).routes(),
-        *StatusApi(core, roles, admission, responder, pid).routes(),
+        *StatusApi(core, roles, admission, pid).routes(),
         *ControlApi(core.control).routes(),
         *StagingApi(core.control).routes(),
     ]
