@@ -41,8 +41,8 @@ class RouterApi:
         self, fleet: Fleet, admission: Admission, http: HttpOptions, metrics: RouterMetrics
     ) -> None:
         self.journal = Journal()
+        self.control = FleetControl(fleet, http.access.admin_key)
         self._fleet = fleet
-        self._control = FleetControl(fleet, http.access.admin_key)
         self._admission = admission
         self._http = http
         self._metrics = metrics
@@ -55,7 +55,7 @@ class RouterApi:
             web.get("/health", self._health),
             web.get("/healthcheck", self._healthcheck),
             web.get("/metrics", self._scrape),
-            *ControlApi(self._control).routes(),
+            *ControlApi(self.control).routes(),
         ]
 
     async def _generate(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:
@@ -65,7 +65,7 @@ class RouterApi:
             retries = Retries(self._fleet, self._metrics, prompt)
             relay = Relay(request, hold, self._http, dialect.stream, entry)
             dispatch = Dispatch(self._fleet, retries, relay, dialect, body)
-            return await dispatch.run(self._control.passage())
+            return await dispatch.run(self.control.passage())
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
         """For a request that any decode worker can answer."""
@@ -131,7 +131,7 @@ async def run_router(
         api = RouterApi(fleet, admission, http, metrics)
         routes = api.routes()
         routes += FleetAdmin(fleet, roster).routes()
-        routes += LivePage(fleet, api.journal, admission, model).routes()
+        routes += LivePage(fleet, api.journal, admission, api.control.gate, model).routes()
         keyless = (*http.access.keyless_paths, *FILES)
         http = replace(http, access=replace(http.access, keyless_paths=keyless))
         for worker in workers:

@@ -13,6 +13,7 @@ from baton.shared.dialects.dialect import Json
 from baton.shared.http.admission import Admission
 from baton.shared.http.server import json_response
 from baton.shared.protocol import activity
+from baton.shared.protocol.gate import Gate
 
 _SCRIPTS = "main", "dom", "workers", "latency", "experts", "requests", "chat"
 FILES = {
@@ -28,11 +29,14 @@ _HEADERS = {
 
 
 class LivePage:
-    def __init__(self, fleet: Fleet, journal: Journal, admission: Admission, model: str) -> None:
+    def __init__(
+        self, fleet: Fleet, journal: Journal, admission: Admission, gate: Gate, model: str
+    ) -> None:
         """The page names `model` until a worker has said which one it serves."""
         self._fleet = fleet
         self._journal = journal
         self._admission = admission
+        self._gate = gate
         self._model = model
 
     def routes(self) -> list[web.RouteDef]:
@@ -46,6 +50,7 @@ class LivePage:
                 "workers": await asyncio.gather(*entries),
                 "model": self._model,
                 "draining": self._admission.draining,
+                "paused": self._gate.paused,
                 "requests": self._journal.report(request.query.get("cursor", "")),
             }
         )
@@ -56,7 +61,8 @@ class LivePage:
             told = msgspec.json.decode(text, type=activity.Activity)
         except msgspec.DecodeError:
             told = None
-        return entry | {"state": worker.state(self._admission.draining), "activity": told}
+        state = worker.state(router_refuses=self._admission.draining or self._gate.refuses)
+        return entry | {"state": state, "activity": told}
 
 
 async def _file(request: web.Request) -> web.Response:

@@ -104,14 +104,18 @@ class Worker:
         """A prefill worker on probation gets one request at a time."""
         return not (self.penalty.cause and self.role == "prefill" and self.requests)
 
-    def state(self, router_drains: bool = False) -> str:
+    def state(self, router_refuses: bool = False) -> str:
         """Returns a word or two for the live page."""
         if not self.healthy:
             is_loading = self.listens and not self.has_answered
             return "loading" if is_loading else "refused" if self.refused else "down"
+        if self.status.paused:
+            return "paused"
         if self.status.draining:
             return "shutting down"
-        if self.draining or router_drains:
+        if self.updating:
+            return "updating"
+        if self.draining or router_refuses:
             return "draining" if self.requests else "drained"
         return "set aside" if self.sick else "healthy"
 

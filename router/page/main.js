@@ -37,6 +37,8 @@ function show(report) {
   update(byId("model"), model);
   if (report.draining) {
     say(`Shutting down, with ${counted(requests.running + requests.waiting, "request")} left`, "busy");
+  } else if (report.paused) {
+    say(`Paused. New requests ${report.paused === "keep" ? "wait" : "are refused"}.`, "busy");
   } else {
     say(...summary(workers));
   }

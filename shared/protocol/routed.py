@@ -74,8 +74,9 @@ class Status(Struct, frozen=True):
     parts: dict[str, str] = {}  # what the fingerprint was made from, by name
     produces: bool = True  # whether it can be a prefill worker
     consumes: bool = True  # whether it can fetch a KV cache from one
-    draining: bool = False
+    draining: bool = False  # whether it refuses new requests, as some pauses make it do
     pid: int | None = None
+    paused: bool = False
 
 
 class Prepared(Struct, frozen=True):

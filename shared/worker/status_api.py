@@ -54,6 +54,7 @@ class StatusApi:
             fingerprint=self._identity.fingerprint,
             parts=self._identity.parts,
             draining=self._admission.draining or self._control.gate.refuses,
+            paused=bool(self._control.gate.paused) and not self._admission.draining,
         )
         response.headers[routed.STATUS_HEADER] = msgspec.json.encode(status).decode()
         return response

@@ -31,6 +31,7 @@ from tests.support.servers import CHAT, COMPLETIONS, GREEDY, Client, wait_for
 KEY = {"Authorization": "Bearer secret"}
 MARKUP = "<img src=x onerror=alert(1)>"
 PHASES = ["router", "queue", "prefill", "transfer", "decode"]
+ENDLESS = GREEDY | {"prompt": [5], "max_tokens": 100_000, "stream": True, "logprobs": None}
 DASHBOARD = Path(__file__).parents[2] / "docs" / "grafana.json"
 
 
@@ -276,6 +277,7 @@ async def test_the_page_follows_a_server_from_loading_to_shutdown(servers, tiny,
 
             await check_first_token_times(router, screens)
             await check_failover(router, screens)
+            await check_pause_and_update(router, screens, tiny)
             await check_shutdown(router, screens, up.process)
 
 
@@ -320,9 +322,19 @@ async def check_failover(router, screens):
     await screens.fit("failover")
 
 
+async def check_pause_and_update(router, screens, model):
+    await router.ok("/pause?mode=keep", method="POST")
+    await screens.show("#status", "Paused. New requests wait.")
+    await screens.show(".worker .state", ["paused", "paused"])
+    await router.ok("/resume", method="POST")
+    async with router.open(COMPLETIONS, ENDLESS):  # The update waits for it.
+        update = asyncio.create_task(router.ok("/update_weights_from_disk", {"model_path": model}))
+        await screens.show(".worker .state", ["healthy", "updating"])
+    await update
+
+
 async def check_shutdown(router, screens, process):
-    endless = GREEDY | {"prompt": [5], "max_tokens": 100_000, "stream": True, "logprobs": None}
-    async with router.open(COMPLETIONS, endless, headers=named("last")):
+    async with router.open(COMPLETIONS, ENDLESS, headers=named("last")):
         async with drained(router):
             await screens.show(".worker .state", ["healthy", "draining"])
         process.terminate()
