@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from baton.shared.engine.kv_access import KVAccess
@@ -37,7 +38,8 @@ class _Job(NamedTuple):
 
     entries: list[Entry]
     blocks: BlockTable  # from the one that has the first entry's first token
-    state: BlockTable | None = None
+    state: BlockTable | None
+    replaces: bool  # whether entries that exist are written again
 
 
 class DiskCache:
@@ -83,10 +85,10 @@ class DiskCache:
         self._metrics.disk_loaded_tokens.inc(tokens)
 
     def save(
-        self, entries: list[Entry], table: BlockTable, state: BlockTable | None = None
+        self, entries: list[Entry], table: BlockTable, state: BlockTable | None, replaces: bool
     ) -> None:
         blocks = table.share_blocks(entries[0].tokens.start, entries[-1].tokens.stop)
-        self._jobs.append(_Job(entries, blocks, state))
+        self._jobs.append(_Job(entries, blocks, state, replaces))
         if not self._saving or self._saving.done():
             self._saving = asyncio.create_task(self._save_all(), context=contextvars.Context())
 
@@ -122,7 +124,8 @@ class DiskCache:
                 self._release(self._jobs.popleft())
 
     async def _save_entry(self, entry: Entry, job: _Job) -> bool:
-        if await self._patiently(lambda: self._folder.touch(entry.key, entry.used_ns)):
+        exists = partial(self._folder.touch, entry.key, entry.used_ns)
+        if not job.replaces and await self._patiently(exists):
             return True
         size, contents = job.blocks.block_size, []
         skipped = job.entries[0].tokens.start // size * size
@@ -170,6 +173,7 @@ class DiskPrefix:
         self.resume = found.resume
         self._cache, self._entries, self._prompt_length = cache, entries, prompt_length
         self._saved = found.chunked  # The chunks up to here are on the disk, or queued.
+        self._met_damage = False  # A crash seldom damages one entry alone, so none later is kept.
         self.parting, self._places = self._plan_states(found)
 
     def _plan_states(self, found: Found) -> tuple[int, list[int]]:
@@ -199,7 +203,7 @@ class DiskPrefix:
             try:
                 await self._cache.read(entry, table, start, first_row)
             except KVUnavailableError:
-                self._saved = entry.tokens.start  # It is written again, and so is any state.
+                self._saved, self._met_damage = entry.tokens.start, True
                 self.parting, self._places = self._plan_states(Found(self._saved, start))
                 raise
             if entry.state or not has_state:
@@ -214,8 +218,8 @@ class DiskPrefix:
         if sequence.awaits_kv or not table:
             return
         if chunks := self._entries.chunks(self._saved, computed):
-            self._cache.save(chunks, table)
+            self._cache.save(chunks, table, None, self._met_damage)
             self._saved = chunks[-1].tokens.stop
         while self._places and self._places[0] <= computed:
             if state := table.state_at(position := self._places.pop(0), computed):
-                self._cache.save([self._entries.resume(position)], table, state)
+                self._cache.save([self._entries.resume(position)], table, state, self._met_damage)

@@ -39,13 +39,17 @@ class EntryFolder:
         self._is_failing = False
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
-            found = self.path.lstat()
+            self._check_privacy()
         except OSError as error:
             raise SetupError(f"--prefix-cache-dir cannot be used: {error}.") from None
+
+    def _check_privacy(self) -> None:
+        """If the folder is removed, another user may make one of the same name."""
+        found = self.path.lstat()
         if found.st_uid != os.getuid() or found.st_mode & 0o077:
-            raise SetupError(
+            raise PermissionError(
                 f"{self.path} must be a folder that only you can open, because it reveals "
-                "prompts. Remove it, or choose another --prefix-cache-dir."
+                "prompts. Remove it, or choose another folder"
             )
 
     def touch(self, key: bytes, used_ns: int) -> bool:
@@ -59,6 +63,7 @@ class EntryFolder:
     def read(self, key: bytes, sizes: Sequence[int]) -> Iterator[memoryview]:
         """Yields an entry's pieces, each after its check. A damaged entry is removed."""
         try:
+            self._check_privacy()
             with self._file(key).open("rb") as file:
                 if file.read(len(_HEADER)) != _HEADER:
                     raise DamagedEntryError("its header is wrong")
@@ -79,7 +84,8 @@ class EntryFolder:
         """Returns whether the entry was written. It appears whole or not at all."""
         size = len(_HEADER) + sum(_CHECKSUM_BYTES + len(piece) for piece in pieces)
         try:
-            self.path.mkdir(0o700, exist_ok=True)  # Removing the folder empties the cache.
+            self.path.mkdir(0o700, parents=True, exist_ok=True)  # It may have been removed.
+            self._check_privacy()
             if size > self._room:
                 self._room = self._make_room(size)
             self._write(key, pieces, used_ns)

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from baton.shared.kv.entry_folder import EntryFolder
+from baton.shared.kv.entry_folder import DamagedEntryError, EntryFolder
 from baton.shared.kv.pool import checkpoint_of
 from tests.support.engines import LocalLLM, greedy
 from tests.support.models import random_tokens
@@ -93,9 +93,10 @@ DAMAGES = {
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-def test_a_damaged_entry_is_computed_and_written_again(model, tmp_path, caplog, damage):
+def test_damaged_entries_are_computed_and_written_again(model, tmp_path, caplog, damage):
     answer, _ = launch(model, tmp_path)
-    DAMAGES[damage](files(tmp_path)[2], files(tmp_path))
+    for file in (found := files(tmp_path))[2:4]:
+        DAMAGES[damage](file, found)
     assert launch(model, tmp_path) == (answer, 300 - 128)
     assert "The prefix cache drops" in caplog.text
     assert launch(model, tmp_path) == (answer, 300 - 256)
@@ -163,6 +164,17 @@ def test_the_folder_is_private(model, tmp_path):
     folder.chmod(0o755)
     with pytest.raises(ValueError, match="only you can open"):
         launch(model, tmp_path)
+
+
+def test_a_removed_folder_is_made_again_but_an_open_one_is_not_used(tmp_path):
+    folder, piece = EntryFolder(tmp_path / "kv", 1 << 20), memoryview(b"keys")
+    shutil.rmtree(tmp_path / "kv")
+    assert folder.write(b"a", [piece], 0)
+    assert list(map(bytes, folder.read(b"a", [4]))) == [b"keys"]
+    folder.path.chmod(0o777)
+    assert not folder.write(b"b", [piece], 0)
+    with pytest.raises(DamagedEntryError, match="only you can open"):
+        next(folder.read(b"a", [4]))
 
 
 async def test_two_launches_share_a_folder_and_the_router_counts_it(servers, tiny_of, tmp_path):
