@@ -38,6 +38,8 @@ def parse(
     others = {name: body[name] for name in body.keys() - set(asked.__struct_fields__)}
     openai_request.refuse(others, _CHAT_ONLY)
     others["return_routed_experts"] = False
+    if body.get("context_management"):  # Agents send it unasked, and work without it.
+        log.info("context_management is not applied. The prompt has the whole conversation.")
     request = chat.parse(others | {name: v for name, v in translated.items() if v is not None})
     constraint = only_constraint([each for each in (constraint, request.constraint) if each])
     (conversation,) = request.inputs.prompts

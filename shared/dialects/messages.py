@@ -1,7 +1,6 @@
 """Anthropic's Messages API: its requests."""
 
 import itertools
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -23,8 +22,6 @@ from baton.shared.protocol.messages import (
     ToolCall,
 )
 from baton.shared.protocol.request import GenerationRequest
-
-log = logging.getLogger(__name__)
 
 # Some agents begin their system prompt with such a block. It differs in every request, so with it
 # no prefix would ever be found in the cache.
@@ -184,8 +181,6 @@ def parse(body: Body) -> GenerationRequest:
     asked = convert(body, MessagesBody)
     hosted = [tool.type for tool in asked.tools if tool.is_hosted]
     as_chat.note_hosted_tools(hosted + ["mcp_servers"] * bool(asked.mcp_servers))
-    if body.get("context_management"):  # Agents send it unasked, and work without it.
-        log.info("context_management is not applied. The prompt has the whole conversation.")
     turns = _System(asked.system), *asked.messages
     translated = asked.reasoning() | {
         "messages": [message for turn in turns for message in turn.messages()],

@@ -38,6 +38,13 @@ def test_a_hosted_tool_is_left_out_with_a_line_in_the_log(caplog, dialect, path)
     assert "left out of the prompt: 'web_search" in caplog.text
 
 
+@pytest.mark.parametrize("parse", [in_messages, in_responses])
+def test_context_management_gets_a_line_in_the_log(caplog, parse):
+    with caplog.at_level(logging.INFO):
+        parse(context_management=[{"type": "compaction"}])
+    assert "context_management is not applied" in caplog.text
+
+
 def test_sampling_and_structured_output_are_those_of_chat():
     common = {"temperature": 0.5, "top_k": 3, "seed": 1, "cache_salt": "s"}
     expected = chat.parse({"messages": HI, "max_tokens": 9, "stop": ["x"]} | common)
