@@ -180,6 +180,7 @@ MAIN = [
     ("Qwen3's attention in bf16", "a prompt"),
     ("Qwen3's attention in int8", "a prompt"),
     ("DeepSeek-V3.2's attention in int8", "one stream"),
+    ("DeepSeek-V4's attention in int8", "a prompt"),
     ("the delta net", "one stream"),
     ("light kernels", "one stream"),
 ]

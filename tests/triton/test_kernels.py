@@ -85,6 +85,19 @@ def test_spans_give_the_same_bits_in_one_program_or_in_many(triton, monkeypatch,
     torch.testing.assert_close(divided, expected, rtol=0, atol=tolerance)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16])
+@pytest.mark.parametrize("rate", [1, 4, 128])
+def test_a_cache_gives_back_any_slots_that_were_written(triton, dtype, rate):
+    """Each of the two writes has only a part of every group."""
+    spec, slots = CacheSpec(1, 512 // rate, True, rate=rate), torch.randperm(256).int()
+    rows = torch.randint(-128, 128, (256, 1, spec.stored_width(dtype))).to(dtype)
+    cache, found = triton.new_cache(spec, 512, dtype), torch.empty_like(rows)
+    for own in slice(100), slice(100, None):
+        cache.write(slots[own] + 256, rows[own])
+    cache.split(2)[1].read(slots, found)
+    assert found.equal(rows)
+
+
 def test_the_indexer_breaks_ties_as_the_native_one_in_chunks_of_rows(triton, monkeypatch):
     """Keys repeat, and many scores are zeros of either sign."""
     monkeypatch.setattr(attention, "_MOST_SCRATCH", 2500)
@@ -161,6 +174,14 @@ def test_the_check_notices_a_replay_that_does_nothing(triton, monkeypatch):
     assert replays_rightly(triton)
     monkeypatch.setattr(program.Graphs, "capture", lambda graphs, work: lambda: None)
     assert not replays_rightly(triton)
+
+
+@pytest.mark.skipif(not backend.INTERPRETED, reason="only the interpreter is guarded")
+def test_these_tests_notice_a_stray_access(triton):
+    table, batch = torch.ones(9, 16)[:8], Batch(16)
+    batch.add([8], 0, [0], 1)
+    with pytest.raises(Exception, match="outside every operand"):
+        run(triton, lambda ops: ops.embed(table, 1.0), batch)
 
 
 def test_the_cpu_needs_the_interpreter(monkeypatch):

@@ -10,7 +10,7 @@ from torch import Tensor
 from baton.shared.ops.interface import Cache, CacheSpec
 from baton.shared.ops.triton.cache import TritonCache
 from baton.shared.ops.triton.kernels import attention, caches, indexer
-from baton.shared.ops.triton.launch import Launcher, ceil_div, cover, parts_of, view
+from baton.shared.ops.triton.launch import Launcher, ceil_div, cover, has_wgmma, parts_of, view
 from baton.shared.ops.triton.quantize import Rounded, round_queries
 from baton.shared.ops.triton.step import Step
 
@@ -47,12 +47,15 @@ class Tile(NamedTuple):
 
 def tile_for(dtype: torch.dtype, width: int, queries: int) -> Tile:
     """Returns the tile for values of a `width`, if so many queries can share keys. With floats it
-    may not depend on them, because another tile could take other instructions."""
+    may not depend on them, because another tile could take other instructions. Larger tiles than
+    these spill registers."""
     most = 64 if width <= 128 else 32 if width <= 256 else 16
+    warps = 4 if width <= 128 else 8
     if dtype == torch.int8:
-        return Tile(min(most, cover(queries, 16)), 64, 4 if width <= 256 else 8, 2)
+        most = most if has_wgmma() else min(most, 32)
+        return Tile(min(most, cover(queries, 16)), 64, warps, 2 if width <= 256 else 1)
     if dtype == torch.bfloat16:
-        return Tile(most, 64 if width <= 128 else 32, 4 if width <= 256 else 8, 2)
+        return Tile(most, 64 if width <= 64 else 32, warps, 2)
     return Tile(16, 32 if width <= 64 else 16, 8, 1)
 
 
@@ -150,6 +153,7 @@ class Attention:
             RUN=tile.keys,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=255,  # The assembler may otherwise stop at 128, and spill.
         )
         out, together = launch.new(rows, heads, width), max(1, 512 // cover(width))
         launch(

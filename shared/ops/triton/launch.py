@@ -1,5 +1,7 @@
 """One call of a kernel, and the shapes that it is given."""
 
+import functools
+import operator
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,7 +41,7 @@ class Launcher:
     """Allocates on a device, and hands launches to `take`, which runs them or keeps them."""
 
     device: torch.device
-    take: Callable[[Launch], None] = Launch.run
+    take: Callable[[Launch], None] = operator.methodcaller("run")
 
     def __call__(
         self, kernel: Any, grid: tuple[int, ...], *arguments: object, **settings: object
@@ -57,6 +59,13 @@ class Launcher:
         items, together = len(like) * parts, _CELLS // columns
         grid = ceil_div(items, together), ceil_div(width, columns)
         self(kernel, grid, *arguments, items, TILE=(parts, width, together, columns), **settings)
+
+
+@functools.cache
+def has_wgmma() -> bool:
+    """Whether tensor cores read operands from shared memory, which leaves registers for larger
+    tiles. The interpreter takes those too."""
+    return INTERPRETED or bool(triton.runtime.driver.active.get_current_target().arch == 90)
 
 
 def view(x: Tensor | None) -> View | None:

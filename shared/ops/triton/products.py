@@ -13,7 +13,7 @@ from baton.shared.ops.interface import SILU, Activation, Matrices
 from baton.shared.ops.triton.kernels import rowwise
 from baton.shared.ops.triton.kernels.matmul import matmul
 from baton.shared.ops.triton.kernels.routing import sort_choices
-from baton.shared.ops.triton.launch import Launcher, ceil_div, cover, parts_of, view
+from baton.shared.ops.triton.launch import Launcher, ceil_div, cover, has_wgmma, parts_of, view
 from baton.shared.ops.triton.packing import code_layout
 from baton.shared.ops.triton.quantize import Rounded, round_inputs
 
@@ -38,7 +38,8 @@ def tile_for(encoding: Encoding, products: int) -> Tile:
     if isinstance(encoding, Int8):
         step = min(cover(encoding.group, 32), 128 if size == 2 else 256)
         few = Tile(_FEW, 64, step, 4, min(8, 1024 // step))
-        return (few, Tile(64, 64, step, 4, 3), Tile(128, 128, step, 8, 3))[size]
+        many = Tile(128 if has_wgmma() else 64, 128, step, 8, 3)
+        return (few, Tile(64, 64, step, 4, 3), many)[size]
     if encoding == _BF16:
         return (Tile(_FEW, 64, 128, 4, 4), Tile(64, 64, 64, 4, 4), Tile(128, 128, 64, 8, 3))[size]
     return Tile(64, 64, 16, 4, 3) if size == 2 else Tile(_FEW, 16, 32, 4, 6)

@@ -100,6 +100,8 @@ def _run(queries, source, number, SIGHT: tl.constexpr, SHAPE: tl.constexpr, BLOC
     """Returns the scores of a run of keys, their values, and those values' scales in int8."""
     q, q_tail, scale, tail_scale, first, limit = queries
     starts, words, live = _find(source, number, SIGHT, BLOCK)
+    if SIGHT[0] and SIGHT[1] > 0 and SHAPE[0] % 16 == 0 and SHAPE[1] % 16 == 0:
+        starts = tl.multiple_of(starts, 16)  # The choice between two caches hides that.
     keys = _columns(starts, live, SHAPE[0], q.shape[1])
     if q.dtype == tl.int8:
         word = tl.load(words, live, other=0)[None, :]
