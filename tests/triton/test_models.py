@@ -1,16 +1,22 @@
 """Whole models on the Triton back end."""
 
 import asyncio
+import itertools
 import random
+import re
 import signal
 
 import pytest
 import torch
 
 from baton.shared.engine import numerics
+from baton.shared.ops.native.library import usable_instruction_sets
 from baton.shared.ops.triton.graphs import Graphs
 from tests.support.engines import LocalLLM, greedy
+from tests.support.gguf_files import TinyModel
 from tests.support.models import PRECISIONS
+from tests.support.packers import Awq, GptOss, Gptq
+from tests.support.quantizers import quantize_checkpoint
 from tests.support.sameness import ACCEPTED, DRAFTED, STYLES, as_served, served_answers
 from tests.support.saved import VOCABULARY, Draft
 from tests.support.tiny_configs import CONFIGS
@@ -64,10 +70,13 @@ def replays(monkeypatch):
 
 
 def assert_native_bits(model, on_triton, requests, **settings):
-    native, llm = LocalLLM(model, **settings), LocalLLM(model, **settings, **on_triton)
-    assert llm.answers(requests) == native.answers(requests)
-    assert llm.engine.kernels == native.engine.kernels
-    assert llm.engine.executor.driver.loads() == native.engine.executor.driver.loads()
+    llm = LocalLLM(model, **settings, **on_triton)
+    answers = llm.answers(requests)
+    for kernels in usable_instruction_sets():
+        native = LocalLLM(model, **settings, kernels=kernels)
+        assert answers == native.answers(requests)
+        assert llm.engine.kernels == native.engine.kernels
+        assert llm.engine.executor.driver.loads() == native.engine.executor.driver.loads()
     return llm
 
 
@@ -100,6 +109,34 @@ def test_new_weights_and_their_routed_experts_are_the_native_ones(on_triton, tmp
         assert replays
         llm.update_weights_from_disk(new)
         assert before != answer(llm) == answer(native)
+
+
+@slow
+def test_a_file_of_many_encodings_has_the_native_logprobs(on_triton, tmp_path, replays):
+    types = ["Q4_K", "Q6_K", "IQ4_XS", "Q5_0", "Q5_K", "Q8_0", "MXFP4", "Q4_1", "F16", "IQ4_NL"]
+    turns = itertools.cycle([*types, "Q4_0", "Q5_1", "NVFP4"])
+    widths = {"hidden_size": 256, "moe_intermediate_size": 256, "num_key_value_heads": 1}
+    model = TinyModel.of("qwen3_moe", num_experts=2, num_experts_per_tok=1, **widths)
+    file = model.quantize(lambda *_: next(turns)).write(tmp_path / "a.gguf")
+    assert_native_bits(str(file), on_triton, requests_of(3, max_tokens=1), **INT8)
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("arch", "form", "matrices"),
+    [
+        ("gpt_oss", GptOss(), r"experts\.\w+_proj$"),
+        ("qwen3_moe", Awq(group_size=32), r"_proj\.weight$"),
+        ("qwen3_moe", Gptq(4, 32, act_order=True), r"_proj\.weight$"),
+    ],
+    ids=["MXFP4", "AWQ", "GPTQ"],
+)
+def test_a_quantised_checkpoint_has_the_native_logprobs(
+    on_triton, tmp_path, replays, arch, form, matrices
+):
+    model = saved(arch, tmp_path, hidden_size=64)
+    folder, _ = quantize_checkpoint(model, form, tmp_path, lambda n, _: re.search(matrices, n))
+    assert_native_bits(str(folder), on_triton, requests_of(5, 2), **INT8)
 
 
 @pytest.mark.parametrize(
