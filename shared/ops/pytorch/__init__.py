@@ -1,1 +1,1 @@
-"""The back end in plain PyTorch: the reference for the native kernels, and what runs on CUDA."""
+"""The back end in plain PyTorch: the reference for the kernels, and what stands in for them."""
