@@ -52,7 +52,7 @@ def _code_bytes(values: Tensor, codes: Codes) -> list[Tensor]:
     first, second = (groups & 15).chunk(2, dim=2)
     if codes.bits == 4:
         return [first | second << 4]
-    places = torch.arange(0, 8, codes.bits - 4, dtype=torch.uint8)
+    places = torch.arange(0, 8, codes.bits - 4, dtype=torch.uint8, device=values.device)
     high = (groups >> 4).view(*groups.shape[:2], 4, -1) << places
     return [first | second << 4, high.sum(-1, dtype=torch.uint8)]
 

@@ -34,7 +34,8 @@ def tile_for(encoding: Encoding, products: int) -> Tile:
     memory, and so get many programs with deep pipelines."""
     size = 0 if products <= _FEW else 1 if products <= 96 else 2
     if isinstance(encoding, Codes):
-        return Tile(64 if size else _FEW, 64, 32, 4, 4)
+        most = 32 if encoding.integer_scaling else 64  # That has a second set of sums.
+        return Tile(most if size else _FEW, 64, 32, 4, 4)
     if isinstance(encoding, Int8):
         step = min(cover(encoding.group, 32), 128 if size == 2 else 256)
         few = Tile(_FEW, 64, step, 4, min(8, 1024 // step))
@@ -90,6 +91,7 @@ class Products:
             tiling, layers = self._tiling(choices, count, tile.products), 1
         data, scales = (*weights.encoded, None)[:2]
         codes = encoding if isinstance(encoding, Codes) else None
+        is_plain = isinstance(encoding, Floats) and encoding != _BF16  # without tensor cores
         launch(
             matmul,
             (ceil_div(form.rows, tile.rows), tiling.tiles, layers),
@@ -111,6 +113,7 @@ class Products:
             STAGES=tile.stages,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=255 if is_plain or tile.warps == 8 else None,  # ptxas's own limit spills.
         )
         return out
 
