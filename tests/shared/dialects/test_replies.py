@@ -122,7 +122,7 @@ def responder_for(generate):
     core = SimpleNamespace(
         text=SimpleNamespace(tokenizer=SimpleNamespace(token_bytes=Spelling())),
         engine=SimpleNamespace(max_model_len=1000),
-        generator=SimpleNamespace(generate=generate),
+        generator=SimpleNamespace(generate=generate, expert_bytes=lambda task: 0),
     )
     return Responder(core, Roles(), HttpOptions())
 
@@ -141,7 +141,7 @@ async def test_a_replay_lets_the_loop_turn_and_stops_when_its_client_leaves():
         working = asyncio.create_task(answering)
         while (before := replayed) < 1000:
             await asyncio.sleep(0)
-            assert replayed - before <= 128
+            assert replayed - before <= 128 and not working.done(), working
         working.cancel()
         await asyncio.wait([working])
     assert replayed < 1200
