@@ -69,7 +69,7 @@ def test_a_process_that_stops_answering_misses_checks_but_one_that_loads_does_no
         probe = LivenessProbe(os.getpid(), server.family, server.getsockname())
         assert missed_after(1000) == 0
         with server.accept()[0] as connection:
-            assert connection.recv(1000).startswith(b"GET /health ")
+            assert connection.recv(1000).startswith(b"GET /live ")
             connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
             wait_for(lambda: missed_after(100) > 90)
             connection.sendall(b"HTTP/1.1 503 Service Unavailable\r\n\r\n")

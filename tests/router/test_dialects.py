@@ -103,7 +103,7 @@ async def test_the_sdks_put_streams_together_to_the_whole_replies(split, tiny):
 
 async def test_a_stream_that_is_cut_again_and_again_keeps_every_event(servers, worker):
     """The workers that take over find the prompt cached, but the usage is that of the first."""
-    allowances = itertools.cycle([1700, 2300, 2900])
+    allowances = itertools.cycle([2600, 3100, 3600])  # Each has room for the longest event.
     async with router_over_cuts(servers, worker, lambda: next(allowances)) as router:
         for path, body in CONVERSATION.items():
             body = body | SAMPLED | {"stream_options": {"include_usage": True}}
@@ -111,7 +111,7 @@ async def test_a_stream_that_is_cut_again_and_again_keeps_every_event(servers, w
             valid_events(path, expected)
             before = await router.metric(FAILOVERS)
             moved = await stream_of(router, path, body | {"cache_salt": f"cut {path}"})
-            assert anonymous(moved) == anonymous(expected)
+            assert anonymous(moved).split("\n\n") == anonymous(expected).split("\n\n")
             assert await router.metric(FAILOVERS) > before
 
 

@@ -9,6 +9,7 @@ from baton.shared.protocol.routed import FRAMES
 from tests.support.servers import COMPLETIONS, GREEDY, Client
 
 _TIMES_LINE = f"{TIMES_HEADER}: .*\r\n".encode()
+_LAST_CHUNK = re.compile(rb"(^|\r\n)0\r\n\r\n\Z")
 ORDER = {"do_remote_decode": True, "do_remote_prefill": False} | dict.fromkeys(
     ("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")
 )
@@ -96,7 +97,7 @@ async def router_over_cuts(servers, worker, allowance, wires=2):
                 data = re.sub(_TIMES_LINE, b"", data)  # Its length varies, and would move the cuts.
             if left is not None and (left := left - len(data)) < 0:
                 raise Cut(data[:left])
-            left = None if b"[DONE]" in data else left
+            left = None if _LAST_CHUNK.search(data) else left  # The connection may be used again.
             return data
 
         return fault

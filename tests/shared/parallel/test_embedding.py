@@ -128,7 +128,13 @@ def test_a_rank_lost_during_start_up_is_a_setup_error(tiny, monkeypatch, stage):
         launcher.follower.kill()
         return original(*arguments)
 
+    def hold_the_follower(model, identity=startup._identity):
+        """Otherwise it may begin gloo's handshake, from which no thread can be called back."""
+        launcher.follower.send_signal(signal.SIGSTOP)
+        return identity(model)
+
     monkeypatch.setattr(startup.RankSetup, stage, lose_the_follower)
+    monkeypatch.setattr(startup, "_identity", hold_the_follower)
     with nothing_left_behind(), pytest.raises(SetupError, match="Rank 1 has ended"):
         start(tiny, launcher, shared_memory=False)
 
