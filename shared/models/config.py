@@ -211,11 +211,6 @@ def _parse(written: Mapping[str, Any]) -> tuple["PreTrainedConfig", dict[str, An
         raise SetupError(f"config.json: transformers refuses it: {reason}") from None
 
 
-def transformers_config(folder: Path) -> "PreTrainedConfig":
-    """Returns transformers' own object for the configuration of a supported architecture."""
-    return _parse(_text_settings(folder))[0]
-
-
 def _warn_of_lost_theta(written: ModelConfig, settings: ModelConfig) -> None:
     """Warns of a trap in transformers' reading, which Baton shares."""
     used = settings.section("rope_parameters").number("rope_theta", default=0)

@@ -58,7 +58,7 @@ SERVE = Table(
             --enable-tokenizer-info-endpoint --exclude-tools-when-tool-choice-none
             --language-model-only
         """,
-        "Execution is eager, and nothing is compiled or captured at run time.": f"""
+        "Baton decides for itself what to compile and what to capture.": f"""
             --enforce-eager --compilation-config,-cc=* --optimization-level,-O=*
             --cudagraph-capture-sizes=... --cuda-graph-sizes=... --max-cudagraph-capture-size=*
             --max-seq-len-to-capture=* --cudagraph-metrics --performance-mode=*
@@ -91,7 +91,7 @@ SERVE = Table(
             --cache-aware-admission-threshold=* --async-scheduling --async-scheduling-depth=*
             --num-scheduler-steps=* --stream-interval=*
         """,
-        "Baton lays out its own KV cache, and keeps it on the device.": """
+        "Baton lays out its own KV cache. --prefix-cache-dir keeps it on disk too.": """
             --enable-extensible-kv-cache --prefix-caching-hash-algo=* --prefix-match-unit=*
             --prefix-cache-retention-interval=* --kv-sharing-fast-prefill --swa-bounded-replay
             --disable-hybrid-kv-cache-manager --mamba-block-size=* --mamba-cache-mode=*
@@ -203,7 +203,7 @@ SERVE = Table(
             --mamba-ssm-cache-dtype!=auto|float32
         """,
         "Baton quantises at load only with --quantization w8a8 or w4a8.": "--quantization-config=*",
-        "Baton has no draft models. Its methods are mtp and ngram.": f"""
+        "Baton has no draft models. Its methods are auto, ngram and mtp.": f"""
             --spec-model=* {_SPEC}.model=* {_SPEC}.revision=* {_SPEC}.subfolder=*
             {_SPEC}.method=eagle|eagle3|draft_model|medusa|mlp_speculator|suffix|dflash|dspark
             {_SPEC}.rejection_sample_method!=standard
