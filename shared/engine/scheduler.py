@@ -200,9 +200,9 @@ class Scheduler:
         False if one is left waiting for room."""
         if not self._waiting:
             return True
-        budget = self._limits.tokens - sum(
-            each.pending + len(each.drafts) for each in self._running
-        )
+        budget = self._limits.tokens - sum(each.pending for each in self._running)
+        drafts = sum(len(each.drafts) for each in self._running)
+        budget -= min(drafts, max(0, budget - max(1, self._batcher.prompt_share)))
         prompts = [sequence for sequence in self._running if not sequence.decoding]
         blocks = 0
         while sequence := (next_in_turn or self._next_in_turn)():

@@ -89,3 +89,26 @@ def test_a_sample_that_shares_its_prompt_has_the_bits_of_the_first(tiny_of, arch
             assert others == [first, first]
         computed = llm.metric("baton:prefill_computed_tokens_total")
         assert computed == sum(len(prompt) + 2 for prompt in prompts)
+
+
+def test_drafts_that_fill_a_step_keep_no_prompt_waiting(tiny):
+    sent, arrived = [], threading.Event()
+
+    class Repeating:
+        depth = 16
+
+        def draft(self, plan, accepted, hidden):
+            sent.append([each.count + len(each.drafts) for each in plan.sequences])
+            if len(sent) == 2:
+                arrived.set()
+                wait_for(lambda: llm.engine.waiting)
+            return [list(new[-1:]) * self.depth for new in accepted]
+
+    llm = LocalLLM.with_drafter(lambda _: Repeating(), tiny, max_num_batched_tokens=16)
+    params = greedy(100, logit_bias={5: 100})
+    stream = threading.Thread(target=lambda: llm.generate([3, 4], params, use_tqdm=False))
+    stream.start()
+    assert arrived.wait(60)
+    llm.generate(random_tokens(4), greedy(1), use_tqdm=False)
+    stream.join()
+    assert sent[:4] == [[2], [16], [12, 4], [16]]
