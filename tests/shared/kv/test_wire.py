@@ -12,6 +12,12 @@ def test_a_message_comes_back_as_it_went():
     assert wire.decode(wire.encode(HELLO, b"payload")) == (HELLO, b"payload")
 
 
+def test_a_peer_of_the_first_version_is_understood_and_its_version_named():
+    old = wire.Hello(HELLO.lease, wire.Fingerprint("w", "float32", "f", 1), HELLO.prompt_hash)
+    theirs = wire.decode(wire.encode(old))[0].fingerprint
+    assert HELLO.fingerprint.differences(theirs) == [f"wire version ({wire.VERSION} against 1)"]
+
+
 def test_any_flipped_bit_is_noticed():
     frames = wire.encode(wire.Chunk(0, 2), b"payload")
     for which, frame in enumerate(frames):
