@@ -17,6 +17,9 @@ from baton.shared.engine.tokens import Tokens
 CHANCES = {2: 0.3, 4: 0.55, 8: 0.8, 16: 0.9, 32: 0.95}
 FIRST_COST = 0.5  # of a draft token, as a share of an ordinary token's
 MARGIN = 0.1  # by which a chance must exceed the cost
+REACH = 32_768  # tokens that are searched, which bounds the time that a long context takes
+STEP_DRAFTS = 64  # A step's sequences share these, since each draft token needs a row of logits.
+PLAIN_EVERY = 32  # After so many steps with drafts, one has none, to measure the others against.
 
 
 class Estimate:
@@ -51,6 +54,7 @@ class AdaptiveDrafter:
         self._chances = {length: Estimate(chance, 8) for length, chance in CHANCES.items()}
         self._costs: dict[int, Estimate] = defaultdict(lambda: Estimate(FIRST_COST, 8))
         self._plain_step = 0, 0.0  # the sequences and the seconds of the latest without drafts
+        self._since_plain = 0
         self._guesses: dict[int, _Guess] = {}
 
     def draft(
@@ -59,16 +63,20 @@ class AdaptiveDrafter:
         earlier, self._guesses = self._guesses, {}
         cost, drafts = self._costs[len(accepted).bit_length()], list[list[int]]()
         self._time_step(plan, cost, any(id(each.tokens) in earlier for each in plan.sequences))
+        self._since_plain = self._since_plain + 1 if any(s.drafts for s in plan.sequences) else 0
+        most = 0 if self._since_plain >= PLAIN_EVERY else STEP_DRAFTS // (len(accepted) or 1) or 1
         for scheduled, new in zip(plan.sequences, accepted, strict=True):
             if before := earlier.get(id(scheduled.tokens)):
                 self._learn(before, new)
             guess = self._guesses[id(scheduled.tokens)] = self._guess(scheduled.tokens, new)
-            drafts.append(guess.tokens[: self._worth_drafting(guess, cost.mean + MARGIN)])
+            drafts.append(
+                guess.tokens[: min(most, self._worth_drafting(guess, cost.mean + MARGIN))]
+            )
         return drafts
 
     def _guess(self, sequence: Tokens, new: Sequence[int]) -> _Guess:
-        tokens, matched, end = sequence[:] + array("i", new) if new else array("i"), 0, 0
-        data = tokens.tobytes()
+        tokens = sequence[max(0, len(sequence) - REACH) :] + array("i", new) if new else array("i")
+        data, matched, end = tokens.tobytes(), 0, 0
         for length in CHANCES:
             if length >= len(tokens) or (found := last_occurrence(data, length)) is None:
                 break

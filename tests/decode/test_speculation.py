@@ -74,6 +74,13 @@ def test_by_default_it_drafts_only_what_pays(tiny_of, choices, cost, drafted):
     assert default.metric(COUNTERS[2]) > 0 or len(choices) > 1
 
 
+def test_it_learns_that_drafts_are_dear_although_every_step_would_have_some(tiny_of):
+    model, params = tiny_of("llama", vocab_size=2051), greedy(300, logit_bias={5: 100})
+    llm = LocalLLM.with_drafter(lambda _: Priced(1.5), model)
+    llm.answers([([5] * 40, params)] * 16)
+    assert 0 < llm.metric(COUNTERS[1]) < 16 * 160
+
+
 @pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
 @pytest.mark.parametrize(
     ("right", "counts"), [(3, [6, 18, 18]), (1, [12, 34, 12]), (0, [23, 66, 0])]
