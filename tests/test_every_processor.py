@@ -3,7 +3,10 @@
 import pytest
 
 from baton.shared.engine.numerics import EVERY_PROCESSOR
+from baton.shared.engine.startup import footprint
+from baton.shared.models.loader import ModelPlan
 from baton.shared.ops.native.library import usable_instruction_sets
+from baton.shared.options import ModelOptions
 from tests.support.engines import LocalLLM
 from tests.support.models import PRECISIONS, precision_flags, random_tokens
 from tests.support.oracle import divergences, load_oracle
@@ -56,6 +59,16 @@ async def test_one_instruction_set_prefills_for_another(servers, tiny_of, arch, 
     flags = *precision_flags(KINDS[arch]), "--kv-cache-dtype=int8", "--require-same-fingerprint"
     roles = "--prefill-args", "--kernels portable", "--decode-args", f"{decode} --block-size 32"
     await assert_same_through_the_split(servers.start("up", model, *flags, *roles), requests, alone)
+
+
+@pytest.mark.parametrize("arch", ["granitemoe", "deepseek_v32"])
+def test_the_int8_cache_takes_little_over_half_the_bytes(tiny_of, arch):
+    model = tiny_of(arch, **SMALL_VOCABULARY)
+    wide, narrow = (
+        footprint(ModelPlan(ModelOptions(model, cache_dtype=each))).token_bytes
+        for each in ("bfloat16", "int8")
+    )
+    assert 0.5 < narrow / wide < 0.6
 
 
 def test_a_matrix_in_bf16_or_another_cache_ties_the_bits_to_the_processor(tiny):
