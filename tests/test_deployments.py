@@ -13,7 +13,7 @@ SCRIPTS = Path(__file__).parents[1] / "scripts" / "deployments"
     "command",
     [
         pytest.param("split_v32.sh", marks=pytest.mark.slow),
-        pytest.param("r1_w8a8.sh 1", marks=pytest.mark.slow),
+        pytest.param("r1_w8a8.sh 1", marks=pytest.mark.exhaustive),
         pytest.param("r1_w8a8.sh 16", marks=pytest.mark.exhaustive),
     ],
 )

@@ -26,8 +26,15 @@ def test_each_instruction_set(tiny_of, arch, precision, kernels):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    "precision",
+    [
+        pytest.param(
+            each, marks=pytest.mark.slow if each in ("bf16", "w8a8") else pytest.mark.exhaustive
+        )
+        for each in PRECISIONS
+    ],
+)
 async def test_the_default_model_colocated_and_split(servers, precision):
     requests = sixteen_requests(longest=70, max_tokens=6)
     alone = assert_same_in_one_process(GRANITE, requests, **PRECISIONS[precision])

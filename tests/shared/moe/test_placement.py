@@ -36,7 +36,7 @@ def test_spare_slots_go_to_the_hottest_expert():
 
 
 @pytest.mark.layouts
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_balancing_halves_the_excess_of_real_routing_on_other_text():
     before, after = before_and_after(reference(1), steps=8)
     assert after - 1 <= (before - 1) / 2

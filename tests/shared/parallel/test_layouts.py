@@ -58,11 +58,13 @@ def alone(model, precision, requests=REQUESTS):
 
 def matrix():
     """Precisions take turns, so that each layout and each model meets several. In the slow set the
-    models take turns too, and a layout has one on shared memory and the other on gloo."""
+    models take turns too, and so do shared memory and gloo, except that each exchange has both."""
     precisions, cases = list(PRECISIONS), {}
     for i, arch in enumerate(MODELS):
         for j, layout in enumerate(LAYOUTS):
-            is_its_turn = (i + j + layout.startswith("gloo")) % 2
+            on_gloo, number = divmod(j, len(LAYOUTS) // 2)
+            has_link = number % 2 == on_gloo or "all2all" in LAYOUTS[layout]
+            is_its_turn = has_link and (i + number // 2 + on_gloo) % 2
             case = arch, precisions[(i + j) % len(precisions)], layout
             cases[case] = pytest.mark.slow if is_its_turn else pytest.mark.exhaustive
     others = (pytest.param(*case, marks=mark) for case, mark in cases.items() if case not in QUICK)
@@ -89,7 +91,7 @@ async def test_a_layout_gives_the_bits_of_one_process(servers, tiny_of, arch, pr
         ("deepseek_v32", "-tp 2 -ep", "-dp 2 -ep"),
         pytest.param("deepseek_v32", "-tp 1", "-tp 2 -dp 2 -ep", marks=pytest.mark.slow),
         pytest.param("qwen3_moe", "-tp 8 -ep", "-tp 2 -dp 2", marks=pytest.mark.slow),
-        pytest.param("qwen3_moe", "-tp 2 -dp 2 -ep", "-tp 8", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", "-tp 2 -dp 2 -ep", "-tp 8", marks=pytest.mark.exhaustive),
         ("llama", "-tp 4", "-tp 2 --block-size 8"),  # It has 2 KV heads.
     ],
 )
@@ -104,8 +106,13 @@ async def test_unlike_layouts_across_the_split(servers, tiny_of, arch, prefill, 
     await fleet.until_empty()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ["w8a8", "bf16"])
+@pytest.mark.parametrize(
+    "precision",
+    [
+        pytest.param("w8a8", marks=pytest.mark.slow),
+        pytest.param("bf16", marks=pytest.mark.exhaustive),
+    ],
+)
 async def test_the_default_model_on_two_ranks(servers, precision):
     requests = sixteen_requests(longest=70, max_tokens=6)
     worker = servers.start("serve", GRANITE, *precision_flags(precision), "-tp", 2, "-ep")
@@ -114,7 +121,12 @@ async def test_the_default_model_on_two_ranks(servers, precision):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "slices"), [(2, 2), *(pytest.param(16, n, marks=pytest.mark.slow) for n in (1, 16))]
+    ("ranks", "slices"),
+    [
+        (2, 2),
+        pytest.param(16, 16, marks=pytest.mark.slow),
+        pytest.param(16, 1, marks=pytest.mark.exhaustive),
+    ],
 )
 async def test_a_checkpoint_that_is_w8a8_already(servers, tiny_of, tmp_path, ranks, slices):
     model, _ = quantize_checkpoint(tiny_of("deepseek_v3"), ascend, tmp_path)
