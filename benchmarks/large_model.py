@@ -5,6 +5,7 @@ import argparse
 import asyncio
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -124,10 +125,14 @@ def main() -> None:
     for other in peer.peers(arguments, file):
         for attention in arguments.flash_attention:
             flags = f"-fa {attention}" + " -rtr" * (other.name == peer.IK)
-            works = ((work.concurrency, work.prompt, work.generated) for work in (ONE, MANY))
-            one, many = (other.rates(flags, *work) for work in works)
-            theirs.append((*one, many[1]))
-            _print_row(f"{other.name} `{flags}`", theirs[-1])
+            one = other.rates(flags, 1, ONE.prompt, ONE.generated)
+            try:
+                many = other.rates(flags, MANY.concurrency, MANY.prompt, MANY.generated)[1]
+            except SystemExit as failure:  # ik_llama.cpp aborts if the model has recurrent layers.
+                print(failure, file=sys.stderr)
+                many = 0
+            theirs.append((*one, many))
+            _print_row(f"{other.name} `{flags}`", (*one, many or "Fails"))
     best = map(max, zip(*theirs, strict=True))
     _print_row("Over the best peer", (f"{a / b:.2f}" for a, b in zip(ours, best, strict=True)))
     print(f"\nThe packed weights have {packed / 1e9:.2f} GB.")
