@@ -58,7 +58,7 @@ SERVE = Table(
             --enable-tokenizer-info-endpoint --exclude-tools-when-tool-choice-none
             --language-model-only
         """,
-        "Baton decides for itself what to compile and what to capture.": f"""
+        "The CPU's execution is eager. On a GPU, Baton chooses what to compile and capture.": f"""
             --enforce-eager --compilation-config,-cc=* --optimization-level,-O=*
             --cudagraph-capture-sizes=... --cuda-graph-sizes=... --max-cudagraph-capture-size=*
             --max-seq-len-to-capture=* --cudagraph-metrics --performance-mode=*
