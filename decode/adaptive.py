@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from baton.decode.ngram import continuation, last_occurrence
+from baton.decode.ngram import continuation, longest_match
 from baton.shared.engine.plan import StepPlan
 from baton.shared.engine.tokens import Tokens
 
@@ -76,11 +76,7 @@ class AdaptiveDrafter:
 
     def _guess(self, sequence: Tokens, new: Sequence[int]) -> _Guess:
         tokens = sequence[max(0, len(sequence) - REACH) :] + array("i", new) if new else array("i")
-        data, matched, end = tokens.tobytes(), 0, 0
-        for length in CHANCES:
-            if length >= len(tokens) or (found := last_occurrence(data, length)) is None:
-                break
-            matched, end = length, found + length
+        matched, end = longest_match(tokens, CHANCES)
         return _Guess(sequence, matched, continuation(tokens, end, self.depth if matched else 0))
 
     def _chance_after(self, matched: int) -> Estimate:

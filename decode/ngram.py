@@ -1,7 +1,7 @@
 """Drafts by prompt lookup: it proposes what followed the latest tokens when they last occurred."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -31,13 +31,20 @@ class NgramDrafter:
 
     def lookup(self, tokens: Sequence[int]) -> list[int]:
         """Returns a draft from the longest suffix of `tokens` that has occurred before."""
-        data, matched, end = array("i", tokens).tobytes(), 0, 0
-        for length in range(self.shortest, min(self.longest, len(tokens) - 1) + 1):
-            if (found := last_occurrence(data, length)) is None:
-                break
-            matched, end = length, found + length
+        matched, end = longest_match(tokens, range(self.shortest, self.longest + 1))
         count = self.depth if matched == self.longest else min(self.depth, (matched + 1) // 2)
         return continuation(tokens, end, count)
+
+
+def longest_match(tokens: Sequence[int], lengths: Iterable[int]) -> tuple[int, int]:
+    """Returns the greatest of the ascending `lengths` for which the last tokens have occurred
+    before, and where that occurrence ends. Both are 0 if there is none."""
+    data, matched, end = array("i", tokens).tobytes(), 0, 0
+    for length in lengths:
+        if length >= len(tokens) or (found := _last_occurrence(data, length)) is None:
+            break
+        matched, end = length, found + length
+    return matched, end
 
 
 def continuation(tokens: Sequence[int], start: int, count: int) -> list[int]:
@@ -46,7 +53,7 @@ def continuation(tokens: Sequence[int], start: int, count: int) -> list[int]:
     return [following[i % len(following)] for i in range(count)]
 
 
-def last_occurrence(data: bytes, length: int) -> int | None:
+def _last_occurrence(data: bytes, length: int) -> int | None:
     """Returns where the last `length` tokens occurred before. `data` has four bytes a token."""
     needle, end = data[-4 * length :], len(data) - 4
     while (at := data.rfind(needle, 0, end)) % 4 and at >= 0:
