@@ -4,6 +4,7 @@ A launch is `baton up` with all its workers, or else a single worker or `LLM`.
 """
 
 import contextlib
+import glob
 import os
 import shutil
 import tempfile
@@ -86,9 +87,10 @@ def _hold_packed_files(folder: Path, done: threading.Event) -> None:
     while not done.wait(_POLL_SECONDS):
         with held:  # The new holds begin before the old ones end.
             held = contextlib.ExitStack()
-            for link in folder.glob("*/*.packed"):
+            # `Path.glob` would raise if a worker removed a snapshot meanwhile.
+            for link in glob.glob("*/*.packed", root_dir=folder):
                 with contextlib.suppress(OSError):
-                    hold(held.enter_context(link.open("rb")).fileno())
+                    hold(held.enter_context((folder / link).open("rb")).fileno())
     held.close()
 
 

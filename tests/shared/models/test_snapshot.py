@@ -100,6 +100,21 @@ def test_a_launch_holds_its_file_while_it_has_no_worker(model, cache):
     assert cached_files(cache)[0].remove()
 
 
+def test_a_launch_goes_on_holding_when_a_snapshot_is_removed_under_it(model, cache, monkeypatch):
+    with keeping_models():
+        (retired := LaunchFolder.inherited().path / "retired").mkdir()
+
+        def scandir(path, real=os.scandir):
+            if path in (retired, str(retired)) and retired.exists():
+                retired.rmdir()
+            return real(path)
+
+        monkeypatch.setattr(os, "scandir", scandir)
+        wait_for(lambda: not retired.exists(), 60)
+        load(model)
+        wait_for(lambda: cached_files(cache)[0].in_use, 10)
+
+
 def test_a_folder_goes_with_its_launch_or_else_with_the_next_one(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     running = LaunchFolder.create()
