@@ -105,7 +105,8 @@ TRAFFIC = {
     ],
 )
 async def test_random_traffic_on_small_pools_always_ends(monkeypatch, caplog, traffic, seeds):
-    monkeypatch.setattr(trimmer, "PERIOD_SECONDS", 0)
+    # With no period at all, the event loop would spin and keep the GIL from the steps' threads.
+    monkeypatch.setattr(trimmer, "PERIOD_SECONDS", 0.001)
     monkeypatch.setattr(recurrent, "SAVE_EVERY", 8)
     met = Counter()
     for seed in seeds:
