@@ -27,6 +27,7 @@ from baton.shared.ops.encodings.rounded import FittedInt4, RoundedInt8
 from baton.shared.ops.interface import (
     GELU,
     CacheSpec,
+    Draw,
     Matrices,
     MatrixFormat,
     RoutingRule,
@@ -151,6 +152,14 @@ def routers(ops, rows, _):
     return ops.route(empty(rows, 384), rule, fixed=empty(rows, 6)).weights
 
 
+def draws(ops, rows, _):
+    logits = empty(rows, 151936)
+    for draw in Draw(1, 0, 1, 0, 0.5), Draw(1, 20, 0.9, 0, 0.5):
+        sampling.sample(ops._launch, logits, [draw] * rows)
+    sampling.likeliest_tokens(ops._launch, logits[0], 0, 5)
+    return logits
+
+
 _ATTENTION = {
     "Qwen3's attention": partial(grouped, 32, 4, 128, 0),
     "gpt-oss's attention": partial(grouped, 64, 8, 64, 128),
@@ -168,6 +177,7 @@ PASSES = {
     "the delta net": delta_net,
     "light kernels": light,
     "routers": routers,
+    "sampling": draws,
 }
 # Between them, these launch every kernel.
 MAIN = [
@@ -183,6 +193,7 @@ MAIN = [
     ("DeepSeek-V4's attention in int8", "a prompt"),
     ("the delta net", "one stream"),
     ("light kernels", "one stream"),
+    ("sampling", "one stream"),
 ]
 
 
@@ -195,8 +206,6 @@ def launches_of(name, step):
     TritonProgram(lambda ops: PASSES[name](ops, rows, caches), caches, rows, SINGLE_RANK, launcher)(
         batch
     )
-    if name == "light kernels":
-        sampling._weights(launcher, empty(rows, 151936), empty(rows))
     return launches
 
 

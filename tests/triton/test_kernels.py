@@ -17,7 +17,7 @@ from baton.shared.ops.encodings.rounded import FittedInt4
 from baton.shared.ops.interface import CacheSpec, Draw, Matrices, MatrixFormat
 from baton.shared.ops.probe.checks import CASES, wrong_bits
 from baton.shared.ops.selection import select_backend
-from baton.shared.ops.triton import attention, backend, program
+from baton.shared.ops.triton import attention, backend, program, sampling
 from baton.shared.ops.triton.replay_check import replays_rightly
 from tests.support.kernels import as_stored, packed, run
 
@@ -114,13 +114,33 @@ def test_the_indexer_breaks_ties_as_the_native_one_in_chunks_of_rows(triton, mon
     assert picks(triton).equal(picks(NATIVE))
 
 
-def test_draws_are_the_native_ones(triton):
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=exhaustive)])
+def test_draws_are_the_native_ones(triton, monkeypatch, stride):
+    """Many logits are tied, and the rows take several launches."""
+    monkeypatch.setattr(sampling, "_MOST_LISTED", 1)
     cuts = itertools.product([0.01, 1, 30], [0, 1, 7, 9999], [1e-9, 0.6, 1], [0, 0.2, 1])
     draws = [Draw(*each, u) for each in cuts for u in (0, random.Random(str(each)).random())]
-    draws += [each._replace(uniform=1 - 2**-53) for each in draws[::2]]
+    draws = [*draws, *(each._replace(uniform=1 - 2**-53) for each in draws[::2])][::stride]
     logits = (torch.randn(len(draws), 100) * 6).round() / 2
     logits[:, ::5] = -math.inf
     assert triton.sample(logits.to(triton.device), draws) == NATIVE.sample(logits, draws)
+
+
+@pytest.mark.parametrize("width", [2100, pytest.param(151_936, marks=exhaustive)])
+def test_a_vocabulary_of_several_tiles_has_the_native_draws_and_logprobs(triton, width):
+    cuts = (0, 1, 0), (64, 1, 0), (65, 0.9, 0.01), (0, 0.95, 0)
+    draws = [Draw(0, 0, 1, 0, 0), *(Draw(1.3, *each, 0.99) for each in cuts)]
+    logits = (torch.randn(len(draws), width) * 16).round() / 8
+    logits[:, [70, -1]] = logits.max()
+    placed = logits.to(triton.device)
+    assert triton.sample(placed, draws) == NATIVE.sample(logits, draws)
+    for top in 0, 64, 600:
+        assert triton.logprobs(placed[0], 3, top) == NATIVE.logprobs(logits[0], 3, top)
+
+
+def test_a_nucleus_ends_with_the_token_that_just_completes_it(triton):
+    draws = [Draw(1, top_k, 0.5, 0, 0.99) for top_k in (0, 4)]
+    assert triton.sample(torch.zeros(2, 8, device=triton.device), draws) == [3, 1]
 
 
 def test_logits_that_are_not_numbers_still_give_tokens(triton):

@@ -89,7 +89,7 @@ class TritonBackend(Backend):
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         with on_device(self.device):
-            return sampling.sample(self.launcher, logits, draws)
+            return sampling.sample(self.launcher, logits, draws).tolist()
 
     def logprobs(self, logits: Tensor, token: int, top: int) -> list[tuple[int, float]]:
         with on_device(self.device):

@@ -1,7 +1,4 @@
-"""Sampling and logprobs with the bits of csrc/sampling.cpp, for a whole batch at once.
-
-A kernel computes the tokens' weights. Their sums are exact in any order, so torch can do the rest.
-"""
+"""Launches sampling and logprobs, which have the bits of csrc/sampling.cpp."""
 
 import math
 from collections.abc import Sequence
@@ -11,77 +8,59 @@ import torch
 from torch import Tensor
 
 from baton.shared.ops.interface import Draw
-from baton.shared.ops.triton.kernels.rowwise import token_weights
-from baton.shared.ops.triton.launch import Launcher, view
+from baton.shared.ops.triton.kernels import sampling as kernels
+from baton.shared.ops.triton.launch import Launcher, View, cover, view
 from baton.shared.ops.triton.step import uploaded
 
-_MOST_LOGITS = 1 << 23  # at a time, because ranking takes about 50 bytes for each
+_MOST_LISTED = 1 << 24  # tokens at a time, each of which takes 12 bytes
+_MOST_COLUMNS = 2048
 
 
-def sample(launch: Launcher, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-    """The host waits once, for all the tokens."""
-    tokens, most = _rankable(logits).argmax(1), max(1, _MOST_LOGITS // logits.shape[1])
-    for is_ranked in (False, True):
-        rows = [i for i, draw in enumerate(draws) if draw.temperature and _cuts(draw) == is_ranked]
-        for first in range(0, len(rows), most):
-            own = rows[first : first + most]
-            places = uploaded(np.array(own), logits.device)
-            settings = uploaded(np.array([draws[i] for i in own], np.float64), logits.device)
-            tokens[places] = _drawn(launch, logits[places], settings, is_ranked)
-    return tokens.tolist()
+def sample(launch: Launcher, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Returns the tokens on the device."""
+    rows, width = logits.shape
+    tokens, most = launch.new(rows, dtype=torch.int32), max(rows, 1)
+    lists: list[View | None] = [None, None]
+    settings = uploaded(np.array(draws, np.float64).reshape(rows, len(Draw._fields)), launch.device)
+    if any(map(_cuts, draws)):
+        most = min(most, max(16, _MOST_LISTED // width // 16 * 16))  # That keeps the alignment.
+        lists = [view(each) for each in _lists(launch, most, width)]
+    for first in range(0, rows, most):
+        own = slice(first, first + most)
+        operands = view(logits[own]), view(settings[own]), *lists, tokens[own]
+        launch(kernels.sample, (len(tokens[own]),), *operands, **_settings(width))
+    return tokens
 
 
-def logprobs(launch: Launcher, logits: Tensor, token: int, top: int) -> list[tuple[int, float]]:
-    tokens = [token, *(_ranking(logits)[:top].tolist() if top else ())]
-    total = float(_weights(launch, logits[None], logits.new_ones(1)).sum())
-    heights = (logits[tokens] - _rankable(logits).max()).cpu().double()
-    return list(zip(tokens, (heights - _log(total)).float().tolist(), strict=True))
-
-
-def _cuts(draw: Draw) -> bool:
-    return draw.top_k > 0 or draw.top_p < 1 or draw.min_p > 0
-
-
-def _rankable(logits: Tensor) -> Tensor:
-    """Makes NaN rank with -inf."""
-    return logits.nan_to_num(-math.inf, math.inf, -math.inf)
-
-
-def _ranking(logits: Tensor) -> Tensor:
-    return (_rankable(logits) + 0).argsort(dim=-1, descending=True, stable=True)  # -0 becomes 0.
-
-
-def _weights(launch: Launcher, logits: Tensor, factors: Tensor) -> Tensor:
-    out = launch.new(*logits.shape, dtype=torch.float64)
-    launch.tiled(token_weights, out, view(logits), _rankable(logits).amax(1), factors, view(out))
+def likeliest_tokens(launch: Launcher, logits: Tensor, token: int, top: int) -> Tensor:
+    """Returns what `logprobs` needs to know of one row, on the device."""
+    top = min(top, width := len(logits))
+    out = launch.new(3 + 2 * top, dtype=torch.float64)
+    operands = logits.contiguous(), *_lists(launch, width), out, token, top
+    launch(kernels.likeliest_tokens, (1,), *operands, **_settings(width))
     return out
 
 
-def _drawn(launch: Launcher, logits: Tensor, settings: Tensor, is_ranked: bool) -> Tensor:
-    temperature, top_k, top_p, min_p, uniform = settings.T[..., None]
-    weights = _weights(launch, logits, temperature.reciprocal().float().flatten())
-    if not is_ranked:
-        return _walk(weights, uniform)[:, 0]
-    order = _ranking(logits)
-    weights = _kept(weights.gather(1, order), top_k, top_p, min_p)
-    return order.gather(1, _walk(weights, uniform))[:, 0]
+def logprobs(launch: Launcher, logits: Tensor, token: int, top: int) -> list[tuple[int, float]]:
+    total, largest, own, *pairs = likeliest_tokens(launch, logits, token, top).tolist()
+    best = sorted(zip(map(int, pairs[::2]), pairs[1::2], strict=True), key=lambda pair: -pair[1])
+    tokens, scores = zip((token, own), *best, strict=True)
+    heights = torch.tensor(scores, dtype=torch.float32) - largest
+    return list(zip(tokens, (heights.double() - _log(total)).float().tolist(), strict=True))
 
 
-def _kept(weights: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    """Zeroes the weights that are cut off. They are in order of rank."""
-    count, has_k = weights.shape[1], top_k > 0
-    weights = weights * (~has_k | (torch.arange(count, device=weights.device) < top_k))
-    total = weights.sum(1, keepdim=True)
-    negligible = 0.99 * (1 - top_p) * total / torch.full_like(total, count)
-    is_light = weights < torch.where(has_k, min_p, negligible.maximum(min_p)).float()
-    weights = weights * ~torch.where(has_k, is_light.cumsum(1) > 0, is_light)
-    return weights * (weights.cumsum(1) - weights < top_p * total)
+def _cuts(draw: Draw) -> bool:
+    return draw.temperature != 0 and (draw.top_k > 0 or draw.top_p < 1 or draw.min_p > 0)
 
 
-def _walk(weights: Tensor, uniform: Tensor) -> Tensor:
-    running = weights.cumsum(1)
-    passed = (running <= uniform * running[:, -1:]).sum(1, keepdim=True)
-    return passed % weights.shape[1]  # It passes them all only if no token has a weight.
+def _lists(launch: Launcher, *shape: int) -> tuple[Tensor, Tensor]:
+    """Returns room for keys and for weights."""
+    return launch.new(*shape, dtype=torch.int64), launch.new(*shape)
+
+
+def _settings(width: int) -> dict[str, object]:
+    columns = min(cover(width, 64), _MOST_COLUMNS)
+    return {"V": width, "BITS": width.bit_length(), "C": columns, "num_warps": 8, "maxnreg": 255}
 
 
 def _log(x: float) -> float:

@@ -94,3 +94,10 @@ def hadamard(x, SIZE: tl.constexpr):
 def rankable(x):
     """Makes NaN rank with -inf, and -0 with 0."""
     return tl.where(x > NEVER, tl.where(x == 0.0, 0.0, x), NEVER)
+
+
+@triton.jit
+def ranks_of(x):
+    """Returns unsigned integers in the order of some rankable floats."""
+    bits = bits_of(x)
+    return (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 # These vary from step to step, and must not make Triton compile a kernel again.
-_COUNTS = {"rows", "items", "places", "tiles", "first_row"}
+_COUNTS = {"rows", "items", "places", "tiles", "first_row", "token", "top"}
 
 
 def kernel(function):

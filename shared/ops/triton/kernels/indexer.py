@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from baton.shared.ops.triton.kernels.arithmetic import bits_of, from_bits, nearest, rankable
+from baton.shared.ops.triton.kernels.arithmetic import from_bits, nearest, rankable, ranks_of
 from baton.shared.ops.triton.kernels.common import at, kernel, slot_of
 
 
@@ -58,9 +58,7 @@ def index_scores(
 
 @triton.jit
 def _ranks(scores, key, limit):
-    """Returns unsigned integers in the order of the scores."""
-    bits = bits_of(rankable(tl.load(scores + key, key < limit, other=0.0)))
-    return (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True)
+    return ranks_of(rankable(tl.load(scores + key, key < limit, other=0.0)))
 
 
 @kernel

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from baton.shared.ops.triton.kernels.arithmetic import activate, exp, fold, sigmoid
+from baton.shared.ops.triton.kernels.arithmetic import activate, fold, sigmoid
 from baton.shared.ops.triton.kernels.common import at, cells, kernel
 from baton.shared.ops.triton.kernels.elementary import cos_sin
 
@@ -139,13 +139,3 @@ def combine(
     if residual is not None:
         total += tl.load(at(residual, row, 0) + column, live)
     tl.store(at(out, row, 0) + column, total, live)
-
-
-@kernel
-def token_weights(logits, largest, factors, out, items, TILE: tl.constexpr):
-    """`Weights` in csrc/sampling.cpp, as doubles."""
-    row, _, token, live = cells(items, 1, TILE[1], TILE[2], TILE[3])
-    height = tl.load(at(logits, row, 0) + token, live) - tl.load(largest + row, row < items)
-    weight = exp(height * tl.load(factors + row, row < items))
-    weight = tl.where(weight < 2.0**-9, (weight + 2.0**-9) - 2.0**-9, weight)
-    tl.store(at(out, row, 0) + token, weight.to(tl.float64), live)
