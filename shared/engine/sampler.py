@@ -129,7 +129,8 @@ def _penalize(logits: Tensor, slot: SamplingSlot) -> None:
     if (factor := params.repetition_penalty) != 1:
         history = _tensor(np.concatenate([tokens.prompt.distinct, answered]), logits)
         seen = logits[history]
-        logits[history] = torch.where(seen > 0, seen / factor, seen * factor)
+        # Given a plain number, torch on a GPU would multiply by its reciprocal, with other bits.
+        logits[history] = torch.where(seen > 0, seen / torch.full_like(seen, factor), seen * factor)
     penalties = _tensor(counts, logits) * params.frequency_penalty + params.presence_penalty
     logits[_tensor(answered, logits)] -= penalties
 

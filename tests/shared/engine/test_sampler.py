@@ -45,7 +45,7 @@ def test_random_numbers_are_uniform_and_depend_on_every_part_of_their_key():
     assert max(abs(value - rank / 10_000) for rank, value in enumerate(values)) < 0.02
 
 
-def test_adjustments_have_the_bits_of_their_plain_definitions():
+def test_adjustments_have_the_bits_of_their_plain_definitions(monkeypatch):
     rng, logits = random.Random(0), torch.randn(5000, generator=torch.Generator().manual_seed(0))
     prompt, answer = rng.choices(range(5000), k=3000), rng.choices(range(500), k=700)
     bias = {token: rng.uniform(-100, 100) for token in rng.sample(range(5000), 2000)}
@@ -56,6 +56,11 @@ def test_adjustments_have_the_bits_of_their_plain_definitions():
     expected[prompt + answer] = torch.where(seen > 0, seen / 1.3, seen * 1.3)
     answered, counts = torch.tensor(answer).unique(return_counts=True)
     expected[answered] -= counts * 0.7 - 0.1
+
+    def divide_as_on_a_gpu(x, y):
+        return x.div(y) if torch.is_tensor(y) else x * (1 / y)
+
+    monkeypatch.setattr(torch.Tensor, "__truediv__", divide_as_on_a_gpu)
 
     tokens, params = (
         Tokens(SharedPrompt(prompt), answer),
