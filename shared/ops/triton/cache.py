@@ -38,7 +38,9 @@ class TritonCache(Cache):
         self._planes = [self.storage, zeros(stored - spec.width)] if apart else [self.storage]
         self._stream = None
         if device.type == "cuda":
-            self._stream = torch.cuda.Stream(device)
+            # Torch deals streams out of a pool for each priority. One of the usual priority may be
+            # the very stream that is capturing a graph, or that NCCL waits on.
+            self._stream = torch.cuda.Stream(device, priority=-1)
             self._stream.wait_stream(torch.cuda.current_stream(device))  # for the zeros
 
     def split(self, count: int) -> list[Self]:

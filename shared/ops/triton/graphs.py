@@ -1,12 +1,16 @@
 """Captures a pass's launches, so that they can be replayed without its Python."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Iterator
 
 import torch
 
 from baton.shared.ops.triton.launch import Launch, Launcher
 
 Replay = Callable[[], None]
+_capturing = threading.Lock()
 
 
 class Graphs:
@@ -24,9 +28,23 @@ class Graphs:
             return lambda: _run_all(launches)
         graph = torch.cuda.CUDAGraph()
         # Other threads go on moving KV meanwhile.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+        with _undisturbed(), torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             work(Launcher(self._device))
         return graph.replay
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Torch allows one capture at a time in a process, which may have several engines. And the
+    collector could free an old graph on this thread, which would break the capture."""
+    with _capturing:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def _run_all(launches: list[Launch]) -> None:
