@@ -133,7 +133,7 @@ class ModelPlan:
             for part, tasks in self._parts.items():
                 with limited_torch_threads(1):
                     path, packed = weights.map(tasks, part)
-                tensors |= packed.tensors
+                tensors |= {key: t.to(self.backend.device) for key, t in packed.tensors.items()}
                 log.info(
                     "Mapped %.2f GB of %s weights for the %s kernels from %s",
                     *(packed.size / 1e9, self.precision, self.backend.name, path),

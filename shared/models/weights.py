@@ -191,4 +191,4 @@ class Weights:
     def _get(self, key: str) -> Tensor:
         if self._packed is None:
             return torch.empty(0)
-        return self._packed[key].to(self._backend.device)
+        return self._packed[key]
