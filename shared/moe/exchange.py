@@ -86,17 +86,13 @@ class TokenExchange:
     ) -> None:
         rank_info, size, self._hidden = expert_map.rank_info, expert_map.slots_per_group, x.shape[1]
         self._communicator, self._rank_info = communicator, rank_info
-        slots = _assign_slots(choices, expert_map)
-        self._groups = slots // size  # [rows, chosen]
-        ranks = torch.arange(len(rank_rows), device=x.device)
-        needed = (self._groups == ranks[:, None, None] // rank_info.layout.etp).any(2)
-        # A row and its slots travel as one message, viewed as int32 so that no bit changes.
-        rows = torch.cat((x.view(torch.int32), slots), dim=1)
-        rows, counts = EXCHANGES[exchange](communicator, rows, needed, rank_rows)
-        arrived, slots = rows[:, : self._hidden].view(x.dtype), rows[:, self._hidden :]
+        self._groups, arrived, slots, counts = _dispatch(
+            communicator, EXCHANGES[exchange], rank_rows, x, choices, expert_map
+        )
         here = slots // size == rank_info.ep_rank
         sources = here.nonzero()[:, :1]
         self.inputs = ExpertInputs(arrived, slots[here][:, None] % size, sources.int())
+        ranks = torch.arange(len(rank_rows), device=x.device)
         owners = ranks.repeat_interleave(ranks.new_tensor(counts))[sources[:, 0]]
         self._owed: list[int] = owners.bincount(minlength=len(rank_rows)).tolist()
 
@@ -115,6 +111,58 @@ class TokenExchange:
         for (rows, part), block in zip(blocks, values, strict=True):
             out[rows, part.start : part.stop] = block.view(len(rows), len(part))
         return out.view(*self._groups.shape, self._hidden)
+
+
+def run_in_fixed_places(
+    communicator: TorchCommunicator,
+    rank_rows: Sequence[int],
+    x: Tensor,
+    choices: Tensor,
+    expert_map: ExpertMap,
+    run: Callable[[ExpertInputs], Tensor],
+) -> Tensor:
+    """`low_latency` with fixed places on the way back too, so that no size depends on the choices
+    and the host never waits for a GPU. Each expert group then returns a row for every pair. `run`
+    gets all ranks' pairs, and must skip those whose expert is -1."""
+    rank_info, size, chosen = expert_map.rank_info, expert_map.slots_per_group, choices.shape[1]
+    groups, arrived, slots, _ = _dispatch(
+        communicator, low_latency, rank_rows, x, choices, expert_map
+    )
+    experts = torch.where(slots // size == rank_info.ep_rank, slots % size, -1).reshape(-1, 1)
+    sources = torch.arange(len(experts), dtype=torch.int32, device=x.device)[:, None] // chosen
+    results = run(ExpertInputs(arrived, experts, sources))
+
+    ep, pairs, hidden = rank_info.layout.ep, choices.numel(), x.shape[1]
+    widths = [len(part) for part in rank_info.etp_group.shards(hidden)]
+    sizes = [pairs * width for width in widths]
+    sent = [rows * chosen * results.shape[-1] for rows in rank_rows]
+    values = communicator.all_to_all(results.flatten(), sent, sizes * ep).view(ep, pairs * hidden)
+    own = groups.flatten(), torch.arange(pairs, device=x.device)
+    blocks = zip(values.split(sizes, 1), widths, strict=True)
+    parts = [block.view(ep, pairs, width)[own] for block, width in blocks]
+    return torch.cat(parts, 1).view(*choices.shape, hidden)
+
+
+def _dispatch(
+    communicator: TorchCommunicator,
+    exchange: Exchange,
+    rank_rows: Sequence[int],
+    x: Tensor,
+    choices: Tensor,
+    expert_map: ExpertMap,
+) -> tuple[Tensor, Tensor, Tensor, Sequence[int]]:
+    """Sends the rows to their experts. Returns the expert group of each choice, the rows that
+    arrived, their slots, and how many came from each rank."""
+    slots, hidden = _assign_slots(choices, expert_map), x.shape[1]
+    groups, ranks = (
+        slots // expert_map.slots_per_group,
+        torch.arange(len(rank_rows), device=x.device),
+    )
+    needed = (groups == ranks[:, None, None] // expert_map.rank_info.layout.etp).any(2)
+    # A row and its slots travel as one message, viewed as int32 so that no bit changes.
+    rows = torch.cat((x.view(torch.int32), slots), dim=1)
+    rows, counts = exchange(communicator, rows, needed, rank_rows)
+    return groups, rows[:, :hidden].view(x.dtype), rows[:, hidden:], counts
 
 
 def _assign_slots(choices: Tensor, expert_map: ExpertMap) -> Tensor:

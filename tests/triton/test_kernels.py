@@ -22,6 +22,7 @@ from baton.shared.ops.triton.replay_check import replays_rightly
 from tests.support.kernels import as_stored, packed, run
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+_LARGE = exhaustive if backend.INTERPRETED else ()
 NATIVE = select_backend("cpu", "auto")
 _REPEATS = ": experts", ": many rows", "fp32 cache"  # of paths that other cases take
 _ALWAYS = "w8a8:", "w4a8:", "fp32:", "bf16:", "5 bits: many", "fp32 cache: grouped"
@@ -114,7 +115,7 @@ def test_the_indexer_breaks_ties_as_the_native_one_in_chunks_of_rows(triton, mon
     assert picks(triton).equal(picks(NATIVE))
 
 
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=exhaustive)])
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=_LARGE)])
 def test_draws_are_the_native_ones(triton, monkeypatch, stride):
     """Many logits are tied, and the rows take several launches."""
     monkeypatch.setattr(sampling, "_MOST_LISTED", 1)
@@ -126,7 +127,7 @@ def test_draws_are_the_native_ones(triton, monkeypatch, stride):
     assert triton.sample(logits.to(triton.device), draws) == NATIVE.sample(logits, draws)
 
 
-@pytest.mark.parametrize("width", [2100, pytest.param(151_936, marks=exhaustive)])
+@pytest.mark.parametrize("width", [2100, pytest.param(151_936, marks=_LARGE)])
 def test_a_vocabulary_of_several_tiles_has_the_native_draws_and_logprobs(triton, width):
     cuts = (0, 1, 0), (64, 1, 0), (65, 0.9, 0.01), (0, 0.95, 0)
     draws = [Draw(0, 0, 1, 0, 0), *(Draw(1.3, *each, 0.99) for each in cuts)]

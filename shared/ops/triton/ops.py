@@ -125,6 +125,7 @@ class TritonOps(Ops):
     def grouped_linear(
         self, x: Tensor, weights: Matrices, choices: Tensor, sources: Tensor | None = None
     ) -> Tensor:
+        """A choice may be -1, and its output is then left unwritten."""
         assert choices.is_contiguous() and (sources is None or sources.is_contiguous())
         out = self._new(*choices.shape, weights.format.outputs)
         return self._products.multiply(x, weights, out, choices, sources)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import Cache, CacheSpec, Forward
-from baton.shared.ops.pytorch.collectives import TorchCollectives
+from baton.shared.ops.triton.collectives import TritonCollectives
 from baton.shared.ops.triton.graphs import Graphs, Replay
 from baton.shared.ops.triton.kernels import rowwise
 from baton.shared.ops.triton.launch import Launcher, cover, view
@@ -36,7 +36,7 @@ class TritonProgram:
     """A decode step is padded to an `Extent`, and each extent is captured when it first comes up.
     All captures read one buffer of numbers and one of hidden states, and write one result.
 
-    Ranks tell each other their numbers of rows through the host, so their steps are not captured.
+    Steps of several ranks are not captured, because NCCL needs all of them to capture together.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class TritonProgram:
     def _ops(
         self, batch: Batch, step: Step, hidden: Tensor | None, launcher: Launcher
     ) -> TritonOps:
-        comm = TorchCollectives(self._communicators, batch.exchange, batch.rank_rows)
+        comm = TritonCollectives(self._communicators, batch.exchange, batch.rank_rows)
         return TritonOps(
             launcher, step, self._caches, hidden, self._constants, comm, batch.rank_output_rows
         )

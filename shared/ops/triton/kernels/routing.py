@@ -116,12 +116,13 @@ def sort_choices(
     choices, products, matrices, items, tiles, M: tl.constexpr, BINS: tl.constexpr, C: tl.constexpr
 ):
     """Divides the choices into tiles of M that have the same matrix. A program places one matrix's.
-    `products` gets each tile's choices by their index, and `matrices` its matrix. -1 is padding."""
+    `products` gets each tile's choices by their index, and `matrices` its matrix. -1 is padding,
+    there and in `choices`."""
     matrix, lane, bins = tl.program_id(0), tl.arange(0, C), tl.arange(0, BINS)
     counts = tl.zeros([BINS], tl.int32)
     for first in range(0, items, C):
-        live = first + lane < items
-        counts += tl.histogram(tl.load(choices + first + lane, live, other=0), BINS, mask=live)
+        chosen = tl.load(choices + first + lane, first + lane < items, other=-1)
+        counts += tl.histogram(tl.maximum(chosen, 0), BINS, mask=chosen >= 0)
     sizes = (counts + (M - 1)) // M
     tile = tl.sum(tl.where(bins < matrix, sizes, 0))
     end = tile + tl.sum(tl.where(bins == matrix, sizes, 0))

@@ -25,7 +25,7 @@ def reorder(x, orders, choices, sources, out, items, TILE: tl.constexpr):
     exists = row * TILE[0] < items
     source = row if sources is None else tl.load(sources + row, exists, other=0)
     matrix = part if choices is None else tl.load(choices + row * TILE[0] + part, exists, other=0)
-    order = tl.load(orders + matrix * TILE[1] + column, live, other=0)
+    order = tl.load(orders + tl.maximum(matrix, 0) * TILE[1] + column, live, other=0)
     tl.store(at(out, row, part) + column, tl.load(at(x, source, part) + order, live), live)
 
 
