@@ -10,6 +10,7 @@ from baton.shared.options import ModelOptions
 from tests.support.engines import LocalLLM
 from tests.support.models import PRECISIONS, precision_flags, random_tokens
 from tests.support.oracle import divergences, load_oracle
+from tests.support.proxy import router_over_cuts
 from tests.support.sameness import (
     SMALL_VOCABULARY,
     assert_same_in_one_process,
@@ -59,6 +60,27 @@ async def test_one_instruction_set_prefills_for_another(servers, tiny_of, arch, 
     flags = *precision_flags(KINDS[arch]), "--kv-cache-dtype=int8", "--require-same-fingerprint"
     roles = "--prefill-args", "--kernels portable", "--decode-args", f"{decode} --block-size 32"
     await assert_same_through_the_split(servers.start("up", model, *flags, *roles), requests, alone)
+
+
+@pytest.mark.parametrize("kernels", [s for s in usable_instruction_sets() if s != "portable"])
+async def test_two_instruction_sets_take_over_from_each_other(servers, tiny_of, kernels):
+    """Each cut moves the stream to the other worker."""
+    model = tiny_of("granitemoe", **SMALL_VOCABULARY)
+    flags = *precision_flags("w8a8"), "--kv-cache-dtype=int8", "--kernels"
+    portable, fast = (servers.worker(model, "kv_both", *flags, k) for k in ("portable", kernels))
+    body = {"prompt": random_tokens(50, end=2000), "max_tokens": 60, "ignore_eos": True}
+    body |= {"seed": 1, "logprobs": 0, "return_token_ids": True}
+
+    async def choices(server):
+        return [each["choices"] for each in await server.stream("/v1/completions", body)]
+
+    async with router_over_cuts(servers, portable, lambda: 6000, 1, [fast]) as router:
+        moved = await choices(router)
+        assert await router.metric("baton:failovers_total") > 1
+    assert await fast.metric("baton:kv_received_tokens_total") > 0
+    for worker in portable, fast:
+        assert await worker.metric("vllm:generation_tokens_total") > 1
+        assert await choices(worker) == moved
 
 
 @pytest.mark.parametrize("arch", ["granitemoe", "deepseek_v32"])

@@ -83,9 +83,9 @@ async def faulty_wire(ticket, fault, after=20_000):
 
 
 @contextlib.asynccontextmanager
-async def router_over_cuts(servers, worker, allowance, wires=2):
-    """Each of its decode workers is a wire to `worker`, which cuts a stream that has had
-    `allowance()` bytes."""
+async def router_over_cuts(servers, worker, allowance, wires=2, others=()):
+    """Its decode workers are so many `wires` to `worker`, and one to each of the `others`. A wire
+    cuts a stream that has had `allowance()` bytes."""
 
     def new_fault():
         left = None
@@ -103,7 +103,6 @@ async def router_over_cuts(servers, worker, allowance, wires=2):
         return fault
 
     async with contextlib.AsyncExitStack() as stack:
-        relays = [
-            await stack.enter_async_context(wire_to(worker.port, new_fault)) for _ in range(wires)
-        ]
+        ends = [worker] * wires + [*others]
+        relays = [await stack.enter_async_context(wire_to(each.port, new_fault)) for each in ends]
         yield await asyncio.to_thread(servers.router, worker, *relays)
