@@ -4,6 +4,7 @@ import asyncio
 
 from tests.support.engines import LocalLLM, greedy
 from tests.support.models import random_tokens
+from tests.support.proxy import router_over_cuts
 
 # With the usual 49,152 tokens, the logits would take most of a tiny model's time.
 SMALL_VOCABULARY = {"vocab_size": 2051}
@@ -47,6 +48,19 @@ async def assert_same_through_the_split(fleet, requests, alone):
     assert await served_answers(fleet, requests) == as_served(alone)
     assert await fleet.metric("baton:kv_received_tokens_total") > 0
     assert await fleet.metric("baton:kv_transfer_failures_total") == 0
+
+
+async def assert_same_after_failovers(servers, model):
+    worker = servers.start("serve", model)
+    body = {"prompt": random_tokens(50, end=2000), "max_tokens": 200, "ignore_eos": True}
+    body |= {"seed": 1, "logprobs": 0, "return_token_ids": True}
+
+    async def choices(server):
+        return [each["choices"] for each in await server.stream("/v1/completions", body)]
+
+    async with router_over_cuts(servers, worker, lambda: 30_000) as router:
+        assert await choices(router) == await choices(worker)
+        assert await router.metric("baton:failovers_total") > 1
 
 
 def assert_same_in_one_process(model, requests, **settings):

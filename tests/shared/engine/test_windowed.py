@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.engines import LocalLLM, greedy
 from tests.support.models import PRECISIONS, random_tokens
-from tests.support.proxy import router_over_cuts
 from tests.support.sameness import (
     SMALL_VOCABULARY,
+    assert_same_after_failovers,
     assert_same_in_one_process,
     assert_same_through_the_split,
     sixteen_requests,
@@ -90,16 +90,7 @@ def test_memory_does_not_grow_with_the_context(model_of):
 
 @pytest.mark.parametrize("arch", ["gpt_oss", slow("gemma4_text"), slow("deepseek_v4")])
 async def test_an_answer_goes_on_exactly_after_a_failover(servers, model_of, arch):
-    worker = servers.start("serve", model_of(arch))
-    body = {"prompt": random_tokens(50, end=2000), "max_tokens": 200, "ignore_eos": True}
-    body |= {"seed": 1, "logprobs": 0, "return_token_ids": True}
-
-    async def choices(server):
-        return [each["choices"] for each in await server.stream("/v1/completions", body)]
-
-    async with router_over_cuts(servers, worker, lambda: 30_000) as router:
-        assert await choices(router) == await choices(worker)
-        assert await router.metric("baton:failovers_total") > 1
+    await assert_same_after_failovers(servers, model_of(arch))
 
 
 @pytest.mark.parametrize("drops_reasoning", [False, True])

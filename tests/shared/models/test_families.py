@@ -10,6 +10,7 @@ from tests.support.oracle import assert_greedy, assert_sampled_greedily, load_or
 from tests.support.processes import peak_bytes
 from tests.support.sameness import (
     SMALL_VOCABULARY,
+    assert_same_after_failovers,
     assert_same_through_the_split,
     sixteen_requests,
 )
@@ -45,6 +46,10 @@ async def test_greedy_tokens_through_the_split_equal_transformers(servers, tiny_
             pytest.param(arch, MTP, 2, marks=pytest.mark.slow)
             for arch in ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa")
         ),
+        *(
+            pytest.param(arch, MTP, 2, marks=pytest.mark.exhaustive)
+            for arch in ("qwen3_5_text", "qwen3_next")
+        ),
     ],
 )
 async def test_a_split_with_ranks_and_drafts_gives_the_bits_of_one_process(
@@ -61,6 +66,18 @@ async def test_a_split_with_ranks_and_drafts_gives_the_bits_of_one_process(
         for kind in ("draft", "accepted")
     ]
     assert 0 < accepted < drafted
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "arch",
+    [
+        *("gemma4_unified_text", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "granite", "kimi_k2"),
+        *("minimax_m2", "mistral", "qwen2", "qwen3", "qwen3_5_text", "qwen3_next"),
+    ],
+)
+async def test_an_answer_goes_on_exactly_after_a_failover(servers, tiny_of, arch):
+    await assert_same_after_failovers(servers, tiny_of(arch, **SMALL_VOCABULARY))
 
 
 @pytest.mark.parametrize(
