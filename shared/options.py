@@ -42,6 +42,8 @@ class ModelOptions:
     tokenizer_revision: str | None = None
     overrides: dict[str, Any] = field(default_factory=dict)  # of config.json
     hub_token: str | bool | None = field(default=None, repr=False)
+    draft_model: str | None = None  # the checkpoint that `mtp` reads, if it is not the model's own
+    draft_revision: str | None = None
 
 
 @dataclass(frozen=True)

@@ -30,15 +30,16 @@ class Drafter(Protocol):
         self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor | None
     ) -> list[list[int]]:
         """Returns, for each sequence of the plan, a guess at what follows its accepted tokens. If
-        the model has an MTP layer, `hidden` has every row's final hidden state."""
+        the model has an MTP layer or an assistant, `hidden` has every row's final hidden state."""
 
 
 class DraftPrograms(NamedTuple):
-    """The forward passes that a drafter needs to use a model's MTP layer."""
+    """The forward passes that a drafter needs to use a model's MTP layer or its assistant."""
 
     backend: Backend
-    layer: Program  # It uses the experts, so every replica must call it equally often.
+    layer: Program  # An MTP layer uses the experts, so every replica must call it equally often.
     head: Program
+    of_assistant: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,10 +81,14 @@ class Runner:
         self._indexers = policy.indexers
         self._hidden, drafting = None, None
         if decoder.mtp:
-            self._hidden = with_experts(decoder.hidden)
-            self._logits = prepare(decoder.logits_of_hidden)
             layer, head = with_experts(decoder.draft_hidden), prepare(decoder.draft_logits)
             drafting = DraftPrograms(backend, layer, head)
+        elif decoder.assistant:
+            layer, head = prepare(decoder.assistant_states), prepare(decoder.assistant.logits)
+            drafting = DraftPrograms(backend, layer, head, of_assistant=True)
+        if drafting:
+            self._hidden = with_experts(decoder.hidden)
+            self._logits = prepare(decoder.logits_of_hidden)
         else:
             self._logits = with_experts(decoder.logits)
         self.drafter = policy.make_drafter(drafting) if policy.make_drafter else None

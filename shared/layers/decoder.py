@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from baton.shared.layers.assistant import Assistant
 from baton.shared.layers.attention import GroupedAttention
 from baton.shared.layers.compressed import CompressedAttention
 from baton.shared.layers.context import PassContext
@@ -84,6 +85,7 @@ class Decoder:
     head: SplitLinear
     multipliers: Multipliers = Multipliers()
     mtp: MtpLayer | None = None
+    assistant: Assistant | None = None
     block_size: int = 16  # the KV cache's, unless --block-size is given
     token_inputs: Function | None = None  # from the embedded tokens to those of `PassContext`
 
@@ -141,6 +143,11 @@ class Decoder:
     def draft_logits(self, ops: Ops) -> Tensor:
         """The same as `logits_of_hidden`, for the MTP layer's states."""
         return self.logits_of_hidden(ops)
+
+    def assistant_states(self, ops: Ops) -> Tensor:
+        """The same as `draft_hidden`, for the assistant."""
+        assert self.assistant is not None
+        return self.assistant.states(ops, self._embed(ops))
 
     def _embed(self, ops: Ops) -> Tensor:
         return self.embedding(ops, self.multipliers.embedding)

@@ -70,14 +70,19 @@ class StreamLayer(Layer):
 
 @dataclass(frozen=True)
 class StreamMtpLayer(MtpLayer):
-    """It projects each stream with `merge`, and adds a projection of the token."""
+    """It projects each stream with `merge`, and adds a projection of the token. Without a
+    `token_projection`, `merge` has both matrices side by side, as in other families."""
 
-    token_projection: SplitLinear
+    token_projection: SplitLinear | None
 
     def merged(self, ops: Ops, tokens: Tensor, hidden: Tensor) -> Tensor:
-        token = self.token_projection(ops, self.token_norm(ops, tokens))
-        streams = hidden.split(self.merge.inputs, dim=1)
-        merged = (self.merge(ops, self.hidden_norm(ops, each), 1.0, token) for each in streams)
+        token = self.token_norm(ops, tokens)
+        streams = (self.hidden_norm(ops, each) for each in hidden.split(self.merge.outputs, dim=1))
+        if self.token_projection:
+            token = self.token_projection(ops, token)
+            merged = (self.merge(ops, each, 1.0, token) for each in streams)
+        else:
+            merged = (self.merge(ops, ops.concat(token, each)) for each in streams)
         return functools.reduce(ops.concat, merged)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from baton.shared.errors import SetupError
 from baton.shared.layers.attention import GroupedAttention, NormAcrossHeads
 from baton.shared.layers.decoder import Attention, Decoder, FeedForward, Layer, MtpLayer
+from baton.shared.layers.linear import SplitLinear
 from baton.shared.layers.mlp import MLP
 from baton.shared.layers.moe import Experts, Router
 from baton.shared.layers.norm import Norm
@@ -248,16 +249,18 @@ class LayerBuilder:
         """Builds the whole model. By default, RoPE turns all of a head."""
         vocabulary, count = map(self.config.integer, ("vocab_size", "num_hidden_layers"))
         embedding, head = self._embedding_and_head()
-        tied = embedding == head
         return Decoder(
-            embedding=self.weights.embedding(embedding, vocabulary, self.hidden, tied),
+            embedding=self.weights.embedding(embedding, vocabulary, self.hidden, embedding == head),
             rope=rope or read_rope(self.config, self.head_dim),
             layers=[layer(self, f"model.layers.{number}", number) for number in range(count)],
             norm=self.norm("model.norm"),
-            head=self.weights.split_linear(
-                head, vocabulary, self.hidden, Use.TIED if tied else Use.OTHER
-            ),
+            head=self.head(),
         )
+
+    def head(self) -> SplitLinear:
+        embedding, head = self._embedding_and_head()
+        use = Use.TIED if embedding == head else Use.OTHER
+        return self.weights.split_linear(head, self.config.integer("vocab_size"), self.hidden, use)
 
     def _embedding_and_head(self) -> tuple[str, str]:
         """If they are tied, either one stands in for the other. A checkpoint that has both gets

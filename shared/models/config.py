@@ -51,7 +51,10 @@ WRAPPERS = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-_OF_THE_WHOLE = "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings"
+# Gemma 4's assistants wrap a text model too. Only they have the key for the main model's width.
+_ASSISTANTS = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_unified_text"}
+ASSISTED_WIDTH = "backbone_hidden_size"
+_OF_THE_WHOLE = "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings", ASSISTED_WIDTH
 _OF_A_LAYER = {"head_dim", "num_key_value_heads"}
 
 
@@ -172,13 +175,15 @@ def _as_list(value: Any) -> list[Any]:
 
 def _text_settings(folder: Path) -> dict[str, Any]:
     """Returns config.json as it is written or, for a multimodal model, its text model's part."""
-    whole = read_json(folder / "config.json")
-    if (kind := ModelConfig(whole).text("model_type", default="")) not in WRAPPERS:
+    whole, wrappers = read_json(folder / "config.json"), WRAPPERS | _ASSISTANTS
+    if (kind := ModelConfig(whole).text("model_type", default="")) not in wrappers:
         return whole
     if not isinstance(text := whole.get("text_config"), dict):
         raise SetupError("config.json lacks text_config.")
     outer = {key: whole[key] for key in _OF_THE_WHOLE if whole.get(key) is not None}
-    return {"model_type": WRAPPERS[kind]} | text | outer
+    if kind in _ASSISTANTS:
+        ModelConfig(whole).integer(ASSISTED_WIDTH)
+    return {"model_type": wrappers[kind]} | text | outer
 
 
 def _parse(written: Mapping[str, Any]) -> tuple["PreTrainedConfig", dict[str, Any]]:

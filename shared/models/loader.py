@@ -1,5 +1,6 @@
 """Loads a model: checks the checkpoint, packs its weights once, and maps the packed file."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Mapping
@@ -17,7 +18,8 @@ from baton.shared.layers.mlp import MLP
 from baton.shared.machine import total_memory, usable_cores
 from baton.shared.models.builder import LayerBuilder, mtp_layers
 from baton.shared.models.checkpoint import Checkpoint
-from baton.shared.models.config import WRAPPERS, ModelConfig
+from baton.shared.models.config import ASSISTED_WIDTH, WRAPPERS, ModelConfig
+from baton.shared.models.draft_model import DraftModel, naming_the_flag
 from baton.shared.models.families import FAMILIES, Family
 from baton.shared.models.packed_cache import cache_folder
 from baton.shared.models.packed_weights import PackedWeights
@@ -35,6 +37,7 @@ from baton.shared.torch_threads import limited_torch_threads
 
 log = logging.getLogger(__name__)
 
+_MTP = "-mtp"  # the part of the weights that only drafts
 _CACHED_BYTES = 1 << 26  # Smaller weights stay in the processor's caches, so tuning gains nothing.
 _PACKING_SHARE = 1 / 8  # of the machine's memory, for the pieces that all ranks have under way
 
@@ -73,13 +76,13 @@ class ModelPlan:
         self.snapshot = snapshot or Snapshot.of(options, lambda at: _describe(at, options))
         self.checkpoint = self.snapshot.checkpoint
         with self.snapshot.naming_origin():
-            self.config, self._family, self._scheme = _describe(
+            self.config, self._family, self.scheme = _describe(
                 self.snapshot.folder, options, self.checkpoint.index.is_gguf
             )
         self.precision = _precision(options, self.config, self.checkpoint)
         self._encodings: set[Encoding] = set()
-        with self.snapshot.naming_origin():
-            self.full_decoder, self._parts = self._build(RankInfo())
+        self._draft = DraftModel.open(options, self.config) if options.draft_model else None
+        self.full_decoder, self._parts = self._build(RankInfo())
         if self.checkpoint.index.is_gguf:  # transformers passes over tensors that it does not know.
             layers = len(self.full_decoder.layers)
             self.checkpoint.check_all_used(range(layers, layers + mtp_layers(self.config)))
@@ -89,25 +92,44 @@ class ModelPlan:
             self.local_decoder, self._parts = self._build(self.rank_info)
 
     def _build(
-        self, rank_info: RankInfo, packed: Mapping[str, Tensor] | None = None
+        self, rank_info: RankInfo, packed: Mapping[str, Mapping[str, Tensor]] | None = None
     ) -> tuple[Decoder, dict[str, list[PackTask]]]:
         """Returns the model, and the tasks of each packed file by the ending of its name. The MTP
         layer has a file of its own, so that the rest is packed once with or without it."""
-        main, mtp = (
-            Weights(self.checkpoint, self._scheme, self.precision, self.backend, rank_info, packed)
-            for _ in range(2)
-        )
-        decoder = self._family.build(LayerBuilder(self.config, main))
+
+        def weights(part: str, source: "ModelPlan | DraftModel") -> Weights:
+            checkpoint, tensors = source.snapshot.checkpoint, packed[part] if packed else None
+            return Weights(
+                checkpoint, source.scheme, self.precision, self.backend, rank_info, tensors
+            )
+
+        with self.snapshot.naming_origin():
+            decoder = self._family.build(LayerBuilder(self.config, main := weights("", self)))
         self._encodings |= main.encodings  # The MTP layer only drafts, and so decides no answer.
         parts = {"": list(main.pack_tasks.values())}
         if self._mtp:
-            if not (layer := self._family.mtp(LayerBuilder(self.config, mtp))):
-                raise SetupError(
-                    "This checkpoint has no MTP layer. Try --speculative-config.method=ngram."
-                )
-            decoder = replace(decoder, mtp=layer)
-            parts["-mtp"] = list(mtp.pack_tasks.values())
+            source = self._draft or self
+            naming = naming_the_flag() if self._draft else contextlib.nullcontext()
+            with naming, source.snapshot.naming_origin():
+                builder = LayerBuilder(source.config, weights(_MTP, source))
+                decoder = self._with_mtp(decoder, builder)
+            parts[_MTP] = list(builder.weights.pack_tasks.values())
         return decoder, parts
+
+    def _with_mtp(self, decoder: Decoder, builder: LayerBuilder) -> Decoder:
+        build = self._family.assistant
+        if ASSISTED_WIDTH in builder.config:
+            if not build:
+                raise SetupError("An assistant drafts only for Gemma 4.")
+            kinds = self.config.texts("layer_types")
+            return replace(decoder, assistant=build(builder, decoder, kinds))
+        if not (layer := self._family.mtp(builder)):
+            other = "Gemma 4's assistant" if build else "a checkpoint that has it"
+            raise SetupError(
+                f"This checkpoint has no MTP layer. Name {other} with --speculative-config.model, "
+                "or try --speculative-config.method=ngram."
+            )
+        return replace(decoder, mtp=layer)
 
     @property
     def weight_bytes(self) -> int:
@@ -122,24 +144,27 @@ class ModelPlan:
         often while packing, and may raise to give up.
         """
         if self.rank_info.rank == 0:
-            self._scheme.log_unused_settings()
+            self.scheme.log_unused_settings()
         memory = int(total_memory() * _PACKING_SHARE) // self.rank_info.layout.ranks
-        weights = PackedWeights(
-            self.snapshot, self._variant(), self._threads, memory, movable_experts, check
-        )
-        tensors: dict[str, Tensor] = {}
+        snapshots = {"": self.snapshot, _MTP: (self._draft or self).snapshot}
+        tensors: dict[str, Mapping[str, Tensor]] = {}
         self.backend.set_threads(1)  # Packing runs a piece on each of its own threads.
         try:
             for part, tasks in self._parts.items():
+                weights = PackedWeights(
+                    snapshots[part], self._variant(), self._threads, memory, movable_experts, check
+                )
                 with limited_torch_threads(1):
                     path, packed = weights.map(tasks, part)
-                tensors |= {key: t.to(self.backend.device) for key, t in packed.tensors.items()}
+                device = self.backend.device
+                tensors[part] = {key: each.to(device) for key, each in packed.tensors.items()}
                 log.info(
                     "Mapped %.2f GB of %s weights for the %s kernels from %s",
                     *(packed.size / 1e9, self.precision, self.backend.name, path),
                 )
         finally:
-            self.checkpoint.release()
+            for snapshot in snapshots.values():
+                snapshot.checkpoint.release()
             self.backend.set_threads(self._threads)
         if self.weight_bytes > _CACHED_BYTES:
             with limited_torch_threads(1):
@@ -162,6 +187,11 @@ def _describe(
 ) -> tuple[ModelConfig, Family, Quantization]:
     """Reads what a model's small files say, and refuses a model that is not supported."""
     config = ModelConfig.read(folder)
+    if ASSISTED_WIDTH in config:
+        raise SetupError(
+            "This is Gemma 4's assistant, which only drafts. Name it with "
+            "--speculative-config.model, beside the model that it belongs to."
+        )
     family, scheme = _family(config), scheme_of(config, folder)
     check_format(options.quantization, ("gguf",) if is_gguf else scheme.names)
     return config, family, scheme
@@ -176,14 +206,22 @@ def _family(config: ModelConfig) -> Family:
 
 
 def _dimensions(full_decoder: Decoder) -> Dimensions:
-    layers = [layer.attention for layer in full_decoder.layers]
+    assistant = full_decoder.assistant
+    layers = [
+        layer.attention
+        for layer in (*full_decoder.layers, *(assistant.layers if assistant else ()))
+    ]
     attending = [each for each in layers if not isinstance(each, GatedDeltaNet)]
     hidden, experts, state = full_decoder.head.inputs, full_decoder.experts, full_decoder.state
     blocks = full_decoder.feed_forwards
     dense = (block if isinstance(block, MLP) else block.shared for block in blocks)
     groups = (each.groups for each in layers if isinstance(each, CompressedAttention))
+    if assistant:
+        hidden = min(hidden, assistant.head.inputs)
     return Dimensions(
-        heads=math.gcd(attending[0].heads, state.cache.heads if state else 0, *groups),
+        heads=math.gcd(
+            *(each.heads for each in attending), state.cache.heads if state else 0, *groups
+        ),
         kv_heads=tuple({each.cache.heads for each in attending}),
         experts=len(experts[0].expert_map.loads) if experts else 0,
         dense_width=min(

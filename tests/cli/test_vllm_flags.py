@@ -90,6 +90,8 @@ def test_flags_without_effect_change_no_option():
         ("--dtype float", "--dtype float32"),
         ("-ep --no-enable-expert-parallel --no-enforce-eager -O3 -cc.mode=0 -pp 1 -dpl 1", ""),
         ("--spec-method ngram --spec-tokens 3", "-sc.method ngram -sc.num_speculative_tokens=3"),
+        ("--spec-model a/b", "-sc.method gemma4_mtp -sc.model a/b"),
+        ("-sc.model [ngram]", "-sc.method ngram"),
         ("--max-num-queued-reqs 130", "--max-queued-requests 2"),
         ("--structured-outputs-config.reasoning_parser qwen3", "--reasoning-parser qwen3"),
         ("--hf-overrides.a+ b,c", '--hf-overrides {"a":["b","c"]}'),

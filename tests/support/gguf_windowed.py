@@ -66,6 +66,34 @@ def converted(weights, config):
     return found
 
 
+def v4_mtp(weights, layer):
+    """The tensors of the file that holds V4's MTP layer, which is the block `layer` there."""
+    own = {key[len("mtp.0.") :]: each for key, each in weights.items() if key.startswith("mtp.0.")}
+    joined = torch.cat([own.pop(f"{x}_proj.weight") for x in "eh"], dim=1)
+    nextn = {"eh_proj": joined, "shared_head_norm": own.pop("norm.weight")}
+    nextn |= {name: own.pop(f"{name}.weight") for name in ("enorm", "hnorm")}
+    named = {key if "hc_head" in key else f"layers.{layer}.{key}": own[key] for key in own}
+    named |= {key: weights[key] for key in ("embed.weight", "norm.weight", "head.weight")}
+    found = _v4_tensors(named) | {f"blk.{layer}.nextn.{key}.weight": nextn[key] for key in nextn}
+    return {key: each.numpy() for key, each in found.items()}
+
+
+def assistant_file(weights, config):
+    """The settings and the tensors of a Gemma 4 assistant's file, beyond those of the model's."""
+    text = config["text_config"]
+    values = settings(text) | {
+        "block_count": text["num_hidden_layers"],
+        "nextn_predict_layers": text["num_hidden_layers"],
+        "embedding_length": text["hidden_size"],
+        "embedding_length_out": config["backbone_hidden_size"],
+        "attention.head_count": text["num_attention_heads"],
+    }
+    values |= dict.fromkeys(("expert_count", "expert_feed_forward_length"))
+    found = converted({key: weights[key] for key in weights if key.startswith("model.")}, text)
+    found |= {f"nextn.{key}": weights[key] for key in weights if "_projection" in key}
+    return values, extra_tensors(text) | {key: each.numpy() for key, each in found.items()}
+
+
 def extra_tensors(config):
     if config["model_type"] != "gemma4_text":
         return {}

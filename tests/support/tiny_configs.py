@@ -281,6 +281,17 @@ GEMMA4: Config = GEMMA4_UNIFIED | {  # It has the experts of 26B-A4B, and the sa
     "use_double_wide_mlp": True,
     "vocab_size_per_layer_input": COMMON["vocab_size"],
 }
+ASSISTANT: Config = {  # how a Gemma 4's assistant differs from it
+    "enable_moe_block": False,
+    "hidden_size": 64,
+    "hidden_size_per_layer_input": 0,
+    "layer_types": [SLIDING, SLIDING, FULL],
+    "num_attention_heads": 4,
+    "num_hidden_layers": 3,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": False,
+    "vocab_size_per_layer_input": 0,
+}
 V4: Config = {key: value for key, value in COMMON.items() if key != "intermediate_size"} | {
     "architectures": ["DeepseekV4ForCausalLM"],
     "model_type": "deepseek_v4",

@@ -72,6 +72,23 @@ class Gemma4(Weights):
             self.norm(f"{at}.{side}_feedforward_layernorm_{number}", hidden)
 
 
+class Gemma4Assistant(Gemma4):
+    def __init__(self, config, seed):
+        super().__init__(config["text_config"], seed)
+        self.whole = config
+
+    def build(self):
+        tensors, width = super().build(), self.whole["backbone_hidden_size"]
+        del tensors["lm_head.weight"]
+        self.linear("pre_projection", self.hidden, 2 * width)
+        self.linear("post_projection", width, self.hidden)
+        if self.whole["use_ordered_embeddings"]:
+            self.linear("masked_embedding.centroids", self.whole["num_centroids"], self.hidden)
+            order = torch.randperm(self.config["vocab_size"], generator=self.rng)
+            tensors["masked_embedding.token_ordering"] = order
+        return tensors
+
+
 class DeepseekV4(Weights):
     def build(self):
         c, hidden = self.config, self.hidden
@@ -142,7 +159,9 @@ class DeepseekV4(Weights):
 
 WEIGHTS = {
     "deepseek_v4": DeepseekV4,
+    "gemma4_assistant": Gemma4Assistant,
     "gemma4_text": Gemma4,
+    "gemma4_unified_assistant": Gemma4Assistant,
     "gemma4_unified_text": Gemma4,
     "gpt_oss": GptOss,
 }

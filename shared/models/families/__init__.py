@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from baton.shared.layers.assistant import Assistant
 from baton.shared.layers.decoder import Decoder, MtpLayer
 from baton.shared.models.builder import BuildLayer, LayerBuilder
 from baton.shared.models.families import (
@@ -22,10 +23,12 @@ from baton.shared.models.families import (
 
 @dataclass(frozen=True)
 class Family:
-    """How to build a model, and its MTP layer if the checkpoint has one."""
+    """How to build a model, its MTP layer if the checkpoint has one, and its assistant, which is
+    given the model and its `layer_types`."""
 
     build: Callable[[LayerBuilder], Decoder]
     mtp: Callable[[LayerBuilder], MtpLayer | None] = lambda builder: None
+    assistant: Callable[[LayerBuilder, Decoder, list[str]], Assistant] | None = None
 
 
 def _with_mtp(build: Callable[[LayerBuilder], Decoder], layer: BuildLayer) -> Family:
@@ -35,6 +38,7 @@ def _with_mtp(build: Callable[[LayerBuilder], Decoder], layer: BuildLayer) -> Fa
 
 _V2 = _with_mtp(deepseek.v2, deepseek.v2_layer)
 _V3 = _with_mtp(deepseek.v3, deepseek.v3_layer)
+_GEMMA4 = Family(gemma4.decoder, assistant=gemma4.assistant)
 _QWEN3_5 = Family(qwen3_5.decoder, qwen3_5.mtp)
 FAMILIES = {  # by model_type
     "deepseek_v2": _V2,
@@ -42,8 +46,8 @@ FAMILIES = {  # by model_type
     "deepseek_v32": _with_mtp(deepseek.v32, deepseek.v32_layer),
     "deepseek_v4": Family(deepseek_v4.decoder, deepseek_v4.mtp),
     "deepseekv2": _V2,  # in msModelSlim's older exports of V3 and R1
-    "gemma4_text": Family(gemma4.decoder),
-    "gemma4_unified_text": Family(gemma4.decoder),
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
     "glm4_moe": _with_mtp(glm.glm4_moe, glm.glm4_moe_layer),
     "glm4_moe_lite": _with_mtp(glm.glm4_moe_lite, glm.glm4_moe_lite_layer),
     "glm_moe_dsa": _with_mtp(glm.glm5, glm.glm5_layer),

@@ -39,7 +39,7 @@ def decoder(builder: LayerBuilder) -> Decoder:
 
     plain = builder.decoder(layer, attention.rope)
     parts: dict[str, Any] = vars(plain) | {
-        "norm": _head(builder, "model"),
+        "norm": _head(builder, "model", "model.norm"),
         "token_inputs": _fixed_experts(builder, hashed, width) if hashed else None,
     }
     return StreamDecoder(**parts, streams=config.integer("hc_mult"))
@@ -49,13 +49,16 @@ def mtp(builder: LayerBuilder) -> MtpLayer | None:
     weights, hidden = builder.weights, builder.hidden
     if "mtp.0.enorm.weight" not in weights.checkpoint:
         return None
+    # The converter to GGUF joins the two projections, and stores the layer's head as the model's.
+    is_gguf = weights.checkpoint.index.is_gguf
+    merge, inputs = ("mtp.0.eh_proj", 2 * hidden) if is_gguf else ("mtp.0.h_proj", hidden)
     return StreamMtpLayer(
         token_norm=builder.norm("mtp.0.enorm"),
-        token_projection=weights.split_linear("mtp.0.e_proj", hidden, hidden),
+        token_projection=None if is_gguf else weights.split_linear("mtp.0.e_proj", hidden, hidden),
         hidden_norm=builder.norm("mtp.0.hnorm"),
-        merge=weights.split_linear("mtp.0.h_proj", hidden, hidden),
+        merge=weights.split_linear(merge, hidden, inputs),
         layer=_layer(builder, "mtp.0", CompressedBuilder(builder), WINDOWED, None),
-        norm=_head(builder, "mtp.0"),
+        norm=_head(builder, "model" if is_gguf else "mtp.0", "mtp.0.norm"),
     )
 
 
@@ -114,9 +117,9 @@ def _connection(builder: LayerBuilder, stem: str, only_reads: bool = False) -> H
     )
 
 
-def _head(builder: LayerBuilder, prefix: str) -> StreamHead:
+def _head(builder: LayerBuilder, prefix: str, norm: str) -> StreamHead:
     connection = _connection(builder, f"{prefix}.hc_head.hc_", only_reads=True)
-    return StreamHead(connection, builder.norm(f"{prefix}.norm"))
+    return StreamHead(connection, builder.norm(norm))
 
 
 def _fixed_experts(builder: LayerBuilder, layers: list[int], width: int) -> Function:

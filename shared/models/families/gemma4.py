@@ -1,11 +1,12 @@
 """Gemma 4. Most layers have a window. The others have larger heads, and may use their keys as
 values. Experts work beside an MLP. In the small models the last layers read the cache of earlier
-ones, and each layer has an embedding of its own."""
+ones, and each layer has an embedding of its own. The MTP model is a checkpoint of its own."""
 
 from dataclasses import replace
 from functools import cache
 
 from baton.shared.errors import SetupError
+from baton.shared.layers.assistant import Assistant
 from baton.shared.layers.attention import GroupedAttention
 from baton.shared.layers.decoder import Decoder, Layer, Multipliers
 from baton.shared.layers.moe import MoE
@@ -18,6 +19,7 @@ from baton.shared.layers.sandwich import (
     SandwichLayer,
 )
 from baton.shared.models.builder import LayerBuilder, check_aligned
+from baton.shared.models.config import ASSISTED_WIDTH
 from baton.shared.models.precision import Use
 from baton.shared.models.rope import read_rope
 from baton.shared.ops.interface import GELU, CacheSpec, RoutingRule
@@ -49,6 +51,43 @@ def decoder(builder: LayerBuilder) -> Decoder:
         builder.decoder(layer, rope(kinds[0], builder.of_layer(0).head_dim)),
         multipliers=Multipliers(embedding=builder.hidden**0.5, logit_cap=cap),
         token_inputs=_layer_embeddings(builder, len(kinds)),
+    )
+
+
+def assistant(builder: LayerBuilder, main: Decoder, main_kinds: list[str]) -> Assistant:
+    """Each layer reads the cache of the main model's last layer of its kind. It ranks all tokens,
+    so the centroids with which some checkpoints would first narrow them down go unused."""
+    builder, config, weights = builder.with_activation(GELU), builder.config, builder.weights
+    config.require("hidden_activation", "gelu_pytorch_tanh")
+    config.require("enable_moe_block", False)
+    config.require("hidden_size_per_layer_input", 0)
+    for key, size in ((ASSISTED_WIDTH, main.head.inputs), ("vocab_size", main.vocabulary)):
+        if (own := config.integer(key)) != size:
+            raise SetupError(f"config.json: {key} is {own}, but the main model's is {size}.")
+    last = {kind: each.attention for kind, each in zip(main_kinds, main.layers, strict=True)}
+
+    @cache
+    def rope(kind: str, width: int) -> Rope:
+        """A query stands for the token after the last cached one."""
+        return replace(read_rope(config.with_rope_of(kind), width), offset=1)
+
+    def layer(number: int, kind: str) -> Layer:
+        own, prefix = builder.of_layer(number), f"model.layers.{number}"
+        attention, read = _attention(own, f"{prefix}.self_attn", number, True), last.get(kind)
+        shape = attention.cache.heads, attention.cache.width
+        if not isinstance(read, GroupedAttention) or (read.cache.heads, read.cache.width) != shape:
+            raise SetupError(f"config.json: layer {number} does not fit the main model's cache.")
+        attention = replace(attention, cache=read.cache, rope=rope(kind, own.head_dim))
+        return _layer(own, prefix, number, attention, True)
+
+    kinds, width = config.texts("layer_types"), main.head.inputs
+    return Assistant(
+        narrowing=weights.split_linear("pre_projection", builder.hidden, 2 * width),
+        rope=rope(kinds[0], builder.of_layer(0).head_dim),
+        layers=[layer(number, kind) for number, kind in enumerate(kinds)],
+        norm=builder.norm("model.norm"),
+        widening=weights.split_linear("post_projection", width, builder.hidden),
+        head=builder.head(),
     )
 
 

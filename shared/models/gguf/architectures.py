@@ -133,8 +133,8 @@ def _glm4moe(settings: Metadata, common: Config, tensors: Collection[str]) -> Co
     config = head_size(settings, common, partly_rotated=True) | _deepseek_layers(settings, common)
     return (config | _deepseek_routing(settings, has_bias=True)) | {
         "model_type": "glm4_moe",
-        "attention_bias": any(f"blk.0.attn_{x}.bias" in tensors for x in ("q", "qkv")),
-        "use_qk_norm": "blk.0.attn_q_norm.weight" in tensors,
+        "attention_bias": any(name.endswith(("attn_q.bias", "attn_qkv.bias")) for name in tensors),
+        "use_qk_norm": any(name.endswith("attn_q_norm.weight") for name in tensors),
     }
 
 

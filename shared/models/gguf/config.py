@@ -11,7 +11,7 @@ from baton.shared.models.gguf.metadata import Metadata
 log = logging.getLogger(__name__)
 
 ARCHITECTURES = architectures.ARCHITECTURES | windowed.ARCHITECTURES
-_WIDTHS_BY_LAYER = ("gemma4",)
+_WIDTHS_BY_LAYER = "gemma4", "gemma4-assistant"
 
 
 def _architecture(metadata: Metadata) -> str:

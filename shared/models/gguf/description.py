@@ -60,7 +60,8 @@ def _with_proportional_rope(model: Container) -> dict[str, Any]:
     """In Gemma 4's layers without a window, the converter stops the pairs that do not turn by
     dividing their frequencies by a huge factor."""
     factors, ropes = _rope_factors(model), model.config["rope_parameters"]
-    pairs = model.metadata.size("gemma4.attention.key_length") // 2
+    settings = model.metadata.section(model.metadata.get("general.architecture", str))
+    pairs = settings.size("attention.key_length") // 2
     turning = factors.count(1)
     if len(factors) != pairs or not turning or min(factors[turning:], default=_HUGE) < _HUGE:
         raise SetupError(

@@ -91,7 +91,9 @@ def _age(path: Path) -> float:
 
 def _candidates(present: Collection[str], variant: str | None) -> list[str]:
     models = files.models_among(present)
-    return models if variant is None else files.matching(models, variant)
+    if variant is None:
+        return models
+    return files.matching(models, variant) or files.drafters_named(present, variant)
 
 
 def _choose(repository: str, present: Collection[str], variant: str | None) -> str:

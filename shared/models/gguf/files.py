@@ -54,6 +54,13 @@ def models_among(names: Iterable[str]) -> list[str]:
     return sorted({shard_names(name)[0] for name in models})
 
 
+def drafters_named(names: Iterable[str], wanted: str) -> list[str]:
+    """Returns the first shard of each drafter whose file is `wanted`. No variant stands for one."""
+    drafters = (name for name in names if PurePosixPath(name).name.lower().startswith(_DRAFTERS))
+    firsts = sorted({shard_names(name)[0] for name in drafters if is_gguf(name)})
+    return matching(firsts, wanted) if is_gguf(wanted) else []
+
+
 def _is_auxiliary(name: str) -> bool:
     """Vision projectors, drafters and importance matrices are published beside the models. A
     model's own name may say that it was quantised with such a matrix."""

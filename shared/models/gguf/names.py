@@ -128,8 +128,7 @@ def _parts(tensor: StoredTensor, config: Config) -> _Named:
         read = _parts_in_recurrent_layer if is_recurrent else _parts_in_layer
         is_hybrid = hybrid_names.is_hybrid(config)
         for usual, part in read(layer[2], tensor, config):
-            if inner := windowed_names.adjusted(usual, number, config):
-                name = f"model.layers.{number}.{inner}"
+            if name := windowed_names.adjusted(usual, number, config):
                 yield hybrid_names.as_qwens(name, config) if is_hybrid else name, part
     elif tensor.name != ROPE_FACTORS:  # That one is part of the configuration.
         raise _unknown(tensor)

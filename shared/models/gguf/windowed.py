@@ -58,6 +58,15 @@ def _gemma4(settings: Metadata, common: Config, tensors: Collection[str]) -> Con
     return config | _gemma4_mlps(settings, layers - shared, shared)
 
 
+def _gemma4_assistant(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
+    """All its layers read the main model's cache, whatever the file says of them."""
+    settings.pass_over("nextn_predict_layers")
+    return _gemma4(settings, common, tensors) | {
+        "backbone_hidden_size": settings.size("embedding_length_out"),
+        "num_kv_shared_layers": common["num_hidden_layers"],
+    }
+
+
 def _gemma4_heads(settings: Metadata, kinds: list[str], tensors: Collection[str]) -> Config:
     dims = {}
     for kind, ending in ((SLIDING, "_swa"), (FULL, "")):
@@ -96,9 +105,10 @@ def _gemma4_mlps(settings: Metadata, owning: int, sharing: int) -> Config:
 
 
 def _deepseek4(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
-    """The converter writes the MTP layer to a file of its own, which is refused."""
-    if not any(".nextn." in name for name in tensors):
-        settings.pass_over("nextn_predict_layers")
+    """The converter writes the MTP layer to a file of its own, which counts it among the blocks."""
+    mtp_layers = settings.get("nextn_predict_layers", int, 0)
+    mtp_layers *= any(".nextn." in name for name in tensors)
+    common = common | {"num_hidden_layers": common["num_hidden_layers"] - mtp_layers}
     settings.require("expert_gating_func", _SQRT_SOFTPLUS)
     settings.require("expert_shared_count", 1)
     settings.require("expert_weights_norm", True)
@@ -114,7 +124,8 @@ def _deepseek4(settings: Metadata, common: Config, tensors: Collection[str]) -> 
         "hc_sinkhorn_iters": settings.size("hyper_connection.sinkhorn_iterations"),
         "hc_eps": settings.get("hyper_connection.epsilon", float),
         "num_hash_layers": settings.get("hash_layer_count", int),
-        "num_nextn_predict_layers": 0,
+        "num_hidden_layers": layers,
+        "num_nextn_predict_layers": mtp_layers,
         "n_routed_experts": settings.size("expert_count"),
         "num_experts_per_tok": settings.size("expert_used_count"),
         "intermediate_size": settings.size("expert_feed_forward_length"),  # an alias of the next
@@ -151,5 +162,6 @@ def _deepseek4_attention(settings: Metadata, common: Config) -> Config:
 ARCHITECTURES: dict[str, Callable[[Metadata, Config, Collection[str]], Config]] = {
     "deepseek4": _deepseek4,
     "gemma4": _gemma4,
+    "gemma4-assistant": _gemma4_assistant,
     "gpt-oss": _gpt_oss,
 }

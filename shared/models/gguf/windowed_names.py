@@ -55,6 +55,7 @@ OUTER = {
     "per_layer_token_embd.weight": "model.embed_tokens_per_layer.weight",
     "per_layer_model_proj.weight": "model.per_layer_model_projection.weight",
     "per_layer_proj_norm.weight": "model.per_layer_projection_norm.weight",
+    **_weights({f"nextn.{side}_projection": f"{side}_projection" for side in ("pre", "post")}),
     **{f"output_hc_{part}.weight": f"model.hc_head.hc_{part}" for part in _CONNECTION},
 }
 _OF_A_CACHE = tuple(f"self_attn.{name}." for name in ("k_proj", "v_proj", "k_norm"))
@@ -66,11 +67,13 @@ def in_layer(config: Config) -> dict[str, str]:
 
 
 def adjusted(name: str, layer: int, config: Config) -> str | None:
-    """Turns the usual name of a layer's tensor into Gemma's, or into None if it goes unused. The
-    layers that read another's cache may still have the weights for one of their own."""
+    """Turns the usual name of a layer's tensor into the family's whole name, or into None if it
+    goes unused. Gemma's layers that read another's cache may have weights for one of their own."""
+    if config["model_type"] == "deepseek_v4" and layer >= config["num_hidden_layers"]:
+        return f"mtp.{layer - config['num_hidden_layers']}.{name.removeprefix('shared_head.')}"
     if config["model_type"] != "gemma4_text":
-        return name
+        return f"model.layers.{layer}.{name}"
     shares = layer >= config["num_hidden_layers"] - config["num_kv_shared_layers"]
     if shares and name.startswith(_OF_A_CACHE):
         return None
-    return name.replace("mlp.experts.", "experts.")
+    return f"model.layers.{layer}.{name.replace('mlp.experts.', 'experts.')}"

@@ -51,8 +51,10 @@ class _TransferConfig(Struct, forbid_unknown_fields=True):
 class _SpeculativeConfig(Struct, forbid_unknown_fields=True):
     method: Literal[
         "mtp", "deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp", "qwen3_next_mtp",
-        "qwen3_5_mtp", "ngram", "ngram_gpu", "auto", "none",
+        "qwen3_5_mtp", "gemma4_mtp", "ngram", "ngram_gpu", "auto", "none",
     ]  # fmt: skip
+    model: Annotated[str, Meta(min_length=1)] | None = None
+    revision: str | None = None
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=64)] = 1
     prompt_lookup_min: Annotated[int, Meta(ge=1, le=128)] | None = None
     prompt_lookup_max: Annotated[int, Meta(ge=1, le=128)] | None = None
@@ -176,6 +178,7 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
     add("--max-num-queued-reqs", type=parsing.size, help="the same, but counting running ones")
     add("--speculative-config", "-sc", action=parsing.JsonFlag, help="JSON for speculation")
     add("--spec-method", help="the same as --speculative-config.method")
+    add("--spec-model", help="the same as its model, which names the checkpoint that drafts")
     add("--spec-tokens", type=parsing.count, help="the same as its num_speculative_tokens")
     add("--kv-transfer-config", action=parsing.JsonFlag, help="JSON that gives the worker a role")
 
@@ -191,7 +194,8 @@ def model_name(arguments: argparse.Namespace, default: str | None = None) -> str
 
 def worker_options(given: argparse.Namespace) -> WorkerOptions:
     given = SERVE.sift(given)
-    name, speculation = model_name(given), _speculation(given)
+    name, drafts = model_name(given), _speculative_config(given)
+    speculation = _speculation(given, drafts)
     parallel, max_queued = parallel_flags.parallel_options(given), given.max_queued_requests
     if given.max_num_queued_reqs:
         max_queued = given.max_num_queued_reqs - given.max_num_seqs * parallel.layout.dp
@@ -212,6 +216,8 @@ def worker_options(given: argparse.Namespace) -> WorkerOptions:
             tokenizer_revision=given.tokenizer_revision or None,
             overrides=given.hf_overrides or {},
             hub_token=_hub_token(given.hf_token),
+            draft_model=_expanded(drafts.model) if drafts and drafts.model else None,
+            draft_revision=(drafts.revision or None) if drafts else None,
         ),
         cache=CacheOptions(
             block_size=given.block_size,
@@ -266,19 +272,32 @@ def as_keywords(given: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _speculation(given: argparse.Namespace) -> Speculation | None:
+def _speculative_config(given: argparse.Namespace) -> _SpeculativeConfig | None:
     short = {"method": given.spec_method, "num_speculative_tokens": given.spec_tokens}
-    short = {key: value for key, value in short.items() if value}
+    short = {key: value for key, value in (short | {"model": given.spec_model}).items() if value}
     if given.speculative_config is None and not short:
+        return None
+    whole = (given.speculative_config or {}) | short
+    if whole.get("model") in ("ngram", "[ngram]"):  # vLLM's older way to name that method
+        whole = {"method": "ngram"} | whole | {"model": None}
+    implied = {"method": "mtp"} if whole.get("model") else {}
+    config = parsing.typed(implied | whole, _SpeculativeConfig, "--speculative-config")
+    if config.method in ("auto", "none") and len(whole) > 1:
+        raise SetupError(f"--speculative-config: the method {config.method} takes no other key.")
+    if config.model and not config.method.endswith("mtp"):
+        raise SetupError("--speculative-config: model belongs to mtp.")
+    if config.revision and not config.model:
+        raise SetupError("--speculative-config: revision needs a model.")
+    return config
+
+
+def _speculation(
+    given: argparse.Namespace, config: _SpeculativeConfig | None
+) -> Speculation | None:
+    if config is None:
         is_native = given.device == "cpu" and given.kernels not in ("torch", "triton")
         return Speculation("auto") if is_native else None
-    whole = (given.speculative_config or {}) | short
-    config = parsing.typed(whole, _SpeculativeConfig, "--speculative-config")
     if config.method in ("auto", "none"):
-        if len(whole) > 1:
-            raise SetupError(
-                f"--speculative-config: the method {config.method} takes no other key."
-            )
         return Speculation("auto") if config.method == "auto" else None
     method = "mtp" if config.method.endswith("mtp") else "ngram"
     low, high = config.prompt_lookup_min, config.prompt_lookup_max

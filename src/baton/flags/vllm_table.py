@@ -32,7 +32,7 @@ SERVE = Table(
         --numa-bind --numa-bind-nodes
         --num-gpu-blocks-override --override-generation-config --port --quantization
         --reasoning-parser --revision --root-path --scheduling-policy --seed --served-model-name
-        --shutdown-timeout --spec-method --spec-tokens --speculative-config
+        --shutdown-timeout --spec-method --spec-model --spec-tokens --speculative-config
         --sse-keep-alive-interval --ssl-ca-certs --ssl-cert-reqs --ssl-certfile --ssl-ciphers
         --ssl-keyfile --structured-outputs-config --tensor-parallel-size --tokenizer
         --tokenizer-mode --tokenizer-revision --tool-call-parser
@@ -203,8 +203,8 @@ SERVE = Table(
             --mamba-ssm-cache-dtype!=auto|float32
         """,
         "Baton quantises at load only with --quantization w8a8 or w4a8.": "--quantization-config=*",
-        "Baton has no draft models. Its methods are auto, ngram and mtp.": f"""
-            --spec-model=* {_SPEC}.model=* {_SPEC}.revision=* {_SPEC}.subfolder=*
+        "Baton's methods of speculation are auto, ngram and mtp.": f"""
+            {_SPEC}.subfolder=*
             {_SPEC}.method=eagle|eagle3|draft_model|medusa|mlp_speculator|suffix|dflash|dspark
             {_SPEC}.rejection_sample_method!=standard
         """,

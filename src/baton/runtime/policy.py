@@ -4,6 +4,7 @@ alone, so every engine gets the parts of both."""
 from functools import partial
 
 from baton.decode.adaptive import AdaptiveDrafter
+from baton.decode.assistant import AssistantDrafter
 from baton.decode.indexer import padded_indexer
 from baton.decode.mtp import MtpDrafter
 from baton.decode.ngram import NgramDrafter
@@ -29,4 +30,5 @@ def _drafter(options: Speculation, programs: DraftPrograms | None) -> Drafter:
         longest = options.lookup_max or max(shortest, 2 * options.tokens)
         return NgramDrafter(options.tokens, shortest, longest)
     assert programs is not None
-    return MtpDrafter(options.tokens, *programs)
+    kind = AssistantDrafter if programs.of_assistant else MtpDrafter
+    return kind(options.tokens, programs.backend, programs.layer, programs.head)

@@ -68,6 +68,12 @@ def test_a_variant_is_matched_whole(variant, expected):
     assert files.matching(files.models_among(NAMES), variant) == expected
 
 
+def test_only_its_files_name_finds_a_drafter():
+    names = ["M-Q4_0.gguf", "MTP/mtp-M-Q8_0.gguf"]
+    assert files.drafters_named(names, "mtp-M-Q8_0.gguf") == names[1:]
+    assert files.drafters_named(names, "Q8_0") == files.drafters_named(names, names[0]) == []
+
+
 @pytest.mark.parametrize(
     ("others", "variant", "expected"),
     [
