@@ -80,15 +80,20 @@ class Matmul : Operands {
 
   bool in_streams(const Slab& slab) const { return slab.count == 1 && streams > 1; }
 
-  // Groups the products by their matrix with a counting sort, and cuts the groups into slabs.
+  // Groups the products by their matrix with a counting sort, and cuts the groups into slabs. If
+  // there are too few tiles for the threads, as in a router, the slabs are thinner.
   void sort_by_matrix() {
     std::vector<int64_t> starts(matrices + 1);
     each_product([&](int32_t, int32_t, int32_t matrix) { ++starts[matrix + 1]; });
+    int64_t used = std::count_if(starts.begin(), starts.end(), [](int64_t n) { return n > 0; });
+    int64_t threads_each = threads_ / std::max<int64_t>(1, used * tiles);
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
     for (int64_t matrix = 0; matrix < matrices; ++matrix) {
       int64_t count = starts[matrix + 1] - starts[matrix];
       if (count == 0) continue;
       int64_t size = round_up(ceil_div(count, ceil_div(count, kSlabRows)), kBlockRows);
+      if (threads_each > 1)
+        size = std::min(size, ceil_div(count, std::min(threads_each, ceil_div(count, kBlockRows))));
       for (int64_t done = 0; done < count; done += size)
         slabs_.push_back({matrix, starts[matrix] + done, std::min(size, count - done)});
     }
@@ -103,8 +108,20 @@ class Matmul : Operands {
     });
   }
 
+  // Returns how many tiles a lone row's piece takes: `streams`, or fewer if that spares the busiest
+  // thread a tenth of its work.
+  int64_t tiles_together() const {
+    auto busiest = [&](int64_t n) {
+      return ceil_div(slabs_.size() * ceil_div(tiles, n), threads_) * n;
+    };
+    int64_t best = streams;
+    for (int64_t n = streams - 1; n > 0; --n)
+      if (10 * busiest(n) < 9 * busiest(best)) best = n;
+    return best;
+  }
+
   void cut_pieces() {
-    int64_t together = task_size(slabs_.size() * tiles, streams);
+    int64_t together = tiles_together();
     pieces_.reserve(slabs_.size() * tiles);
     for (const Slab& slab : slabs_) {
       int64_t count = in_streams(slab) ? ceil_div(tiles, together) : tiles;
@@ -157,6 +174,7 @@ class Matmul : Operands {
   }
 
   const Multiplier multiplier_;
+  const int64_t threads_ = allowed_threads();
   const Row* inputs_ = nullptr;
   Row* sorted_inputs_ = nullptr;
   Place* places_ = nullptr;

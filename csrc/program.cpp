@@ -4,6 +4,7 @@
 #include <string>
 
 #include "kernel.h"
+#include "survey.h"
 #include "thread_pool.h"
 
 #if defined(__aarch64__) && defined(__linux__)
@@ -34,6 +35,17 @@ const char* error_of(Work work) {
     return message.c_str();
   }
 }
+
+// Begins a survey on the calling thread. Without a log, it ends one.
+void survey(Step&, int threads, Tensor log) {
+  current_survey = log ? std::optional(Survey{threads, log}) : std::nullopt;
+}
+BATON_KERNEL(survey);
+
+void survey_mark(Step&, int label) {
+  if (current_survey) current_survey->mark(label);
+}
+BATON_KERNEL(survey_mark);
 
 }  // namespace
 

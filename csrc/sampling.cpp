@@ -18,6 +18,21 @@ struct Draw {
   double temperature, top_k, top_p, min_p, uniform;
 };
 
+// Cuts a row into stretches of whole vectors. Several of them are for the pool's threads.
+struct Stretches {
+  static constexpr int kMost = 16, kShortest = 8192;
+
+  int64_t tokens, count;
+
+  // Calls work(number, first token, end) for each.
+  template <class Work>
+  void each(const Work& work) const {
+    if (count == 1) return work(0, 0, tokens);
+    int64_t size = round_up(ceil_div(tokens, count), kLanes);
+    parallel_for(count, [&](int64_t n) { work(n, n * size, std::min(tokens, (n + 1) * size)); });
+  }
+};
+
 float largest_of(const float* logits, int64_t count) {
   Floats largest = splat(-kInfinity);
   for (int64_t i = 0; i < count; i += kLanes)
@@ -31,11 +46,19 @@ struct Weights {
   float largest, factor;
   double total = 0;
 
-  Weights(const float* logits, int64_t count, double temperature) {
+  Weights(const float* logits, Stretches stretches, double temperature) {
     thread_local Scratch<float> scratch;
-    of = scratch.reserve(round_up(count, kLanes));
-    largest = largest_of(logits, count);
+    of = scratch.reserve(round_up(stretches.tokens, kLanes));
+    largest = largest_of(logits, stretches.tokens);
     factor = 1 / temperature;
+    double totals[Stretches::kMost] = {};
+    stretches.each([&](int64_t n, int64_t first, int64_t end) {
+      totals[n] = weigh(logits + first, end - first, largest, factor, of + first);
+    });
+    for (double each : totals) total += each;
+  }
+
+  static double weigh(const float* logits, int64_t count, float largest, float factor, float* of) {
     using Doubles = double __attribute__((vector_size(2 * sizeof(Floats))));
     Doubles sums = {};
     for (int64_t i = 0; i < count; i += kLanes) {
@@ -44,7 +67,9 @@ struct Weights {
       store(of + i, weight);
       sums += __builtin_convertvector(weight, Doubles);
     }
+    double total = 0;
     for (int i = 0; i < kLanes; ++i) total += sums[i];
+    return total;
   }
 };
 
@@ -68,19 +93,17 @@ int32_t draw_from_all(const Weights& weights, int64_t count, double uniform) {
 class Ranking {
  public:
   // Ranks the tokens that weigh at least `lightest`.
-  Ranking(const float* logits, const Weights& weights, int64_t count, float lightest)
-      : logits_(logits), weights_(weights), count_(count) {
-    thread_local Scratch<int32_t> scratch;
-    int32_t* bands = bands_ = scratch.reserve(round_up(count, kLanes));
-    const float *of = weights.of, largest = weights.largest, factor = weights.factor * kBandsPerNat;
-    for (int64_t i = 0; i < count; i += kLanes) {
-      Ints counts = load(of + i) >= lightest;
-      Floats height = (load_first(logits + i, count - i, -kInfinity) - largest) * factor;
-      Ints band = __builtin_convertvector(-max(height, splat(1 - kBands)), Ints);
-      store(bands + i, counts ? band : kBands + lane_numbers());
-      if (!any_lane(counts)) continue;
-      for (int64_t token = i; token < i + kLanes; ++token) masses_[bands[token]] += of[token];
-    }
+  Ranking(const float* logits, const Weights& weights, Stretches stretches, float lightest)
+      : logits_(logits), weights_(weights), count_(stretches.tokens) {
+    thread_local Scratch<int32_t> band_room;
+    thread_local Scratch<Masses> mass_room;
+    bands_ = band_room.reserve(round_up(count_, kLanes));
+    Masses* masses = mass_room.reserve(stretches.count);
+    stretches.each([&](int64_t n, int64_t first, int64_t end) {
+      sort_into_bands(first, end, lightest, masses[n]);
+    });
+    for (int64_t n = 0; n < stretches.count; ++n)
+      for (int band = 0; band < kBands; ++band) masses_[band] += masses[n][band];
   }
 
   // Returns the first token at which the running sum of weights exceeds `mass`, or reaches it if
@@ -109,19 +132,35 @@ class Ranking {
 
  private:
   static constexpr int kBandsPerNat = 32, kBands = 32 * kBandsPerNat;
+  using Masses = double[kBands + kLanes];  // Those past kBands take the tokens that are too light.
+
+  void sort_into_bands(int64_t first, int64_t end, float lightest, double* masses) const {
+    const float *logits = logits_, *of = weights_.of;
+    const float largest = weights_.largest, factor = weights_.factor * kBandsPerNat;
+    int32_t* bands = bands_;
+    std::fill_n(masses, kBands + kLanes, 0);
+    for (int64_t i = first; i < end; i += kLanes) {
+      Ints counts = load(of + i) >= lightest;
+      Floats height = (load_first(logits + i, end - i, -kInfinity) - largest) * factor;
+      Ints band = __builtin_convertvector(-max(height, splat(1 - kBands)), Ints);
+      store(bands + i, counts ? band : kBands + lane_numbers());
+      if (!any_lane(counts)) continue;
+      for (int64_t token = i; token < i + kLanes; ++token) masses[bands[token]] += of[token];
+    }
+  }
 
   const float* logits_;
   const Weights& weights_;
   int64_t count_;
-  int32_t* bands_;                       // of each token
-  double masses_[kBands + kLanes] = {};  // Those past kBands take the tokens that are too light.
+  int32_t* bands_;  // of each token
+  double masses_[kBands] = {};
 };
 
-int32_t draw_from_nucleus(const float* logits, const Weights& weights, int64_t count,
+int32_t draw_from_nucleus(const float* logits, const Weights& weights, Stretches stretches,
                           const Draw& draw) {
   // Tokens this light cannot add up to 1 - top_p.
-  double negligible = 0.99 * (1 - draw.top_p) * weights.total / count;
-  Ranking ranking(logits, weights, count, std::max({negligible, draw.min_p, 1e-37}));
+  double negligible = 0.99 * (1 - draw.top_p) * weights.total / stretches.tokens;
+  Ranking ranking(logits, weights, stretches, std::max({negligible, draw.min_p, 1e-37}));
   double mass = ranking.walk(draw.top_p * weights.total, true).second;
   return ranking.walk(draw.uniform * mass, false).first;
 }
@@ -143,19 +182,24 @@ int32_t draw_from_top_k(const float* logits, const Weights& weights, int64_t cou
   return token;
 }
 
-int32_t draw_token(const float* logits, int64_t count, const Draw& draw) {
+int32_t draw_token(const float* logits, Stretches stretches, const Draw& draw) {
+  int64_t count = stretches.tokens;
   if (draw.temperature == 0) return most_likely(logits, count);
-  Weights weights(logits, count, draw.temperature);
+  Weights weights(logits, stretches, draw.temperature);
   if (draw.top_k > 0) return draw_from_top_k(logits, weights, count, draw);
-  if (draw.top_p < 1 || draw.min_p > 0) return draw_from_nucleus(logits, weights, count, draw);
+  if (draw.top_p < 1 || draw.min_p > 0) return draw_from_nucleus(logits, weights, stretches, draw);
   return draw_from_all(weights, count, draw.uniform);
 }
 
+// The threads share a lone row. Otherwise each takes whole rows.
 void sample(Step& step, Tensor logits, Tensor draws, Tensor tokens) {
-  parallel_for(step.rows, [&](int64_t row) {
+  auto draw = [&](int64_t row, int64_t stretches) {
     *tokens.at<int32_t>(row) =
-        draw_token(logits.at(row), logits.width, load<Draw>(draws.at<double>(row)));
-  });
+        draw_token(logits.at(row), {logits.width, stretches}, load<Draw>(draws.at<double>(row)));
+  };
+  if (step.rows != 1) return parallel_for(step.rows, [&](int64_t row) { draw(row, 1); });
+  int64_t most = std::min(Stretches::kMost, allowed_threads());
+  draw(0, std::clamp<int64_t>(logits.width / Stretches::kShortest, 1, most));
 }
 BATON_KERNEL(sample);
 
@@ -168,7 +212,7 @@ void logprobs(Step& step, Tensor logits, Tensor tokens, Tensor values) {
     int32_t* token = tokens.at<int32_t>(row);
     top_k(scores, logits.width, tokens.width - 1, best);
     for (size_t i = 0; i < best.size(); ++i) token[i + 1] = best[i].index;
-    Weights weights(scores, logits.width, 1);
+    Weights weights(scores, {logits.width, 1}, 1);
     for (int64_t i = 0; i < tokens.width; ++i)
       values.at(row)[i] = (scores[token[i]] - weights.largest) - elementary::log(weights.total);
   });

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "spin.h"
+#include "survey.h"
 
 namespace baton {
 namespace {
@@ -23,11 +24,12 @@ thread_local ThreadPool* current_pool = nullptr;
 // A pool's running threads: the caller, which is thread 0, and its helpers.
 //
 // Each thread owns a range of the items and then helps with the others' ranges. The caller waits
-// only for helpers that have joined in, so one that has no core at the moment delays nobody, and
-// helpers may come and go with the process's share of the cores.
+// only for helpers that have joined in, so they may come and go with the process's share of the
+// cores. One that loses its core after it has joined in does hold the caller up.
 //
 // No thread calls the others one by one. Those that spin all watch one counter, and those that
-// sleep are woken down a binary tree.
+// sleep are woken down a binary tree. Each has a flag of its own to say that it has joined in,
+// because threads would take turns at a shared count.
 class ThreadPool::Workers {
  public:
   Workers(int threads, CoreShare share) : states_(threads), share_(share) {
@@ -53,7 +55,12 @@ class ThreadPool::Workers {
     invite(owners_);
     work(0);
     open_ = false;
-    while (!spin_until(kSpin, [&] { return joined_ == 0; })) std::this_thread::yield();
+    auto busy = states_.begin();
+    auto all_left = [&] {
+      while (busy != states_.end() && !busy->joined) ++busy;
+      return busy == states_.end();
+    };
+    while (!spin_until(kSpin, all_left)) std::this_thread::yield();
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
@@ -61,6 +68,7 @@ class ThreadPool::Workers {
   struct ThreadState {
     alignas(kCacheLine) std::atomic<int64_t> taken;  // items of the thread's range
     alignas(kCacheLine) std::atomic<int> asleep = false;
+    alignas(kCacheLine) std::atomic<bool> joined = false;
   };
 
   void stop() {
@@ -116,9 +124,9 @@ class ThreadPool::Workers {
         asleep = false;
       }
       seen = invitations_;
-      ++joined_;
+      states_[id].joined = true;
       if (open_) work(id);
-      --joined_;
+      states_[id].joined = false;
     }
   }
 
@@ -132,8 +140,7 @@ class ThreadPool::Workers {
   std::atomic<bool> open_ = false, stopping_ = false;
   alignas(kCacheLine) std::atomic<uint32_t> invitations_ = 0;
   std::atomic<int> invited_ = 0;  // the threads with a lower id
-  alignas(kCacheLine) std::atomic<int> joined_ = 0;
-  std::mutex failure_mutex_;
+  alignas(kCacheLine) std::mutex failure_mutex_;
   std::exception_ptr failure_;
 };
 
@@ -164,11 +171,14 @@ void ThreadPool::run(int64_t count, Task task, const void* context) {
 PoolScope::PoolScope(ThreadPool& pool) : previous_(std::exchange(current_pool, &pool)) {}
 PoolScope::~PoolScope() { current_pool = previous_; }
 
+int allowed_threads() { return current_survey ? current_survey->threads : current_pool->allowed(); }
+
 int64_t task_size(int64_t items, int64_t most) {
-  return std::clamp<int64_t>(items / current_pool->allowed(), 1, most);
+  return std::clamp<int64_t>(items / allowed_threads(), 1, most);
 }
 
 void run_tasks(int64_t count, Task task, const void* context) {
+  if (current_survey) return current_survey->run(count, task, context);
   current_pool->run(count, task, context);
 }
 

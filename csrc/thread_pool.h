@@ -48,6 +48,8 @@ class PoolScope {
   ThreadPool* previous_;
 };
 
+int allowed_threads();
+
 // Returns how many of `items` to put in one task: `most`, or fewer if some threads would otherwise
 // have no task.
 int64_t task_size(int64_t items, int64_t most);

@@ -74,3 +74,13 @@ def test_logits_that_are_not_numbers_still_give_a_valid_token(native):
     logits = torch.tensor([[math.nan] * 40, [-math.inf] * 40, [math.inf] * 40])
     for draw in (Draw(0, 0, 1, 0, 0), Draw(1, 0, 1, 0, 0.5), Draw(1, 5, 0.5, 0, 0.5)):
         assert all(0 <= token < 40 for token in native.sample(logits, [draw] * 3))
+
+
+@pytest.mark.parametrize("vocabulary", [16_384, 50_003])
+def test_a_lone_row_that_threads_share_gives_the_same_token(native, vocabulary):
+    rng, logits = random.Random(0), 3 * torch.randn(24, vocabulary)
+    logits[:, ::7] = -math.inf
+    cuts = [(0, 1, 0), (0, 0.9, 0), (0, 1, 0.001), (50, 0.9, 0)]
+    draws = [Draw(1, *cuts[row % len(cuts)], rng.random()) for row in range(len(logits))]
+    alone = [native.sample(row[None], [draw])[0] for row, draw in zip(logits, draws, strict=True)]
+    assert alone == native.sample(logits, draws)
