@@ -10,6 +10,7 @@ from baton.prefill.leases import Lease, Leases
 from baton.shared.engine.engine import Engine
 from baton.shared.kv import transport, wire
 from baton.shared.options import TransferOptions
+from baton.shared.parallel.heartbeat import RankLostError
 from baton.shared.protocol import routed
 
 _NO_LEASE = wire.Refusal(routed.NO_LEASE)
@@ -33,6 +34,8 @@ class Exporter:
                     await self._answer(peer, wire.decode(frames)[0])
                 except wire.WireError as error:
                     await self._send(peer, wire.Refusal(str(error)[:200]))
+                except RankLostError:  # The engine reports it, and ends the worker.
+                    await self._send(peer, wire.Refusal("the prefill worker has lost a rank"))
                 await asyncio.sleep(0)  # Without this, a busy socket would never yield.
 
     async def _send(self, peer: bytes, message: wire.Message, payload: wire.Bytes = b"") -> None:

@@ -88,8 +88,14 @@ class KVAccess:
         """Runs `work` on the KV thread, and releases `blocks` when it has finished. Ranks finish
         what they were asked even if the request is cancelled, so the blocks must stay held until
         then."""
+
+        def finish(done: "asyncio.Future[T]") -> None:
+            self.release(blocks)
+            if not done.cancelled():
+                done.exception()  # If the caller has left, asyncio would log it as forgotten.
+
         done = self._on_thread(work)
-        done.add_done_callback(lambda _: self.release(blocks))
+        done.add_done_callback(finish)
         return await asyncio.shield(done)
 
     def _on_thread(self, work: Callable[[], T]) -> "asyncio.Future[T]":

@@ -16,6 +16,7 @@ from baton.shared.engine.sequence import Sequence
 from baton.shared.engine.timeline import Timeline
 from baton.shared.engine.tokens import SharedPrompt, Tokens
 from baton.shared.kv.pool import BlockHashes, Salt
+from baton.shared.parallel.heartbeat import RankLostError
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import Event, NewToken, PromptComputed
 from baton.shared.protocol.handoff import Ticket
@@ -263,7 +264,8 @@ class SequenceGroup:
             self._engine.resume(sequence)
 
     def _report_failure(self, submitting: "asyncio.Task[None]") -> None:
-        if not submitting.cancelled() and (error := submitting.exception()):
+        error = None if submitting.cancelled() else submitting.exception()
+        if error and not isinstance(error, RankLostError):  # The engine reports that itself.
             self._context.emit(error)
 
 

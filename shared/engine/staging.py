@@ -76,7 +76,10 @@ class _RankWeights:
         """No step may be running."""
         assert self._model and self._snapshot
         self._rank.switch(self._model)
-        self.versions.adopt(self._snapshot)
+        try:
+            self.versions.adopt(self._snapshot)
+        except OSError as error:  # The weights have changed, so the update must go on.
+            log.warning("After a restart, this worker will have its earlier weights: %s", error)
         self._model = self._snapshot = None
 
     def discard(self) -> None:

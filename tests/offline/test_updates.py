@@ -2,9 +2,11 @@
 
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from baton.shared.models.versions import Versions
 from tests.support.engines import LocalLLM, greedy
 from tests.support.gguf_files import TinyModel
 from tests.support.models import random_tokens
@@ -39,6 +41,15 @@ def test_it_answers_as_a_new_one_and_reuses_no_prefix(tiny_of, tmp_path, arch, o
         assert llm.reset_prefix_cache()
         assert llm.one_by_one(REQUESTS) == expected
         assert llm.metric("vllm:prefix_cache_hits_total") == hits
+
+
+def test_an_update_that_cannot_be_noted_for_a_restart_still_ends(tiny_of, caplog):
+    old, new = (tiny_of("gemma4_text", seed, **SMALL) for seed in (0, 1))
+    with LocalLLM(old) as llm, mock.patch.object(Versions, "adopt", side_effect=OSError("gone")):
+        before = llm.answer(*REQUESTS[0])
+        llm.update_weights_from_disk(new)
+        assert llm.answer(*REQUESTS[0]) != before
+    assert "will have its earlier weights: gone" in caplog.text
 
 
 def test_a_gguf_file_can_follow_another(tmp_path):

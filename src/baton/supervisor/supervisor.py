@@ -8,6 +8,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
+from http.client import HTTPException
 from typing import Any
 
 from baton.shared.cores import ENTRY_BYTES
@@ -128,7 +129,7 @@ class Supervisor:
                 urllib.request.Request(f"{url}/workers", None, headers), None, 1
             ) as reply:
                 return list(json.load(reply))
-        except OSError:
+        except (OSError, HTTPException):  # The latter if the router dies within its reply.
             return []
 
 
