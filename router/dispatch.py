@@ -15,7 +15,13 @@ from baton.router.fleet import Fleet
 from baton.router.leases import hold_leases
 from baton.router.relay import Relay
 from baton.router.retries import Retries
-from baton.router.worker import Worker, WorkerChangedError, WorkerDownError, WorkerError
+from baton.router.worker import (
+    Worker,
+    WorkerChangedError,
+    WorkerDownError,
+    WorkerError,
+    WorkerFaultError,
+)
 from baton.shared.dialects.dialect import Dialect
 from baton.shared.http import request_log
 from baton.shared.protocol import routed
@@ -63,8 +69,11 @@ class Dispatch:
         self._relay.entry.note_attempt(decoder)
         try:
             await (self._generate if decoder.is_baton else self._pass_on)(decoder)
+            decoder.fault = ""
         except WorkerError as error:
             self._relay.entry.note_failure(error, decoder)
+            if isinstance(error, WorkerFaultError) and error.worker is decoder:
+                decoder.fault = "it answered its last request with an error of its own"
             # A request that was only turned away may still be planned anew, by any worker.
             lost = error.worker is decoder and isinstance(error, WorkerDownError)
             if self._task and (lost or decoder.removed or self._relay.begun):

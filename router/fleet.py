@@ -115,7 +115,7 @@ class Fleet:
                 log.warning("The %s worker at %s is down: %s", worker.role, worker.url, error)
             return worker.mark_down(str(error))
         if status.instance != worker.status.instance:
-            worker.seen, worker.penalty = SeenPrefixes(), Penalty()
+            worker.seen, worker.penalty, worker.fault = SeenPrefixes(), Penalty(), ""
         is_news = not worker.healthy or status.instance != worker.status.instance
         worker.status = status
         if is_news:

@@ -27,6 +27,14 @@ class _Families(Collector):
         return self._families
 
 
+def _families_in(text: str) -> list[Metric]:
+    """A server that is not Baton may answer with anything."""
+    try:
+        return list(text_string_to_metric_families(text))
+    except ValueError:
+        return []
+
+
 class RouterMetrics:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -46,7 +54,7 @@ class RouterMetrics:
         texts = await asyncio.gather(*(self._fleet.fetch(each, "/metrics") for each in workers))
         for worker, text in zip(workers, texts, strict=True):
             labels = {"role": worker.role, "worker": worker.url}
-            for family in text_string_to_metric_families(text):
+            for family in _families_in(text):
                 samples, family.samples = family.samples, []
                 merged.setdefault(family.name, family).samples += [
                     sample._replace(labels=sample.labels | labels) for sample in samples

@@ -64,6 +64,7 @@ class Worker:
     refused: bool = False  # for its fingerprint
     accepted: Status | None = None  # its last status that was not refused
     penalty: Penalty = field(default_factory=Penalty)
+    fault: str = ""  # how it failed the last generation, if that was with an error of its own
     drained: bool = False  # by the operator
     updating: bool = False  # It gets no new requests, because its weights are about to change.
     unlisted: bool = False  # It has left the addresses of the name under which it was found.
@@ -117,13 +118,13 @@ class Worker:
             return "updating"
         if self.draining or router_refuses:
             return "draining" if self.requests else "drained"
-        return "set aside" if self.sick else "healthy"
+        return "set aside" if self.sick else "failing" if self.fault else "healthy"
 
     def describe(self) -> dict[str, Any]:
         names = "id", "url", "role", "draining", "requests", "refused"
         described = {name: getattr(self, name) for name in names} | {
             "healthy": self.healthy and not self.sick,
-            "problem": (self.penalty.cause or None) if self.healthy else self.problem,
+            "problem": (self.penalty.cause or self.fault or None) if self.healthy else self.problem,
             "fingerprint": self.status.fingerprint or None,
             "fingerprint_parts": self.status.parts,
         }

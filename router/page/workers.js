@@ -1,7 +1,7 @@
 // The table of workers, and the fleet's state in one line.
 import { byId, counted, element, update } from "./dom.js";
 
-const TONES = { healthy: "good", down: "bad", refused: "bad", "set aside": "bad", unknown: "" };
+const TONES = { healthy: "good", down: "bad", refused: "bad", failing: "bad", "set aside": "bad", unknown: "" };
 const tone = (state) => TONES[state] ?? "busy";
 
 // Returns a line, and its tone.
@@ -11,7 +11,7 @@ export function summary(workers) {
   if (states.every((state) => state === "loading")) return ["Loading the model", "busy"];
   const kinds = [...new Set(states)].sort();
   const counts = kinds.map((kind) => `${states.filter((state) => state === kind).length} ${kind}`);
-  const serves = workers.some((worker) => worker.role === "decode" && worker.state === "healthy");
+  const serves = workers.some((worker) => worker.role === "decode" && ["healthy", "failing"].includes(worker.state));
   const line = `${counted(workers.length, "worker")}: ${counts.join(", ")}`;
   const worst = ["bad", "busy", "good"].find((each) => kinds.map(tone).includes(each));
   return [serves ? line : `${line}. No decode worker takes requests.`, worst === "good" && !serves ? "bad" : worst];

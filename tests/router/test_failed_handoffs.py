@@ -153,6 +153,16 @@ async def test_a_sick_decode_worker_is_passed_over_too(router, worker, call, han
             assert await router.choices(PROMPT) == await worker.choices(PROMPT)
         assert await router.metric("baton:failovers_total") == before + 1
         assert f"The decode worker at {sick.url} answered with status 50" in router.log[logged:]
+        assert "error of its own" in (await entry_of(router, sick))["problem"]
+        sick.replies.clear()
+        await router.choices(PROMPT)
+        assert (await entry_of(router, sick))["problem"] is None
+
+
+async def test_unreadable_metrics_of_one_worker_leave_the_others(router, worker):
+    async with standing_in_for(worker) as odd, joined(router, decode=[odd, worker]):
+        odd.replies["/metrics"] = text(b"<p>No metrics here</p>")
+        assert await router.metric("vllm:num_requests_running") == 0
 
 
 async def test_a_request_that_every_worker_fails_is_tried_three_times_only(router, worker):
