@@ -18,7 +18,7 @@ from msgspec import Struct
 from baton.router.worker import Worker, WorkerDownError, WorkerError, WorkerFaultError
 from baton.shared.http import request_log
 from baton.shared.http.server import ClientGoneError
-from baton.shared.protocol.activity import Times
+from baton.shared.protocol.activity import Times, TokenGaps
 from baton.shared.protocol.errors import ApiError
 
 KEPT = 2000  # ended requests
@@ -68,9 +68,8 @@ class Entry:
         self._moves = 0
         self._times: Times | None = None
         self._first_token: float | None = None
-        self._tokens = self._gaps = 0  # of a stream
-        self._gap_seconds = 0.0
-        self._latest_token: dict[int, float] = {}  # of each choice
+        self._tokens = 0  # of a stream
+        self._gaps = TokenGaps()
 
     def note_attempt(self, decoder: Worker) -> None:
         self.state = "running"
@@ -100,10 +99,7 @@ class Entry:
         now = time.monotonic()
         if not self._tokens:
             self._first_token = now
-        if latest := self._latest_token.get(choice):
-            self._gaps += 1
-            self._gap_seconds += now - latest
-        self._latest_token[choice] = now
+        self._gaps.note(choice, now)
         self._tokens += 1
 
     def note_events(self) -> None:
@@ -136,7 +132,7 @@ class Entry:
             moves=self._moves,
             attempts=self._attempts,
             first_token=first,
-            token_gap=self._gap_seconds / self._gaps if self._gaps else told_gap,
+            token_gap=TokenGaps.mean(self._gaps) if self._gaps.count else told_gap,
             phases=phases,
             prompt_tokens=times.prompt_tokens if times else None,
             output_tokens=self.output_tokens,

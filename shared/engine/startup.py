@@ -162,7 +162,7 @@ class RankSetup:
         cores = usable_cores() * len(own) // len(topology.hosts[rank].cores)  # A quota is shared.
         numa.bind(own)
         # The ranks that may run on this one's cores, itself included, divide them.
-        rivals = sum(bool(cores & own) for cores in placed)
+        rivals = sum(bool(theirs & own) for theirs in placed)
         threads = options.model.threads or max(1, cores // rivals)
         self.config = config
         self._may_spin = threads * rivals <= cores

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from baton.shared.engine.metrics import Metrics
-from baton.shared.protocol.activity import Times
+from baton.shared.protocol.activity import Times, TokenGaps
 
 
 class Timeline:
@@ -21,8 +21,7 @@ class Timeline:
         self._arrival = time.monotonic()
         self._admitted: float | None = None
         self.first_token: float | None = None
-        self._gap_seconds = 0.0
-        self._latest_token: dict[int, float] = {}  # of each sample
+        self._gaps = TokenGaps()
         self._tokens: Counter[int] = Counter()  # of each sample
 
     def note_admitted(self) -> None:
@@ -37,11 +36,8 @@ class Timeline:
         self._metrics.first_token.observe(self.first_token - self._arrival)
 
     def note_token(self, sample: int) -> None:
-        now = time.monotonic()
-        if sample in self._latest_token:
-            self._metrics.inter_token.observe(gap := now - self._latest_token[sample])
-            self._gap_seconds += gap
-        self._latest_token[sample] = now
+        if (gap := self._gaps.note(sample, time.monotonic())) is not None:
+            self._metrics.inter_token.observe(gap)
         self._tokens[sample] += 1
         self.generated += 1
         self._metrics.generation_tokens.inc()
@@ -75,7 +71,6 @@ class Timeline:
         first_token, first = min(begun, key=lambda pair: pair[0])
         admitted = first._admitted or first_token
         transfer = min(first.transfer_seconds, first_token - admitted)
-        gaps = sum(each.generated - len(each._latest_token) for each in timelines)
         return Times(
             queue=first.queue_seconds,
             prefill=first_token - admitted - transfer,
@@ -83,5 +78,5 @@ class Timeline:
             decode=time.monotonic() - first_token,
             prompt_tokens=sum(each._prompt_tokens for each in timelines),
             output_tokens=sum(each.generated for each in timelines),
-            token_gap=sum(each._gap_seconds for each in timelines) / gaps if gaps else None,
+            token_gap=TokenGaps.mean(*(each._gaps for each in timelines)),
         )

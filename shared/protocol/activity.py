@@ -20,6 +20,29 @@ class Times(Struct, frozen=True):
     token_gap: float | None  # the mean time from one token of a sample to its next
 
 
+class TokenGaps:
+    """Adds up the times from each token of a sample to its next."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.seconds = 0.0
+        self._latest: dict[int, float] = {}  # by sample
+
+    def note(self, sample: int, now: float) -> float | None:
+        """Returns the gap before this token, unless it is the sample's first."""
+        before, self._latest[sample] = self._latest.get(sample), now
+        if before is None:
+            return None
+        self.count += 1
+        self.seconds += now - before
+        return now - before
+
+    @staticmethod
+    def mean(*parts: "TokenGaps") -> float | None:
+        count = sum(each.count for each in parts)
+        return sum(each.seconds for each in parts) / count if count else None
+
+
 class Activity(Struct, frozen=True):
     running: int
     waiting: int

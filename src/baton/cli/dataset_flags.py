@@ -48,7 +48,7 @@ def define(parser: argparse.ArgumentParser, conversations: bool = True) -> None:
     for dataset, flags in _FLAGS.items():
         for name, default in flags.items():
             shown = "the file's" if default is None else default
-            kind = _TYPES.get(name, parsing.size_or_auto if default is None else parsing.count)
+            kind = _TYPES.get(name, parsing.count_or_auto if default is None else parsing.count)
             add(_flag(dataset, name), type=kind, metavar="N", help=f"(default: {shown})")
 
 

@@ -133,14 +133,14 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("cache and scheduling").add_argument
     add(
         "--max-model-len",
-        type=parsing.size_or_auto,
+        type=parsing.count_or_auto,
         help="the most tokens in a prompt and its answer, such as 32k (default: auto)",
     )
     add(
         "--block-size", type=parsing.count, help="tokens in a KV block; multiples of 16 are fastest"
     )
     add("--num-gpu-blocks-override", type=parsing.count, help="blocks in the KV pool")
-    add("--kv-cache-memory-bytes", type=parsing.size, help="each rank's pool, such as 4G")
+    add("--kv-cache-memory-bytes", type=parsing.suffixed_count, help="each rank's pool, such as 4G")
     add(
         "--gpu-memory-utilization",
         "--device-memory-utilization",
@@ -161,7 +161,12 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help=f"that folder's limit, such as 500M or 100G (default: {DiskOptions.size >> 30}G)",
     )
-    add("--max-num-batched-tokens", type=parsing.size, default=StepLimits.tokens, help="in a step")
+    add(
+        "--max-num-batched-tokens",
+        type=parsing.suffixed_count,
+        default=StepLimits.tokens,
+        help="in a step",
+    )
     add("--max-num-seqs", type=parsing.count, default=StepLimits.sequences, help="in a step")
     add(
         "--max-prefill-batch",
@@ -175,7 +180,11 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
         default=1024,
         help="beyond --max-num-seqs; more get 429 (default: %(default)s)",
     )
-    add("--max-num-queued-reqs", type=parsing.size, help="the same, but counting running ones")
+    add(
+        "--max-num-queued-reqs",
+        type=parsing.suffixed_count,
+        help="the same, but counting running ones",
+    )
     add("--speculative-config", "-sc", action=parsing.JsonFlag, help="JSON for speculation")
     add("--spec-method", help="the same as --speculative-config.method")
     add("--spec-model", help="the same as its model, which names the checkpoint that drafts")

@@ -46,7 +46,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     add(
         "--tensor-parallel-size",
         "-tp",
-        type=lambda text: numa.node_count() if text == "auto" else size(text),
+        type=lambda text: text if text == "auto" else size(text),
         default=1,
         help="ranks in a replica, or auto for one on each NUMA node",
     )
@@ -63,8 +63,16 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--numa-bind-nodes", nargs="+", type=int, metavar="NODE", help="one for each local rank")
 
 
+def _tensor_parallel_size(given: argparse.Namespace) -> int:
+    if given.tensor_parallel_size != "auto":
+        return int(given.tensor_parallel_size)
+    if given.device == "cuda":
+        raise SetupError("-tp auto counts NUMA nodes. With --device cuda, give the number of GPUs.")
+    return numa.node_count()
+
+
 def parallel_options(given: argparse.Namespace) -> ParallelOptions:
-    tp, dp = given.tensor_parallel_size, given.data_parallel_size
+    tp, dp = _tensor_parallel_size(given), given.data_parallel_size
     if tp * dp > MOST_RANKS:
         raise SetupError(
             f"-tp times -dp is {tp * dp}, but a worker has {MOST_RANKS} ranks at most."
@@ -104,7 +112,7 @@ def parallel_options(given: argparse.Namespace) -> ParallelOptions:
 
 
 def log_mappings(given: argparse.Namespace) -> None:
-    alone = given.tensor_parallel_size * given.data_parallel_size == 1
+    alone = _tensor_parallel_size(given) * given.data_parallel_size == 1
     if alone and (given.all2all_backend or given.enable_expert_parallel):
         log.info("With one rank, all experts are local and no tokens are exchanged")
     elif exchange := COUNTERPARTS.get(given.all2all_backend):

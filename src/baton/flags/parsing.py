@@ -122,7 +122,7 @@ def byte_size(text: str) -> int:
     return math.ceil(float(found[1]) * (1024 << 10 * "KMGT".index(found[2])))
 
 
-def size(text: str) -> int:
+def suffixed_count(text: str) -> int:
     """An argparse type for a count that may have a suffix: 1k is 1,000, and 1K is 1,024."""
     if not (parts := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])", text.strip())):
         return count(text)
@@ -131,8 +131,8 @@ def size(text: str) -> int:
     return count(str(int(Decimal(number) * unit)))
 
 
-def size_or_auto(text: str) -> int | None:
-    return None if text.lower() in ("auto", "-1") else size(text)
+def count_or_auto(text: str) -> int | None:
+    return None if text.lower() in ("auto", "-1") else suffixed_count(text)
 
 
 count = bounded(int, 1)

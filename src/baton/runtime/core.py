@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from baton.flags.engine_flags import WorkerOptions
-from baton.runtime.engine import running_engine
+from baton.runtime.engine import place_lone_rank, running_engine
 from baton.runtime.policy import GPU_MEMORY_ADVICE
 from baton.shared.engine.staging import Staging
 from baton.shared.errors import SetupError
@@ -20,6 +20,7 @@ from baton.shared.generation.model_text import ModelText
 from baton.shared.generation.planner import Planner
 from baton.shared.models.loader import ModelPlan
 from baton.shared.models.versions import Versions
+from baton.shared.parallel import numa
 from baton.shared.parallel.layout import RankInfo
 from baton.shared.torch_threads import limited_torch_threads
 
@@ -29,6 +30,13 @@ def running_core(options: WorkerOptions, name: str = "baton") -> Iterator[Core]:
     """Yields a core for an event loop on this thread. Everything that can be checked quickly is
     checked before the weights are loaded. If a worker of this `name` has had its weights updated in
     this launch, the core starts with those."""
+    with numa.unbinding():
+        if options.parallel.layout.ranks == 1:
+            place_lone_rank(options)
+        yield from _run_core(options, name)
+
+
+def _run_core(options: WorkerOptions, name: str) -> Iterator[Core]:
     plan = ModelPlan(options.model, RankInfo(options.parallel.layout))
     folder = plan.snapshot.folder
     with plan.snapshot.naming_origin():

@@ -28,9 +28,7 @@ def running_engine(plan: ModelPlan, options: WorkerOptions) -> Iterator[Engine]:
     """On any exit, no rank is left."""
     ranks, roles = options.parallel.layout.ranks, policy(options.speculation)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(numa.unbinding())
         if ranks == 1:
-            plan = _place_lone_rank(plan, options)
             executor = startup.start_alone(plan, options.cache, options.limits.tokens, roles)
         else:
             log.info("Starting %d ranks", ranks)
@@ -42,14 +40,12 @@ def running_engine(plan: ModelPlan, options: WorkerOptions) -> Iterator[Engine]:
         yield stack.enter_context(contextlib.closing(engine))
 
 
-def _place_lone_rank(plan: ModelPlan, options: WorkerOptions) -> ModelPlan:
-    """Returns a plan for the cores that the rank then has."""
+def place_lone_rank(options: WorkerOptions) -> None:
+    """Call it before planning the model, because a plan counts the cores."""
     if options.parallel.numa_nodes:
         numa.bind(*numa.place([allowed_cores()], options.parallel.numa_nodes))
-        return ModelPlan(options.model, plan.rank_info, plan.snapshot)
-    if options.model.device == "cpu" and (nodes := numa.node_count()) > 1:
+    elif options.model.device == "cpu" and (nodes := numa.node_count()) > 1:
         log.info("These cores lie on %d NUMA nodes. -tp auto gives each a rank of its own", nodes)
-    return plan
 
 
 def follow_external_leader(options: WorkerOptions) -> None:

@@ -60,6 +60,11 @@ def test_nodes_can_be_chosen(make_nodes):
             numa.place([ALL] * 2, wrong)
 
 
+def test_nodes_do_not_decide_the_number_of_gpus():
+    with pytest.raises((SetupError, ValueError), match="give the number of GPUs"):
+        options_of("model", {"tensor_parallel_size": "auto", "device": "cuda"})
+
+
 @pytest.mark.skipif(len(allowed_cores()) < 2, reason="needs two cores")
 @pytest.mark.parametrize(
     ("settings", "ranks", "node"),
