@@ -7,10 +7,21 @@
 
 namespace baton {
 
-template <int Group>
+// One group of a row's inputs, in the form that a CodeDot's `prepare` gives them.
+template <int Bytes>
 struct InputGroup {
-  int8_t values[Group];
+  int8_t values[Bytes];
   int32_t start;  // what a sum starts from, to cancel the levels' centre
+};
+
+// Inputs that a CodeDot takes as they are.
+struct PlainInputs {
+  static constexpr int kInputBytes = 1;  // of an InputGroup, for each input
+
+  template <int Group>
+  BATON_INLINE static Ints input(const InputGroup<Group>& group, int word) {
+    return load<int32_t>(group.values + 4 * word) + Ints{};
+  }
 };
 
 // Puts two numbers of 16 bits in each lane.
@@ -42,12 +53,11 @@ struct WideSum {
 
 // The arithmetic where 32-bit sums are as fast as any, and where only pairs fit 16 bits.
 template <Fits Fit>
-struct CodeDot : WideSum {
-  static constexpr int kRegisters = 1;  // that the weights of one vector take
-
+struct CodeDot : WideSum, PlainInputs {
+  // Completes a group that holds the rounded inputs, which add up to `sum`.
   template <int Group>
-  static int32_t start(const InputGroup<Group>&, int32_t sum, int32_t centre) {
-    return -centre * sum;
+  static void prepare(InputGroup<Group>& group, int32_t sum, int32_t centre) {
+    group.start = -centre * sum;
   }
   BATON_INLINE static Ints weights(Ints levels, int) { return levels; }
   BATON_INLINE static Ints add(Ints sum, Ints w, Ints x) { return DotInt8::add(sum, w, x); }
@@ -58,14 +68,12 @@ struct CodeDot : WideSum {
 // AVX2 adds pairs of products in 16 bits, and narrow levels can stay there for a whole group. A
 // sum may wrap on the way, but it starts from the centre's correction and so ends in range.
 template <>
-struct CodeDot<Fits::kHalfGroup> {
-  static constexpr int kRegisters = 1;
-
+struct CodeDot<Fits::kHalfGroup> : PlainInputs {
   template <int Group>
-  static int32_t start(const InputGroup<Group>& group, int32_t sum, int32_t centre) {
+  static void prepare(InputGroup<Group>& group, int32_t sum, int32_t centre) {
     int32_t first_pairs = 0;
     for (int i = 0; i < Group; i += 4) first_pairs += group.values[i] + group.values[i + 1];
-    return uint16_t(-centre * first_pairs) | uint32_t(-centre * (sum - first_pairs)) << 16;
+    group.start = uint16_t(-centre * first_pairs) | uint32_t(-centre * (sum - first_pairs)) << 16;
   }
   BATON_INLINE static Ints weights(Ints levels, int) { return levels; }
   // This is assembly because GCC would reorder the additions, and run out of registers.
@@ -81,24 +89,32 @@ struct CodeDot<Fits::kHalfGroup> {
   }
 };
 
-// A pair of products with wide levels would saturate, unless each level's sign moves to its input.
+// A pair of products with wide levels would saturate, unless each input's sign moves to its level.
+// One exclusive or does that and takes off the centre of 128. It turns w into -w - 1 and not into
+// -w, which `start` makes up for.
 template <>
 struct CodeDot<Fits::kProduct> : WideSum {
-  static constexpr int kRegisters = 2;
-  struct Weights {
-    __m256i signs, sizes;
+  static constexpr int kInputBytes = 2;  // the magnitudes, and then the masks
+  struct Input {
+    Ints magnitudes, masks;
   };
 
-  template <int Group>
-  static int32_t start(const InputGroup<Group>&, int32_t, int32_t) {
-    return 0;
+  template <int Bytes>
+  static void prepare(InputGroup<Bytes>& group, int32_t sum, int32_t) {
+    int32_t magnitudes = 0;
+    for (int i = 0; i < Bytes / 2; ++i) {
+      group.values[Bytes / 2 + i] = group.values[i] < 0 ? 0x7f : -0x80;
+      magnitudes += group.values[i] = std::abs(group.values[i]);
+    }
+    group.start = (magnitudes - sum) / 2;
   }
-  BATON_INLINE static Weights weights(Ints levels, int centre) {
-    __m256i centred = _mm256_sub_epi8((__m256i)levels, _mm256_set1_epi8(centre));
-    return {centred, _mm256_abs_epi8(centred)};
+  template <int Bytes>
+  BATON_INLINE static Input input(const InputGroup<Bytes>& group, int word) {
+    return {PlainInputs::input(group, word), PlainInputs::input(group, Bytes / 8 + word)};
   }
-  BATON_INLINE static Ints add(Ints sum, Weights w, Ints x) {
-    return DotInt8::add(sum, (Ints)w.sizes, (Ints)_mm256_sign_epi8((__m256i)x, w.signs));
+  BATON_INLINE static Ints weights(Ints levels, int) { return levels; }
+  BATON_INLINE static Ints add(Ints sum, Ints w, Input x) {
+    return DotInt8::add(sum, x.magnitudes, w ^ x.masks);
   }
 };
 
@@ -107,16 +123,15 @@ struct CodeDot<Fits::kProduct> : WideSum {
 // Arm multiplies signed bytes, which wide levels are only without their centre.
 template <Fits Fit>
   requires(Fit != Fits::kHalfGroup)
-struct CodeDot<Fit> : WideSum {
-  static constexpr int kRegisters = 1;
-
+struct CodeDot<Fit> : WideSum, PlainInputs {
   template <int Group>
-  static int32_t start(const InputGroup<Group>&, int32_t, int32_t) {
-    return 0;
+  static void prepare(InputGroup<Group>& group, int32_t, int32_t) {
+    group.start = 0;
   }
   BATON_INLINE static Ints weights(Ints levels, int centre) {
     return (Ints)vsubq_u8((uint8x16_t)levels, vdupq_n_u8(centre));
   }
+  BATON_INLINE static Ints add(Ints sum, Ints w, Ints x) { return DotInt8::add(sum, w, x); }
 };
 
 #endif
@@ -148,13 +163,13 @@ BATON_INLINE inline void multiply_group(const Reader& reader, int centre, const 
   unrolled<Reader::kGroup / 4>([&](int word) BATON_INLINE {
     // A large block has no registers to keep packed words in, so this makes GCC load them again.
     if constexpr (Rows * Vectors > 16) asm volatile("" : "+r"(codes));
-    decltype(Dot::weights(Ints{}, 0)) w[Vectors];
+    Ints w[Vectors];
     unrolled<Vectors>([&](int v) BATON_INLINE {
       if (v % kLineVectors == 0) prefetch();
       w[v] = Dot::weights(reader.levels(codes + (v0 + v) * sizeof(Ints), word), centre);
     });
     unrolled<Rows>([&](int r) BATON_INLINE {
-      Ints x = load<int32_t>(input(r).values + 4 * word) + Ints{};
+      auto x = Dot::input(input(r), word);
       unrolled<Vectors>([&](int v) BATON_INLINE { sums[r][v] = Dot::add(sums[r][v], w[v], x); });
     });
   });

@@ -1,6 +1,6 @@
 // Products with matrices of codes (code_layout.h). matmul.h divides the work, and code_scaling.h
 // has the order of summation.
-#include "code_scaling.h"
+#include "code_lone_row.h"
 #include "matmul.h"
 
 namespace baton {
@@ -10,10 +10,14 @@ namespace {
 template <class Reader>
 constexpr int kDirectRows = Reader::kBits == 4 ? (kLanes < 16 ? 15 : 24) : (kLanes < 16 ? 4 : 6);
 
-// The height of a register block. Among 16 registers, unpacking takes the room of one row.
+// The registers that a block needs beside its sums and its weights.
+template <class Reader>
+constexpr int kSpareRegisters = Reader::kBits < 8 ? 4 : 1 + CodeDot<Reader::kFit>::kInputBytes;
+
+// The height of a register block.
 template <class Reader>
 constexpr int kMostRows =
-    kVectorRegisters == 16 && Reader::kBits < 8 ? std::min(kBlockRows, 5) : kBlockRows;
+    std::min(kBlockRows, (kVectorRegisters - kSpareRegisters<Reader>) / 2 - 1);
 
 // The width of a register block, which must leave registers for the weights and their unpacking.
 template <class Reader>
@@ -22,8 +26,8 @@ constexpr int vectors_for(int rows) {
   return rows <= 4 ? 4 : 2;
 #endif
   bool has_high_bits = Reader::kBits == 5 || Reader::kBits == 6;
-  int room = kVectorRegisters - (Reader::kBits < 8 ? 4 : 2);
-  int each = rows + CodeDot<Reader::kFit>::kRegisters + (has_high_bits && kLanes == 16);
+  int room = kVectorRegisters - kSpareRegisters<Reader>;
+  int each = rows + 1 + (has_high_bits && kLanes == 16);
   return std::clamp<int>(std::bit_floor<unsigned>(room / each), 1, 4);
 }
 
@@ -98,7 +102,6 @@ class CodeMultiplier {
   using Stretch = baton::Stretch<Scaling>;
 
  public:
-  static constexpr bool kReadsStreams = false;  // A model's lone rows are faster in `many_rows`.
   using Row = const Input*;
   using Tile = const char*;
 
@@ -133,7 +136,8 @@ class CodeMultiplier {
     std::fill_n(out[0], rows.size() * kTileVectors, Floats{});
     const int64_t bytes = layout_.stretch_bytes(kStretch);
     const bool direct = rows.size() <= kDirectRows<Reader>;
-    const int64_t blocks = ceil_div(rows.size(), direct ? kMostRows<Reader> : kBlockRows);
+    const int64_t blocks =
+        ceil_div(rows.size(), direct ? kMostRows<Reader> : kMostRows<Unpacked<Reader>>);
     // These lines are prefetched at once, to keep memory busy while the factors are decoded.
     const int64_t burst = rows.size() == 1 ? 48 : 24;
     Scaling scaling;
@@ -152,6 +156,11 @@ class CodeMultiplier {
       }
     }
     for (size_t i = 0; i < rows.size(); ++i) finish(i, out[i]);
+  }
+
+  template <class Finish>
+  void lone_row(Row row, std::span<const Tile> tiles, Finish finish) const {
+    multiply_lone_row<Scaling>(reader_, layout_, row, inputs_, tiles, finish);
   }
 
  private:
@@ -203,10 +212,10 @@ constexpr bool kHasIntegerScaling = std::is_same_v<Reader, Linear<4, 32>> || Rea
 
 // `matmul` (matmul.cpp) for matrices of codes.
 void code_matmul(Step& step, Tensor weights, Tensor layout, Tensor x, Tensor bias, Tensor choices,
-                 Tensor sources, bool gated, Activation activation, float scale, Tensor residual,
-                 Tensor out) {
+                 Tensor sources, bool gated, Activation activation, int64_t streams, float scale,
+                 Tensor residual, Tensor out) {
   Operands operands{x,     bias,       choices,      sources,       residual,
-                    out,   step.rows,  weights.rows, weights.parts, 1,
+                    out,   step.rows,  weights.rows, weights.parts, streams,
                     gated, activation, scale};
   const auto& codes = *layout.at<CodeLayout>(0);
   with_reader(codes, [&]<class Reader>(Reader reader) {

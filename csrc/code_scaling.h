@@ -25,7 +25,7 @@ class FloatScaling {
   using Dot = CodeDot<Fit>;
 
  public:
-  struct Input : InputGroup<Group> {
+  struct Input : InputGroup<Group * Dot::kInputBytes> {
     float scale;
     float total;  // the scale times the sum of the values
   };
@@ -37,7 +37,7 @@ class FloatScaling {
       auto [scale, sum] = round_to_fit<Fit>(from, Group, to->values);
       to->scale = scale;
       to->total = scale * sum;
-      to->start = Dot::start(*to, sum, centre);
+      Dot::prepare(*to, sum, centre);
     }
   }
 
@@ -91,7 +91,7 @@ class IntegerScaling {
   using TileInts = Ints[kTileVectors];
 
  public:
-  struct Input : InputGroup<Group> {
+  struct Input : InputGroup<Group * Dot::kInputBytes> {
     float scale;
     int16_t sums[2];  // In an even group: the sum of its values, and that of the next group's.
   };
@@ -113,7 +113,7 @@ class IntegerScaling {
       for (int8_t value : values[g]) sum += value;
       std::memcpy(to[g].values, values[g], Group);
       to[g].scale = scale;
-      to[g].start = Dot::start(to[g], sum, centre);
+      Dot::prepare(to[g], sum, centre);
       to[g].sums[1] = 0;
       to[g & ~1].sums[g & 1] = sum;
     }

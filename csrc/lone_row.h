@@ -4,7 +4,7 @@
 // Some cores read faster from several places in turn than from one, because the hardware prefetches
 // for each stream. On Zen 3, four tiles in turn are up to a third faster than the one tile with
 // prefetch instructions of many_rows.h, and on Zen 5 they are a third slower. The bits are the
-// same, so shared/ops/native/streams.py measures which to use.
+// same, so shared/ops/native/tuning.py measures which to use.
 #pragma once
 
 #include "tile.h"

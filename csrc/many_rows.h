@@ -1,6 +1,7 @@
 // Multiplies several rows of input by one tile (tile.h), in register blocks.
 #pragma once
 
+#include "dot_shifted.h"
 #include "tile.h"
 
 namespace baton {
@@ -13,7 +14,8 @@ class ManyRows {
   static constexpr int kBytes = Dot::kGroup * sizeof(Weight);  // of a word
 
  public:
-  explicit ManyRows(const Tile& tile) : tile_(tile) {}
+  // dot_shifted.h explains `shifted`.
+  ManyRows(const Tile& tile, bool shifted) : tile_(tile), shifted_(shifted && kCanShift<Dot>) {}
 
   // Calls finish(row, results) for each row.
   template <class Finish>
@@ -29,6 +31,7 @@ class ManyRows {
     int64_t row_blocks = ceil_div(rows.size(), kBlockRows), words = tile_.words();
     bool one_pass = block_vectors(rows.size()) >= tile_.vectors;
     int64_t stretch = row_blocks > 1 || one_pass ? words : kStretchWords;
+    if (shifted_ && tile_.group_words > kMostShiftedWords) stretch = kStretchWords;
     int64_t distance = one_pass ? kWordsAhead * kWordBytes : stretch * kTile * kBytes;
     ahead_ = row_blocks > 1 ? next.data : tile_.data + distance;
     pace_ = ceil_div(kCacheLine * kBytes / 4, row_blocks);
@@ -37,8 +40,14 @@ class ManyRows {
       int64_t first = rows.size() * b / row_blocks;
       int64_t count = rows.size() * (b + 1) / row_blocks - first;
       for (int64_t begin = 0; begin < words; begin += stretch) {
+        int64_t end = std::min(words, begin + stretch);
         for_blocks(count, 0, tile_.vectors, [&]<int Rows, int Vectors>(int64_t v0) {
-          pass<Rows, Vectors>(&rows[first], v0, begin, std::min(words, begin + stretch));
+          if constexpr (kCanShift<Dot> && Rows > 1) {
+            for (int v = 0; shifted_ && v < Vectors; ++v)
+              pass<DotShifted, Rows, 1>(&rows[first], v0 + v, begin, end);
+            if (shifted_) return;
+          }
+          pass<Dot, Rows, Vectors>(&rows[first], v0, begin, end);
         });
       }
       for (int64_t r = 0; r < count; ++r)
@@ -50,10 +59,12 @@ class ManyRows {
  private:
   // Computes one register block, for the outputs from vector `v0` on and the words from `begin` up
   // to `end`. It is not inlined, because it would then run out of registers.
-  template <int Rows, int Vectors>
+  template <class Way, int Rows, int Vectors>
   BATON_NOINLINE void pass(const InputRow* rows, int64_t v0, int64_t begin, int64_t end) {
     constexpr int kLines = ceil_div(Vectors, kLineVectors);
-    const int64_t groups = tile_.groups, words = tile_.group_words, pace = pace_;
+    constexpr bool kShifted = !std::is_same_v<Way, Dot>;
+    const int64_t groups = tile_.groups, words = tile_.group_words;
+    const int64_t pace = kShifted ? ceil_div(pace_, kLineVectors) : pace_;
     const char* ahead = ahead_ - begin * kLines * pace;
     ahead_ = ahead + end * kLines * pace;
     const Weight* weights = tile_.template at<Dot>(v0, 0);
@@ -61,22 +72,28 @@ class ManyRows {
     const Input* inputs[Rows];
     unrolled<Rows>([&](int r) { inputs[r] = static_cast<const Input*>(rows[r].values); });
     for (int64_t g = begin / words; g * words < end; ++g) {
-      Block<Dot, Rows, Vectors> block;
-      if (begin > g * words) {
-        block.each([&](int r, int v, auto& sum) { sum = sums[r * groups + g][v0 + v]; });
-      } else {
-        block.each([&](int r, int, auto& sum) { sum = first_sum<Dot>(rows[r], g); });
-      }
+      auto so_far = [&](int r, int v) BATON_INLINE {
+        return begin > g * words ? sums[r * groups + g][v0 + v] : first_sum<Dot>(rows[r], g);
+      };
+      Block<Way, Rows, Vectors> block;
+      if constexpr (!kShifted) block.each([&](int r, int v, auto& sum) { sum = so_far(r, v); });
       block.accumulate(
           std::max(begin, g * words), std::min(end, (g + 1) * words),
           [&](int r, int64_t word) { return inputs[r] + word * Dot::kGroup; },
           [&](int v, int64_t word) { return weights + (word * kTile + v * kLanes) * Dot::kGroup; },
           [&](int v, int64_t word) { return ahead + (word * kLines + v / kLineVectors) * pace; });
-      block.each([&](int r, int v, auto sum) { sums[r * groups + g][v0 + v] = sum; });
+      block.each([&](int r, int v, auto sum) BATON_INLINE {
+        if constexpr (kShifted) {
+          sums[r * groups + g][v0 + v] = so_far(r, v) + Way::total(sum);
+        } else {
+          sums[r * groups + g][v0 + v] = sum;
+        }
+      });
     }
   }
 
   const Tile tile_;
+  const bool shifted_;
   GroupSums<Dot>* sums_ = nullptr;  // [rows of a block, groups]
   const char* ahead_ = nullptr;     // what to prefetch next
   int64_t pace_ = 0;                // bytes that `ahead_` advances per line of weights read

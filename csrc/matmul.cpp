@@ -10,14 +10,13 @@ namespace {
 
 template <class Dot>
 struct DotMultiplier {
-  static constexpr bool kReadsStreams = true;
   using Row = InputRow;
   using Tile = baton::Tile;
 
   Tensor weights, scales;
   int64_t inputs, group;
   int64_t outputs;  // Those of the last tile that lie past this number are not computed.
-  bool rotated;
+  bool rotated, shifted;
 
   Tile tile(int64_t matrix, int64_t number) const {
     return {reinterpret_cast<const char*>(weights.at<typename Dot::Weight>(matrix, number)),
@@ -37,23 +36,25 @@ struct DotMultiplier {
 
   template <class Finish>
   void many_rows(std::span<const Row> rows, const Tile& tile, const Tile& next, Finish f) const {
-    ManyRows<Dot>(tile).run(rows, next, f);
+    ManyRows<Dot>(tile, shifted).run(rows, next, f);
   }
 };
 
 // out[row, part] = residual + scale * (weights[m] @ x[row, part] + bias[m]), where m is
 // choices[row, part], or the part itself without choices. An x with one part serves every part.
 // Gated weights give their activation instead. With `sources`, which ascend, a row takes
-// x[sources[row]]. Rows of `out` have room for a whole number of vectors.
-void matmul(Step& step, Tensor weights, Tensor scales, int64_t group, bool rotated, Tensor x,
-            Tensor bias, Tensor choices, Tensor sources, bool gated, Activation activation,
-            int64_t streams, float scale, Tensor residual, Tensor out) {
+// x[sources[row]]. Rows of `out` have room for a whole number of vectors. `shifted` and `streams`
+// change only the speed (shared/ops/native/tuning.py).
+void matmul(Step& step, Tensor weights, Tensor scales, int64_t group, bool rotated, bool shifted,
+            Tensor x, Tensor bias, Tensor choices, Tensor sources, bool gated,
+            Activation activation, int64_t streams, float scale, Tensor residual, Tensor out) {
   Operands operands{x,     bias,       choices,      sources,       residual,
                     out,   step.rows,  weights.rows, weights.parts, streams,
                     gated, activation, scale};
   int64_t outputs = gated || scales ? weights.parts * kTile : out.width;
   auto run = [&]<class Dot>(Dot) {
-    Matmul(operands, DotMultiplier<Dot>{weights, scales, x.width, group, outputs, rotated}).run();
+    DotMultiplier<Dot> multiplier{weights, scales, x.width, group, outputs, rotated, shifted};
+    Matmul(operands, multiplier).run();
   };
   switch (weights.type) {
     case Type::kFloat32:

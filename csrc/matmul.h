@@ -35,7 +35,7 @@ struct Operands {
 };
 
 // A Multiplier knows one encoding. `rows` converts the inputs, `tile` finds a tile, and
-// `many_rows` multiplies them. So does `lone_row`, if it `kReadsStreams`.
+// `many_rows` and `lone_row` multiply them.
 template <class Multiplier>
 class Matmul : Operands {
   using Row = typename Multiplier::Row;
@@ -68,9 +68,7 @@ class Matmul : Operands {
     sort_by_matrix();
     cut_pieces();
     parallel_for(pieces_.size(), [&](size_t i) {
-      if constexpr (Multiplier::kReadsStreams) {
-        if (in_streams(*pieces_[i].slab)) return lone_row(pieces_[i]);
-      }
+      if (in_streams(*pieces_[i].slab)) return lone_row(pieces_[i]);
       many_rows(pieces_[i], pieces_[std::min(i + 1, pieces_.size() - 1)]);
     });
   }

@@ -16,6 +16,7 @@ import torch
 from baton.shared.ops.native import library
 from baton.shared.ops.native.backend import NativeBackend
 from baton.shared.ops.native.library import ArrayTable, KernelCalls, Step
+from baton.shared.ops.native.tuning import OPPOSITE
 
 ROOT = Path(__file__).parents[2]
 COMPILER, OBJDUMP, QEMU = "aarch64-linux-gnu-g++", "aarch64-linux-gnu-objdump", "qemu-aarch64"
@@ -117,7 +118,7 @@ class _EmulatedLibrary:
     """Has the methods of `Library`."""
 
     def __init__(self, process):
-        self._process, self._threads, self.streams = process, 1, 4
+        self._process, self._threads, self.tuning = process, 1, OPPOSITE
 
     def set_threads(self, threads):
         self._threads = threads

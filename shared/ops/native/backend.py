@@ -13,6 +13,7 @@ from baton.shared.cores import CoreShare
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.encodings.base import Encoding, Parts
 from baton.shared.ops.encodings.int8 import Int8
+from baton.shared.ops.encodings.rounded import FittedInt4
 from baton.shared.ops.interface import (
     Backend,
     Cache,
@@ -30,7 +31,7 @@ from baton.shared.ops.native.cache import NativeCache
 from baton.shared.ops.native.library import ArrayTable, Library
 from baton.shared.ops.native.recorder import Recorder
 from baton.shared.ops.native.recording import Recording
-from baton.shared.ops.native.streams import STREAMS, best_streams
+from baton.shared.ops.native.tuning import Trial, Tuning, best_tuning
 from baton.shared.ops.row_cache import RowCache
 from baton.shared.parallel.communicators import SINGLE_RANK, Communicators
 from baton.shared.parallel.ring_buffers import RingBuffers
@@ -77,29 +78,29 @@ class NativeBackend(Backend):
     def set_threads(self, threads: int) -> None:
         self._library.set_threads(threads)
 
-    def set_streams(self, streams: int) -> None:
-        """Sets how many tiles of floats or int8 a lone row reads in turn, in programs that are
-        prepared later."""
-        self._library.streams = streams
+    def set_tuning(self, tuning: Tuning) -> None:
+        """It applies to programs that are prepared later."""
+        self._library.tuning = tuning
 
     def tune(self, folder: Path) -> None:
-        self.set_streams(best_streams(f"{self.name} kernels", folder, self._lone_row_trials))
+        self.set_tuning(best_tuning(f"{self.name} kernels", folder, self._trials))
 
-    def _lone_row_trials(self) -> dict[int, Callable[[], object]]:
-        """The matrix has 256 MB, to be larger than the processor's caches."""
-        encoding = Int8.rotating(2048)
-        tiles = (1 << 28) // (packing.TILE * encoding.row_bytes(2048))
+    def _trials(self, choice: str) -> Callable[[Tuning], Trial]:
+        """A lone row's matrix has 256 MB, to be larger than the processor's caches."""
+        encoding = FittedInt4() if choice == "code_streams" else Int8.rotating(2048)
+        rows, size = (12, 1 << 23) if choice == "shifted_sums" else (1, 1 << 28)
+        tiles = size // (packing.TILE * encoding.row_bytes(2048))
         form = MatrixFormat(tiles * packing.TILE, 2048, encoding)
         tile = self.pack(self.encode(torch.ones(packing.TILE, form.inputs), form.encoding), form)
         stack = [lazy_zeros(1, tiles, each.shape[1], dtype=each.dtype).copy_(each) for each in tile]
-        x, weights = torch.ones(1, form.inputs), Matrices(form, stack)
+        x, weights = torch.ones(rows, form.inputs), Matrices(form, stack)
 
-        def trial(streams: int) -> Callable[[], object]:
-            self.set_streams(streams)
-            program = self.prepare(lambda ops: ops.linear(x, weights), {}, 1)
+        def trial(tuning: Tuning) -> Trial:
+            self.set_tuning(tuning)
+            program = self.prepare(lambda ops: ops.linear(x, weights), {}, rows)
             return functools.partial(program, Batch.of_states(x))
 
-        return {streams: trial(streams) for streams in STREAMS}
+        return trial
 
     def share_cores(self, share: CoreShare) -> None:
         """Makes the number of threads follow this worker's share of the machine's cores."""

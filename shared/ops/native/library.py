@@ -14,6 +14,7 @@ from torch import Tensor
 from baton.shared.cores import CoreShare
 from baton.shared.moe.exchange import EXCHANGES
 from baton.shared.ops.batch import Batch
+from baton.shared.ops.native.tuning import UNMEASURED
 
 INSTRUCTION_SETS = ("avx512", "avx512vnni", "avx2", "i8mm", "dotprod", "portable")  # best first
 _TYPES = (
@@ -191,7 +192,7 @@ class Library:
         assert library is not None, f"{instruction_set} was not built"
         self._library = library
         self._pool = _ThreadPool(library)
-        self.streams = 4  # for the products that are recorded from now on; see streams.py
+        self.tuning = UNMEASURED  # for the products that are recorded from now on
 
     def set_threads(self, threads: int, share: CoreShare | None = None) -> None:
         """Resizes the pool. Its threads stop now, and new ones start with the next kernel."""

@@ -150,15 +150,16 @@ class Recorder(Ops):
             self._add("reorder", x, weights.order, choices, sources, ordered)
             x, sources = ordered, None
         operands = x, weights.bias, choices, sources, form.gated, *weights.activation
-        epilogue = scale, residual, out
-        rest = *operands, self._recording.library.streams, *epilogue
+        tuning = self._recording.library.tuning
+        streams = tuning.code_streams if isinstance(form.encoding, Codes) else tuning.streams
+        rest = *operands, streams, scale, residual, out
         match form.encoding:
             case Codes() as codes:
-                self._add("code_matmul", *weights.encoded, code_layout(codes), *operands, *epilogue)
+                self._add("code_matmul", *weights.encoded, code_layout(codes), *rest)
             case Int8(group, rotated):
-                self._add("matmul", *weights.encoded, group, rotated, *rest)
+                self._add("matmul", *weights.encoded, group, rotated, tuning.shifted_sums, *rest)
             case _:
-                self._add("matmul", *weights.encoded, None, form.inputs, False, *rest)
+                self._add("matmul", *weights.encoded, None, form.inputs, False, False, *rest)
         return out
 
     def rotary_angles(self, frequencies: Tensor, scale: float, offset: int = 0) -> Tensor:

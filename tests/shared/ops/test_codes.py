@@ -1,5 +1,6 @@
 """Matrices of codes: the kernels against the encoding's own reference."""
 
+import itertools
 import random
 
 import pytest
@@ -9,6 +10,7 @@ from baton.shared.ops.encodings.codes import Codes, Factor, Table
 from baton.shared.ops.encodings.rounded import FittedInt4
 from baton.shared.ops.interface import MatrixFormat
 from baton.shared.ops.native.backend import NativeBackend
+from baton.shared.ops.native.tuning import OPPOSITE, UNMEASURED
 from tests.support.kernels import REFERENCE, embedded, packed, run
 
 HALF, BYTE = Factor(torch.float16, 32), Factor(torch.uint8, 32)
@@ -93,13 +95,15 @@ def test_inputs_are_rounded_as_the_encoding_says(native, codes):
 
 @each_encoding
 def test_a_row_has_the_same_bits_in_any_batch_and_on_every_instruction_set(native, codes):
-    form = MatrixFormat(200, 608, codes)
+    form = MatrixFormat(300, 608, codes)
     x, stack = torch.randn(450, 608), [random_parts(form) for _ in range(2)]
     choices = torch.randint(2, (450, 2), dtype=torch.int32)
     together = experts(NativeBackend("portable"), x, stack, form, choices)
     assert torch.equal(experts(native, x, stack, form, choices), together)
     native.set_threads(1)
-    for rows in (slice(0, 1), slice(449, 450), slice(3, 8), slice(100, 123)):
+    some_rows = slice(0, 1), slice(449, 450), slice(3, 8), slice(100, 123)
+    for tuning, rows in itertools.product((UNMEASURED, OPPOSITE), some_rows):
+        native.set_tuning(tuning)
         assert torch.equal(experts(native, x[rows], stack, form, choices[rows]), together[rows])
 
 
@@ -113,8 +117,10 @@ def test_sums_are_exact_at_the_ends_of_the_range(native, codes, rows):
     parts = [levels, *(torch.ones(each.shape).to(each.dtype) for each in factors)]
     x = torch.tensor([127.0, -127.0]).repeat(7)[:rows, None].repeat(1, 64)
     weight = packed(native, [parts], form)
-    got = run(native, lambda ops: ops.linear(x, weight), rows)
-    assert torch.equal(got, codes.round_inputs(x) @ codes.decode(parts).T)
+    for tuning in (UNMEASURED, OPPOSITE):
+        native.set_tuning(tuning)
+        got = run(native, lambda ops: ops.linear(x, weight), rows)
+        assert torch.equal(got, codes.round_inputs(x) @ codes.decode(parts).T)
 
 
 @each_encoding

@@ -8,7 +8,7 @@ from baton.shared.ops.encodings.floats import Floats
 from baton.shared.ops.encodings.int8 import Int8
 from baton.shared.ops.interface import MatrixFormat
 from baton.shared.ops.native.backend import NativeBackend
-from baton.shared.ops.native.streams import STREAMS
+from baton.shared.ops.native.tuning import OPPOSITE, UNMEASURED
 from tests.support.kernels import REFERENCE, embedded, packed, run
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
@@ -60,10 +60,28 @@ def test_a_lone_row_has_the_same_bits_over_any_number_of_streams(native, dtype, 
     form = form_of(outputs, 80, dtype)
     x, weight = torch.randn(2, 80), packed(native, random_stack(form), form)
     together = run(native, lambda ops: ops.linear(x, weight), 2)
-    for threads, streams in itertools.product((1, 2, 3, 16), STREAMS):
+    for threads, tuning in itertools.product((1, 2, 3, 16), (UNMEASURED, OPPOSITE)):
         native.set_threads(threads)
-        native.set_streams(streams)
+        native.set_tuning(tuning)
         assert torch.equal(run(native, lambda ops: ops.linear(x, weight), 1), together[:1])
+
+
+@pytest.mark.parametrize("group", [16, 256, 512, 528, 4096])
+def test_shifted_sums_have_the_same_bits_at_the_extremes(native, group):
+    """Constant rows and weights give the largest sums, and the largest sums of low bytes."""
+    form = MatrixFormat(128, 2 * group, Int8(group, rotated=False))
+    x, stack = torch.randn(20, form.inputs), random_stack(form)
+    x[:8] = torch.tensor([1, -1, 64, -64, 63, -63, 127, -127])[:, None]
+    stack[0, :64] = torch.linspace(-127, 127, 64).round()[:, None]
+    x[:8, ::group], stack[0, :64, ::group] = 127, 127
+    x[0, 1::2] = 0
+    weight = packed(native, stack, form)
+    for rows in (2, 3, 5, 6, 20):
+        results = []
+        for tuning in (UNMEASURED, OPPOSITE):
+            native.set_tuning(tuning)
+            results.append(run(native, lambda ops: ops.linear(x, weight), rows))
+        assert torch.equal(*results)
 
 
 def test_linear_scales_and_adds_the_residual(native):

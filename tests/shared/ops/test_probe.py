@@ -13,6 +13,7 @@ from baton.shared.ops.interface import Ops
 from baton.shared.ops.native.backend import NativeBackend
 from baton.shared.ops.native.library import usable_instruction_sets
 from baton.shared.ops.native.recorder import Recorder
+from baton.shared.ops.native.tuning import OPPOSITE, UNMEASURED
 from baton.shared.ops.probe.checks import CASES, EXACT_CASES, stored_digests, wrong_bits
 from tests.support.engines import LocalLLM
 from tests.support.models import PRECISIONS
@@ -40,10 +41,10 @@ def test_the_stored_digests_are_those_of_this_version():
     assert len(set(stored.cases.values())) == len(EXACT_CASES)
 
 
-@pytest.mark.parametrize(("threads", "streams"), [(1, 1), (3, 4)])
-def test_every_library_gives_the_stored_digests(native, threads, streams):
+@pytest.mark.parametrize(("threads", "tuning"), [(1, UNMEASURED), (3, OPPOSITE)])
+def test_every_library_gives_the_stored_digests(native, threads, tuning):
     native.set_threads(threads)
-    native.set_streams(streams)
+    native.set_tuning(tuning)
     assert wrong_bits(native) == {}
 
 

@@ -1,0 +1,75 @@
+"""Measures which of the kernels' ways of working are fastest here, and remembers the result."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import xxhash
+from filelock import FileLock
+
+from baton.shared.machine import processor_model
+
+log = logging.getLogger(__name__)
+
+_ROUNDS = 8
+
+
+class Tuning(msgspec.Struct, frozen=True):
+    """The choices that depend on the processor. None of them changes a bit of any answer."""
+
+    streams: Literal[1, 4]  # tiles of floats or int8 that a lone row reads in turn (lone_row.h)
+    code_streams: Literal[1, 4]  # the same for tiles of codes (code_lone_row.h)
+    shifted_sums: bool  # how AVX2 adds up products in int8 (dot_shifted.h)
+
+
+UNMEASURED = Tuning(streams=4, code_streams=1, shifted_sums=False)
+OPPOSITE = Tuning(streams=1, code_streams=4, shifted_sums=True)
+
+Trial = Callable[[], object]
+# Takes the name of a choice. Returns a function that prepares work whose speed depends on it.
+Trials = Callable[[str], Callable[[Tuning], Trial]]
+
+
+class _Record(msgspec.Struct):
+    version: Literal[1]
+    tuning: Tuning
+
+
+def best_tuning(kernels: str, folder: Path, trials: Trials) -> Tuning:
+    """Returns what `folder` has for this processor, after measuring it if there is nothing.
+    Workers that start together wait for one measurement, so that they do not disturb it."""
+    machine = xxhash.xxh3_64_hexdigest(f"{processor_model()} {kernels}".encode())
+    path = folder / f"tuning-{machine}.json"
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # A cache may be read-only.
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        with contextlib.suppress(OSError, msgspec.MsgspecError):
+            return msgspec.json.decode(path.read_bytes(), type=_Record).tuning
+        tuning = _measure(trials)
+        log.info("The %s are fastest here with %s", kernels, tuning)
+        with contextlib.suppress(OSError):
+            path.write_bytes(msgspec.json.encode(_Record(1, tuning)))
+        return tuning
+
+
+def _measure(trials: Trials) -> Tuning:
+    best = UNMEASURED
+    for choice, value in msgspec.structs.asdict(OPPOSITE).items():
+        rivals = best, msgspec.structs.replace(best, **{choice: value})
+        best = _fastest(dict(zip(rivals, map(trials(choice), rivals), strict=True)))
+    return best
+
+
+def _fastest(trials: Mapping[Tuning, Trial]) -> Tuning:
+    """Alternates between the trials, and judges each by its best time, because other programs can
+    only add to it."""
+    times = {}
+    for tuning, trial in [*trials.items()] * _ROUNDS:
+        start = time.perf_counter()
+        trial()
+        times[time.perf_counter() - start] = tuning
+    return times[min(times)]
