@@ -5,6 +5,8 @@ import selectors
 from collections.abc import Coroutine
 from typing import Any
 
+from baton.shared.http import stop_signals
+
 SOCKETS_A_TURN = 192
 
 
@@ -26,7 +28,6 @@ class RotatingSelector(selectors.DefaultSelector):
 
 def run(server: Coroutine[Any, Any, None]) -> None:
     """Takes the place of `asyncio.run`."""
-    with asyncio.Runner(
-        loop_factory=lambda: asyncio.SelectorEventLoop(RotatingSelector())
-    ) as runner:
+    runner = asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(RotatingSelector()))
+    with stop_signals.deferring(), runner:
         runner.run(server)

@@ -18,7 +18,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, Counter
 
 from baton.shared.errors import SetupError
-from baton.shared.http import connections, header_deadline, request_log
+from baton.shared.http import connections, header_deadline, request_log, stop_signals
 from baton.shared.http.access import ACCESS, Access
 from baton.shared.http.admission import Admission, Hold
 from baton.shared.http.cors import Cors
@@ -354,9 +354,7 @@ async def serve(
 
 async def _until_stopped(admission: Admission, options: HttpOptions) -> None:
     """SIGTERM drains. SIGINT, or any second signal, stops at once."""
-    signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    signals = stop_signals.queue()
     if await signals.get() == signal.SIGTERM:
         log.info("Draining for at most %g s", options.drain_timeout)
         draining = asyncio.create_task(admission.drain(options.drain_timeout))

@@ -24,6 +24,7 @@ from baton.flags import config_file
 from baton.flags.parsing import Parser, UsageError, normalize
 from baton.flags.vllm_table import BENCH_SERVE, SERVE
 from baton.shared.errors import SetupError
+from baton.shared.http import stop_signals
 from baton.shared.machine import allow_many_sockets
 from baton.supervisor import child
 
@@ -72,8 +73,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
+        argv = sys.argv[1:] if argv is None else argv
+        if argv and argv[0] in ("serve", "router"):
+            stop_signals.interrupt_start_up()
         child.exit_with_launcher()
-        words = prepared(sys.argv[1:] if argv is None else argv)
+        words = prepared(argv)
         arguments = build_parser().parse_args(words)
         arguments.words = words[1:]
         log_setup.start(arguments)
