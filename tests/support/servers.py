@@ -188,4 +188,5 @@ class Servers(contextlib.AbstractContextManager):
             server.process.kill()
             server.process.wait()
         for server in self._started:
-            assert "Traceback" not in server.log, server.log
+            before, found, after = server.log.partition("Traceback")
+            assert not found, before[-1500:] + found + after[:6000]
