@@ -104,7 +104,7 @@ REFUSED = [
         f"--kv-transfer-config '{NIXL}' --trust-remote-code",
     ),
     (
-        "--speculative-config.model",
+        "--speculative-config.method",
         "--tensor-parallel-size 8 --trust-remote-code --speculative-config "
         """'{"model": "a/b", "method": "eagle3", "num_speculative_tokens": 3}'""",
     ),

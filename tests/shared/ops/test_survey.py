@@ -5,6 +5,7 @@ import torch
 
 from baton.shared.ops.encodings.floats import Floats
 from baton.shared.ops.interface import MatrixFormat
+from baton.shared.ops.native.tuning import UNMEASURED
 from benchmarks.scaling import Survey, busiest
 from tests.support.kernels import packed, run
 
@@ -29,7 +30,7 @@ def test_a_product_is_cut_to_suit_the_threads_and_keeps_its_bits(
     def multiply():
         results.append(run(native, lambda ops: ops.linear(x, weight), rows))
 
-    native.set_streams(4)
+    native.set_tuning(UNMEASURED)  # with four streams
     multiply()
     with survey.labelling(1):
         (product,) = survey.run(multiply, threads)
