@@ -8,6 +8,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from baton.shared.machine import usable_cores
+from baton.shared.ops.encodings.codes import Codes
 from baton.shared.ops.encodings.floats import Floats
 from baton.shared.ops.interface import Matrices
 
@@ -19,6 +20,7 @@ class Limits:
     read: float
     bf16: float
     int8: float
+    narrow: float  # with codes of fewer than 8 bits
 
     @classmethod
     def measure(cls) -> "Limits":
@@ -29,9 +31,8 @@ class Limits:
                 [compiler, "-O2", "-march=native", "-pthread", source, "-o", program]
             )
             output = subprocess.check_output([program, str(usable_cores())], text=True)
-        return cls(
-            *(1e9 * float(each) for each in re.findall(r"(?:read|bf16|int8) ([\d.]+)", output))
-        )
+        figures = re.findall(r"(?:read|bf16|int8|narrow) ([\d.]+)", output)
+        return cls(*(1e9 * float(each) for each in figures))
 
     def best(self, other: "Limits") -> "Limits":
         """Returns the higher of each limit. A busy machine lowers a measurement, which would
@@ -47,6 +48,8 @@ class Limits:
         matrices."""
         form = matrices.format
         rate = self.bf16 if isinstance(form.encoding, Floats) else self.int8
+        if isinstance(form.encoding, Codes) and form.encoding.bits < 8:
+            rate = self.narrow
         return 2 * rows * form.rows * form.inputs / rate, used * form.size / self.read
 
 
