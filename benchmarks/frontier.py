@@ -39,7 +39,7 @@ async def compare(setups: dict[str, list[str]], work: Work, rounds: int) -> Figu
 def plot(figures: Figures, path: Path) -> None:
     figure = Figure((8, 4.5), layout="constrained")
     axes = figure.add_subplot(xlabel="p99 gap between tokens, ms", ylabel="Output tokens a second")
-    for kind in ("Colocated", "Split"):
+    for kind, offset in (("Colocated", (2, -13)), ("Split", (-38, 7))):
         points = sorted(
             (*(statistics.median(each[column]) for column in COLUMNS[1::-1]), name)
             for name, each in figures.items()
@@ -49,8 +49,10 @@ def plot(figures: Figures, path: Path) -> None:
         axes.plot(gaps, rates, "o-", label=kind)
         for gap, rate, name in points:
             label = name.partition(", ")[2]
-            axes.annotate(label, (gap, rate), (4, -12), textcoords="offset points", fontsize=8)
-    axes.set(xlim=0, ylim=0)
+            axes.annotate(label, (gap, rate), offset, textcoords="offset points", fontsize=8)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.margins(0.12)
     axes.legend(loc="lower right")
     figure.savefig(path)
 
