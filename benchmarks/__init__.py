@@ -1,1 +1,1 @@
-"""Measurements of Baton beside its peers. docs/performance.md has the commands."""
+"""Measurements of Baton. docs/performance.md and docs/measurements.md have the commands."""
