@@ -50,9 +50,9 @@ async def assert_same_through_the_split(fleet, requests, alone):
     assert await fleet.metric("baton:kv_transfer_failures_total") == 0
 
 
-async def assert_same_after_failovers(servers, model):
+async def assert_same_after_failovers(servers, model, max_tokens=200):
     worker = servers.start("serve", model)
-    body = {"prompt": random_tokens(50, end=2000), "max_tokens": 200, "ignore_eos": True}
+    body = {"prompt": random_tokens(50, end=2000), "max_tokens": max_tokens, "ignore_eos": True}
     body |= {"seed": 1, "logprobs": 0, "return_token_ids": True}
 
     async def choices(server):

@@ -5,9 +5,9 @@ import pytest
 from baton.shared.kv.pool import checkpoint_of
 from tests.support.engines import LocalLLM, greedy
 from tests.support.models import PRECISIONS, random_tokens
-from tests.support.proxy import router_over_cuts
 from tests.support.sameness import (
     SMALL_VOCABULARY,
+    assert_same_after_failovers,
     assert_same_in_one_process,
     assert_same_through_the_split,
     sixteen_requests,
@@ -76,16 +76,7 @@ async def test_the_state_is_handed_off_between_unlike_layouts(
 
 
 async def test_an_answer_goes_on_exactly_after_a_failover(servers, model):
-    worker = servers.start("serve", model)
-    body = {"prompt": random_tokens(50, end=2000), "max_tokens": 300, "ignore_eos": True}
-    body |= {"seed": 1, "logprobs": 0, "return_token_ids": True}
-
-    async def choices(server):
-        return [each["choices"] for each in await server.stream("/v1/completions", body)]
-
-    async with router_over_cuts(servers, worker, lambda: 30_000) as router:
-        assert await choices(router) == await choices(worker)
-        assert await router.metric("baton:failovers_total") > 1
+    await assert_same_after_failovers(servers, model, max_tokens=300)
 
 
 @pytest.mark.parametrize("drops_reasoning", [False, True])
