@@ -5,7 +5,6 @@ import argparse
 import asyncio
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -126,11 +125,8 @@ def main() -> None:
         for attention in arguments.flash_attention:
             flags = f"-fa {attention}" + " -rtr" * (other.name == peer.IK)
             one = other.rates(flags, 1, ONE.prompt, ONE.generated)
-            try:
-                many = other.rates(flags, MANY.concurrency, MANY.prompt, MANY.generated)[1]
-            except SystemExit as failure:  # ik_llama.cpp aborts if the model has recurrent layers.
-                print(failure, file=sys.stderr)
-                many = 0
+            # ik_llama.cpp aborts on many streams if the model has recurrent layers.
+            many = other.rates_or_zeros(flags, MANY.concurrency, MANY.prompt, MANY.generated)[1]
             theirs.append((*one, many))
             _print_row(f"{other.name} `{flags}`", (*one, many or "Fails"))
     best = map(max, zip(*theirs, strict=True))

@@ -76,6 +76,16 @@ class Peer:
         cells = re.findall(r"^\|[\d.| ]+\|$", table, re.MULTILINE)[-1].split("|")
         return float(cells[6]), float(cells[8])
 
+    def rates_or_zeros(
+        self, flags: str, streams: int, prompt: int, generated: int
+    ) -> tuple[float, float]:
+        """For a run that a benchmark can do without. Each peer aborts with some settings."""
+        try:
+            return self.rates(flags, streams, prompt, generated)
+        except SystemExit as failure:
+            print(failure, file=sys.stderr)
+            return 0, 0
+
     def logprobs(self, text: Path, length: int, pieces: int) -> tuple[Tensor, Tensor]:
         """Returns the text's tokens, [pieces, length], and the logprobs that follow positions
         length / 2 to length - 2 of each piece, as llama-perplexity saves them."""

@@ -66,11 +66,7 @@ def settings(other: peer.Peer, work: Work) -> list[str]:
 
 @functools.cache  # Several kinds of weights may meet the same file.
 def trial(other: peer.Peer, flags: str, work: Work) -> tuple[float, float]:
-    try:
-        return other.rates(flags, work.streams, work.prompt, work.generated)
-    except SystemExit as failure:  # A peer may abort with one setting and run with the others.
-        print(failure, file=sys.stderr)
-        return 0, 0
+    return other.rates_or_zeros(flags, work.streams, work.prompt, work.generated)
 
 
 def our_rates(baton: InProcess, work: Work) -> tuple[float, float]:
