@@ -1,5 +1,6 @@
 """An `LLM` is a guest in its program: it changes no setting, and it never ends the process."""
 
+import asyncio
 import gc
 import signal
 import subprocess
@@ -139,3 +140,26 @@ def test_an_interrupted_call_stops_its_work_and_leaves_the_llm_usable(tiny, requ
             llm.generate(["a", "b"], greedy(100_000))
         wait_for(lambda: llm.metric("vllm:num_requests_running") == 0, 10)
         assert len(llm.answer("a", greedy(3))) == 3
+
+
+def test_an_interrupt_just_after_the_work_has_begun_stops_it_too(llm):
+    began, ended, submit = threading.Event(), threading.Event(), asyncio.run_coroutine_threadsafe
+
+    async def work(_):
+        began.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.set()
+
+    def interrupted(*arguments):
+        submit(*arguments)
+        assert began.wait(60)
+        raise KeyboardInterrupt
+
+    with (
+        mock.patch("asyncio.run_coroutine_threadsafe", interrupted),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        llm.on_its_loop(work)
+    assert ended.wait(60)

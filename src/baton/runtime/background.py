@@ -14,6 +14,7 @@ from baton.runtime.core import running_core
 from baton.shared.generation.core import Core
 
 T = TypeVar("T")
+_WAKE_SECONDS = 1  # A signal that comes just before a wait begins does not interrupt it.
 _Started = Future[tuple[Core, asyncio.AbstractEventLoop]]
 
 
@@ -43,16 +44,17 @@ class BackgroundCore:
         """Waits for `work` on the core's event loop. An interrupted wait cancels the work."""
         core, loop = self._open()
 
-        async def call() -> T:
-            return await work(core)
-
-        done = asyncio.run_coroutine_threadsafe(call(), loop)
+        left = Future[None]()  # It exists before the work does, so no interrupt comes between them.
         try:
+            done = asyncio.run_coroutine_threadsafe(_until(left, lambda: work(core)), loop)
+            while not done.done():
+                with contextlib.suppress(TimeoutError):
+                    done.exception(_WAKE_SECONDS)
             return done.result()
         except CancelledError:
             raise RuntimeError("The engine was closed while it had work.") from None
         finally:
-            done.cancel()
+            left.cancel()
 
     def close(self) -> None:
         self._running = None
@@ -65,6 +67,17 @@ class BackgroundCore:
         if os.getpid() != self._pid:
             raise RuntimeError("The engine's threads did not survive a fork. Create it after one.")
         return self._running
+
+
+async def _until(left: Future[None], work: Callable[[], Awaitable[T]]) -> T:
+    """Runs `work`, and cancels it if `left` is cancelled first."""
+    task, watch = asyncio.current_task(), asyncio.wrap_future(left)
+    assert task is not None
+    watch.add_done_callback(lambda _: task.cancel())
+    try:
+        return await work()
+    finally:
+        watch.cancel()
 
 
 def _stop(stop: Future[None], thread: threading.Thread) -> None:
