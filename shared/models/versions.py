@@ -1,6 +1,7 @@
 """The checkpoints that a worker is given while it runs, and what they leave on the disk."""
 
 import contextlib
+import glob
 import os
 import secrets
 import shutil
@@ -80,4 +81,9 @@ class Versions:
 
 
 def _packed_files(home: Path) -> set[Path]:
-    return {link.readlink() for link in home.glob("*.packed")}
+    """Returns the files that a snapshot links to. Another process may be removing the snapshot."""
+    files = set()
+    for name in glob.glob("*.packed", root_dir=home):  # `Path.glob` would raise then.
+        with contextlib.suppress(FileNotFoundError):
+            files.add((home / name).readlink())
+    return files
