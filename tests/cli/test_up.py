@@ -27,7 +27,8 @@ def gone(processes):
 async def test_launch_serves_the_default_model_from_one_copy_of_its_weights(
     servers, packed_weights
 ):
-    fleet = servers.start(program=[str(LAUNCH)])
+    # The printed request has no seed, and a sampled answer need not mention scattering.
+    fleet = servers.start("--override-generation-config.temperature=0", program=[str(LAUNCH)])
     assert [worker["role"] for worker in fleet.workers()] == ["prefill", "decode"]
     if shutil.which("curl"):
         printed = subprocess.check_output(re.search("curl .*", fleet.log)[0] + " -s", shell=True)

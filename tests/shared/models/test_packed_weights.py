@@ -214,17 +214,22 @@ def test_python_reads_no_page_of_a_packed_file_with_madvise(model, monkeypatch):
 
 def test_other_threads_run_while_a_chunk_is_read_and_hashed(monkeypatch):
     """The hash maps a file's pages as it reads them. Only if it lets other threads run can one of
-    them see a file of which some pages are mapped and others are not."""
+    them ever see a file of which some pages are mapped and others are not."""
     size = 128 << 20
     monkeypatch.setattr(hashing, "CHUNK_BYTES", size)
-    process, seen = psutil.Process(), []
-    with tempfile.TemporaryFile() as file:
-        file.truncate(size)
+    process = psutil.Process()
+
+    def is_seen_partly_mapped():
+        """The system may give this thread no core for the few milliseconds of one hash."""
         memory = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        before = process.memory_info().rss
+        before, seen = process.memory_info().rss, []
         hasher = threading.Thread(target=hashing.hash_memory, args=(memory,))
         hasher.start()
         while hasher.is_alive():
             seen.append((process.memory_info().rss - before) / size)
             time.sleep(0.001)
-    assert any(0.1 < share < 0.9 for share in seen)
+        return any(0.1 < share < 0.9 for share in seen)
+
+    with tempfile.TemporaryFile() as file:
+        file.truncate(size)
+        wait_for(is_seen_partly_mapped, 60)

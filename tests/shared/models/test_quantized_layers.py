@@ -136,6 +136,7 @@ def test_a_zero_point_of_zero_survives_gptqs_first_version(read, weight, bits):
 
 
 def test_mxfp4_is_what_transformers_makes_of_it(read):
+    torch.manual_seed(0)
     blocks = torch.randint(256, (1, OUTPUTS, INPUTS // 32, 16), dtype=torch.uint8)
     scales = torch.randint(100, 140, blocks.shape[:-1], dtype=torch.uint8)
     tensors = named(LAYER, weight=blocks[0].flatten(1), weight_scale=scales[0])
@@ -181,6 +182,7 @@ def test_compressed_tensors_own_compressor_is_undone(read, weight, layout, weigh
     from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
     from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 
+    torch.manual_seed(0)
     scheme = QuantizationScheme(targets=["Linear"], weights=weights)
     scale = (2 ** -(3 * torch.rand(scales))).to(torch.float8_e4m3fn).float()
     scale = 2 ** scale.log2().round() if layout.startswith("mx") else scale

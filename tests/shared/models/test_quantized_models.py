@@ -126,6 +126,7 @@ def test_a_family_in_a_format_that_it_is_published_in(tiny_of, tmp_path, arch, f
 )
 def test_experts_that_are_published_in_fp4_stay_so(tiny_of, tmp_path, arch, form, matrices):
     model = tiny_of(arch, smooth=True, **SMALL_VOCABULARY)
+    torch.manual_seed(0)  # V4's scales are random.
     folder, twin = quantize_checkpoint(model, form, tmp_path, lambda n, _: re.search(matrices, n))
     llm, prompt = LocalLLM(folder), random_tokens(32, end=2000)
     assert divergences(llm, load_oracle(twin), prompt).mean() < 0.01
