@@ -78,20 +78,35 @@ class Matmul : Operands {
 
   bool in_streams(const Slab& slab) const { return slab.count == 1 && streams > 1; }
 
-  // Groups the products by their matrix with a counting sort, and cuts the groups into slabs. If
-  // there are too few tiles for the threads, as in a router, the slabs are thinner.
+  // Returns the most rows that a slab may have, when `used` matrices have `mean` rows each. With
+  // few tiles for each thread, as in a router, thinner slabs may spare the busiest thread a tenth
+  // of its work.
+  int64_t most_slab_rows(int64_t used, int64_t mean) const {
+    constexpr int64_t kReadRows = 2;  // Reading a tile takes about as long as multiplying two rows.
+    auto busiest = [&](int64_t size) {
+      int64_t slabs = ceil_div(mean, size);
+      return ceil_div(used * tiles * slabs, threads_) * (ceil_div(mean, slabs) + kReadRows);
+    };
+    int64_t best = kSlabRows;
+    if (used * tiles >= 10 * threads_) return best;
+    for (int64_t slabs = 2; slabs <= std::min(mean, threads_); ++slabs) {
+      int64_t size = ceil_div(mean, slabs);
+      if (size < best && 10 * busiest(size) < 9 * busiest(best)) best = size;
+    }
+    return best;
+  }
+
+  // Groups the products by their matrix with a counting sort, and cuts the groups into slabs.
   void sort_by_matrix() {
     std::vector<int64_t> starts(matrices + 1);
     each_product([&](int32_t, int32_t, int32_t matrix) { ++starts[matrix + 1]; });
     int64_t used = std::count_if(starts.begin(), starts.end(), [](int64_t n) { return n > 0; });
-    int64_t threads_each = threads_ / std::max<int64_t>(1, used * tiles);
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    int64_t most = used ? most_slab_rows(used, ceil_div(starts.back(), used)) : 0;
     for (int64_t matrix = 0; matrix < matrices; ++matrix) {
       int64_t count = starts[matrix + 1] - starts[matrix];
       if (count == 0) continue;
-      int64_t size = round_up(ceil_div(count, ceil_div(count, kSlabRows)), kBlockRows);
-      if (threads_each > 1)
-        size = std::min(size, ceil_div(count, std::min(threads_each, ceil_div(count, kBlockRows))));
+      int64_t size = std::min(most, round_up(ceil_div(count, ceil_div(count, most)), kBlockRows));
       for (int64_t done = 0; done < count; done += size)
         slabs_.push_back({matrix, starts[matrix] + done, std::min(size, count - done)});
     }

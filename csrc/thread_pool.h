@@ -64,11 +64,12 @@ void parallel_for(int64_t count, const Work& work) {
   run_tasks(count, task, &work);
 }
 
-// Calls work(row) for light work on rows of `width` values. A task is a run of rows long enough to
-// be worth waking a thread for.
+// Calls work(row) for light work on rows of `width` values. The caller does it alone unless it is
+// worth waking the other threads for, and then it is spread over them all.
 template <class Work>
 void parallel_rows(int64_t rows, int64_t width, const Work& work) {
   int64_t run = ceil_div(8192, width);
+  if (rows > run) run = task_size(rows, run);
   parallel_for(ceil_div(rows, run), [&](int64_t item) {
     for (int64_t row = item * run; row < std::min(rows, (item + 1) * run); ++row) work(row);
   });
