@@ -3,37 +3,20 @@ chunk and for splits with each share for decode. All serve the default model in 
 
 import argparse
 import asyncio
-import contextlib
-import statistics
-import sys
 from pathlib import Path
+from statistics import median
 
 from matplotlib.figure import Figure
 
 from baton import client
 from baton.supervisor import temporary
-from benchmarks.figures import ratios, spread
-from benchmarks.serving import MODEL, WORKS, Work, measure
-
-COLUMNS = "output_throughput", "p99_itl_ms", "median_ttft_ms"
-DEFAULT = "Split, default"
-Figures = dict[str, dict[str, list[float]]]  # by setup and column, one for each round
+from benchmarks.serving import MODEL, WORKS, Figures, Work, alternate, print_table
 
 
 async def compare(setups: dict[str, list[str]], work: Work, rounds: int) -> Figures:
-    figures: Figures = {name: {column: [] for column in COLUMNS} for name in setups}
-    async with client.new_session(None) as session, contextlib.AsyncExitStack() as stack:
-        urls = {}
-        for name, words in setups.items():
-            urls[name] = await stack.enter_async_context(temporary.running(session, words))
-            await measure(session, urls[name], Work(512, 8, 1, 1), "warm-up")
-        for number in range(rounds):
-            for name, url in urls.items():
-                result = await measure(session, url, work, number)
-                print(name, *(result[column] for column in COLUMNS), file=sys.stderr)
-                for column, values in figures[name].items():
-                    values.append(result[column])
-    return figures
+    async with client.new_session(None) as session:
+        servers = {name: temporary.running(session, words) for name, words in setups.items()}
+        return await alternate(session, servers, work, lambda _: rounds)
 
 
 def plot(figures: Figures, path: Path) -> None:
@@ -41,7 +24,7 @@ def plot(figures: Figures, path: Path) -> None:
     axes = figure.add_subplot(xlabel="p99 gap between tokens, ms", ylabel="Output tokens a second")
     for kind, offset in (("Colocated", (2, -13)), ("Split", (-38, 7))):
         points = sorted(
-            (*(statistics.median(each[column]) for column in COLUMNS[1::-1]), name)
+            (median(each["p99_itl_ms"]), median(each["output_throughput"]), name)
             for name, each in figures.items()
             if name.startswith(kind)
         )
@@ -66,7 +49,7 @@ def main() -> None:
     add("--rounds", type=int, default=5)
     add("--plot", type=Path)
     given = parser.parse_args()
-    setups = {DEFAULT: ["up", *MODEL]}
+    setups = {"Split, default": ["up", *MODEL]}
     for share in given.shares:
         setups[f"Split, share {share}"] = ["up", *MODEL, f"--decode-share={share}"]
     for size in given.chunks:
@@ -76,16 +59,7 @@ def main() -> None:
             f"--max-num-batched-tokens={size}",
         ]
     figures = asyncio.run(compare(setups, WORKS[given.load], given.rounds))
-    print("After a colon is the default split's figure over that row's.\n")
-    print(
-        "| Server | Output tokens a second | p99 gap, ms | First token, ms |\n" + "| --- " * 4 + "|"
-    )
-    for name, each in figures.items():
-        cells = (
-            f"{spread(values, 1)}: {spread(ratios(figures[DEFAULT][column], values), 2)}"
-            for column, values in each.items()
-        )
-        print(f"| {name} | {' | '.join(cells)} |")
+    print_table(figures)
     if given.plot:
         plot(figures, given.plot)
 

@@ -7,8 +7,8 @@ import contextlib
 import random
 import subprocess
 import sys
-from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +52,7 @@ COLUMNS = {
     "median_ttft_ms": "First token, ms",
     "median_tpot_ms": "Each later token, ms",
 }
+Figures = dict[str, dict[str, list[float]]]  # by server and column, one for each round
 
 
 @contextlib.asynccontextmanager
@@ -93,9 +94,46 @@ async def measure(
     return report.summarize(timings, duration, {}, [])
 
 
-async def compare(arguments: argparse.Namespace, name: str) -> None:
-    work = WORKS[name]
-    async with client.new_session(None) as session, contextlib.AsyncExitStack() as stack:
+async def alternate(
+    session: aiohttp.ClientSession,
+    servers: Mapping[str, AbstractAsyncContextManager[str]],
+    work: Work,
+    rounds: Callable[[str], int],
+) -> Figures:
+    """Starts all the servers, and then gives each the same load in turn, for its own rounds."""
+    figures: Figures = {name: {column: [] for column in COLUMNS} for name in servers}
+    async with contextlib.AsyncExitStack() as stack:
+        urls = {name: await stack.enter_async_context(each) for name, each in servers.items()}
+        for url in urls.values():
+            await measure(session, url, Work(512, 8, 1, 1), "warm-up")
+        for number in range(max(map(rounds, urls))):
+            for name in (each for each in urls if number < rounds(each)):
+                result = await measure(session, urls[name], work, number)
+                print(name, *(result[column] for column in COLUMNS), file=sys.stderr)
+                for column, values in figures[name].items():
+                    values.append(result[column])
+    return figures
+
+
+def print_table(figures: Figures) -> None:
+    first = next(iter(figures.values()))
+    print("After a colon is the first row's figure over that row's.\n")
+    print(f"| Server | {' | '.join(COLUMNS.values())} |\n" + "| --- " * (1 + len(COLUMNS)) + "|")
+    for name, each in figures.items():
+        cells = (
+            spread(values, 1)
+            + f": {spread(ratios(first[column], values), 2)}" * (each is not first)
+            for column, values in each.items()
+        )
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+async def compare(arguments: argparse.Namespace, work: Work) -> Figures:
+    def rounds(name: str) -> int:
+        count: int = arguments.rounds
+        return min(count, int(arguments.peer_rounds)) if name in PEER_FLAGS else count
+
+    async with client.new_session(None) as session:
         servers = {
             "split": temporary.running(session, ["up", *MODEL]),
             "colocated": temporary.running(session, ["serve", *MODEL]),
@@ -103,22 +141,7 @@ async def compare(arguments: argparse.Namespace, name: str) -> None:
         for other in peer.peers(arguments, peer.gguf_file(arguments, DEFAULT_MODEL, "Q8_0")):
             if work.concurrency > 1 and other.name in arguments.peers:
                 servers[other.name] = peer_server(session, other, work, PEER_FLAGS[other.name])
-        urls = {key: await stack.enter_async_context(server) for key, server in servers.items()}
-        for url in urls.values():
-            await measure(session, url, Work(512, 8, 1, 1), "warm-up")
-        results = defaultdict(list)
-        for number in range(arguments.rounds):
-            for key, url in urls.items():
-                if key not in PEER_FLAGS or number < arguments.peer_rounds:
-                    results[key].append(result := await measure(session, url, work, number))
-                    print(key, {column: result[column] for column in COLUMNS}, file=sys.stderr)
-    for key, runs in results.items():
-        cells = []
-        for column in COLUMNS:
-            values, split = ([run[column] for run in each] for each in (runs, results["split"]))
-            ratio = "" if key == "split" else f": {spread(ratios(split, values), 2)}"
-            cells.append(spread(values, 1) + ratio)
-        print(f"| {name} | {key} | {' | '.join(cells)} |", flush=True)
+        return await alternate(session, servers, work, rounds)
 
 
 def main() -> None:
@@ -129,10 +152,9 @@ def main() -> None:
     parser.add_argument("--loads", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    print("After a colon is the split's figure over that row's.\n")
-    print(f"| Load | Server | {' | '.join(COLUMNS.values())} |\n" + "| --- " * 6 + "|")
     for name in arguments.loads:
-        asyncio.run(compare(arguments, name))
+        print(f"\nThe {name} load.", end=" ")
+        print_table(asyncio.run(compare(arguments, WORKS[name])))
 
 
 if __name__ == "__main__":
