@@ -4,6 +4,8 @@ import argparse
 import re
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,7 +63,7 @@ class Peer:
 
     def command(self, program: str, *words: object) -> list[str]:
         common = "-m", self.gguf, "-t", usable_cores()
-        return list(map(str, [self.programs / program, *common, *words]))
+        return _absolute([self.programs / program, *common, *words])
 
     def _run(self, program: str, *words: object) -> str:
         return _run(*self.command(program, *words))
@@ -106,8 +108,14 @@ class Peer:
         )
 
 
+def _absolute(words: Iterable[object]) -> list[str]:
+    return [str(each.absolute() if isinstance(each, Path) else each) for each in words]
+
+
 def _run(*words: object) -> str:
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, errors="replace")
+    command = _absolute(words)
+    with tempfile.TemporaryDirectory() as folder:  # ik_llama.cpp leaves a log where it runs.
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise SystemExit(f"{words[0]} failed:\n{done.stderr[-2000:]}")
     return done.stdout + done.stderr
