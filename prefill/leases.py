@@ -24,6 +24,7 @@ class Lease:
         """It gives `group` a ticket, which tells decode to collect at `host` and `port`."""
         self.name = secrets.token_hex(16)
         self.prompt_hash = group.prompt_hash
+        self.request = group.request
         self.context = contextvars.copy_context()  # its request's, so that logs have that id
         self.ended = asyncio.Event()
         self.held: BlockTable | None = None
@@ -150,8 +151,8 @@ class Leases:
         self.end(name)
 
     def _break_cycle(self, stalled: Scheduler) -> bool:
-        if self.engine.disk and self.engine.disk.holds_blocks:
-            return False  # It gives them back by itself.
+        if self.engine.kv.holds_blocks or (self.engine.disk and self.engine.disk.holds_blocks):
+            return False  # Those blocks come back when the copy ends.
         if lease := self._in_cycle(stalled):
             message = "A lease ends early, because the KV pool is too full to wait for it"
             lease.context.copy().run(log.warning, message)
@@ -170,6 +171,12 @@ class Leases:
                 return lease  # It ties up blocks at decode, which the holders here may wait for.
         if stalled.borrows:
             return next(iter(holding), None)  # The queue ties up blocks at another worker.
-        if any(lease.name in self._timers for lease in holding):
+        if not all(map(self._is_held_up, holding)):
             return None  # By the two rules above, its decode worker will find blocks for it.
-        return next(iter(holding), None)  # Its ticket is given out only after the queue has moved.
+        return next(iter(holding), None)
+
+    def _is_held_up(self, lease: Lease) -> bool:
+        """Returns whether the lease's ticket can be given out only after a queue has moved. An
+        outside proxy gets a request's tickets together, once all its prompts are computed."""
+        queued = any(each.has_queued(lease.request) for each in self.engine.schedulers)
+        return queued and lease.name not in self._timers

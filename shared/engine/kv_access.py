@@ -49,8 +49,14 @@ class KVAccess:
         self.largest_row = max(part.row_bytes for part in self._parts)
         self._executor = executor
         self.release = release
+        self._holds = 0
         threads = executor.driver.model.backend.torch_threads
         self._thread = ThreadPoolExecutor(1, "kv", limit_torch_threads, (threads,))
+
+    @property
+    def holds_blocks(self) -> bool:
+        """Whether a read or write on other ranks is under way. It may outlive its request."""
+        return self._holds > 0
 
     def row_bytes(self, of_state: bool = False) -> int:
         return self._parts[of_state].row_bytes
@@ -90,11 +96,13 @@ class KVAccess:
         then."""
 
         def finish(done: "asyncio.Future[T]") -> None:
+            self._holds -= 1
             self.release(blocks)
             if not done.cancelled():
                 done.exception()  # If the caller has left, asyncio would log it as forgotten.
 
         done = self._on_thread(work)
+        self._holds += 1
         done.add_done_callback(finish)
         return await asyncio.shield(done)
 

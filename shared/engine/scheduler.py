@@ -80,6 +80,9 @@ class Scheduler:
         """Whether another worker may be holding blocks for a request that waits here."""
         return any(head.request.borrows for head in self._waiting.heads())
 
+    def has_queued(self, request: Request) -> bool:
+        return any(head.request is request for head in self._waiting.heads())
+
     def cached_tokens(self, sequence: Sequence) -> int:
         """Returns how many of a new sequence's tokens need not be computed here."""
         if prefix := self._prefixes.get(sequence.prompt):

@@ -61,6 +61,7 @@ class SequenceGroup:
     def __init__(self, context: TaskContext, number: int, prompt: list[int]) -> None:
         """The group is for the task's prompt `number`."""
         self.prompt = SharedPrompt(prompt)
+        self.request = context.request
         self.sampling = context.sampling
         self.prompt_logprobs: list[TokenLogprobs] = []  # complete by the first token, if wanted
         self.timeline = Timeline(len(prompt), context.engine.metrics)
@@ -114,7 +115,7 @@ class SequenceGroup:
 
     def start(self, source: Source | None = None) -> None:
         """Submits the samples. With a `source`, their prompt is loaded and not computed."""
-        self._context.request.borrows |= source is not None
+        self.request.borrows |= source is not None
         self._submitting = asyncio.create_task(self._submit_first(source))
         self._submitting.add_done_callback(self._report_failure)
 
@@ -188,9 +189,9 @@ class SequenceGroup:
     def _next_sequence(self) -> Sequence:
         index = self._unsubmitted.popleft()
         tokens = Tokens(self.prompt, self._replayed.pop(index, ()))
-        hashes, request = self._hashes.continued(tokens), self._context.request
+        hashes = self._hashes.continued(tokens)
         sequence = Sequence(
-            tokens, hashes, self.sampling, self, request, index, self._choice(index)
+            tokens, hashes, self.sampling, self, self.request, index, self._choice(index)
         )
         if (start := self.sampling.experts_from) is not None:
             form = ExpertFormat.of(self._engine.model.decoder)

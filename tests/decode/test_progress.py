@@ -2,12 +2,14 @@
 
 import asyncio
 import random
+import threading
 from collections import Counter
 
 import pytest
 
 from baton.shared.engine import trimmer
 from baton.shared.kv import entries, recurrent
+from baton.shared.kv.pool import BlockHashes
 from baton.shared.kv.sizing import FEWEST_STATES
 from baton.shared.kv.windowed import Window
 from baton.shared.options import DiskOptions, StepLimits
@@ -140,6 +142,29 @@ async def test_every_prompt_with_two_samples_is_handed_off(route, idle_limit):
         async with asyncio.timeout(60):
             await asyncio.gather(*(through(route, prefill, decode, task) for task in tasks))
         assert (decode.metric(RECEIVED), decode.metric(FAILURES)) == (6 * 399, 0)
+
+
+async def test_leases_whose_tickets_are_about_to_go_out_survive_a_full_pool():
+    """The first step computes two prompts, and the third stalls before those are answered."""
+    tasks, limits = [toy_task([[number] * 400]) for number in range(3)], StepLimits(tokens=1024)
+    async with ToyWorker(64, 16, limits=limits) as prefill, ToyWorker(64, 16) as decode:
+        await asyncio.gather(*(through("proxy", prefill, decode, task) for task in tasks))
+        assert (decode.metric(RECEIVED), decode.metric(FAILURES)) == (3 * 399, 0)
+
+
+async def test_a_lease_waits_for_the_blocks_of_a_read_whose_client_has_left():
+    async with ToyWorker(64, 16, replicas=2) as prefill, ToyWorker(64, 16) as decode:
+        kv, scheduler, go = prefill.engine.kv, prefill.engine.schedulers[0], threading.Event()
+        kv._thread.submit(go.wait, 60)
+        table = scheduler.pool.reserve(BlockHashes([], ""), 1000)
+        reading = asyncio.create_task(kv.read(table, 0, 1000))
+        await asyncio.sleep(0)
+        table.release()
+        asking = asyncio.create_task(through("router", prefill, decode, toy_task([[5] * 400])))
+        await until(lambda: scheduler.lacks_blocks or asking.done())
+        go.set()
+        await asyncio.gather(reading, asking)
+        assert (decode.metric(RECEIVED), decode.metric(FAILURES)) == (399, 0)
 
 
 async def test_decode_computes_what_a_proxys_batch_cannot_keep_at_prefill():
