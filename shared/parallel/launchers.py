@@ -1,5 +1,6 @@
 """Ways to start a worker's followers. Each calls a module's `follow(rendezvous, rank, gpu)`."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -58,7 +59,7 @@ class LocalProcesses(RankLauncher):
             )
             self._processes.append(process)
             assert process.stdin is not None
-            with process.stdin:
+            with contextlib.suppress(BrokenPipeError), process.stdin:  # `check` reports its end.
                 process.stdin.write(msgspec.json.encode(rendezvous))
 
     def check(self) -> None:
