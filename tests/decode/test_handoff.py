@@ -21,7 +21,13 @@ def colocated(module_servers, tiny):
 
 @pytest.fixture(scope="module")
 def split(module_servers, tiny):
-    return module_servers.split(tiny, ["--block-size", 12], ["--block-size", 16], timeout_seconds=2)
+    return module_servers.split(tiny, ["--block-size", 12], ["--block-size", 16])
+
+
+@pytest.fixture(scope="module")
+def impatient(module_servers, tiny):
+    """A decode worker for the tests in which prefill does not answer."""
+    return module_servers.worker(tiny, "kv_consumer", timeout_seconds=2)
 
 
 class Growth:
@@ -123,11 +129,11 @@ async def assert_recomputed(decode, colocated, prompt, ticket, n=1):
 
 
 @pytest.mark.parametrize("fault", ["corrupt", "cut", "stall"])
-async def test_a_faulty_transfer_is_recomputed(split, colocated, fault):
+async def test_a_faulty_transfer_is_recomputed(split, impatient, colocated, fault):
     prompt = random_tokens(300, fault)
     async with faulty_wire(await ticket_for(split.prefill, prompt), fault) as (ticket, _):
-        await assert_recomputed(split.decode, colocated, prompt, ticket, n=2)
-        await split.until_empty()
+        await assert_recomputed(impatient, colocated, prompt, ticket, n=2)
+        await split.prefill.until_empty()
 
 
 async def test_a_ticket_for_another_prompt_is_not_used(split, colocated):
@@ -146,22 +152,24 @@ async def test_an_uncollected_lease_expires_and_is_recomputed(servers, tiny, spl
     await assert_recomputed(split.decode, colocated, prompt, ticket)
 
 
-async def test_the_prompt_of_a_dead_prefill_is_recomputed(servers, tiny, split, colocated):
+async def test_the_prompt_of_a_dead_prefill_is_recomputed(servers, tiny, impatient, colocated):
     prefill, prompt = servers.worker(tiny, "kv_producer"), random_tokens(50, "dead")
     ticket = await ticket_for(prefill, prompt)
     prefill.process.send_signal(signal.SIGKILL)
     prefill.process.wait()
-    await assert_recomputed(split.decode, colocated, prompt, ticket)
+    await assert_recomputed(impatient, colocated, prompt, ticket)
 
 
 async def test_a_busy_decode_keeps_the_lease_alive(servers, tiny):
-    busy = servers.split(tiny, decode=["--max-num-seqs", 1], lease_seconds=1.5)
+    busy = servers.split(tiny, decode=["--max-num-seqs", 1], lease_seconds=4.5)
     endless = GREEDY | {"prompt": [100], "max_tokens": 100_000, "stream": True}
-    async with busy.router.open(COMPLETIONS, endless):
+    async with busy.router.open(COMPLETIONS, endless) as stream:
+        reading = asyncio.create_task(stream.read())  # An unread stream would give up its place.
         waiting = asyncio.create_task(busy.router.complete(random_tokens(100)))
         await busy.decode.until("vllm:num_requests_waiting", 1)
-        await asyncio.sleep(4)
+        await asyncio.sleep(5.5)
         assert await busy.prefill.metric("baton:kv_leases") == 1
+        assert reading.cancel()
     await waiting
     assert (await busy.decode.metric(FAILURES), await busy.decode.metric(RECEIVED)) == (0, 99)
 

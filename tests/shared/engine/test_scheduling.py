@@ -49,25 +49,26 @@ def test_a_lower_priority_is_admitted_sooner(tiny):
 
 def test_a_higher_priority_is_preempted_although_it_is_older(tiny):
     llm = LocalLLM(tiny, num_gpu_blocks_override=20)
-    ended, started, run = [], threading.Event(), llm.engine.executor.run
+    first_tokens, started, run = [], threading.Event(), llm.engine.executor.run
 
     def run_once_both_are_there(plans):
         if not started.is_set():
             started.set()
             wait_for(lambda: llm.engine.running + llm.engine.waiting == 2)
+        first_tokens[:] = [each.tokens[0] for each in plans[0].sequences]
         return run(plans)
 
     def answer(priority):
-        prompt = random_tokens(100, priority)
+        prompt = [priority, *random_tokens(99, priority)]
         llm.generate(prompt, greedy(200), use_tqdm=False, priority=[priority])
-        ended.append(priority)
 
     llm.engine.executor.run = run_once_both_are_there
     (older := threading.Thread(target=answer, args=[1])).start()
     started.wait()
     answer(0)
     older.join()
-    assert (ended, llm.metric("vllm:num_preemptions_total")) == ([0, 1], 1)
+    assert first_tokens == [1]  # The older request had the last step to itself.
+    assert llm.metric("vllm:num_preemptions_total") == 1
 
 
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}

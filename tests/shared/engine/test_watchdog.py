@@ -133,7 +133,7 @@ async def test_a_worker_whose_step_hangs_tells_everybody_and_exits(servers, tiny
     wait_for(lambda: router.workers()[0]["healthy"])
     await router.complete([5])
     routed = asyncio.create_task(router.call(COMPLETIONS, {"prompt": [666]}))
-    await worker.until("vllm:num_requests_running", 1)
+    await worker.until("vllm:prefix_cache_queries_total", 2)  # The second prompt is admitted.
     direct, health = await worker.call(COMPLETIONS, {"prompt": [5]}), await worker.call("/health")
     for status, reply in (direct, health):
         assert (status, "A step hangs" in reply["error"]["message"]) == (503, True)

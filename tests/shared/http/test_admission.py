@@ -50,17 +50,16 @@ def test_freed_memory_between_live_blocks_goes_back_to_the_system():
 
 async def test_memory_is_returned_after_large_requests_and_when_idle(monkeypatch):
     monkeypatch.setattr(housekeeping, "TICK_SECONDS", 0)
-    monkeypatch.setattr(housekeeping, "return_free_memory", mock.Mock())
+    monkeypatch.setattr(asyncio, "to_thread", aside := mock.AsyncMock())
     collector = mock.Mock(get_threshold=gc.get_threshold)
     monkeypatch.setattr(housekeeping, "gc", collector)
 
     async def returns():
         for _ in range(10):
-            await asyncio.sleep(0.001)
+            await asyncio.sleep(0)  # With no thread and no delay, a tick is a turn of the loop.
         full_collections = collector.collect.call_args_list.count(mock.call())
-        while housekeeping.return_free_memory.call_count < full_collections:
-            await asyncio.sleep(0.001)
-        return housekeeping.return_free_memory.call_count
+        assert aside.await_args_list == [mock.call(return_free_memory)] * full_collections
+        return full_collections
 
     admission = Admission(100)
     keeping = asyncio.create_task(housekeeping.keep_house(admission))

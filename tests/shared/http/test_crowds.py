@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import math
 import selectors
 import socket
 import weakref
@@ -18,6 +19,7 @@ from baton.router.options import RouterOptions
 from baton.router.retries import Retries
 from baton.router.worker import Worker, WorkerBusyError
 from baton.shared.http import connections, event_loop, server
+from baton.shared.protocol import pacing
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.pacing import pause
 
@@ -29,7 +31,11 @@ def client_of(handler):
 
 
 @pytest.mark.parametrize(("characters", "most"), [(100, 8), (15_000, 1)])
-async def test_bodies_that_arrive_together_are_handled_over_many_turns(characters, most):
+async def test_bodies_that_arrive_together_are_handled_over_many_turns(
+    monkeypatch, characters, most
+):
+    # A parse that the system interrupts would otherwise pause, and end in a later turn.
+    monkeypatch.setattr(pacing, "SLICE_SECONDS", math.inf)
     turn, handled, arrived = 0, Counter(), asyncio.Barrier(60)
 
     async def handle(request):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -46,6 +45,12 @@ class Launcher(LocalProcesses):
     def close(self):
         if self.kills:
             super().close()
+
+
+def freeze(process):
+    """Until the signal has taken effect, one of the rank's threads could still answer."""
+    process.suspend()
+    wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
 
 
 def start(model, launcher, shared_memory=True, balancing=None):
@@ -106,7 +111,7 @@ async def test_waits_for_a_frozen_rank_raise_and_the_engine_closes(
         try:
             engine.on_failure.add(told.append)
             monkeypatch.setattr(heartbeat, "SILENT_SECONDS", 2)
-            launcher.follower.send_signal(signal.SIGSTOP)
+            freeze(launcher.follower)
             table = engine.schedulers[0].pool.reserve(BlockHashes([], ""), 16)
             stepping = asyncio.wrap_future(thread.submit(step, engine))
             waits = stepping, engine.kv.read(table, 0, 16), engine.run()
@@ -130,7 +135,7 @@ def test_a_rank_lost_during_start_up_is_a_setup_error(tiny, monkeypatch, stage):
 
     def hold_the_follower(model, identity=startup._identity):
         """Otherwise it may begin gloo's handshake, from which no thread can be called back."""
-        launcher.follower.send_signal(signal.SIGSTOP)
+        freeze(launcher.follower)
         return identity(model)
 
     monkeypatch.setattr(startup.RankSetup, stage, lose_the_follower)

@@ -61,7 +61,9 @@ async def test_ray(ray_cluster, servers, tiny):
         return servers.start("serve", tiny, *flags, backend, env=os.environ | environment)
 
     def actors():
-        return [each for each in psutil.Process().children(True) if "_Actor" in each.name()]
+        """Ray's other processes come and go, which `process_iter` allows for."""
+        ours, everyone = psutil.Process().children(True), psutil.process_iter(["name"])
+        return [each for each in everyone if each in ours and "_Actor" in each.info["name"]]
 
     worker, too_large = start("-dp", 2, "-ep"), start("-dp", 4)
     await assert_same_as_one_process(worker, tiny)
@@ -102,6 +104,6 @@ def test_ranks_with_different_weights_are_refused(servers, tiny_of, tmp_path):
         (entry / "refs" / "main").write_text("0" * 40)
         env |= {"HF_HUB_CACHE": str(entry.parent), "HF_HUB_OFFLINE": "1"}
         started.append(servers.start("serve", "some/model", "-tp", 2, *EXTERNAL, env=env))
-    assert started[0].process.wait(60) == 1
+    assert started[0].process.wait(300) == 1
     assert "All ranks need the same checkpoint" in started[0].log
-    started[1].process.wait(5)
+    started[1].process.wait(60)

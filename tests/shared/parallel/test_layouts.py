@@ -1,5 +1,7 @@
 """Every layout gives the bits of one process. `./test.sh -m layouts` runs the whole matrix."""
 
+import asyncio
+
 import pytest
 
 from tests.support.engines import LocalLLM
@@ -17,6 +19,7 @@ pytestmark = pytest.mark.layouts
 ETP = "-ep --additional-config.expert_tensor_parallel_size"
 BALANCED = "--enable-eplb --eplb-config.step_interval=3 --eplb-config.num_redundant_experts=4"
 GLOO = "--disable-custom-all-reduce"
+REBALANCES = "baton:expert_rebalances_total"
 LAYOUTS = {
     "tp2": "-tp 2",
     "tp4": "-tp 4 -ep",
@@ -81,7 +84,11 @@ async def test_a_layout_gives_the_bits_of_one_process(servers, tiny_of, arch, pr
     assert await served_answers(worker, REQUESTS[:1]) == expected[:1]
     assert await worker.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
     assert ("shared memory" in worker.log) != layout.startswith("gloo")
-    assert (await worker.metric("baton:expert_rebalances_total") > 0) == ("balanced" in layout)
+    # Experts that move in the background are switched to in the first step after they arrive.
+    async with asyncio.timeout(120):
+        while "async" in layout and not await worker.metric(REBALANCES):
+            assert await served_answers(worker, REQUESTS) == expected
+    assert (await worker.metric(REBALANCES) > 0) == ("balanced" in layout)
     await worker.until_empty()
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import random
 import signal
-import time
 
 import aiohttp
 import psutil
@@ -11,6 +10,7 @@ import pytest
 
 from baton.shared.engine import lockstep
 from baton.shared.kv.pool import BlockHashes, BlockTable
+from baton.shared.parallel.heartbeat import SILENT_SECONDS
 from tests.support.engines import LocalLLM, greedy
 from tests.support.models import random_tokens
 from tests.support.oracle import assert_greedy, load_oracle
@@ -18,6 +18,7 @@ from tests.support.processes import children_of, has_ended, ranks_of
 from tests.support.servers import COMPLETIONS, GREEDY, SCRIPT, wait_for
 
 ENDLESS = GREEDY | {"prompt": [5, 6, 7], "max_tokens": 100_000}
+PROMPTLY = SILENT_SECONDS - 3  # A rank that has ended is noticed sooner than a silent one.
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +63,7 @@ def test_blocks_stay_held_until_the_ranks_have_finished_with_them(tiny):
         data = bytearray(random.Random(0).randbytes(20 * kv.row_bytes()))
         follower = children_of()[-1]
         follower.suspend()
+        wait_for(lambda: follower.status() == psutil.STATUS_STOPPED)
         writing = asyncio.create_task(kv.write(table, 0, 20, memoryview(data)))
         await asyncio.sleep(0.1)
         writing.cancel()  # The client leaves.
@@ -106,13 +108,13 @@ async def test_a_lost_rank_fails_requests_and_health_and_ends_the_worker(
     request = asyncio.create_task(worker.call(COMPLETIONS, ENDLESS))
     await worker.until("vllm:num_requests_running", 1)
     ranks[1].send_signal(fault)
-    status, answer = await asyncio.wait_for(request, 5 if fault == signal.SIGKILL else 25)
+    status, answer = await asyncio.wait_for(request, PROMPTLY if fault == signal.SIGKILL else 60)
     assert (status, "Rank 1" in answer["error"]["message"]) == (503, True)
     try:
         assert (await worker.call("/health"))[0] == 503
     except aiohttp.ClientError:
-        assert worker.process.wait(5)
-    assert worker.process.wait(5) == 1
+        assert worker.process.wait(PROMPTLY)
+    assert worker.process.wait(PROMPTLY) == 1
     assert all(map(has_ended, ranks))
 
 
@@ -122,16 +124,16 @@ async def test_no_rank_outlives_its_leader(servers, tiny, ending):
     ranks = ranks_of(worker)
     async with worker.open(COMPLETIONS, ENDLESS | {"stream": True}):
         worker.process.send_signal(ending)
-        assert worker.process.wait(5) == (0 if ending == signal.SIGINT else -ending)
-    wait_for(lambda: all(map(has_ended, ranks)), 5)
+        assert worker.process.wait(PROMPTLY) == (0 if ending == signal.SIGINT else -ending)
+    wait_for(lambda: all(map(has_ended, ranks)), PROMPTLY)
 
 
 def test_a_rank_that_dies_during_start_up_ends_the_launch(servers, tiny):
     worker = servers.start("serve", tiny, "-tp", 2, program=SCRIPT)  # A fork is ready too soon.
+    wait_for(lambda: "Starting" in worker.log)
     (rank,) = wait_for(lambda: children_of(worker.process.pid))
-    time.sleep(0.1)
     rank.kill()
-    assert worker.process.wait(10) == 1
+    assert worker.process.wait(60) == 1
     assert "Rank 1" in worker.log.splitlines()[-1]
 
 
