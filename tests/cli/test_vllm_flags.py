@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from baton.cli import server_flags
-from baton.cli.main import build_parser, prepared
+from baton.cli.main import build_parser, parse_command_line
 from baton.flags import engine_flags
 from baton.flags.vllm_rules import UnsupportedError
 from baton.flags.vllm_table import BENCH_SERVE, SERVE
@@ -21,7 +21,7 @@ TABLES = {"serve": SERVE, "bench serve": BENCH_SERVE}
 
 
 def parse(line):
-    return PARSER.parse_args(prepared(line.split()))
+    return parse_command_line(line.split(), PARSER)
 
 
 def options(line):

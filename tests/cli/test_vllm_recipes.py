@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from baton.cli.main import build_parser, prepared
+from baton.cli.main import build_parser, parse_command_line
 from baton.flags.engine_flags import worker_options
 from baton.flags.vllm_table import SERVE
 from tests.support import vllm_page
@@ -121,7 +121,7 @@ async def test_a_recipe_starts_and_answers(servers, tiny_of, tmp_path, family, l
     """The line is checked as it stands. It then runs on one rank, or on two with whole experts."""
     (config := tmp_path / "hopper.yaml").write_text(HOPPER)
     words = ["serve", tiny_of(family), *shlex.split(line.replace(config.name, str(config)))]
-    given = build_parser().parse_args(prepared(words))
+    given = parse_command_line(words, build_parser())
     layout = worker_options(given).parallel.layout
     most = 2 if given.enable_expert_parallel else 1
     worker = servers.start(*words, "-tp", min(layout.tp, most), "-dp", min(layout.dp, most))

@@ -1,5 +1,6 @@
 """The entry point of the `baton` command."""
 
+import argparse
 import os
 import signal
 import sys
@@ -48,38 +49,37 @@ def build_parser() -> Parser:
     return parser
 
 
-def prepared(argv: Sequence[str]) -> list[str]:
-    """Returns a command line as the parser takes it. One without a command asks for help."""
-    if list(argv) in ([], ["bench"]):
-        return [*argv, "--help"]
-    return server_flags.leaving_the_model(_spelt_out(config_file.expand(normalize(argv))))
+def parse_command_line(argv: Sequence[str], parser: Parser) -> argparse.Namespace:
+    """Parses a command line in any of vLLM's spellings. One without a command asks for help. The
+    result's `words` are those after the command, in the form that the parser takes."""
+    words = [*argv, "--help"] if list(argv) in ([], ["bench"]) else normalize(argv)
+    words = _with_full_flags(config_file.expand(words), parser)
+    words = server_flags.with_single_keys_before_model(words)
+    arguments = parser.parse_args(words)
+    arguments.words = words[1:]
+    return arguments
 
 
-def _spelt_out(words: list[str]) -> list[str]:
-    for command, define, table in (
-        (["serve"], serve.define, SERVE),
-        (["up"], up.define, SERVE),
-        (["bench", "serve"], bench.define, BENCH_SERVE),
-    ):
+def _with_full_flags(words: list[str], parser: Parser) -> list[str]:
+    """Completes the abbreviations of vLLM's flags, for the commands that take those."""
+    for command, table in (["serve"], SERVE), (["up"], SERVE), (["bench", "serve"], BENCH_SERVE):
         if words[: len(command)] == command:
-            define(parser := Parser())
-            return [table.spelt_out(word, parser) for word in words]
+            own = parser.subparser(command)
+            return [table.spelt_out(word, own) for word in words]
     return words
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores belong to the kernels.
-    # A shell starts background jobs with SIGINT ignored, so its handler is set as well.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    argv = sys.argv[1:] if argv is None else argv
     try:
-        argv = sys.argv[1:] if argv is None else argv
         if argv and argv[0] in ("serve", "router"):
             stop_signals.interrupt_start_up()
+        else:  # A shell starts background jobs with SIGINT ignored, so its handler is set as well.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.default_int_handler)
         child.exit_with_launcher()
-        words = prepared(argv)
-        arguments = build_parser().parse_args(words)
-        arguments.words = words[1:]
+        arguments = parse_command_line(argv, build_parser())
         log_setup.start(arguments)
         allow_many_sockets()
         arguments.run(arguments)

@@ -113,7 +113,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--allow-credentials", **parsing.SWITCH, help="let pages send cookies")
 
 
-def leaving_the_model(words: Sequence[str]) -> list[str]:
+def with_single_keys_before_model(words: Sequence[str]) -> list[str]:
     """--api-key takes several keys, but only once the model is named. Before that it takes one, so
     that a model which follows it does not become a key."""
     result = list(words)

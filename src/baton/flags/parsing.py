@@ -36,6 +36,14 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(self.prog, message)
 
+    def subparser(self, command: Sequence[str]) -> "Parser":
+        """Returns the parser of a command such as `["bench", "serve"]`."""
+        if not command:
+            return self
+        (commands,) = (a for a in self._actions if isinstance(a, argparse._SubParsersAction))
+        inner: Parser = commands.choices[command[0]]
+        return inner.subparser(command[1:])
+
 
 def normalize(words: Sequence[str]) -> list[str]:
     """Spells flags with dashes, and turns `--flag.key=value` into `--flag={"key": value}`."""
