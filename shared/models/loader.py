@@ -151,11 +151,12 @@ class ModelPlan:
         self.backend.set_threads(1)  # Packing runs a piece on each of its own threads.
         try:
             for part, tasks in self._parts.items():
+                variant = self._variant() + part
                 weights = PackedWeights(
-                    snapshots[part], self._variant(), self._threads, memory, movable_experts, check
+                    snapshots[part], tasks, variant, self._threads, memory, movable_experts, check
                 )
                 with limited_torch_threads(1):
-                    path, packed = weights.map(tasks, part)
+                    path, packed = weights.map()
                 device = self.backend.device
                 tensors[part] = {key: each.to(device) for key, each in packed.tensors.items()}
                 log.info(

@@ -23,35 +23,40 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PackedWeights:
-    """One rank's packed files. `threads`, `memory` and `check` are as for `packing.pack`."""
+    """One packed file of one rank. `threads`, `memory` and `check` are as for `packing.pack`."""
 
     snapshot: Snapshot
-    variant: str  # the precision, the back end's layout and the rank, for the files' names
+    tasks: Sequence[PackTask]
+    variant: str  # the precision, the back end's layout, the rank and the part, for the file's name
     threads: int
     memory: int
     writable: bool
     check: Callable[[], None]
 
-    def map(self, tasks: Sequence[PackTask], part: str = "") -> tuple[Path, PackedFile]:
+    def map(self) -> tuple[Path, PackedFile]:
         """Maps the file that holds the tasks' tensors, and gives its path too. The name stands
         for the contents, so a file is never replaced by other weights."""
-        recipe = [(t.keys, t.encoding, len(t.sources), t.sources[0].shape) for t in tasks]
+        recipe = [(t.keys, t.encoding, len(t.sources), t.sources[0].shape) for t in self.tasks]
         folder = cache_folder()
         try:
             key = short_hash(self.snapshot.model_digest(), recipe)
-            path = folder / f"{key}-{self.variant}{part}.packed"
+            path = folder / f"{key}-{self.variant}.packed"
             self.snapshot.keep(path)
-            packed = self._open_or_pack(path, tasks)
+            packed = self._open_or_pack(path)
         except OSError as error:
             raise SetupError(
-                f"Cannot keep {sum(task.size for task in tasks) / 1e9:.1f} GB of packed weights in "
-                f"{folder}: {error.strerror}. Set BATON_CACHE_DIR to another folder, or make room "
-                "with baton cache prune."
+                f"Cannot keep {self._size / 1e9:.1f} GB of packed weights in {folder}: "
+                f"{error.strerror}. Set BATON_CACHE_DIR to another folder, or make room with "
+                "baton cache prune."
             ) from None
         note_use(path)
         return path, packed
 
-    def _open_or_pack(self, path: Path, tasks: Sequence[PackTask]) -> PackedFile:
+    @property
+    def _size(self) -> int:
+        return sum(task.size for task in self.tasks)
+
+    def _open_or_pack(self, path: Path) -> PackedFile:
         """If the file is missing or damaged, one process packs it while the others wait."""
         with contextlib.suppress(FileNotFoundError, UnusableFileError):
             return open_packed(path, self.writable)
@@ -62,7 +67,7 @@ class PackedWeights:
                 log.warning("%s %s, so the weights are packed again", path, problem)
             except FileNotFoundError:
                 pass
-            self._pack(path, tasks)
+            self._pack(path)
             try:
                 return open_packed(path, self.writable)
             except UnusableFileError as problem:
@@ -71,17 +76,16 @@ class PackedWeights:
                     "BATON_CACHE_DIR to another folder."
                 ) from None
 
-    def _pack(self, path: Path, tasks: Sequence[PackTask]) -> None:
+    def _pack(self, path: Path) -> None:
         origin, digest = self.snapshot.origin, self.snapshot.digest()
-        size = sum(task.size for task in tasks)
         with write_packed(path, origin, digest) as writer, self.snapshot.reading_weights():
-            log.info("Packing %.2f GB of weights, once", size / 1e9)
+            log.info("Packing %.2f GB of weights, once", self._size / 1e9)
             remove_superseded(path.parent, origin, digest)
             # Version 1 of the same weights has no checksum, so it cannot be used.
-            earlier = short_hash(str(origin), [task.keys[0] for task in tasks])
+            earlier = short_hash(str(origin), [task.keys[0] for task in self.tasks])
             path.with_name(f"{earlier}-{self.variant}.packed").unlink(missing_ok=True)
-            _check_room(path.parent, size)
-            pack(tasks, writer, self.threads, self.memory, self.check)
+            _check_room(path.parent, self._size)
+            pack(self.tasks, writer, self.threads, self.memory, self.check)
 
 
 def _check_room(folder: Path, size: int) -> None:
