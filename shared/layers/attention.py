@@ -33,14 +33,14 @@ class GroupedAttention:
     """This rank's heads of a grouped-query attention layer."""
 
     qkv: JoinedLinear
-    # Of its parts. Without values, the keys serve as both. With queries alone, the layer reads the
-    # cache of an earlier one.
+    # The widths of the queries, keys and values in `qkv`. Without values, the keys serve as both.
+    # With queries alone, the layer reads the cache of an earlier one.
     widths: list[int]
     output: SplitLinear
     heads: int  # on this rank
     cache: CacheSpec
     scale: float
-    head_norms: Sequence[Norm] = ()  # for the queries, the keys and the values, as far as it goes
+    head_norms: Sequence[Norm] = ()  # for the queries, keys and values, or the first of them
     norms_across_heads: Sequence[NormAcrossHeads] = ()  # none, or for the queries and the keys
     gated: bool = False  # whether each query is followed by gates for its head's result
     sinks: Tensor | None = None
@@ -58,7 +58,7 @@ class GroupedAttention:
         dim = self.cache.width // 2
         q, gates = parts[0].unflatten(1, (self.heads, -1)).tensor_split([dim], dim=2)
         parts = [q, *(each.unflatten(1, (-1, dim)) for each in parts[1:])]
-        if len(parts) == 2:  # Their norms part the values from the keys.
+        if len(parts) == 2:  # The values begin as the keys, and then get a norm of their own.
             parts.append(parts[1])
         for place, norm in enumerate(self.head_norms):
             parts[place] = norm(ops, parts[place])

@@ -10,7 +10,7 @@ from baton.shared.ops.interface import Ops
 
 @dataclass
 class PassContext:
-    """It is made anew for each forward pass."""
+    """The values that one forward pass hands from layer to layer."""
 
     angles: Tensor  # RoPE's cosines and sines at the batch's positions
     selection: Tensor | None = None  # the positions that the latest indexer picked

@@ -103,7 +103,7 @@ class Decoder:
 
     @property
     def state(self) -> StateSpec | None:
-        """The first recurrent layer's, which describes them all."""
+        """The first recurrent layer's state, whose shape all the others share."""
         layers = (layer.attention for layer in self.layers)
         return next((each.state for each in layers if isinstance(each, GatedDeltaNet)), None)
 
@@ -141,11 +141,11 @@ class Decoder:
         return self.mtp.norm(ops, self._draft_residual(ops, self.head.inputs))
 
     def draft_logits(self, ops: Ops) -> Tensor:
-        """The same as `logits_of_hidden`, for the MTP layer's states."""
+        """Returns the logits of the output rows, from the MTP layer's hidden states."""
         return self.logits_of_hidden(ops)
 
     def assistant_states(self, ops: Ops) -> Tensor:
-        """The same as `draft_hidden`, for the assistant."""
+        """Runs the assistant, and returns what `Assistant.states` does."""
         assert self.assistant is not None
         return self.assistant.states(ops, self._embed(ops))
 

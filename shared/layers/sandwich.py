@@ -16,14 +16,14 @@ from baton.shared.ops.interface import GELU, Matrices, Ops
 
 @dataclass(frozen=True)
 class LayerEmbeddings:
-    """Gives each layer an embedding of the token of its own, mixed with a projection of the main
-    one. The layers' lie side by side."""
+    """Gives each layer its own embedding of the token, mixed with a projection of the main one.
+    The result has all the layers' embeddings side by side."""
 
     table: Embedding
     projection: SplitLinear
     norm: Norm
     width: int  # for one layer
-    mean: Tensor  # the factor of the sum
+    mean: Tensor  # scales the sum of the embedding and the projection
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         projected = self.projection(ops, x, self.projection.inputs**-0.5)

@@ -70,8 +70,8 @@ class StreamLayer(Layer):
 
 @dataclass(frozen=True)
 class StreamMtpLayer(MtpLayer):
-    """It projects each stream with `merge`, and adds a projection of the token. Without a
-    `token_projection`, `merge` has both matrices side by side, as in other families."""
+    """An MTP layer that projects each stream with `merge`, and adds a projection of the token.
+    Without a `token_projection`, `merge` has both matrices side by side, as in other families."""
 
     token_projection: SplitLinear | None
 
@@ -88,7 +88,8 @@ class StreamMtpLayer(MtpLayer):
 
 @dataclass(frozen=True)
 class StreamDecoder(Decoder):
-    """Its hidden states are the streams themselves, which the MTP layer takes."""
+    """A decoder with several residual streams. The MTP layer takes the streams themselves as its
+    hidden states."""
 
     streams: int = 1
 

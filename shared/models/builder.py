@@ -58,7 +58,7 @@ class LayerBuilder:
         self._activation = SILU
 
     def with_activation(self, activation: Activation) -> "LayerBuilder":
-        """Returns a builder for a family whose MLPs and experts have another than SiLU."""
+        """Returns a builder for a family whose MLPs and experts do not use SiLU."""
         builder = copy.copy(self)
         builder._activation = activation
         return builder
@@ -217,7 +217,8 @@ class LayerBuilder:
         bias: Tensor | None = None,
         linear_bias: bool = False,
     ) -> Router:
-        """`bias` is added to the scores, for ranking alone, and a `linear_bias` to the logits."""
+        """Builds a router. `bias` is added to the scores only for ranking them. `linear_bias` says
+        that the gate has a bias of its own, which is added to the logits."""
         eligible = experts // rule.groups * min(rule.kept_groups, rule.groups)
         if experts % rule.groups or rule.chosen > eligible:
             raise SetupError(
@@ -263,8 +264,9 @@ class LayerBuilder:
         return self.weights.split_linear(head, self.config.integer("vocab_size"), self.hidden, use)
 
     def _embedding_and_head(self) -> tuple[str, str]:
-        """If they are tied, either one stands in for the other. A checkpoint that has both gets
-        both, as in transformers, because fine-tuning may have moved them apart."""
+        """Returns the names of the embedding and the head. If they are tied, either one stands in
+        for the other. A checkpoint that has both gets both, as in transformers, because fine-tuning
+        may have moved them apart."""
         both = "model.embed_tokens", "lm_head"
         kinds, checkpoint = ("weight", "qweight", "weight_packed"), self.weights.checkpoint
         stored = [name for name in both if any(f"{name}.{kind}" in checkpoint for kind in kinds)]

@@ -15,7 +15,8 @@ WINDOWED, SPARSE = "sliding_attention", "compressed_sparse_attention"
 
 
 class CompressedBuilder:
-    """Its layers share their kinds of RoPE, so that a forward pass computes each once."""
+    """Builds one model's attention layers. They share their `Rope` objects, so that a forward pass
+    computes each one's angles once."""
 
     def __init__(self, builder: LayerBuilder) -> None:
         config = builder.config
@@ -64,7 +65,7 @@ class CompressedBuilder:
         )
 
     def _compressor(self, prefix: str, kind: str, width_key: str) -> Compressor:
-        """In a sparse layer, a token also has a share in the next group."""
+        """Builds a compressor. In a sparse layer, a token also counts towards the next group."""
         weights, hidden = self._weights, self._builder.hidden
         rate, shares = self._config.section("compress_rates").integer(kind), 1 + (kind == SPARSE)
         width = check_aligned(width_key, self._config.integer(width_key))

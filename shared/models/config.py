@@ -54,8 +54,9 @@ WRAPPERS = {
 # Gemma 4's assistants wrap a text model too. Only they have the key for the main model's width.
 _ASSISTANTS = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_unified_text"}
 ASSISTED_WIDTH = "backbone_hidden_size"
-_OF_THE_WHOLE = "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings", ASSISTED_WIDTH
-_OF_A_LAYER = {"head_dim", "num_key_value_heads"}
+# The settings of a multimodal model that apply to its text model too.
+_OUTER_KEYS = "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings", ASSISTED_WIDTH
+_PER_LAYER_KEYS = {"head_dim", "num_key_value_heads"}
 
 
 class ModelConfig:
@@ -153,7 +154,7 @@ class ModelConfig:
         """Returns the settings with one layer's part of `per_layer_config` applied."""
         layers = self.section("per_layer_config")
         own = layers.section(next((key for key in layers if int(key) == number), ""))
-        for key in own._values.keys() - _OF_A_LAYER:
+        for key in own._values.keys() - _PER_LAYER_KEYS:
             raise SetupError(f"{self._file}: {key} in per_layer_config is not supported.")
         return self.replacing(own._values)
 
@@ -180,7 +181,7 @@ def _text_settings(folder: Path) -> dict[str, Any]:
         return whole
     if not isinstance(text := whole.get("text_config"), dict):
         raise SetupError("config.json lacks text_config.")
-    outer = {key: whole[key] for key in _OF_THE_WHOLE if whole.get(key) is not None}
+    outer = {key: whole[key] for key in _OUTER_KEYS if whole.get(key) is not None}
     if kind in _ASSISTANTS:
         ModelConfig(whole).integer(ASSISTED_WIDTH)
     return {"model_type": wrappers[kind]} | text | outer
@@ -217,7 +218,7 @@ def _parse(written: Mapping[str, Any]) -> tuple["PreTrainedConfig", dict[str, An
 
 
 def _warn_of_lost_theta(written: ModelConfig, settings: ModelConfig) -> None:
-    """Warns of a trap in transformers' reading, which Baton shares."""
+    """Warns if `rope_scaling` has displaced a stated `rope_theta`, as it does in transformers."""
     used = settings.section("rope_parameters").number("rope_theta", default=0)
     if used != (stated := written.section("rope_parameters").number("rope_theta", default=used)):
         log.warning(

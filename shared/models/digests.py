@@ -71,7 +71,7 @@ def checkpoint_digest(folder: Path, files: Sequence[Path], cache: Path) -> str:
 
 
 def _hash_contents(files: Sequence[Path]) -> str:
-    """Of a JSON file only the values count, so reformatting config.json changes nothing."""
+    """Hashes the files. Only a JSON file's values count, so reformatting it changes nothing."""
     settings = [read_json(file) for file in files if file.suffix == ".json"]
     weights = hash_files([file for file in files if file.suffix != ".json"])
     return xxhash.xxh3_128_hexdigest(json.dumps(settings, sort_keys=True).encode() + weights)

@@ -16,7 +16,7 @@ from baton.shared.options import ModelOptions
 @dataclass(frozen=True)
 class DraftModel:
     snapshot: Snapshot
-    config: ModelConfig  # to build it by
+    config: ModelConfig  # the settings from which its layers are built
     scheme: Quantization
 
     @classmethod
@@ -33,7 +33,7 @@ class DraftModel:
 
 @contextlib.contextmanager
 def naming_the_flag() -> Iterator[None]:
-    """Tells errors about this checkpoint from those about the main one."""
+    """Prefixes errors with the flag that named this checkpoint, to tell it from the main one."""
     try:
         yield
     except SetupError as error:

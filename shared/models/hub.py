@@ -161,7 +161,7 @@ def locate_tokenizer(options: ModelOptions) -> Path:
 
 
 def _model_in(folder: Path) -> Path:
-    """A folder with weights of both kinds stands for those in transformers' layout."""
+    """Returns the folder, or its GGUF model if it has no weights in transformers' layout."""
     if _has_weights(folder) or _is_checkpoint(os.listdir(folder)):
         return folder
     return gguf_files.model_in(folder) or folder
@@ -231,7 +231,8 @@ def _download(model: str, weights: bool, hub: HubView) -> Path:
 
 @contextlib.contextmanager
 def _downloading(model: str, hub: HubView) -> Iterator[None]:
-    """Workers take turns, so that one shows the progress and the others find it done."""
+    """Wraps a download, and explains its errors. Workers take turns, so that one shows the progress
+    and the others find it done."""
     try:
         with FileLock(hub.cache / ".locks" / "baton.lock"):
             yield
@@ -246,7 +247,8 @@ def _downloading(model: str, hub: HubView) -> Iterator[None]:
 
 
 def _download_description(model: str, hub: HubView) -> Path:
-    """config.json comes last, so that a download that was cut short does not look complete."""
+    """Downloads the small files. config.json comes last, so that a download that was cut short does
+    not look complete."""
     from huggingface_hub import snapshot_download
 
     log.info("Downloading the configuration of %s", model)

@@ -114,8 +114,8 @@ def _parts(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]
 
 
 def _gpt_oss_parts(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
-    """The same for gpt-oss, in which gate and up outputs alternate, and matrices of floats have a
-    column for each output."""
+    """Splits gpt-oss's fused tensors, in which gate and up outputs alternate, and matrices of
+    floats have a column for each output."""
     if not (fused := _GPT_OSS.fullmatch(name)):
         yield name, tensor
         return

@@ -17,11 +17,11 @@ _LINK = "link"
 
 
 class Versions:
-    """Keeps a snapshot of each in the launch's folder. Under `baton up` that folder outlives the
-    process, so its replacement finds the version that was `current`."""
+    """Keeps a snapshot of each such checkpoint in the launch's folder. Under `baton up` that folder
+    outlives the process, so its replacement finds the version that was `current`."""
 
     def __init__(self, first: Snapshot, worker: str) -> None:
-        """`first` is the launch's own model. No other worker of the launch has this name."""
+        """`first` is the launch's own model. `worker` is a name that is unique in the launch."""
         self._first = self.current = first
         self._launch = first.launch
         self._prefix = f"update-{worker}-"
@@ -54,6 +54,7 @@ class Versions:
             raise
 
     def adopt(self, snapshot: Snapshot) -> None:
+        """Makes a snapshot the current one, also for a restart, and discards the one before."""
         if self._is_ours(snapshot.home):
             (snapshot.home / _LINK).replace(self._pointer)
         previous, self.current = self.current, snapshot
@@ -75,7 +76,7 @@ class Versions:
                     self._retired.remove(file)
 
     def _is_ours(self, home: Path) -> bool:
-        """A rank may use the snapshots of the leader."""
+        """Whether this object took the snapshot. A follower may be using one of its leader's."""
         is_here = self._launch is not None and home.parent == self._folder
         return is_here and home.name.startswith(self._prefix)
 

@@ -104,7 +104,8 @@ def _given_source(given: str, own: object) -> str:
 
 
 def _template(tokenizer: Tokenizer, override: str | None, with_tools: bool) -> JinjaTemplate | None:
-    """A checkpoint may have a template named `tool_use`, for conversations that offer tools."""
+    """Returns the template for conversations with or without tools, if there is one. For those with
+    tools, a checkpoint may have one named `tool_use`."""
     try:
         source = tokenizer.pretrained.get_chat_template(override, [] if with_tools else None)
     except ValueError:  # The checkpoint has none.

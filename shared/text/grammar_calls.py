@@ -37,7 +37,7 @@ _NO_ARGUMENTS: Schema = {"additionalProperties": False}
 
 
 class CallWriter:
-    """Methods return expressions, and add the rules that these need."""
+    """Writes the rules for tool calls. A method returns an expression, and adds its rules."""
 
     def __init__(self, rules: Rules, form: ToolFormat, tools: ToolUse, depth: int) -> None:
         """Schemas that are not strict are checked down to `depth`."""

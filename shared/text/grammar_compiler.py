@@ -22,7 +22,7 @@ from baton.shared.text.work_thread import WorkThread
 MAX_REGEX = 64 << 10  # characters
 MAX_SCHEMA_BYTES = 2 << 20  # of a request's schemas and choices together, as JSON
 _CACHED_GRAMMARS = 32
-_AT_ONCE = 4  # new grammars
+_AT_ONCE = 4  # the most grammars that are being compiled
 
 _MARKERS = ALL_TAGS + "".join(each.markers for each in TOOL_FORMATS.values())
 
@@ -31,14 +31,15 @@ _Compiled = tuple[Grammar, LLMatcher]  # with a matcher at its start
 
 
 class GrammarCompiler:
-    """A grammar in the cache is there at once, whatever else is being compiled. A new one takes a
-    process and a thread, and the work on it stops when the last request that wants it has left."""
+    """Compiles grammars, and caches the latest. A cached one is returned at once, whatever else is
+    being compiled. A new one takes a process and a thread, and the work on it stops when the last
+    request that wants it has left."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._end_tokens = sorted(end_tokens)
-        # These three are keyed by a subject of `vetting.vetted`.
+        # These three are keyed by a subject: the JSON of a `vetting.Wanted` or of a source.
         self._cache: OrderedDict[bytes, _Compiled] = OrderedDict()
         self._compiling: dict[bytes, asyncio.Task[_Compiled]] = {}
         self._waiting: Counter[bytes] = Counter()
@@ -68,8 +69,8 @@ class GrammarCompiler:
         return GrammarMatcher(start, grammar.field)
 
     async def load(self) -> None:
-        """Does now what the first grammar would do otherwise. llguidance holds the GIL for some
-        tenths of a second while it reads the vocabulary, which would stall a server's streams."""
+        """Has llguidance read the vocabulary now and not at the first grammar. That holds the GIL
+        for some tenths of a second, which would stall a server's streams."""
         if self._end_tokens:
             await _on(self._loader, lambda: self._model)
 

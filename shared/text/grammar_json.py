@@ -47,7 +47,7 @@ class Style:
 
 
 class JsonWriter:
-    """Methods return expressions, and add the rules that these need."""
+    """Writes the rules for JSON values. A method returns an expression, and adds its rules."""
 
     def __init__(self, rules: Rules, style: Style) -> None:
         self._rules = rules
@@ -126,7 +126,11 @@ class JsonWriter:
             elif isinstance(shape, Number):
                 options.append(self._multiple(shape) or self._number(shape))
             else:
-                options.append(self._found(shape) or self._matching(shape) or self._string(shape))
+                options.append(
+                    self._with_any_escapes(shape)
+                    or self._builtin_string(shape)
+                    or self._string(shape)
+                )
         return options + ([self._rules.terminal(" | ".join(terminals))] if terminals else [])
 
     def _mark(self, mark: str) -> str:
@@ -188,7 +192,7 @@ class JsonWriter:
         longest = "" if shape.longest is None else shape.longest
         return self._rules.terminal(rf'"\"" {self._character}{{{shape.shortest},{longest}}} "\""')
 
-    def _found(self, shape: String) -> str | None:
+    def _with_any_escapes(self, shape: String) -> str | None:
         """The terminal of a string with patterns that the model may spell with any escapes."""
         if self.style.strict or self.style.leading or not shape.patterns:
             return None
@@ -202,7 +206,7 @@ class JsonWriter:
             searches.append(self._string(shape))
         return self._rules.terminal(" & ".join(searches))
 
-    def _matching(self, shape: String) -> str | None:
+    def _builtin_string(self, shape: String) -> str | None:
         """The rule of a string with patterns or formats, if any of them can be checked. JSON Schema
         takes a format for a mere remark, and most are stricter here than in the client's code."""
         formats = shape.formats if self.style.strict or self.style.leading else ()

@@ -41,9 +41,9 @@ def bare_search(pattern: str) -> str | None:
 
 
 def quoted_search(pattern: str) -> str | None:
-    """The same for JSON strings, with any escapes. llguidance's own rule allows only those that
-    JSON demands. Where a character beyond ASCII may stand, so may the escape of any such one.
-    It is also None for flags, look-arounds and classes within classes."""
+    """A regex for the JSON strings that contain a match, written with any escapes. llguidance's own
+    rule allows only those that JSON demands. Where a character beyond ASCII may stand, so may the
+    escape of any such one. None for inner anchors, flags, look-arounds and nested classes."""
     anchored = _without_anchors(pattern)
     is_nested = any("[" in re.sub(r"\\.", "", each)[1:] for each in re.findall(_CLASS, pattern))
     if not anchored or is_nested or re.search(r"\(\?[^:]", pattern):

@@ -15,7 +15,7 @@ LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=50_000, step_max_
 
 
 class Rules:
-    """Methods return expressions, and add the rules that these need."""
+    """Collects a grammar's rules. A method returns an expression, and adds the rules it needs."""
 
     def __init__(self, special: Mapping[str, int]) -> None:
         """`special` has the ids of the model's special tokens."""

@@ -56,7 +56,7 @@ def read_messages(
 
 
 def _header(scan: Scanner, emit: Callable[[str], None]) -> Reading[str]:
-    """Returns nothing if the model writes text where a header is due."""
+    """Reads a message's header. It is empty if the model writes text where a header is due."""
     pieces: list[str] = []
 
     def keep(text: str) -> None:

@@ -40,7 +40,7 @@ class _Cut(NamedTuple):
 def encode_in_pieces(
     tokenizer: Tokenizer, text: str, with_offsets: bool = False, size: int = PIECE_CHARACTERS
 ) -> Iterator[Piece]:
-    """The tokens come without the tokenizer's frame."""
+    """Yields the tokens of about `size` characters at a time, without special ones such as BOS."""
     cut = _Cut(0, 0, 0)
     while cut.at < len(text):
         _, start, dropped = cut

@@ -26,7 +26,7 @@ Render = Callable[[Conversation], str]
 
 
 class _Interrupted(BaseException):
-    """It is no `Exception`, so that nothing between the template and `_watched` catches it."""
+    """Stops a template. It is no `Exception`, so that nothing catches it before `_watched` does."""
 
 
 class RenderThreads:
@@ -36,7 +36,7 @@ class RenderThreads:
         self._heavy = ThreadPoolExecutor(1, "heavy-template")
 
     async def render(self, render: Render, conversation: Conversation) -> str:
-        """Cancelling this stops the template."""
+        """Returns the conversation's prompt. Cancelling the call stops the template."""
         weight = _MESSAGE_WEIGHT * len(conversation.messages)
         if weight < _HEAVY:
             weight += len(msgspec.json.encode(conversation))

@@ -13,8 +13,11 @@ _START = b"\xff"  # It stands before an answer. No text holds this byte.
 
 
 class ThinkingBudget:
-    """It depends on the answer's tokens alone, so a replay restores it. It looks for the tags in
-    the tokens' bytes, because a model may spell a tag in several ways."""
+    """Counts one answer's reasoning tokens, and forces the closing tag when they are used up.
+
+    Its state depends on the answer's tokens alone, so a replay restores it. It looks for the tags
+    in the tokens' bytes, because a model may spell a tag in several ways.
+    """
 
     def __init__(self, tokens: int, form: OutputFormat, tokenizer: Tokenizer) -> None:
         tags = REASONING_FORMATS[form.reasoning_format]

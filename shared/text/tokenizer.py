@@ -29,8 +29,8 @@ class Frame(NamedTuple):
 
 
 class Tokenizer:
-    """Any thread may use it. It calls the Rust tokenizer inside transformers' own directly, because
-    the latter changes settings on each call and builds results that Baton does not need."""
+    """A tokenizer that any thread may use. It calls the Rust tokenizer directly, because the class
+    that transformers wraps around it changes settings on each call and builds unneeded results."""
 
     def __init__(self, folder: Path) -> None:
         self.pretrained = pretrained.load(folder)
@@ -87,7 +87,7 @@ class Tokenizer:
         return self.decode([token]).encode()
 
     def _token_bytes(self, token: int) -> bytes:
-        """Bytes and not text, because a token may be only a part of a character."""
+        """Returns a token's bytes, which may be only a part of a character."""
         piece: str | None = self._inner.id_to_token(token)
         if piece is None:  # Models often have more ids than their tokenizers.
             return b""

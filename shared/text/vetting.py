@@ -42,7 +42,8 @@ class _Job(msgspec.Struct, frozen=True):
 
 
 def cpu_seconds(subject_bytes: int) -> int:
-    """Hundreds of ordinary tools take seconds, but a short grammar that does so is of no use."""
+    """Returns the time that compiling may take. It grows with the request, because hundreds of
+    ordinary tools take seconds."""
     return min(2 + (subject_bytes >> 16), 8)
 
 
@@ -96,7 +97,7 @@ class _Bytes:
 def _first_that_compiles(
     candidates: Iterable[Grammar | ValueError], tokenizer: LLTokenizer
 ) -> Grammar:
-    """It raises the last one's `ValueError` if none does."""
+    """Returns the first candidate that compiles, or else raises the last one's `ValueError`."""
     fault, tried = ValueError(), set()
     for grammar in candidates:
         if isinstance(grammar, ValueError):

@@ -33,6 +33,8 @@ ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
 
 
 class _Asked(NamedTuple):
+    """One prompt's request, with what its output needs besides the events."""
+
     request: GenerationRequest
     prompt: str | None  # for the output, unless the task has the text
     detokenize: bool
@@ -201,7 +203,7 @@ class LLM:
 
 
 def _refuse(**is_set: bool) -> None:
-    """Scripts for vLLM pass these arguments, mostly with their defaults, which ask for nothing."""
+    """Raises if an argument that Baton lacks is set. vLLM scripts often pass their defaults."""
     for name in filter(is_set.get, is_set):
         raise ValueError(f"{name} is not supported.")
 
@@ -215,7 +217,7 @@ def _each_prompt(prompts: Any) -> Sequence[object]:
 
 
 async def _plan(core: Core, asked: list[_Asked]) -> list[Task]:
-    """All prompts are planned before any runs, so that a bad one wastes no work."""
+    """Plans all the prompts before any runs, so that a bad one wastes no work."""
     tasks = []
     for number, each in enumerate(asked):
         with _public_errors(number, len(asked)):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from baton.bench.files import CustomDataset, Order, ShareGptDataset
+from baton.bench.files import CustomDataset, RecordOrder, ShareGptDataset
 from baton.shared.errors import SetupError
 from baton.shared.models.hub import locate
 from baton.shared.text.tokenizer import Tokenizer
@@ -76,7 +76,7 @@ def test_a_null_turn_is_passed_over_and_the_order_can_be_kept(tokenizer, tmp_pat
         for each in questions
     ]
     (path := tmp_path / "talks.json").write_text(json.dumps(records))
-    dataset = ShareGptDataset(path, 5, order=Order(shuffled=False, repeating=False))
+    dataset = ShareGptDataset(path, 5, order=RecordOrder(shuffled=False, repeating=False))
     assert [turn.prompt for (turn,) in dataset.draw(tokenizer, 9, random.Random(1))] == questions[
         ::2
     ]

@@ -55,8 +55,9 @@ def decoder(builder: LayerBuilder) -> Decoder:
 
 
 def assistant(builder: LayerBuilder, main: Decoder, main_kinds: list[str]) -> Assistant:
-    """Each layer reads the cache of the main model's last layer of its kind. It ranks all tokens,
-    so the centroids with which some checkpoints would first narrow them down go unused."""
+    """Builds the assistant. Each layer reads the cache of the main model's last layer of its kind.
+    The head scores all tokens, so the centroids that some checkpoints have for preselecting tokens
+    go unused."""
     builder, config, weights = builder.with_activation(GELU), builder.config, builder.weights
     config.require("hidden_activation", "gelu_pytorch_tanh")
     config.require("enable_moe_block", False)

@@ -28,7 +28,7 @@ def head_size(settings: Metadata, common: Config, partly_rotated: bool = False) 
 
 
 def _biases(tensors: Collection[str]) -> Config:
-    """No key says whether there are biases."""
+    """Infers the settings for biases from the tensors, because the metadata has no key for them."""
     return {
         "attention_bias": "blk.0.attn_output.bias" in tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
@@ -50,7 +50,7 @@ def _llama(settings: Metadata, common: Config, tensors: Collection[str]) -> Conf
 
 
 def _granite(settings: Metadata, common: Config, tensors: Collection[str]) -> Config:
-    """A scale of 0 means the usual one."""
+    """In Granite's files, a multiplier of 0 stands for the default."""
     settings.require("rope.scaling.finetuned", True)  # In Granite's files, False turns RoPE off.
     config = head_size(settings, common) | _biases(tensors)
     return config | {

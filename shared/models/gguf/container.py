@@ -36,7 +36,7 @@ class Container:
 
     @classmethod
     def of(cls, files: list[Path], headers: list[Header]) -> "Container":
-        """Reads nothing, so the files need not be on this machine."""
+        """Checks the shards' headers. It reads no file, so they need not be on this machine."""
         tensors: dict[str, tuple[Path, TensorInfo]] = {}
         for number, (file, header) in enumerate(zip(files, headers, strict=True)):
             _check_place(Metadata(header.metadata, str(file)), number, len(files))
@@ -56,7 +56,7 @@ class Container:
 
     @staticmethod
     def metadata_of(first_shard: Path) -> Metadata:
-        """The file may end after its header."""
+        """Reads only the metadata, so the file may end after its header."""
         return Metadata(_header(first_shard)[0].metadata, str(first_shard))
 
 
@@ -104,7 +104,7 @@ def _checked_against_size(file: Path) -> Header:
 
 
 def _check_types(tensors: Iterable[tuple[Path, TensorInfo]]) -> None:
-    """Only DeepSeek-V4's tables of experts are integers."""
+    """Refuses a type that cannot be read. Only DeepSeek-V4's tables of experts may be integers."""
     weights = (each for each in tensors if not _is_table(each[1]))
     for dtype, (file, tensor) in {each[1].dtype: each for each in weights}.items():
         if not is_readable(dtype):

@@ -44,7 +44,7 @@ def _write_tokenizer(vocabulary: Vocabulary, folder: Path) -> None:
 
 
 def _sampling(metadata: Metadata) -> dict[str, Any]:
-    """The converter copies these from generation_config.json."""
+    """Returns the sampling defaults, which the converter copies from generation_config.json."""
     sampling = metadata.section("general.sampling")
     values = {
         "temperature": sampling.optional("temp", float),

@@ -29,7 +29,7 @@ def _is_whole(first_shard: Path) -> bool:
 def _in_cache(repository: str, variant: str | None, hub: HubView) -> Path | None:
     """Returns a whole variant that any program has put in the cache. Only the hub knows whether
     the name fits another file better, so this is for when it cannot be asked."""
-    for commit in sorted(_cache(repository, hub).glob("snapshots/*"), key=_age):
+    for commit in sorted(_cache(repository, hub).glob("snapshots/*"), key=_newest_first):
         if hub.revision not in (None, commit.name):
             continue
         present = {str(path.relative_to(commit)) for path in commit.rglob("*") if path.is_file()}
@@ -85,7 +85,7 @@ def _choice_path(repository: str, variant: str | None, hub: HubView) -> Path:
     return _cache(repository, hub) / ".baton" / name
 
 
-def _age(path: Path) -> float:
+def _newest_first(path: Path) -> float:
     return -path.stat().st_mtime
 
 

@@ -74,8 +74,8 @@ _LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 _ONE_EXPERT = re.compile(r"ffn_(gate|up|down)\.(\d+)\.weight")  # in Mixtral's first files
 # For these, the converter puts the two rows that RoPE turns together next to each other.
 _PAIRED = "llama", "mixtral", "granite", "granitemoe"
-# The source's scales for activations and the KV cache. Baton computes its own at run time.
-# DeepSeek-V4 routes only the tokens of images by the last.
+# Baton computes its own scales for activations and the KV cache at run time, and DeepSeek-V4 uses
+# exp_probs_b_vl only to route the tokens of images.
 _UNUSED = ".input_scale", ".k_scale", ".v_scale", ".exp_probs_b_vl.bias"
 
 

@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 
 class PreTokenizer(NamedTuple):
-    patterns: tuple[
-        str, ...
-    ]  # Each one's matches are cut out of the pieces that those before left.
+    patterns: tuple[str, ...]  # Each splits the pieces that the earlier ones have made.
     ignore_merges: bool = False  # whether a piece that is in the vocabulary is taken whole
     nfc: bool = False  # whether text is normalised, unless the file says
     adds_bos: bool = False  # unless the file says

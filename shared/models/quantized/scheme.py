@@ -50,7 +50,7 @@ class Quantization:
         if unused := ["activations"] * self.activations + ["the KV cache"] * self.kv_cache:
             log.info(
                 "The checkpoint's quantisation of %s is not applied. Activations get their scales "
-                "at run time, and the KV cache has the type of --kv-cache-dtype, or else of --dtype.",
+                "at run time, and the KV cache has the type of --kv-cache-dtype or --dtype.",
                 " and ".join(unused),
             )
 

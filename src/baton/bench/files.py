@@ -29,7 +29,7 @@ class _CustomRecord(Struct):
 
 class _Message(Struct):
     speaker: str = field(name="from")
-    value: str | None = None  # Public dumps have a few. An empty turn is too short to be used.
+    value: str | None = None  # Public dumps have some nulls, which count as too short.
 
 
 class _ShareGptRecord(Struct):
@@ -37,19 +37,21 @@ class _ShareGptRecord(Struct):
 
 
 @dataclass(frozen=True)
-class Order:
+class RecordOrder:
+    """How the records of a file are taken."""
+
     shuffled: bool = True
     repeating: bool = True  # if the file has too few records
 
 
-_USUAL = Order()
+_DEFAULT_ORDER = RecordOrder()
 
 
 @dataclass(frozen=True)
 class CustomDataset:
     path: Path
     output_length: int | None = None
-    order: Order = _USUAL
+    order: RecordOrder = _DEFAULT_ORDER
 
     def draw(self, tokenizer: Tokenizer, count: int, rng: random.Random) -> list[Conversation]:
         def sample(record: _CustomRecord) -> Sample:
@@ -69,7 +71,7 @@ class ShareGptDataset:
     path: Path
     output_length: int | None = None
     turns: int = 1
-    order: Order = _USUAL
+    order: RecordOrder = _DEFAULT_ORDER
 
     def draw(self, tokenizer: Tokenizer, count: int, rng: random.Random) -> list[Conversation]:
         records = read_records(self.path, _ShareGptRecord)
@@ -99,7 +101,7 @@ class ShareGptDataset:
 
 
 def _take(
-    conversations: Iterable[Conversation], count: int, path: Path, order: Order
+    conversations: Iterable[Conversation], count: int, path: Path, order: RecordOrder
 ) -> list[Conversation]:
     found = list(itertools.islice(conversations, count))
     if not found:

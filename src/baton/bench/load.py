@@ -35,7 +35,7 @@ class Load:
     concurrency: int | None = None
     progress_bar: bool = True
     burstiness: float = 1.0  # The shape of the gaps' gamma distribution: 1 is a Poisson process.
-    ramp: Ramp | None = None  # in place of `rate`
+    ramp: Ramp | None = None  # If it is set, it replaces `rate`.
 
     def arrivals(self, count: int, rng: random.Random) -> list[float]:
         def gap(number: int) -> float:

@@ -63,7 +63,8 @@ class _Conversation:
 
 
 def _show(delta: dict[str, str | None]) -> str:
-    """Reasoning goes to standard error, so that a pipe gets the answer alone."""
+    """Prints a piece of an answer, and returns its content. Reasoning goes to standard error, so
+    that a pipe gets the answer alone."""
     reasoning = _CONTROLS.sub("", delta.get("reasoning") or delta.get("reasoning_content") or "")
     if reasoning:
         shown = _DIM + reasoning + _PLAIN if sys.stderr.isatty() else reasoning

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.bench.dataset import Dataset, RandomDataset
-from baton.bench.files import CustomDataset, Order, ShareGptDataset
+from baton.bench.files import CustomDataset, RecordOrder, ShareGptDataset
 from baton.flags import parsing
 from baton.shared.errors import SetupError
 
@@ -68,7 +68,8 @@ def dataset(given: argparse.Namespace) -> Dataset:
             values[name] = value
     if (chosen in ("sharegpt", "custom")) != bool(path):
         raise SetupError("--dataset-path and --dataset-name sharegpt or custom go together.")
-    output, order = values["output_len"], Order(not given.disable_shuffle, not given.no_oversample)
+    output = values["output_len"]
+    order = RecordOrder(not given.disable_shuffle, not given.no_oversample)
     if chosen == "sharegpt":
         return ShareGptDataset(path, output, turns, order)
     if chosen == "custom":

@@ -114,7 +114,7 @@ def _given(arguments: argparse.Namespace, role: Role) -> tuple[list[str] | None,
 
 
 def _workers(arguments: argparse.Namespace, role: Role) -> list[Worker]:
-    """A single host or port stands for all."""
+    """Pairs a role's hosts with its ports. A single host or port applies to all its workers."""
     kind, (hosts, ports) = FLAG_PREFIXES[role], _given(arguments, role)
     columns: list[list[Any]] = [
         hosts or [DEFAULT_HOST],

@@ -19,7 +19,7 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """The late imports load torch, which the other commands do without."""
+    """Runs a worker. It imports torch only here, because the other commands do without it."""
     options = engine_flags.worker_options(arguments)
     if options.parallel.launcher == "external_launcher" and os.environ.get("RANK", "0") != "0":
         from baton.runtime.engine import follow_external_leader

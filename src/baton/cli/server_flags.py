@@ -126,13 +126,13 @@ def with_single_keys_before_model(words: Sequence[str]) -> list[str]:
 
 
 def shared_words(arguments: argparse.Namespace) -> list[str]:
-    """Those of the flags that `baton up` gives to all its processes."""
+    """Returns the server flags that `baton up` gives to all its processes."""
     words = [f"--{name}={getattr(arguments, name)}" for name in _TIMES]
     return words + log_setup.words(arguments) + ["--keyless-metrics"] * arguments.keyless_metrics
 
 
 def front_words(arguments: argparse.Namespace) -> list[str]:
-    """Those that it gives to the router alone, which is all that clients talk to."""
+    """Returns the server flags that `baton up` gives only to the router, which clients talk to."""
     values = {name: getattr(arguments, name) for name in ("root_path", *_TLS)}
     values |= {name: json.dumps(listed) for name, listed in _cors_lists(arguments).items()}
     switches = "allow_credentials", "enable_ssl_refresh"

@@ -22,7 +22,7 @@ share = parsing.bounded(float, 0.01, 0.99)
 
 
 def _define_own(parser: argparse.ArgumentParser) -> None:
-    """The flags that are not passed on to the workers."""
+    """Defines the flags that are not passed on to the workers."""
     server_flags.define(parser)
     # Workers come back, so giving up on one too soon does no harm.
     define_routing(parser, RouterOptions(health_timeout=5, worker_wait=120))
@@ -46,7 +46,7 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def _worker_words(arguments: argparse.Namespace, role: Role) -> list[str]:
-    """What was given for all workers, then the role, then what was given for that role."""
+    """Returns a worker's flags: those for all workers, then its role, then those for that role."""
     own = parsing.Parser(add_help=False)
     _define_own(own)
     words = own.parse_known_args(arguments.words)[1]
@@ -77,7 +77,8 @@ def _checked(words: list[str], role: Role) -> engine_flags.WorkerOptions:
 
 
 def obstacle_to_sharing(options: engine_flags.WorkerOptions) -> str | None:
-    """Ranks wait for each other in every layer, so they cannot give up cores at any moment."""
+    """Names the option that keeps a worker from sharing the cores, if there is one. Ranks, for
+    example, wait for each other in every layer, so they cannot give up cores at any moment."""
     obstacles = {
         "--threads": options.model.threads is not None,
         "--device cuda": options.model.device != "cpu",

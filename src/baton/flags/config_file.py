@@ -15,7 +15,9 @@ _FLAG = "--config"
 
 
 def define(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(_FLAG, metavar="FILE", help="YAML with flags, which those given here beat")
+    parser.add_argument(
+        _FLAG, metavar="FILE", help="YAML with flags, which the command line overrides"
+    )
 
 
 def expand(words: Sequence[str]) -> list[str]:

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 KERNELS = "auto", "avx512", "avx512vnni", "avx2", "i8mm", "dotprod", "portable", "triton", "torch"
 
+_DTYPES = {None: "bfloat16", "float": "float32"}  # `SERVE.sift` turns half and float16 into None.
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 
 
@@ -151,7 +152,7 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
         "--workers-on-host",
         type=parsing.count,
         metavar="N",
-        help="that divide the default prefix cache (default: 1)",
+        help="the workers that divide this machine's default prefix cache (default: 1)",
     )
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
     add("--prefix-cache-dir", type=Path, metavar="DIR", help="keep computed prompts in this folder")
@@ -165,9 +166,14 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
         "--max-num-batched-tokens",
         type=parsing.suffixed_count,
         default=StepLimits.tokens,
-        help="in a step",
+        help="the most tokens in a step",
     )
-    add("--max-num-seqs", type=parsing.count, default=StepLimits.sequences, help="in a step")
+    add(
+        "--max-num-seqs",
+        type=parsing.count,
+        default=StepLimits.sequences,
+        help="the most sequences that run at once",
+    )
     add(
         "--max-prefill-batch",
         type=parsing.count,
@@ -183,7 +189,7 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-num-queued-reqs",
         type=parsing.suffixed_count,
-        help="the same, but counting running ones",
+        help="the same as --max-queued-requests, but counting running requests too",
     )
     add("--speculative-config", "-sc", action=parsing.JsonFlag, help="JSON for speculation")
     add("--spec-method", help="the same as --speculative-config.method")
@@ -212,7 +218,7 @@ def worker_options(given: argparse.Namespace) -> WorkerOptions:
         names=tuple(given.served_model_name or [name]),
         model=ModelOptions(
             name,
-            {None: "bfloat16", "float": "float32"}.get(given.dtype, given.dtype),  # None was half.
+            _DTYPES.get(given.dtype, given.dtype),
             given.quantization,
             given.device,
             given.kernels,
@@ -255,13 +261,13 @@ def _hub_token(given: str | None) -> str | bool | None:
 
 
 def _expanded(name: str) -> str:
-    """A path becomes absolute, since a Ray actor has another working directory."""
+    """Makes a path absolute, since a Ray actor has another working directory. A hub id stays."""
     path = os.path.expanduser(name)
     return os.path.abspath(path) if os.path.exists(path) else path
 
 
 def standalone_options(given: argparse.Namespace) -> WorkerOptions:
-    """The options of an engine that is no server's, as for `LLM` and the offline commands."""
+    """Returns the options for `LLM` or an offline command, and refuses those of servers."""
     options = worker_options(given)
     if options.transfer:
         raise SetupError("--kv-transfer-config is for servers. Use it with baton serve.")

@@ -56,10 +56,15 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--additional-config", action=parsing.JsonFlag, help="JSON: expert_tensor_parallel_size")
     add("--all2all-backend", choices=[*EXCHANGES, *COUNTERPARTS], help="(default: by the step)")
     add("--enable-eplb", **parsing.SWITCH, help="move experts to even out the ranks' loads")
-    add("--eplb-config", action=parsing.JsonFlag, help="JSON that says how")
+    add("--eplb-config", action=parsing.JsonFlag, help="JSON with the balancer's settings")
     add("--distributed-executor-backend", choices=["mp", "ray", "external_launcher"], default="mp")
     add("--disable-custom-all-reduce", **parsing.SWITCH, help="share no memory between ranks")
-    add("--numa-bind", action=argparse.BooleanOptionalAction, default=True, help="ranks to nodes")
+    add(
+        "--numa-bind",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="bind ranks to NUMA nodes",
+    )
     add("--numa-bind-nodes", nargs="+", type=int, metavar="NODE", help="one for each local rank")
 
 

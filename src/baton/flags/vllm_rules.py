@@ -56,7 +56,8 @@ class Rule:
 
 @dataclass(frozen=True)
 class Table:
-    """The two mappings lead from a sentence for the user to the entries that it explains."""
+    """What becomes of one vLLM command's flags. Each key of the two mappings is an explanation for
+    the user, and its value lists the entries that it explains."""
 
     implemented: str
     without_effect: Mapping[str, str]
@@ -156,7 +157,7 @@ def _as_given(rule: Rule, value: object) -> str:
 
 
 def _is_among(value: object, texts: tuple[str, ...]) -> bool:
-    """`True` is true, and 0.0 is 0."""
+    """Whether a value is one of the table's texts, ignoring case and the form of a number."""
     text = str(value).lower()
     with contextlib.suppress(ValueError):
         text = f"{float(text):g}"

@@ -13,7 +13,7 @@ from baton.shared.errors import SetupError
 
 
 def options_of(model: str, arguments: Mapping[str, Any]) -> WorkerOptions:
-    """`None` leaves an argument at its default."""
+    """Returns the options that the keywords describe. `None` leaves one at its default."""
     parser = parsing.Parser(add_help=False)
     engine_flags.define(parser)
     defaults, words, foreign = vars(parser.parse_args([])), [f"--model={model}"], {}

@@ -29,8 +29,8 @@ class Line:
 
     number: int
     text: str
-    custom_id: str | int | None = None  # known once `parse` has got that far
-    url: str = ""  # the same
+    custom_id: str | int | None = None  # `parse` fills in this and `url`, as far as it gets.
+    url: str = ""
 
     def parse(self) -> tuple[Dialect, Body]:
         if len(self.text) > MAX_BODY_BYTES:
@@ -66,7 +66,8 @@ class Line:
 
 
 def read_lines(path: Path) -> list[Line]:
-    """Bytes that are not text become lone surrogates, for which only their own line is refused."""
+    """Returns the lines that are not blank. Bytes that are not text become lone surrogates, so that
+    only their own line is refused."""
     try:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data), "surrogateescape")

@@ -81,7 +81,8 @@ async def _until(left: Future[None], work: Callable[[], Awaitable[T]]) -> T:
 
 
 def _stop(stop: Future[None], thread: threading.Thread) -> None:
-    """The collector may call this on one of the engine's own threads, which must not wait."""
+    """Ends the core's thread. The garbage collector may call this on one of the engine's own
+    threads, so only the main thread waits for the end."""
     stop.cancel()
     if threading.current_thread() is threading.main_thread():
         thread.join()
@@ -98,7 +99,8 @@ def _host(options: WorkerOptions, started: _Started, stop: Future[None]) -> None
 
 
 async def _serve(core: Core, started: _Started, stop: Future[None]) -> None:
-    """The loop outlives a failed engine, so that every later request gets its error."""
+    """Runs the engine until `stop` is cancelled. The loop outlives a failed engine, so that every
+    later request gets its error."""
     stepping = asyncio.create_task(core.engine.run())
     started.set_result((core, asyncio.get_running_loop()))
     await asyncio.wait([asyncio.wrap_future(stop)])

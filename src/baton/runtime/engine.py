@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def running_engine(plan: ModelPlan, options: WorkerOptions) -> Iterator[Engine]:
-    """On any exit, no rank is left."""
+    """Starts the ranks and yields their engine. However the block ends, it ends them all."""
     ranks, roles = options.parallel.layout.ranks, policy(options.speculation)
     with contextlib.ExitStack() as stack:
         if ranks == 1:
@@ -41,7 +41,8 @@ def running_engine(plan: ModelPlan, options: WorkerOptions) -> Iterator[Engine]:
 
 
 def place_lone_rank(options: WorkerOptions) -> None:
-    """Call it before planning the model, because a plan counts the cores."""
+    """Binds a worker of one rank to its NUMA node, if it was given one. Call it before planning the
+    model, because a plan counts the cores."""
     if options.parallel.numa_nodes:
         numa.bind(*numa.place([allowed_cores()], options.parallel.numa_nodes))
     elif options.model.device == "cpu" and (nodes := numa.node_count()) > 1:
