@@ -4,21 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from baton.decode.model_drafter import ModelDrafter
 from baton.shared.engine.plan import StepPlan
-from baton.shared.engine.sampler import draw
-from baton.shared.ops.batch import Batch
-from baton.shared.ops.interface import Backend, Program
 
 
-class AssistantDrafter:
+class AssistantDrafter(ModelDrafter):
     """The assistant has no cache of its own. So it skips prompts, and makes all of a draft's tokens
     from the last position whose keys the main model has stored."""
-
-    def __init__(self, depth: int, backend: Backend, layers: Program, head: Program) -> None:
-        self.depth = depth
-        self._backend = backend
-        self._layers = layers
-        self._head = head
 
     def draft(
         self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor | None
@@ -42,11 +34,5 @@ class AssistantDrafter:
                 batch.add(latest, known[i] - 2, each.blocks, outputs=1, window=each.window)
             states = self._layers(batch)
             hidden, rows = states[:, :width], {i: row for row, i in enumerate(active)}
-            # With the main model's random number, a similar distribution draws its token.
-            draws = [
-                draw(sequences[i].params, sequences[i].index, known[i] + count) for i in active
-            ]
-            logits = self._head(Batch.of_states(states[:, width:].contiguous()))
-            for i, token in zip(active, self._backend.sample(logits, draws), strict=True):
-                drafts[i].append(token)
+            self._extend(drafts, active, states[:, width:].contiguous(), plan, known)
         return drafts

@@ -5,21 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from baton.decode.model_drafter import ModelDrafter
 from baton.shared.engine.plan import ScheduledSequence, StepPlan
-from baton.shared.engine.sampler import draw
 from baton.shared.ops.batch import Batch
-from baton.shared.ops.interface import Backend, Program
 
 
-class MtpDrafter:
+class MtpDrafter(ModelDrafter):
     """The layer's row i takes the main model's hidden state i and token i + 1, and drafts token
     i + 2. It has caches of its own in the same blocks, so it runs on prompts too."""
-
-    def __init__(self, depth: int, backend: Backend, layer: Program, head: Program) -> None:
-        self.depth = depth
-        self._backend = backend
-        self._layer = layer
-        self._head = head
 
     def draft(
         self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor | None
@@ -36,18 +29,10 @@ class MtpDrafter:
         ]
         batch = self._verified_rows(plan, accepted, hidden, wanted)
         for count in range(self.depth):  # No early end: another replica may still be drafting.
-            states = self._layer(batch)  # of the active sequences
+            states = self._layers(batch)  # of the active sequences
             active = [i for i, limit in enumerate(wanted) if limit > count]
             if active:
-                # With the main model's random number, a similar distribution draws its token.
-                sequences = [(plan.sequences[i], known[i] + count) for i in active]
-                draws = [
-                    draw(scheduled.params, scheduled.index, position)
-                    for scheduled, position in sequences
-                ]
-                tokens = self._backend.sample(self._head(Batch.of_states(states)), draws)
-                for i, token in zip(active, tokens, strict=True):
-                    drafts[i].append(token)
+                self._extend(drafts, active, states, plan, known)
             going_on = [(row, i) for row, i in enumerate(active) if wanted[i] > count + 1]
             carried = states[[row for row, _ in going_on]] if going_on else hidden[:0]
             batch = batch.like(decodes=len(going_on), hidden=carried)
