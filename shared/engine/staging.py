@@ -27,7 +27,7 @@ from baton.shared.torch_threads import limit_torch_threads
 log = logging.getLogger(__name__)
 
 
-class _Order(Struct):
+class _Command(Struct):
     """From the leader to each follower, which answers with an `_Outcome`."""
 
     action: Literal["stage", "switch", "discard"]
@@ -49,7 +49,7 @@ class Staged(NamedTuple):
 
 
 class _RankWeights:
-    """One rank's part in it."""
+    """Stages, switches and discards the weights of one rank."""
 
     def __init__(self, rank: Rank, options: ModelOptions, versions: Versions) -> None:
         self.versions = versions
@@ -90,7 +90,8 @@ class _RankWeights:
 
 
 class Staging:
-    """The leader's side. Its methods block, and only one may run at a time."""
+    """Updates the weights of all ranks from the leader. Its methods block, and only one may run at
+    a time."""
 
     def __init__(
         self, executor: Executor, plan: ModelPlan, options: ModelOptions, versions: Versions
@@ -115,18 +116,20 @@ class Staging:
         """Call it between steps, on their thread."""
         with _explained():
             self._own.switch()
-        self._tell(_Order("switch"))
+        self._broadcast(_Command("switch"))
         self._outcomes()
         self._executor.note_new_weights()
 
     def discard(self) -> None:
         """Drops what is staged, if anything, and what earlier versions have left."""
-        self._tell(_Order("discard"))
-        self._outcomes()
-        self._own.discard()
+        try:
+            self._broadcast(_Command("discard"))
+            self._outcomes()
+        finally:
+            self._own.discard()
 
     def interrupt(self) -> None:
-        """Makes a call on another thread end soon. None may follow."""
+        """Makes a call on another thread end soon. Any later call fails."""
         self._closing.set()
         for channel in self._channels.values():
             channel.shutdown()
@@ -139,7 +142,7 @@ class Staging:
                 raise SetupError(f"The checkpoint differs from the served one in {name}{values}.")
         with plan.snapshot.reading_weights():  # Training that has diverged still saves its weights.
             plan.checkpoint.check_finite(self._check)
-        self._tell(_Order("stage", str(plan.snapshot.origin), str(plan.snapshot.home)))
+        self._broadcast(_Command("stage", str(plan.snapshot.origin), str(plan.snapshot.home)))
         try:
             staged = self._own.load(plan, self._check)
         finally:
@@ -153,25 +156,37 @@ class Staging:
         if self._closing.is_set():
             raise SetupError("The engine is closing.")
 
-    def _tell(self, order: _Order) -> None:
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        """Wraps the use of the channels. If `interrupt` has shut them, the executor's guard must
+        not wait to learn which rank was lost."""
         with self._executor.guard():
+            try:
+                yield
+            except OSError:
+                self._check()
+                raise
+
+    def _broadcast(self, command: _Command) -> None:
+        with self._guard():
             for channel in self._channels.values():
-                channel.send(order)
+                channel.send(command)
 
     def _outcomes(self) -> dict[int, _Outcome]:
-        with self._executor.guard():
+        with self._guard():
             return {rank: channel.receive(_Outcome) for rank, channel in self._channels.items()}
 
 
 def serve_weights(rank: Rank, options: ModelOptions, first: Snapshot, leader: Leader) -> None:
-    """A follower's side, for a thread of its own. The leader sends no step during a switch."""
+    """Carries out the leader's commands on a follower, on a thread of its own. The leader sends no
+    step during a switch."""
     limit_torch_threads(rank.model.backend.torch_threads)
     weights = _RankWeights(rank, options, Versions(first, f"rank{rank.model.rank_info.rank}"))
     with contextlib.suppress(ConnectionError):  # The leader has gone.
         while True:
-            order = leader.weights.receive(_Order)
+            command = leader.weights.receive(_Command)
             try:
-                outcome = _obey(order, weights, leader)
+                outcome = _execute(command, weights, leader)
             except Exception as error:
                 log.exception("The rank failed")
                 leader.heartbeat.report_failure(f"{error!r}.")
@@ -179,13 +194,13 @@ def serve_weights(rank: Rank, options: ModelOptions, first: Snapshot, leader: Le
             leader.weights.send(outcome)
 
 
-def _obey(order: _Order, weights: _RankWeights, leader: Leader) -> _Outcome:
-    if order.action != "stage":
-        weights.switch() if order.action == "switch" else weights.discard()
+def _execute(command: _Command, weights: _RankWeights, leader: Leader) -> _Outcome:
+    if command.action != "stage":
+        weights.switch() if command.action == "switch" else weights.discard()
         return _Outcome()
     try:
         with _explained():
-            plan = weights.plan(order.path, Snapshot.at(Path(order.snapshot)))
+            plan = weights.plan(command.path, Snapshot.at(Path(command.snapshot)))
             return _Outcome(weights.load(plan, leader.heartbeat.check).digest)
     except Exception as error:
         return _Outcome(problem=str(error) if isinstance(error, SetupError) else f"{error!r}.")
@@ -204,7 +219,8 @@ def _explained() -> Iterator[None]:
 
 
 def _outline(plan: ModelPlan) -> dict[str, object]:
-    """What the KV pool, the balancer and the requests' checks were made for."""
+    """Returns the properties that new weights must keep, because the KV pool, the balancer and the
+    checks of requests depend on them."""
     decoder, state = plan.full_decoder, plan.full_decoder.state
     return {
         "its architecture": plan.config.text("model_type"),

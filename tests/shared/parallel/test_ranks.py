@@ -3,12 +3,14 @@
 import asyncio
 import random
 import signal
+from unittest import mock
 
 import aiohttp
 import psutil
 import pytest
 
 from baton.shared.engine import lockstep
+from baton.shared.errors import SetupError
 from baton.shared.kv.pool import BlockHashes, BlockTable
 from baton.shared.parallel.heartbeat import SILENT_SECONDS
 from tests.support.engines import LocalLLM, greedy
@@ -79,6 +81,18 @@ def test_blocks_stay_held_until_the_ranks_have_finished_with_them(tiny):
 
     with LocalLLM(tiny, tensor_parallel_size=2) as llm:
         llm.on_its_loop(check)
+
+
+def test_closing_ends_an_update_without_waiting_for_a_lost_rank(tiny):
+    with LocalLLM(tiny, tensor_parallel_size=2) as llm:
+        staging = llm._background.core.control._staging
+        staging.interrupt()
+        with (
+            mock.patch("baton.shared.parallel.heartbeat.wait") as wait_for_a_loss,
+            pytest.raises(SetupError, match="The engine is closing"),
+        ):
+            staging.stage(tiny)
+        wait_for_a_loss.assert_not_called()
 
 
 def test_the_exchange_is_chosen_from_all_ranks_and_all_their_tokens(tiny, monkeypatch):
