@@ -1,5 +1,5 @@
-"""The default drafter. It looks the latest tokens up as `NgramDrafter` does, but drafts only those
-tokens that are likelier to be right than they are dear. It measures both as it goes."""
+"""The default drafter. It looks the latest tokens up as `NgramDrafter` does, but drafts a token
+only if its chance of being accepted exceeds its cost. It measures both as it runs."""
 
 import time
 from array import array
@@ -15,7 +15,7 @@ from baton.shared.engine.tokens import Tokens
 
 # The lengths of match that are looked for, each with a first guess at how often it is continued.
 CHANCES = {2: 0.3, 4: 0.55, 8: 0.8, 16: 0.9, 32: 0.95}
-FIRST_COST = 0.5  # of a draft token, as a share of an ordinary token's
+FIRST_COST = 0.5  # A draft token's cost as a share of an ordinary token's, until it is measured.
 MARGIN = 0.1  # by which a chance must exceed the cost
 REACH = 32_768  # tokens that are searched, which bounds the time that a long context takes
 STEP_DRAFTS = 64  # A step's sequences share these, since each draft token needs a row of logits.
@@ -23,7 +23,7 @@ PLAIN_EVERY = 32  # After so many steps with drafts, one has none, to measure th
 
 
 class Estimate:
-    """A mean in which older observations fade, and a first guess weighs as much as `trust`."""
+    """A mean in which older observations fade. The first guess counts as `trust` observations."""
 
     def __init__(self, guess: float, trust: float) -> None:
         self._guess, self._trust = guess, trust
@@ -53,7 +53,7 @@ class AdaptiveDrafter:
         self._clock, self._called_at = clock, 0.0
         self._chances = {length: Estimate(chance, 8) for length, chance in CHANCES.items()}
         self._costs: dict[int, Estimate] = defaultdict(lambda: Estimate(FIRST_COST, 8))
-        self._plain_step = 0, 0.0  # the sequences and the seconds of the latest without drafts
+        self._plain_step = 0, 0.0  # the latest step without drafts: its sequences and its seconds
         self._since_plain = 0
         self._guesses: dict[int, _Guess] = {}
 

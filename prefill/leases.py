@@ -121,7 +121,7 @@ class Leases:
         return len(self._open)
 
     def open(self, lease: Lease) -> None:
-        """Its time starts when it is first renewed."""
+        """Makes a lease known by its name. It cannot expire until it has first been renewed."""
         self._open[lease.name] = lease
 
     def renew(self, name: str) -> Lease | None:
@@ -151,6 +151,7 @@ class Leases:
         self.end(name)
 
     def _break_cycle(self, stalled: Scheduler) -> bool:
+        """Ends a lease that could keep a replica stalled for ever. Returns whether it did."""
         if self.engine.kv.holds_blocks or (self.engine.disk and self.engine.disk.holds_blocks):
             return False  # Those blocks come back when the copy ends.
         if lease := self._in_cycle(stalled):

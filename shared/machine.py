@@ -30,15 +30,13 @@ def usable_cores() -> int:
 def processor_model() -> str:
     """Returns what tells one model of processor from another. A virtual machine's name for it may
     not, so the numbers count too."""
-    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
-    named = {line for line in lines if line.startswith(("cpu family", "model", "CPU part"))}
+    named = {line for line in _cpuinfo() if line.startswith(("cpu family", "model", "CPU part"))}
     return " ".join([platform.machine(), *sorted(named)])
 
 
 def processor_name() -> str:
     """Returns a name for people to read. Linux has none for an Arm processor."""
-    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    names = [line.partition(":")[2].strip() for line in _cpuinfo() if line.startswith("model name")]
     return f"{names[0]} ({platform.machine()})" if names else platform.machine()
 
 
@@ -61,6 +59,10 @@ def return_free_memory() -> None:
     """Gives the system the freed pages that glibc's malloc would keep for later."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(ctypes.c_size_t(0))
+
+
+def _cpuinfo() -> list[str]:
+    return Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
 
 
 def _cgroup_limits(name: str) -> list[list[str]]:

@@ -12,16 +12,8 @@ from baton.shared.parallel.layout import ParallelLayout
 QUANTIZATIONS_AT_LOAD = "w8a8", "w4a8"
 CHECKPOINT_FORMATS = (
     *("awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16"),
-    *(
-        "compressed-tensors",
-        "fp8",
-        "fbgemm_fp8",
-        "mxfp4",
-        "gpt_oss_mxfp4",
-        "quark",
-        "ascend",
-        "gguf",
-    ),
+    *("compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4", "gpt_oss_mxfp4"),
+    *("quark", "ascend", "gguf"),
     *("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"),
 )
 

@@ -24,7 +24,7 @@ from baton.shared.ops.batch import slots_of
 from baton.shared.parallel.heartbeat import RankLostError
 
 PIECE_BYTES = 8 << 20  # It is part of the stored format.
-PATIENCE_SECONDS = 0.25  # for one write, while requests wait for blocks
+SLOW_WRITE_SECONDS = 0.25  # A slower write is given up if requests are waiting for blocks.
 FLUSH_SECONDS = 5.0
 
 
@@ -62,7 +62,7 @@ class DiskCache:
         self._writer = ThreadPoolExecutor(1, "disk-write")
 
     async def look_up(self, tokens: Tokens | list[int], length: int, salt: Salt) -> "DiskPrefix":
-        """The first `length` tokens are the prompt."""
+        """Finds how much of a prompt the disk has. The first `length` tokens are the prompt."""
         entries = Entries(tokens, salt, self.fingerprint, self.pool)
         found = await asyncio.wrap_future(self._readers.submit(entries.find, self._folder, length))
         return DiskPrefix(self, entries, found, length)
@@ -125,7 +125,7 @@ class DiskCache:
 
     async def _save_entry(self, entry: Entry, job: _Job) -> bool:
         exists = partial(self._folder.touch, entry.key, entry.used_ns)
-        if not job.replaces and await self._patiently(exists):
+        if not job.replaces and await self._on_writer(exists):
             return True
         size, contents = job.blocks.block_size, []
         skipped = job.entries[0].tokens.start // size * size
@@ -135,16 +135,17 @@ class DiskCache:
             else:
                 slots = slots_of(job.blocks.blocks, size, rows.start - skipped, rows.stop - skipped)
             contents.append(await self._kv.read_slots(job.blocks.replica, slots, of_state))
-        written = await self._patiently(
+        written = await self._on_writer(
             lambda: self._folder.write(entry.key, contents, entry.used_ns)
         )
         self._metrics.disk_written_bytes.inc(sum(map(len, contents)) * written)
         return written
 
-    async def _patiently(self, work: Callable[[], bool]) -> bool:
-        """Raises `TimeoutError` rather than let a slow disk keep blocks from a request."""
+    async def _on_writer(self, work: Callable[[], bool]) -> bool:
+        """Runs `work` on the writer's thread. It raises `TimeoutError` rather than let a slow disk
+        keep blocks from a request."""
         done = asyncio.wrap_future(self._writer.submit(work))
-        while not (await asyncio.wait([done], timeout=PATIENCE_SECONDS))[0]:
+        while not (await asyncio.wait([done], timeout=SLOW_WRITE_SECONDS))[0]:
             if self._is_crowded():
                 raise TimeoutError
         return done.result()
@@ -165,7 +166,7 @@ class DiskCache:
 
 
 class DiskPrefix:
-    """One sequence's dealings with the disk."""
+    """Loads one sequence's cached prefix from the disk, and saves what the sequence computes."""
 
     def __init__(
         self, cache: DiskCache, entries: Entries, found: Found, prompt_length: int
@@ -173,7 +174,8 @@ class DiskPrefix:
         self.resume = found.resume
         self._cache, self._entries, self._prompt_length = cache, entries, prompt_length
         self._saved = found.chunked  # The chunks up to here are on the disk, or queued.
-        self._met_damage = False  # A crash seldom damages one entry alone, so none later is kept.
+        # A crash seldom damages one entry alone, so after one, all later entries are written again.
+        self._met_damage = False
         self.parting, self._places = self._plan_states(found)
 
     def _plan_states(self, found: Found) -> tuple[int, list[int]]:
@@ -195,7 +197,8 @@ class DiskPrefix:
     async def load(
         self, table: BlockTable, start: int, end: int, prompt_logprobs: int | None
     ) -> AsyncIterator[Loaded]:
-        """Fills the positions up to `resume`. With state, none count until all are there."""
+        """Fills the positions up to `resume`. If the model has state, it reports progress only at
+        the end, because a sequence cannot go on without the state."""
         end, has_state, began = self.resume, self._cache.pool.state_grid, time.monotonic()
         entries = self._entries.chunks(start, end) + [self._entries.resume(end)] * bool(has_state)
         for entry in entries:

@@ -89,10 +89,10 @@ class Engine:
         return json.dumps([ours.weights, ours.precision, ours.cache_format, self.kernels]).encode()
 
     def _disk_cache(self, options: DiskOptions) -> DiskCache:
-        folder, bits = EntryFolder(options.folder, options.size), self._disk_key()
+        folder, key = EntryFolder(options.folder, options.size), self._disk_key()
         log.info("The prefix cache keeps up to %.3g GB in %s", options.size / 1e9, folder.path)
         return DiskCache(
-            folder, bits, self.schedulers[0].pool, self.kv, self.metrics, self._is_crowded
+            folder, key, self.schedulers[0].pool, self.kv, self.metrics, self._is_crowded
         )
 
     def _is_crowded(self) -> bool:
@@ -115,18 +115,18 @@ class Engine:
         )
         log.info(
             "KV pool: %d blocks of %d tokens, up to %.2f GB a rank",
-            *(
-                size.num_blocks,
-                size.block_size,
-                size.slots * self.executor.driver.store.token_bytes / 1e9,
-            ),
+            size.num_blocks,
+            size.block_size,
+            size.slots * self.executor.driver.store.token_bytes / 1e9,
         )
         if size.states:
             memory = self.executor.driver.memory
             log.info(
                 "%s: %d of %.1f MB a rank, of which the prefix cache keeps up to %d",
                 "Recurrent states" if memory.recurrent else "Blocks of windowed layers",
-                *(size.states, memory.state_bytes(size.block_size) / 1e6, size.idle_states),
+                size.states,
+                memory.state_bytes(size.block_size) / 1e6,
+                size.idle_states,
             )
 
     @property
@@ -221,7 +221,7 @@ class Engine:
             tell(error)
 
     def clear_prefix_cache(self) -> None:
-        """The one in memory."""
+        """Empties the prefix cache in memory, and leaves the one on disk."""
         for scheduler in self.schedulers:
             scheduler.pool.clear()
 
@@ -267,5 +267,6 @@ def _pool(size: PoolSize, memory: MemoryLayout, lookahead: int, replica: int) ->
 
 
 def _cost(scheduler: Scheduler, sequence: Sequence) -> int:
+    """Rates a replica for a new sequence, in prompt tokens. The lowest cost wins."""
     cached = scheduler.cached_tokens(sequence)
     return SEQUENCE_WEIGHT * (scheduler.running + scheduler.waiting) - cached

@@ -10,7 +10,7 @@ from baton.shared.protocol.sampling import TokenLogprobs
 
 
 def logprobs_at(backend: Backend, logits: Tensor, token: int, top: int) -> TokenLogprobs:
-    """From one row of logits: the logprob and rank of `token`, and the `top` most likely."""
+    """Returns the logprob and rank of `token` in one row of logits, and the `top` most likely."""
     likelier = int((logits > logits[token]).count_nonzero())
     return TokenLogprobs(backend.logprobs(logits, token, top), rank=likelier + 1)
 

@@ -24,8 +24,11 @@ EVERY_PROCESSOR = "every processor"
 
 
 def describe_kernels(model: Model) -> str:
-    """Names the processors that compute the same bits as this one. docs/arithmetic.md defines them
-    all but for sums in bf16. Torch chooses its own kernels, by its version and by the device."""
+    """Returns a name that is equal on all processors that compute this model's bits alike.
+
+    docs/arithmetic.md defines every sum but those in bf16, which depend on the instruction set.
+    Torch chooses its own kernels, by its version and by the device.
+    """
     backend, in_integers = model.backend, model.precision.cache_dtype == torch.int8
     name = _SAME_BITS.get(backend.name, backend.name)
     if backend.name == "triton":  # Its compiler chooses the instructions for sums in bf16.

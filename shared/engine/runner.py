@@ -72,7 +72,7 @@ class Runner:
 
         @cache
         def reporting() -> tuple[ExpertFormat | None, Program, Program]:
-            """Few servers are ever asked for experts, so these wait for the first step that is."""
+            """Prepares the passes that report routed experts on first use, since few need them."""
             body = with_experts(partial(hidden_and_experts, decoder))
             return ExpertFormat.of(decoder), body, prepare(decoder.logits_of_hidden)
 

@@ -136,5 +136,5 @@ def _penalize(logits: Tensor, slot: SamplingSlot) -> None:
 
 
 def _tensor(values: ArrayLike, beside: Tensor) -> Tensor:
-    """On a CPU, it is a view and not a copy."""
+    """Returns `values` on the device of `beside`. On a CPU, an array is not copied."""
     return torch.from_numpy(np.asarray(values)).to(beside.device)

@@ -54,12 +54,12 @@ class Scheduler:
         self._metrics = metrics
         self._wake = wake
         self._waiting = WaitingQueue()
-        self._was_refused = False  # by the pool, the last time
+        self._was_refused = False  # whether the pool refused the latest reservation
         self._running: dict[Sequence, None] = {}  # oldest first
         self._paused: set[Sequence] = set()  # They have blocks, which a `KVSource` is filling.
         self._scheduled: list[Sequence] = []  # in the order of the last plan
-        self._active: Counter[Request] = Counter()  # its running and paused sequences
-        self._samples: Counter[SharedPrompt] = Counter()  # its sequences, in any state
+        self._active: Counter[Request] = Counter()  # each one's running and paused sequences
+        self._samples: Counter[SharedPrompt] = Counter()  # each one's sequences, in any state
         # The KV cache of all but the last token of each prompt that has several samples here.
         self._prefixes: dict[SharedPrompt, SharedPrefix] = {}
 
@@ -142,7 +142,7 @@ class Scheduler:
             self._count(scheduled, result)
             if self._samples[sequence.prompt] > 1 and sequence.prompt not in self._prefixes:
                 self._share_prefix(sequence)
-            if finished or not sequence.pending:  # The latter if it was to generate nothing.
+            if finished or not sequence.pending:  # A prompt for a lease generates nothing.
                 self.remove(sequence)
 
     def _count(self, scheduled: ScheduledSequence, result: SequenceResult) -> None:

@@ -51,7 +51,7 @@ class Sequence:
         self.choice = choice  # among its request's
         # The owner sets this on admission, and advances it. The scheduler only asks it for masks.
         self.grammar: GrammarMatcher | None = None
-        self.budget: ThinkingBudget | None = None  # The same holds for this.
+        self.budget: ThinkingBudget | None = None  # The owner also sets and advances this.
         self.replica = 0
         self.table: BlockTable | None = None
         self.computed = 0
@@ -64,7 +64,8 @@ class Sequence:
         self.experts: ExpertLog | None = None  # if the request wants them
         # If this is set, the sequence pauses once it has its blocks, until `Engine.resume`.
         self.awaits_kv = False
-        self.offered = sys.maxsize  # It need not pause if it begins with that many tokens.
+        # How many tokens its source has. If the prefix cache has as many, it does not pause.
+        self.offered = sys.maxsize
         self.step_end = 0  # A step ends at this position, so that the state there can be saved.
 
     @property

@@ -26,7 +26,8 @@ from baton.shared.text.output import OutputProcessor
 
 Source = contextlib.AbstractAsyncContextManager[KVSource]
 
-QUEUED_SAMPLES = 16  # of a prompt. The sequences of the others are made as these are admitted.
+# A prompt has at most this many samples in the queue. More are made as those are admitted.
+QUEUED_SAMPLES = 16
 HASHED_BLOCKS = 1024  # in one turn of the event loop
 
 

@@ -64,7 +64,7 @@ class Timeline:
 
     @staticmethod
     def summary(timelines: Sequence["Timeline"]) -> Times | None:
-        """Sums up a request's prompts until now. There is nothing to say before the first token."""
+        """Sums up a request's prompts until now. It returns None before the first token."""
         begun = [(each.first_token, each) for each in timelines if each.first_token]
         if not begun:
             return None

@@ -48,7 +48,7 @@ class Tokens(Sequence[int]):
     def __getitem__(self, at: slice) -> "array[int]": ...
 
     def __getitem__(self, at: int | slice) -> "int | array[int]":
-        """A slice takes no step."""
+        """A slice must be contiguous. Its step is ignored."""
         split = self._prompt_length
         if not isinstance(at, slice):
             at = range(len(self))[at]

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_LOOKS = 20  # at a running step, in one timeout
+_LOOKS = 20  # how often a running step is checked within one timeout
 _IDLE = 0.001  # A thread that uses less than this share of a core computes nothing.
 # A step's work is its tokens, each of which counts once more for so many tokens of context.
 _CONTEXT = 4096

@@ -30,7 +30,7 @@ def check_length(prompt_length: int, max_tokens: int, context: int, field: str) 
 
 
 def check_total(prompt_tokens: int, field: str) -> None:
-    """For the tokens of all of a request's prompts together."""
+    """Limits the tokens of all of a request's prompts together."""
     if prompt_tokens > limits.MAX_PROMPT_TOKENS:
         raise ApiError(
             f"{field} holds more than {limits.MAX_PROMPT_TOKENS:,} tokens. Send several requests.",
@@ -60,8 +60,8 @@ def _check_size(value: Sized, most: int, field: str, unit: str) -> None:
 
 
 def check_task(task: Task, sent: list[list[int]], vocabulary: int, context: int) -> None:
-    """A task may have been planned on another worker, whose pool is larger. And whatever comes
-    from a socket must not reach the kernels unchecked."""
+    """Refuses a task that this worker cannot run. It may have been planned on a worker with a
+    larger pool, and nothing from a socket may reach the kernels unchecked."""
     sampling = task.sampling
     if task.choices > limits.MAX_CHOICES or len(sent) > task.choices:
         raise ApiError("The task has too many choices, or tokens for more than it has.")

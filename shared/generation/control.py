@@ -47,7 +47,7 @@ class Control:
         return await to_its_end(update())
 
     async def stage(self, path: str) -> str:
-        """The first half of an update, which changes no answer. Returns the weights' digest."""
+        """Loads weights beside those in use, which changes no answer. Returns their digest."""
 
         async def stage() -> str:
             async with self._lock:
@@ -56,7 +56,7 @@ class Control:
         return await to_its_end(stage())
 
     async def switch(self, digest: str) -> str:
-        """The second half."""
+        """Switches to the staged weights with this digest. Returns the new fingerprint."""
 
         async def switch() -> str:
             async with self._lock:
@@ -101,7 +101,7 @@ class Control:
 
     async def _stage(self, path: str) -> Staged:
         self._staged = None
-        self._staged = await self._aside(partial(self._staging.stage, path))
+        self._staged = await self._on_thread(partial(self._staging.stage, path))
         return self._staged
 
     async def _switch(self, abort: bool) -> str:
@@ -120,9 +120,9 @@ class Control:
 
     async def _discard(self) -> None:
         self._staged = None
-        await self._aside(self._staging.discard)
+        await self._on_thread(self._staging.discard)
 
-    async def _aside(self, work: Callable[[], T]) -> T:
+    async def _on_thread(self, work: Callable[[], T]) -> T:
         if self._engine.failure:
             raise self._engine.failure
         self._thread = self._thread or StepThread()

@@ -21,8 +21,8 @@ from baton.shared.protocol.task import Task
 from baton.shared.text.grammar_matcher import GrammarMatcher
 from baton.shared.text.output import OutputProcessor
 
-# Starts the group of a task's prompt, given the prompt's number. A worker's own lends the prompt to
-# another worker, or loads it from one, if the request asks for a hand-off.
+# Starts the group of a task's prompt, given the prompt's number. If the request asks for a
+# hand-off, a worker's starter lends the prompt to another worker or loads it from one.
 Starter = Callable[[int, SequenceGroup], None]
 
 # One turn of the event loop starts prompts of about this many tokens in all. Each counts for at

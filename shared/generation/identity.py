@@ -39,7 +39,7 @@ class Identity:
         return identity
 
     def follow(self, engine: Engine) -> None:
-        """Takes the first half from the weights that the engine has now."""
+        """Updates the fingerprint's first half to the weights that the engine has now."""
         cache = engine.fingerprint
         values = _digest(cache.weights), cache.precision, engine.kernels
         arithmetic = dict(zip(routed.KV_PARTS, values, strict=True))

@@ -50,7 +50,7 @@ _REASONING_ONLY_BY_FLAG = {
 
 
 class ModelText:
-    """It reads all that it needs from the folder when it is made."""
+    """Turns requests' prompts into tokens. It reads the model's folder only when it is made."""
 
     def __init__(self, folder: Path, vocabulary: int, options: PromptOptions) -> None:
         self.vocabulary = vocabulary  # the model's, which may differ from the tokenizer's
@@ -151,7 +151,7 @@ class ModelText:
 
 
 def _checked_defaults(template: ChatEncoding, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Defaults that the template refuses would fail every conversation."""
+    """Tries the defaults once, because ones that the template refuses would fail every chat."""
     if defaults:
         trial = Conversation(messages=[Message("user", "Hi")], chat_template_kwargs=dict(defaults))
         try:

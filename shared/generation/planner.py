@@ -171,7 +171,7 @@ class Planner:
         )
 
     def _thinking_budget(self, request: GenerationRequest, form: OutputFormat) -> int | None:
-        """An answer that has no reasoning keeps within any budget."""
+        """Returns the most tokens of reasoning, or None if there is no limit or no reasoning."""
         tokens, field = request.sampling.thinking_token_budget, "thinking_token_budget"
         if tokens < 0:
             return None
@@ -194,7 +194,7 @@ class Planner:
 
 
 def _digest(salt: str) -> str:
-    """A salt goes with each prompt to a prefill worker, so a long one must not travel as it is."""
+    """Shortens a salt to its hash, because it travels to a prefill worker with each prompt."""
     return hashlib.sha256(salt.encode()).hexdigest() if salt else ""
 
 

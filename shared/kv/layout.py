@@ -41,7 +41,7 @@ class MemoryLayout:
 
     @property
     def stores(self) -> list[StoreLayout]:
-        """The second is left out if the model has no state."""
+        """The tokens' store, and then the state's if the model has any."""
         tokens = StoreLayout([each for each in self.caches if not each.window], self.dtype)
         if self.recurrent:
             return [tokens, StoreLayout([self.recurrent.cache], torch.float32)]
@@ -50,7 +50,7 @@ class MemoryLayout:
 
     @property
     def window(self) -> int:
-        """The longest of any layer, or 0."""
+        """The longest window of any layer, or 0 if none is windowed."""
         return max(each.window for each in self.caches)
 
     @property

@@ -131,8 +131,8 @@ class BlockPool:
         return len(self._cached_blocks(hashes, tokens)) * self.block_size
 
     def nearly_cached_tokens(self, hashes: BlockHashes, tokens: int) -> int:
-        """The same, but it may count a few more tokens that are quick to restore. It decides
-        whether a prompt is worth a hand-off."""
+        """Returns `cached_tokens`, and perhaps a few more tokens that are quick to restore. This
+        number decides whether a prompt is worth a hand-off."""
         return self.cached_tokens(hashes, tokens)
 
     def _cached_blocks(self, hashes: BlockHashes, tokens: int, first: int = 0) -> list[int]:

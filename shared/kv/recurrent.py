@@ -191,15 +191,10 @@ class RecurrentPool(BlockPool):
         return found[0] if found else 0
 
     def nearly_cached_tokens(self, hashes: BlockHashes, tokens: int) -> int:
-        in_blocks, cached = (
-            super().cached_tokens(hashes, tokens),
-            self.cached_tokens(hashes, tokens),
-        )
-        return (
-            in_blocks
-            if cached and in_blocks - cached <= SAVE_EVERY + 3 * STATE_GRID // 2
-            else cached
-        )
+        in_blocks = super().cached_tokens(hashes, tokens)
+        cached = self.cached_tokens(hashes, tokens)
+        state_is_near = cached and in_blocks - cached <= SAVE_EVERY + 3 * STATE_GRID // 2
+        return in_blocks if state_is_near else cached
 
     def reserve(
         self,

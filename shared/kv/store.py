@@ -117,7 +117,7 @@ def empty_buffer(size: int) -> memoryview:
     new pages would cost more than filling them."""
     try:
         memory = _spare.pop()
-    except IndexError:  # Asking first would race with other threads.
+    except IndexError:  # Checking for a spare one first would race with other threads.
         memory = None
     if memory is None or len(memory) < size:
         memory = lazy_memory(max(size, CHUNK_BYTES))

@@ -38,7 +38,7 @@ class Window:
         return max(0, position + 1 - self.size)
 
     def needed_from(self, position: int) -> int:
-        """The same, rounded down to the grid."""
+        """Returns `seen_from`, rounded down to the grid."""
         return self.seen_from(position) // self.grid * self.grid
 
     def kept_from(self, computed: int) -> int:

@@ -7,8 +7,8 @@ from baton.shared.dialects.dialect import Json
 
 
 def model_list(names: Sequence[str], root: str, context: int) -> Json:
-    """Codex fails to read a reply without `models`. An entry there would replace its own
-    instructions, so the list is empty."""
+    """Returns a card for each of the model's names. Codex cannot read a reply without `models`,
+    but an entry there would replace its own instructions, so that list is empty."""
     now = datetime.datetime.now(datetime.UTC).replace(microsecond=0)
     card = {"object": "model", "created": int(now.timestamp()), "owned_by": "baton"}
     card |= {"root": root, "max_model_len": context, "max_input_tokens": context}

@@ -100,7 +100,7 @@ class Responder:
 
 
 def _note_in_log(task: Task, groups: list[SequenceGroup]) -> None:
-    """The times are those of the request's first prompt."""
+    """Adds the token counts to the request's log line, and the times of its first prompt."""
     record, timelines = request_log.record(), [group.timeline for group in groups]
     record.facts |= {
         "prompt_tokens": sum(len(prompt.tokens) for prompt in task.prompts),
@@ -171,5 +171,5 @@ async def _add_all(
 
 
 async def _give_way(long_work: bool) -> None:
-    """An answer that only keeps up with the engine need not queue behind others' long work."""
+    """Lets the event loop run. Only long work queues behind other requests' long work."""
     await (pause() if long_work else asyncio.sleep(0))
