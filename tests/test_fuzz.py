@@ -1,18 +1,15 @@
-"""The parsers of what comes from a socket: no crash, no hang, no large allocation.
-
-FUZZ_EXAMPLES=100000 makes a long, random run. The default is short and always the same.
-"""
+"""The parsers of what comes from a socket: no crash, no hang, no large allocation."""
 
 import contextlib
 import json
-import os
+import time
 import tracemalloc
 
 import msgpack
 import msgspec
 import pytest
 import xxhash
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from baton.router.affinity import Prefixes, prompt_text
@@ -27,14 +24,9 @@ from baton.shared.protocol.pacing import at_once
 from baton.shared.protocol.sampling import Sampling
 from baton.shared.protocol.task import Grammar, Prompt, Task, TextOptions
 from tests.support.dialects import CONVERSATION
+from tests.support.fuzzing import fuzzing
 
-fuzz = settings(
-    max_examples=int(os.environ.get("FUZZ_EXAMPLES", "300")),
-    derandomize="FUZZ_EXAMPLES" not in os.environ,
-    deadline=5000,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+fuzz = fuzzing(300)
 
 MESSAGES = [
     wire.Hello("a" * 32, wire.Fingerprint("w", "float32", "f"), b"\xff\x00"),
@@ -96,10 +88,12 @@ def spliced(draw, documents):
 @contextlib.contextmanager
 def harmless(allowed, size):
     tracemalloc.start()
+    began = time.thread_time()
     try:
         with contextlib.suppress(allowed):
             yield
         assert tracemalloc.get_traced_memory()[1] < (1 << 20) + 100 * size
+        assert time.thread_time() - began < 5
     finally:
         tracemalloc.stop()
 

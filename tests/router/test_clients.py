@@ -11,6 +11,7 @@ from tests.support.servers import COMPLETIONS, GREEDY
 
 ENDLESS = GREEDY | {"prompt": [100], "max_tokens": 100_000, "stream": True}
 WAITING, RUNNING = "vllm:num_requests_waiting", "vllm:num_requests_running"
+GENERATED = "vllm:generation_tokens_total"
 
 
 @pytest.fixture(scope="module")
@@ -93,12 +94,13 @@ async def test_a_client_that_stops_reading_is_cut_off_and_harms_nobody(
     worker = servers.worker(tiny, "kv_both", *([] if through_router else patience))
     front = servers.router(worker, worker, flags=patience) if through_router else worker
     expected = await front.choices([7, 8, 9])
+    before = await worker.metric(GENERATED)
     body = json.dumps(ENDLESS | {"logprobs": 20, "n": 8}).encode()
     with socket.create_connection(("127.0.0.1", front.port)) as client:
         head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
         client.sendall(head.encode() + body)
-        await worker.until(RUNNING, 8)
+        await worker.until_above(GENERATED, before + 8)
         assert await front.choices([7, 8, 9]) == expected
         await worker.until(RUNNING, 0, seconds=60)
         await worker.until_empty()
-    assert await worker.metric("vllm:generation_tokens_total") < 100_000
+    assert await worker.metric(GENERATED) < 100_000

@@ -10,9 +10,10 @@ import pytest
 
 from tests.support.dialects import CONVERSATION, MESSAGES, RESPONSES
 from tests.support.models import random_tokens
-from tests.support.proxy import router_over_cuts
+from tests.support.proxy import held_wire, router_over_cuts
 from tests.support.sdks import answer_in, events_in, valid_events
 from tests.support.servers import CHAT, COMPLETIONS
+from tests.support.stand_in import joined
 from tests.support.templates import template
 
 TEMPLATE = template("{{ m.reasoning_content }}{{ m.content }}") + "<think>"
@@ -117,8 +118,7 @@ async def test_a_stream_that_is_cut_again_and_again_keeps_every_event(servers, w
 
 async def test_a_worker_that_is_killed_in_mid_stream_changes_no_event(servers, tiny, worker):
     doomed = servers.worker(tiny, "kv_both", *THINKING)
-    router = servers.router(doomed, doomed)
-    bodies = {path: question(path, "Hi", 800, stream=True) for path in LIMIT}
+    bodies = {path: question(path, "Hi", 200, stream=True) for path in LIMIT}
     begun = asyncio.Barrier(len(bodies) + 1)
 
     async def read(path):
@@ -128,11 +128,13 @@ async def test_a_worker_that_is_killed_in_mid_stream_changes_no_event(servers, t
             return (start + await reply.content.read()).decode()
 
     expected = await asyncio.gather(*(stream_of(worker, *each) for each in bodies.items()))
-    before, reading = await worker.metric(ANSWERED), asyncio.gather(*map(read, bodies))
-    await begun.wait()
-    doomed.process.kill()
-    await router.call("/workers", {"url": worker.url, "role": "decode"})
-    assert list(map(anonymous, await reading)) == list(map(anonymous, expected))
+    async with held_wire(doomed, after=4000) as wire:
+        router = await asyncio.to_thread(servers.router, doomed, wire)
+        before, reading = await worker.metric(ANSWERED), asyncio.gather(*map(read, bodies))
+        await begun.wait()
+        async with joined(router, decode=[worker]):
+            doomed.process.kill()
+            assert list(map(anonymous, await reading)) == list(map(anonymous, expected))
     await worker.until(ANSWERED, before + len(bodies))
 
 

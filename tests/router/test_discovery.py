@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import re
-import socket
 import subprocess
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from baton.cli.router import listed_workers
 from baton.flags.parsing import UsageError, normalize
 from baton.shared.http.access import Access
 from tests.support.models import random_tokens
+from tests.support.processes import free_port
 from tests.support.servers import COMPLETIONS, GREEDY, SCRIPT, wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -67,8 +67,7 @@ class PrivateHosts:
 
 async def test_workers_join_and_leave_with_their_name_under_load(servers, tiny, tmp_path):
     hosts = PrivateHosts(tmp_path)
-    with socket.create_server((PREFILL, 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     flags = "--port", port, "--kv-transfer-config.kv_port", 0
     prefill, first, second = workers = [
         servers.start(*command(role, MODEL=tiny), "--host", host, *flags)
@@ -92,6 +91,10 @@ async def test_workers_join_and_leave_with_their_name_under_load(servers, tiny, 
         paths = {kind: container(role)[kind]["httpGet"]["path"] for kind in kinds}
         return {kind: (await server.call(path))[0] for kind, path in paths.items()}
 
+    async def until_warned(times):
+        await asyncio.to_thread(wait_for, lambda: router.log.count("baton-decode has no") >= times)
+
+    await until_warned(1)
     assert await probe(router, "router") == {"livenessProbe": 200, "readinessProbe": 503}
     hosts.list(prefill=[PREFILL], decode=[FIRST, NOBODY])
     await until((PREFILL, True, False), (FIRST, True, False), (NOBODY, False, False))
@@ -136,7 +139,7 @@ async def test_workers_join_and_leave_with_their_name_under_load(servers, tiny, 
         before = await first.metric(generated)
 
         hosts.list()  # A name server that has lost the names takes no sound worker away.
-        await asyncio.to_thread(wait_for, lambda: router.log.count("baton-decode has no") >= 2)
+        await until_warned(2)
         await more_answers()
         stop = True
     assert await first.metric(generated) == before

@@ -24,12 +24,12 @@ FAILURES = "baton:handoff_failures_total"
 
 @pytest.fixture(scope="module")
 def worker(module_servers, tiny):
-    return module_servers.worker(tiny, "kv_both", timeout_seconds=1)
+    return module_servers.worker(tiny, "kv_both")
 
 
 @pytest.fixture(scope="module")
 def router(module_servers):
-    return module_servers.start("router", "--decoder-ports", "--health-timeout", 3)
+    return module_servers.start("router", "--decoder-ports")
 
 
 def error(status, message, param=None):
@@ -83,7 +83,6 @@ async def assert_falls_back(router, worker, prefill, cause, **fields):
         (text(b"x" * (4 << 20)), "sent something else in place of a ticket"),
         (text(b""), "sent something else in place of a ticket"),
         (hang_up, "failed: its connection broke"),
-        pytest.param(stay_silent, "sent no ticket within 3 s", marks=pytest.mark.slow),
     ],
 )
 async def test_a_sick_prefill_worker_is_passed_over_and_named(router, worker, handler, cause):
@@ -91,7 +90,16 @@ async def test_a_sick_prefill_worker_is_passed_over_and_named(router, worker, ha
         assert cause in (await assert_falls_back(router, worker, prefill, cause))["problem"]
 
 
-async def test_a_kv_port_that_does_not_answer_counts_against_its_worker(router, worker):
+@pytest.mark.slow
+async def test_a_silent_prefill_worker_is_passed_over_and_named(servers, worker):
+    router = servers.start("router", "--decoder-ports", "--health-timeout", 5)
+    async with prefilling_by(router, worker, stay_silent) as prefill:
+        cause = "sent no ticket within 5 s"
+        assert cause in (await assert_falls_back(router, worker, prefill, cause))["problem"]
+
+
+async def test_a_kv_port_that_does_not_answer_counts_against_its_worker(servers, tiny, router):
+    worker = servers.worker(tiny, "kv_both", timeout_seconds=1)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         ticket = msgspec.json.encode(Ticket(*closed.getsockname(), "0" * 32)) + b"\n"

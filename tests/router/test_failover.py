@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import time
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from tests.support.models import random_tokens
 from tests.support.processes import children_of
 from tests.support.proxy import router_over_cuts
 from tests.support.servers import CHAT, COMPLETIONS, GREEDY
+from tests.support.stand_in import entry_of
 
 PARROT = [10813, 116, 246]  # The bytes of 🦜, as three tokens.
 USAGE = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
@@ -65,6 +67,8 @@ async def test_a_request_without_a_seed_keeps_the_one_that_it_was_given(servers,
     body = GREEDY | USAGE | {"prompt": [5], "temperature": 1}
     async with router_over_cuts(servers, first, lambda: 2000) as router:
         moved = by_sample(await router.stream(COMPLETIONS, body))
+        (row,) = (await router.ok("/activity"))["requests"]["ended"]
+    assert (row["state"], row["moves"] > 0, row["output_tokens"]) == ("finished", True, 16)
     assert moved == by_sample(await second.stream(COMPLETIONS, body))
     assert moved != by_sample(await second.stream(COMPLETIONS, body))
 
@@ -96,30 +100,42 @@ async def test_a_plain_openai_server_is_relayed_but_its_stream_is_not_repeated(s
         await stream.prepare(request)
         if request.method == "POST":
             await stream.write(b'data: {"text": "once"}\n\n')
-            await asyncio.sleep(0.1)
+            await relayed.wait()
             request.transport.abort()
         return stream
 
+    relayed = asyncio.Event()
     async with RawTestServer(answer) as one, RawTestServer(answer) as other:
         router = await asyncio.to_thread(servers.router, one, one, other)
-        first, last = await router.stream(COMPLETIONS, {"prompt": "Hi"})
-    assert (first, last["error"]["code"]) == ({"text": "once"}, 502)
+        async with router.open(COMPLETIONS, {"prompt": "Hi", "stream": True}) as reply:
+            assert await reply.content.readuntil(b"\n\n") == b'data: {"text": "once"}\n\n'
+            relayed.set()
+            last, done, _ = (await reply.text()).split("\n\n")
+    assert (json.loads(last.removeprefix("data: "))["error"]["code"], done) == (502, "data: [DONE]")
 
 
 async def test_up_restarts_a_dead_worker_with_back_off_while_requests_wait(servers, tiny, worker):
-    fleet, prompt = servers.start("up", tiny), random_tokens(100)
-    body = GREEDY | USAGE | {"prompt": prompt, "max_tokens": 1500}
-    expected, pids = by_sample(await worker.stream(COMPLETIONS, body)), []
-    request = asyncio.create_task(fleet.stream(COMPLETIONS, body))
-    decode = fleet.worker("decode")
-    for _ in range(2):
-        while (now := (await fleet.ok("/workers"))[1])["pid"] in pids or not now["requests"]:
-            await asyncio.sleep(0.02)
-        await decode.until("vllm:num_requests_running", 1)
-        await asyncio.sleep(0.05)
-        pids.append(now["pid"])
-        psutil.Process(now["pid"]).kill()
-    assert by_sample(await request) == expected
+    async def read():
+        async with fleet.open(COMPLETIONS, body | {"stream": True}) as reply:
+            async for line in reply.content:
+                if line.startswith(b"data: {"):
+                    chunks.append(json.loads(line.removeprefix(b"data: ")))
+
+    fleet, chunks, pids = servers.start("up", tiny), [], []
+    body = GREEDY | USAGE | {"prompt": random_tokens(100), "max_tokens": 100_000}
+    decode, reading = fleet.worker("decode"), asyncio.create_task(read())
+    while len(pids) < 3:  # Each process adds to the stream, and all but the last are then killed.
+        if pids:
+            psutil.Process(pids[-1]).kill()
+        entry = await entry_of(fleet, decode, lambda entry: entry["pid"] not in pids)
+        pids.append(entry["pid"])
+        goal = len(chunks) + 100
+        while len(chunks) < goal:
+            assert not reading.done(), chunks[-1:]
+            await asyncio.sleep(0.01)
+    reading.cancel()
+    expected = await worker.stream(COMPLETIONS, body | {"max_tokens": len(chunks) + 1})
+    assert by_sample(chunks) == by_sample(expected[: len(chunks)])
     assert "signal 9. It restarts in 1 s" in fleet.log
     assert "signal 9. It restarts in 2 s" in fleet.log
     assert len(children_of(fleet.process.pid)) == 3
@@ -127,10 +143,10 @@ async def test_up_restarts_a_dead_worker_with_back_off_while_requests_wait(serve
 
 async def test_the_wait_for_a_worker_has_a_deadline(servers):
     router = servers.start("router", "--prefiller-ports", "--decoder-ports", "--worker-wait", 0.5)
-    request = asyncio.create_task(router.call(COMPLETIONS, {"prompt": [5]}))
     assert router.url
-    assert not (await asyncio.wait([request], timeout=0.3))[0]
-    assert (await request)[0] == 503
+    sent = time.monotonic()
+    assert (await router.call(COMPLETIONS, {"prompt": [5]}))[0] == 503
+    assert time.monotonic() - sent >= 0.5
 
 
 async def test_chaos(servers, tiny):

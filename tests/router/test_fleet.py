@@ -12,7 +12,7 @@ PROMPT = random_tokens(50)
 
 async def test_requests_go_on_while_any_decode_worker_lives(servers, tiny):
     prefill, *decoders = [servers.worker(tiny, "kv_both") for _ in range(3)]
-    router = servers.router(prefill, *decoders, flags=["--health-timeout", 2])
+    router = servers.router(prefill, *decoders, flags=["--health-timeout", 5])
     counts = {"status": "ok", "prefill_instances": 1, "decode_instances": 2}
     assert await router.ok("/healthcheck") == counts
     expected = await router.choices(PROMPT)

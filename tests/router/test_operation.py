@@ -7,10 +7,10 @@ import signal
 import pytest
 
 from tests.support.models import random_tokens
-from tests.support.proxy import ticket_for
-from tests.support.servers import COMPLETIONS, GREEDY
+from tests.support.proxy import held_wire, ticket_for
+from tests.support.servers import COMPLETIONS, GREEDY, wait_for
 
-RUNNING = "vllm:num_requests_running"
+RUNNING, GENERATED = "vllm:num_requests_running", "vllm:generation_tokens_total"
 LONG = {"prompt": random_tokens(80), "max_tokens": 1000}
 
 
@@ -34,20 +34,26 @@ async def add(router, worker, role):
         await asyncio.sleep(0.02)
 
 
-async def test_workers_are_added_drained_switched_and_removed(servers, workers, expected):
-    router, (first, second) = (
-        servers.start("router", "--prefiller-ports", "--decoder-ports"),
-        workers,
-    )
+@pytest.fixture
+async def wires(workers):
+    async with held_wire(workers[0]) as first, held_wire(workers[1]) as second:
+        yield first, second
+
+
+async def test_workers_are_added_drained_switched_and_removed(servers, wires, expected):
+    router, (first, second) = servers.start("router", "--prefiller-ports", "--decoder-ports"), wires
     assert (await router.call("/health"))[0] == 503
     await add(router, first, "decode")
+    before = await first.metric(GENERATED)
     request = asyncio.create_task(router.choices(**LONG))  # With no prefill, decode serves alone.
-    await first.until(RUNNING, 1)
+    await first.until_above(GENERATED, before)
+    second.flowing.set()
     await add(router, second, "decode")
     drained = await router.ok(route(first), {"draining": True}, method="PATCH")
     assert (drained["draining"], drained["requests"]) == (True, 1)
     await router.complete(LONG["prompt"], max_tokens=7)
-    assert await second.metric("vllm:generation_tokens_total") == 7
+    assert await second.metric(GENERATED) == 7
+    first.flowing.set()
     assert await request == expected
     assert await router.metric("baton:failovers_total") == 0
 
@@ -56,10 +62,15 @@ async def test_workers_are_added_drained_switched_and_removed(servers, workers, 
     assert await second.metric("baton:kv_received_tokens_total") == 99
 
     await router.ok(route(first), {"role": "decode"}, method="PATCH")
+    before = {wire: await wire.metric(GENERATED) for wire in wires}
+    for wire in wires:
+        wire.flowing.clear()
     request = asyncio.create_task(router.choices(**LONG))
-    while not (busy := [w for w in workers if await w.metric(RUNNING)]):
+    while not (busy := [wire for wire in wires if await wire.metric(GENERATED) > before[wire]]):
         await asyncio.sleep(0.01)
     assert (await router.call(route(busy[0]), method="DELETE"))[0] == 204
+    for wire in wires:
+        wire.flowing.set()
     assert await request == expected
     assert await router.metric("baton:failovers_total") == 1
     assert len(router.workers()) == 1
@@ -87,8 +98,9 @@ async def test_sigterm_lets_a_worker_finish_its_requests_and_leases(
 ):
     worker = servers.worker(tiny, "kv_both")
     ticket = await ticket_for(worker, random_tokens(30))
+    before = await worker.metric(GENERATED)
     request = asyncio.create_task(worker.choices(**LONG))
-    await worker.until(RUNNING, 1)
+    await worker.until_above(GENERATED, before)
     worker.process.terminate()
     while (await worker.call("/health"))[0] == 200:
         await asyncio.sleep(0.01)
@@ -105,7 +117,7 @@ async def test_sigterm_drains_a_whole_launch_up_to_a_deadline(servers, tiny, exp
     fleet = servers.start("up", tiny, *flags)
     body = GREEDY | LONG | ({"max_tokens": 100_000} if flags else {})
     request = asyncio.create_task(fleet.call(COMPLETIONS, body))
-    await fleet.worker("decode").until(RUNNING, 1)
+    await fleet.worker("decode").until_above(GENERATED, 0)
     fleet.process.send_signal(signal.SIGTERM)
     (outcome,) = await asyncio.gather(request, return_exceptions=True)
     assert isinstance(outcome, Exception) if flags else outcome[1]["choices"] == expected
@@ -139,7 +151,10 @@ async def test_one_request_id_runs_through_all_three_logs(servers, workers):
         async with router.open(COMPLETIONS, body, headers=headers) as reply:
             name = reply.headers["X-Request-Id"]
         assert name == given if given.startswith("trace") else re.fullmatch("[0-9a-f]{16}", name)
-        assert all(f"[{name}] " in server.log for server in (router, *workers))
+        assert all(f"[{name}] " in server.log for server in (router, workers[1]))
+        wait_for(
+            lambda name=name: f"[{name}] " in workers[0].log, 60
+        )  # No reply waits for prefill.
     quiet = servers.router(*workers, flags=["--disable-log-requests"])
     await quiet.complete([5])
     assert COMPLETIONS in router.log and COMPLETIONS not in quiet.log

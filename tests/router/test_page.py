@@ -7,7 +7,6 @@ import os
 import re
 import signal
 import socket
-import statistics
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -26,6 +25,7 @@ from baton.shared.models.hashing import short_hash
 from baton.shared.protocol.errors import ApiError
 from tests.support.browser import needs_browser, screens_of
 from tests.support.models import random_tokens
+from tests.support.processes import free_port
 from tests.support.servers import CHAT, COMPLETIONS, GREEDY, Client, wait_for
 
 KEY = {"Authorization": "Bearer secret"}
@@ -67,6 +67,21 @@ async def token_times(router, name, **fields):
             if line.startswith(b"data: {"):
                 times[json.loads(line[6:])["choices"][0]["index"]].append(time.monotonic() - sent)
     return times
+
+
+async def first_token_bounds(router, name, **fields):
+    """Streams an answer. Returns for how many seconds the request was seen to wait at the router,
+    and after how many its first token came."""
+    asking = asyncio.create_task(token_times(router, name, max_tokens=2, **fields))
+    waited, first_seen = 0, None
+    while not asking.done():
+        asked = time.monotonic()
+        rows = (await router.ok("/activity"))["requests"]["under_way"]
+        if any((row["id"], row["state"]) == (name, "waiting") for row in rows):
+            first_seen = first_seen or time.monotonic()
+            waited = max(0, asked - first_seen)
+        await asyncio.wait([asking], timeout=0.1)
+    return waited, (await asking)[0][0]
 
 
 async def decoder_of(router):
@@ -138,10 +153,16 @@ def test_a_workers_error_message_stays_off_the_page():
 
 
 async def test_the_time_for_a_token_is_that_of_one_sample(fleet):
+    """The router has each token after the worker has made it, and before the client has it."""
+    decode, name = Client((await decoder_of(fleet))["url"]), "vllm:e2e_request_latency_seconds_sum"
+    before = await decode.metric(name, headers=KEY)
     times = await token_times(fleet, "four", prompt=[5], max_tokens=300, n=4)
-    gap = statistics.mean((each[-1] - each[0]) / 299 for each in times.values())
+    on_worker = await decode.metric(name, headers=KEY) - before
     row = await record_of(fleet, "four")
-    assert (row["output_tokens"], row["token_gap"]) == (1200, pytest.approx(gap, rel=0.25))
+    least = on_worker - sum(each[0] for each in times.values())
+    most = sum(each[-1] - row["first_token"] for each in times.values())
+    assert row["output_tokens"] == 1200
+    assert least <= 4 * 299 * row["token_gap"] <= most
 
 
 async def test_a_silent_worker_is_loading_only_until_its_process_has_answered():
@@ -155,16 +176,21 @@ async def test_a_silent_worker_is_loading_only_until_its_process_has_answered():
         await Fleet(session, session, RouterOptions(health_timeout=patience)).probe(worker)
         return worker.state()
 
+    async def state_once_connected():
+        while not worker.listens:
+            await state()
+        return worker.state()
+
+    address = "127.0.0.1", free_port()
     async with aiohttp.ClientSession(trace_configs=[connection_trace()]) as session:
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            address = listener.getsockname()
+        with socket.create_server(address) as listener:
             worker = Worker(f"http://127.0.0.1:{address[1]}", "decode")
-            assert await state() == "loading"
+            assert await state_once_connected() == "loading"
             async with await asyncio.start_server(answer_once, sock=listener):
                 assert [await state(60), await state()] == ["healthy", "down"]  # It hangs.
         assert await state(60) == "down"
         with socket.create_server(address):
-            assert await state() == "loading"
+            assert await state_once_connected() == "loading"
 
 
 @needs_browser
@@ -211,13 +237,13 @@ async def test_a_wrong_key_is_called_wrong_and_the_right_one_shows_every_detail(
 
         await desktop.get_by_label("Search requests").fill("")
         await desktop.get_by_role("button", name="Copy id").click()
+        dots = await phone.locator("#first-token circle").count()  # All those requests have ended.
         await fleet.ok(COMPLETIONS, {"prompt": [5]}, headers=named("newer"))
         await expect(desktop.locator(".request").first).to_contain_text("newer")
         await expect(phone.locator(".request")).to_have_count(1)
         await phone.get_by_label("Search requests").fill("newer")
-        await expect(phone.locator("#first-token circle")).to_have_count(
-            await desktop.locator("#first-token circle").count()
-        )
+        for page in screens:
+            await expect(page.locator("#first-token circle")).to_have_count(dots + 1)
         await expect(phone.locator(".request")).to_have_count(0)
         await phone.get_by_label("Hold the list").tap()
         await expect(phone.locator(".request")).to_have_count(1)
@@ -282,39 +308,56 @@ async def test_the_page_follows_a_server_from_loading_to_shutdown(servers, tiny,
 
 
 async def check_first_token_times(router, screens):
-    """The client and the page time the same requests, so the machine's speed does not matter."""
-    long = await token_times(router, "long", prompt=random_tokens(6000), max_tokens=2)
+    long = await first_token_bounds(router, "long", prompt=random_tokens(6000))
+    decode = Client((await decoder_of(router))["url"])
+    queue, transfer, on_worker = [
+        await decode.metric(f"{name}_seconds_sum")
+        for name in ("vllm:request_queue_time", "baton:kv_transfer", "vllm:time_to_first_token")
+    ]
     async with drained(router):
-        asking = asyncio.create_task(token_times(router, "late", prompt=[5], max_tokens=2))
+        asking = asyncio.create_task(first_token_bounds(router, "late", prompt=[5]))
         await screens.show("#status", "1 drained, 1 healthy. No decode worker takes requests")
         await screens.show(row_of("late"), "waiting at the router")
         await screens.show("#counts", "0 on workers, 1 waiting at the router")
         await screens.fit("drained")
-        await asyncio.sleep(1)
-    await check_first_token(screens, "late", await asking, "router")
-    await check_first_token(screens, "long", long, "prefill")
+    await check_first_token(screens, "late", *await asking)
+    phases = {"queue": queue, "transfer": transfer, "prefill": on_worker - queue - transfer}
+    await check_first_token(screens, "long", *long, **phases)
     await expect(screens.desktop.locator("#first-token circle")).to_have_count(2)
 
 
-async def check_first_token(screens, name, times, longest_phase):
+async def check_first_token(screens, name, waited, seconds, **phases):
+    """The page's times lie between the client's bounds, and are the `phases` of the worker's
+    metrics. The only slack is for the page's rounding, so no stall can break this."""
     await screens.show(row_of(name), "finished")
     for page in screens:
         await page.locator(f"{row_of(name)} summary").click()
         shown = await seconds_in(page.locator(row_of(name)))
-        assert shown["first token"] == pytest.approx(times[0][0], rel=0.1)
-        assert sum(map(shown.get, PHASES[:4])) == pytest.approx(times[0][0], rel=0.1)
-        assert max(PHASES[:4], key=shown.get) == longest_phase
+        assert shown["router"] >= waited or shown["router"] == rounded(waited)
+        assert shown["first token"] <= seconds or shown["first token"] == rounded(seconds)
+        assert sum(map(shown.get, PHASES[:4])) == rounded(shown["first token"], terms=5)
+        assert {phase: shown[phase] for phase in phases} == {
+            phase: rounded(each) for phase, each in phases.items()
+        }
+
+
+def rounded(seconds, terms=1):
+    """The page shows three digits, and at most tenths of a millisecond."""
+    return pytest.approx(seconds, abs=terms * 0.00005 + min(terms, 2) * 0.0051 * seconds)
 
 
 async def check_failover(router, screens):
-    body = GREEDY | {"prompt": [5], "max_tokens": 1000, "stream": True}
     pid = (await decoder_of(router))["pid"]
-    async with router.open(COMPLETIONS, body, headers=named("mover")) as reply:
+    async with router.open(COMPLETIONS, ENDLESS, headers=named("mover")) as reply:
+        reading = asyncio.create_task(reply.text())
         os.kill(pid, signal.SIGKILL)
-        meanwhile = await token_times(router, "meanwhile", prompt=[5], max_tokens=2)
-        assert (await reply.text()).count("data: {") == 1000
-    await check_first_token(screens, "meanwhile", meanwhile, "router")
-    await screens.show(row_of("mover"), re.compile(r"finished, moved\s+1 in, 1000 out"))
+        meanwhile = await first_token_bounds(router, "meanwhile", prompt=[5])
+        await screens.show(row_of("mover"), "running, moved")
+        await router.ok("/pause?mode=abort", method="POST")
+        await router.ok("/resume", method="POST")
+        tokens = (await reading).count('"choices"')
+    await check_first_token(screens, "meanwhile", *meanwhile)
+    await screens.show(row_of("mover"), re.compile(rf"503, moved.*\s+1 in, {tokens} out"))
     await screens.show("#counts", "0 on workers, 0 waiting")
     for page in screens:
         await page.locator(f"{row_of('mover')} summary").click()

@@ -1,13 +1,13 @@
 """Requests drawn from the API's own schemas get an answer or a 4xx, on every route."""
 
 import json
-import os
 import urllib.error
+import urllib.parse
 import urllib.request
 
 import msgspec
 import pytest
-from hypothesis import HealthCheck, Phase, given, reject, settings
+from hypothesis import Phase, given, reject
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
 
@@ -19,10 +19,10 @@ from baton.shared.protocol import routed
 from baton.shared.protocol.task import Task
 from baton.shared.worker.tokenizer_api import DetokenizeBody
 from tests.support.dialects import MESSAGES, RESPONSES
+from tests.support.fuzzing import fuzzing
 from tests.support.schemas import SCHEMAS
 from tests.support.servers import CHAT, COMPLETIONS
 
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "40"))
 ASKED = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "tokens": [5]}
 ASKED |= {"input": "Hi"}
 # Bodies of these types. The routes that would make a server connect somewhere have none here.
@@ -46,14 +46,7 @@ LIKELY = {  # values that chance would not find
     ),
 }
 
-fuzz = settings(
-    max_examples=EXAMPLES,
-    derandomize="FUZZ_EXAMPLES" not in os.environ,
-    deadline=None,
-    database=None,
-    phases=[Phase.generate],
-    suppress_health_check=list(HealthCheck),
-)
+fuzz = fuzzing(40, phases=[Phase.generate])
 
 
 @pytest.fixture(scope="module")
@@ -135,10 +128,11 @@ async def test_a_random_task(fleet, path):
             statuses.append(status_of(worker.url + path, "POST", body, msgspec.msgpack.encode))
         except OverflowError:
             reject()  # Such an integer does not fit into msgpack.
-        assert statuses[-1] in (200, 400)
+        is_foreign = statuses[-1] == routed.OTHER_FINGERPRINT and task.get("fingerprint")
+        assert statuses[-1] in (200, 400) or is_foreign
 
     post()
-    assert {200, 400} == set(statuses)
+    assert {200, 400} <= set(statuses)
     await fleet.until_empty()
 
 

@@ -69,16 +69,19 @@ def test_another_host_needs_the_key_to_change_the_fleet(two_hosts, servers, key,
 
 
 async def test_curve_hides_the_transfer_and_shuts_out_other_keys(servers, tiny, tmp_path):
-    def worker(role, key):
+    def worker(role, key, **extra):
         (file := tmp_path / key).write_text(key * 16 + "\n")
-        return servers.worker(tiny, role, curve_key_file=str(file), timeout_seconds=1)
+        return servers.worker(tiny, role, curve_key_file=str(file), **extra)
 
     async def overhear(data):
         heard.extend(data)
         return data
 
-    prefill, friend = worker("kv_producer", "a"), worker("kv_consumer", "a")
-    strangers = worker("kv_consumer", "b"), servers.worker(tiny, "kv_consumer", timeout_seconds=1)
+    prefill, friend = worker("kv_producer", "a", lease_seconds=600), worker("kv_consumer", "a")
+    strangers = [
+        worker("kv_consumer", "b", timeout_seconds=1),
+        servers.worker(tiny, "kv_consumer", timeout_seconds=1),
+    ]
     prompt, heard = random_tokens(6000), bytearray()  # More than one whole chunk.
     ticket = await ticket_for(prefill, prompt)
     refused = await asyncio.gather(

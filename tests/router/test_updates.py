@@ -192,9 +192,13 @@ async def test_a_folder_that_is_overwritten_and_a_restart(fleet, versions, lone,
     pid = (await entry_of(fleet, decode))["pid"]
     mapped = {m.path for m in psutil.Process(pid).memory_maps() if ".packed" in m.path}
     assert len(mapped) == 1
-    os.kill(pid, signal.SIGKILL)
-    await entry_of(fleet, decode, lambda entry: not entry["healthy"])
-    status, reply = await fleet.call(UPDATE, {"model_path": versions[0]})
+    fleet.process.send_signal(signal.SIGSTOP)  # Until it goes on, it restarts nothing.
+    try:
+        os.kill(pid, signal.SIGKILL)
+        await entry_of(fleet, decode, lambda entry: not entry["healthy"])
+        status, reply = await fleet.call(UPDATE, {"model_path": versions[0]})
+    finally:
+        fleet.process.send_signal(signal.SIGCONT)
     assert status == 503 and "is down" in reply["message"]
     await entry_of(fleet, decode, lambda entry: entry["healthy"])
     assert await answer(fleet, ASKED[0]) == await answer(lone[2], ASKED[0])

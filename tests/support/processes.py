@@ -34,8 +34,12 @@ def has_ended(process):
 
 
 def free_port():
+    """Returns a port for a server that starts later. A closed connection is left on it, so that for
+    a minute the system gives it to nobody who asks for just any port."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+        with socket.create_connection(address := listener.getsockname()):
+            listener.accept()[0].close()  # The side that closes first lingers.
+        return address[1]
 
 
 def external_ranks(count, master="127.0.0.1"):

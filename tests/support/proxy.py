@@ -25,6 +25,10 @@ class Cut(Exception):
     """Ends a connection after the bytes that it is given."""
 
 
+class _Hold(Exception):
+    """Sends its first bytes, and its other bytes once its event is set."""
+
+
 @contextlib.asynccontextmanager
 async def wire_to(port, new_fault):
     """Yields a client of a relay to `port`. Each connection's replies pass through the coroutine
@@ -35,7 +39,13 @@ async def wire_to(port, new_fault):
         with contextlib.suppress(ConnectionError), contextlib.closing(writer):
             try:
                 while data := await reader.read(1 << 16):
-                    writer.write(await fault(data) if fault else data)
+                    try:
+                        writer.write(await fault(data) if fault else data)
+                    except _Hold as hold:
+                        now, later, flowing = hold.args
+                        writer.write(now)
+                        await flowing.wait()
+                        writer.write(later)
                     await writer.drain()
             except Cut as cut:
                 writer.write(b"".join(cut.args))
@@ -53,6 +63,32 @@ async def wire_to(port, new_fault):
         finally:
             for task in tasks:
                 task.cancel()
+
+
+@contextlib.asynccontextmanager
+async def held_wire(worker, after=0):
+    """Yields a relay to `worker`, for a router. While its event `flowing` is not set, it holds back
+    all but the first `after` bytes of each answer. So a request lasts as long as a test needs."""
+    flowing = asyncio.Event()
+
+    def new_fault():
+        left = None
+
+        async def fault(data):
+            nonlocal left
+            left = after if TIMES_HEADER.encode() in data else left
+            if left is None or flowing.is_set():
+                left = None
+            elif (left := left - len(data)) < 0:
+                at, left = left, None  # The connection may be used again.
+                raise _Hold(data[:at], data[at:], flowing)
+            return data
+
+        return fault
+
+    async with wire_to(worker.port, new_fault) as relay:
+        relay.flowing = flowing
+        yield relay
 
 
 async def damaged(data, fault):

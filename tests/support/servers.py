@@ -76,8 +76,8 @@ class Client:
         assert (done, rest) == ("data: [DONE]", "")
         return [strict_json(event.removeprefix("data: ")) for event in events]
 
-    async def metric(self, name):
-        async with self.open("/metrics") as reply:
+    async def metric(self, name, **options):
+        async with self.open("/metrics", **options) as reply:
             families = text_string_to_metric_families(await reply.text())
         values = [s.value for family in families for s in family.samples if s.name == name]
         assert values, f"no metric {name}"
@@ -89,6 +89,12 @@ class Client:
         while (now := await self.metric(name)) != value:
             assert time.monotonic() < deadline, f"{name} is {now}, not {value}"
             await asyncio.sleep(0.01)
+
+    async def until_above(self, name, value):
+        """Waits for a counter, which unlike a gauge cannot pass its value between two looks."""
+        async with asyncio.timeout(120):
+            while await self.metric(name) <= value:
+                await asyncio.sleep(0.01)
 
     async def until_empty(self):
         for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"):
