@@ -3,6 +3,8 @@
 import random
 from pydoc_data.topics import topics
 
+from baton.shared.models.hub import locate, read_json
+
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -75,3 +77,12 @@ REAL_LAYERS = {
         4096, 32, num_key_value_heads=8, intermediate_size=14336, num_local_experts=2
     ),
 }
+
+
+def undated_template(folder):
+    """Writes the default model's chat template with a fixed day in place of today's, so that a
+    greedy answer is the same on every day."""
+    source = read_json(locate(GRANITE, weights=False) / "tokenizer_config.json")["chat_template"]
+    before, after = source.split("strftime_now('%B %d, %Y')")
+    (path := folder / "granite.jinja").write_text(f"{before}'December 30, 2026'{after}")
+    return path

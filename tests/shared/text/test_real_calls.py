@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.models import GRANITE
+from tests.support.models import GRANITE, undated_template
 from tests.support.servers import CHAT
 
 PARAMETERS = {
@@ -19,7 +19,9 @@ PARAMETERS = {
 
 
 @pytest.mark.slow
-async def test_optional_arguments_may_follow_a_required_one_that_is_declared_last(servers):
+async def test_optional_arguments_may_follow_a_required_one_that_is_declared_last(
+    servers, tmp_path
+):
     function = {"name": "read_file", "description": "Read a file", "parameters": PARAMETERS}
     body = {
         "messages": [
@@ -30,7 +32,8 @@ async def test_optional_arguments_may_follow_a_required_one_that_is_declared_las
         "max_tokens": 60,
         "return_token_ids": True,
     }
-    reply = await servers.start("serve", GRANITE, "--quantization", "w8a8").ok(CHAT, body)
+    flags = "--quantization", "w8a8", "--chat-template", undated_template(tmp_path)
+    reply = await servers.start("serve", GRANITE, *flags).ok(CHAT, body)
     (call,) = reply["choices"][0]["message"]["tool_calls"]
     arguments = json.loads(call["function"]["arguments"])
     assert arguments == {"path": "notes.txt", "offset": 40, "limit": 15}

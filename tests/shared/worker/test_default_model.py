@@ -13,8 +13,7 @@ import pydantic
 import pydantic_ai
 import pytest
 
-from baton.shared.models.hub import locate, read_json
-from tests.support.models import GRANITE
+from tests.support.models import GRANITE, undated_template
 from tests.support.schemas import SCHEMAS, record, text
 from tests.support.servers import CHAT
 
@@ -50,12 +49,8 @@ def calls_of(choice):
 
 @pytest.fixture(scope="module")
 def fleet(module_servers, tmp_path_factory):
-    """It is greedy by default, so that clients can keep their own defaults. The model's template
-    tells it today's date, which is fixed here so that the answers are the same on every day."""
-    source = read_json(locate(GRANITE, weights=False) / "tokenizer_config.json")["chat_template"]
-    before, after = source.split("strftime_now('%B %d, %Y')")
-    template = tmp_path_factory.mktemp("template") / "granite.jinja"
-    template.write_text(f"{before}'December 30, 2026'{after}")
+    """It is greedy by default, so that clients can keep their own defaults."""
+    template = undated_template(tmp_path_factory.mktemp("template"))
     flags = "--chat-template", template, "--override-generation-config.temperature=0"
     return module_servers.start("up", "-q", "w8a8", *flags)
 
