@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from baton.shared.errors import SetupError
-from baton.shared.models.hub import read_json
+from baton.shared.models.model_folder import read_json
 from baton.shared.options import PromptOptions
 from baton.shared.protocol import limits
 from baton.shared.protocol.body import Body, convert

@@ -12,7 +12,7 @@ from baton.shared.errors import SetupError
 from baton.shared.generation.checks import check_ids, check_total
 from baton.shared.generation.prompt_codec import PromptCodec
 from baton.shared.models.config import ModelConfig, end_tokens, suppressed_tokens
-from baton.shared.models.hub import read_json
+from baton.shared.models.model_folder import read_json
 from baton.shared.options import PromptOptions
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.messages import Conversation, Message

@@ -13,8 +13,8 @@ from baton.shared.models import tensor_names
 from baton.shared.models.gguf import names as gguf_names
 from baton.shared.models.gguf import tensors as gguf_tensors
 from baton.shared.models.gguf.container import Container
-from baton.shared.models.hub import ascend_descriptions, model_files, weight_files
 from baton.shared.models.lazy_tensor import LazyTensor
+from baton.shared.models.model_folder import ascend_descriptions, model_files, weight_files
 from baton.shared.models.smoothed_norms import with_smoothed_norms
 from baton.shared.models.stored_tensor import StoredTensor
 from baton.shared.models.weight_file import WeightFile

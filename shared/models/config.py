@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from baton.shared.errors import SetupError
-from baton.shared.models.hub import read_json
+from baton.shared.models.model_folder import read_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

@@ -13,7 +13,7 @@ import xxhash
 from filelock import FileLock
 
 from baton.shared.models.hashing import hash_files, short_hash
-from baton.shared.models.hub import read_json
+from baton.shared.models.model_folder import read_json
 
 VERSION = 1
 _SECOND = 10**9

@@ -20,15 +20,9 @@ from baton.shared.models.digests import Stamp, checkpoint_digest, stamp
 from baton.shared.models.gguf.container import Container
 from baton.shared.models.gguf.description import write_description, write_tokenizer
 from baton.shared.models.gguf.files import shards
-from baton.shared.models.hub import (
-    DESCRIPTION,
-    TOKENIZER_FILES,
-    locate_model,
-    locate_tokenizer,
-    model_files,
-    read_json,
-)
+from baton.shared.models.hub import locate_model, locate_tokenizer
 from baton.shared.models.launch import LaunchFolder
+from baton.shared.models.model_folder import DESCRIPTION, TOKENIZER_FILES, model_files, read_json
 from baton.shared.models.overrides import overridden
 from baton.shared.models.packed_cache import cache_folder
 from baton.shared.options import ModelOptions, PromptOptions

@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 
 from baton.shared.errors import SetupError
-from baton.shared.models.hub import DEEPSEEK_V4_ENCODER
+from baton.shared.models.model_folder import DEEPSEEK_V4_ENCODER
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.messages import Conversation, Message
 from baton.shared.text import rewriting

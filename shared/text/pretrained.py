@@ -8,7 +8,7 @@ from typing import Any
 
 from baton.shared.errors import SetupError
 from baton.shared.models.gguf.description import write_tokenizer
-from baton.shared.models.hub import read_json
+from baton.shared.models.model_folder import read_json
 from baton.shared.text import kimi_vocabulary
 
 _SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 from baton.decode.assistant import AssistantDrafter
 from baton.offline.arguments import options_of
 from baton.shared.errors import SetupError
-from baton.shared.models.hub import read_json
 from baton.shared.models.loader import ModelPlan
+from baton.shared.models.model_folder import read_json
 from baton.shared.options import ModelOptions
 from baton.shared.parallel.layout import ParallelLayout, RankInfo
 from tests.support import gguf_windowed

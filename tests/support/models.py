@@ -3,7 +3,8 @@
 import random
 from pydoc_data.topics import topics
 
-from baton.shared.models.hub import locate, read_json
+from baton.shared.models.hub import locate
+from baton.shared.models.model_folder import read_json
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,7 +11,8 @@ from transformers import (
 )
 
 from baton.runtime.policy import INDEXERS
-from baton.shared.models.hub import locate, read_json
+from baton.shared.models.hub import locate
+from baton.shared.models.model_folder import read_json
 from baton.shared.ops.batch import NO_STATE, Batch, StateSegment, WindowBlocks
 
 logging.set_verbosity_error()  # It lists every tensor of an MTP layer as unexpected.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from baton.shared.errors import SetupError
 from baton.shared.models.config import ModelConfig
-from baton.shared.models.hub import ascend_descriptions, quantization_files, read_json
+from baton.shared.models.model_folder import ascend_descriptions, quantization_files, read_json
 from baton.shared.models.quantized import (
     ascend,
     awq,
