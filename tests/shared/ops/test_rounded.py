@@ -6,6 +6,11 @@ import torch
 from baton.shared.ops.encodings.rounded import FittedInt4, RoundedInt8
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def awkward_matrix():
     """Has rows of very different sizes, a short last span, and groups that fit no line."""
     matrix = torch.randn(37, 352) * 10.0 ** torch.linspace(-20, 20, 37)[:, None]
