@@ -1,1 +1,1 @@
-"""The operations that models are written in, with a native and a PyTorch back end."""
+"""The operations that models are written in, and the native, Triton and torch back ends."""

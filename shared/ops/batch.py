@@ -11,7 +11,7 @@ from torch import Tensor
 
 from baton.shared.ops.indexing import Indexers, IndexQueries, TopKeys
 
-NO_STATE = -1  # in place of a slot, at a sequence's beginning
+NO_STATE = -1  # A segment that begins its sequence has this in place of a source slot.
 
 
 class StateSegment(NamedTuple):
@@ -60,7 +60,8 @@ class Batch:
     block_starts: "array[int]" = field(default_factory=_ints)  # [sequences]
     blocks: "array[int]" = field(default_factory=_ints)  # the block tables, end to end
     output_rows: "array[int]" = field(default_factory=_ints)  # the rows that need logits
-    # Three numbers for each `StateSegment`, with a row as its end, and where each sequence's begin.
+    # Three numbers for each `StateSegment`, whose `end` is a row here and not a position.
+    # `segment_starts`, [sequences + 1], has the index of each sequence's first segment.
     state_segments: "array[int]" = field(default_factory=_ints)
     segment_starts: "array[int]" = field(default_factory=lambda: array("i", [0]))
     # For windowed layers, as `slots`, `block_starts` and `blocks` are for the others.

@@ -15,8 +15,8 @@ from baton.shared.parallel.layout import RankGroup
 
 
 class Collectives(ABC):
-    """What a forward pass reaches as `ops.comm`. In a group of one rank, they return their
-    input."""
+    """The collective operations, which a forward pass calls through `ops.comm`. In a group of one
+    rank, the gathers and `shard_rows` return their input."""
 
     def gather_columns(self, x: Tensor, group: RankGroup, total: int) -> Tensor:
         """All-gathers the last dimension, of size `total`. All members must have the same rows."""

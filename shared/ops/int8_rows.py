@@ -13,7 +13,7 @@ from baton.shared.ops.interface import SCALE_BYTES, CacheSpec
 
 
 def encode(x: Tensor, spec: CacheSpec) -> Tensor:
-    """Converts whole rows of floats, which are the last dimension."""
+    """Rounds floats, [..., a whole row's width], to the bytes that an int8 cache stores."""
     if not spec.holds_keys:
         return x.bfloat16().contiguous().view(torch.int8)
     values, scales = [], x.new_zeros(*x.shape[:-1], 2, dtype=torch.bfloat16)
@@ -29,7 +29,7 @@ def encode(x: Tensor, spec: CacheSpec) -> Tensor:
 
 
 def decode(rows: Tensor, spec: CacheSpec) -> Tensor:
-    """Returns whole rows as floats again."""
+    """Converts the result of `encode` back to floats."""
     if not spec.holds_keys:
         return rows.contiguous().view(torch.bfloat16).float()
     *parts, words = torch.split(

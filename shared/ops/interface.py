@@ -23,7 +23,7 @@ from baton.shared.ops.recurrent import DeltaNetInputs, DeltaNetWeights
 from baton.shared.parallel.communicators import SINGLE_RANK, Communicators
 
 PAGE_SLOTS = 16  # A back end may keep this many consecutive slots of a cache together.
-SCALE_BYTES = 4  # They follow each row of an int8 cache.
+SCALE_BYTES = 4  # Two scales in bf16 follow each row of an int8 cache.
 PACK_ROWS = 64  # A matrix may be packed in runs of any multiple of these rows.
 
 
@@ -43,7 +43,7 @@ class MatrixFormat:
 
     @property
     def size(self) -> int:
-        """In bytes, without a layout's padding."""
+        """The matrix's size in bytes, without a layout's padding."""
         return self.rows * self.encoding.row_bytes(self.inputs)
 
     @property
@@ -94,10 +94,11 @@ class CacheSpec:
     width: int
     shared_by_heads: bool = False
     window: int = 0  # If it is set, a token reads only so many positions, its own included.
-    # A group of so many positions has one key, of which each of their slots holds `width` values.
+    # A compressed cache has one key for each `rate` positions. That key is spread over their
+    # slots, each of which holds `width` of its values.
     rate: int = 1
     tail: int = 0  # of a shared row: its last values, which have an int8 scale of their own
-    holds_keys: bool = True  # Anything else stays in bf16 where keys are in int8.
+    holds_keys: bool = True  # If not, its rows stay in bf16 even when the cache's type is int8.
 
     @property
     def parts(self) -> list[int]:
@@ -372,7 +373,7 @@ class Backend(ABC):
     exact: bool  # whether it follows docs/arithmetic.md
     layout: str  # Back ends with the same layout share packed weights.
     interleaves_halves: bool  # If so, a run of a gated matrix has the same rows of both halves.
-    shares_memory: bool  # Whether ranks on one host can do without torch.distributed.
+    shares_memory: bool  # whether ranks on one host can do without torch.distributed
     device: torch.device
     # How many threads torch's own operations should use. Whoever runs the back end applies it.
     torch_threads: int

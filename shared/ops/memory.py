@@ -25,7 +25,7 @@ def prefer_huge_pages(memory: mmap.mmap) -> None:
     """Asks for huge pages for the parts of a mapping that have not been touched yet. Where the file
     system can cache a file that way, weights read about 5% faster."""
     with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)  # It holds the GIL, so it must not be made to read.
+        memory.madvise(mmap.MADV_HUGEPAGE)  # This call holds the GIL, so it must not wait for I/O.
 
 
 def forget_pages(file: int) -> None:

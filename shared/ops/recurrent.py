@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-STRIP = 32
+STRIP = 32  # columns of a state's matrix that lie together in memory
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class DeltaNetShape:
 
     @property
     def channels(self) -> int:
-        """The query's, then the key's, and then the values'."""
+        """The convolution has the query's channels, then the key's, and then the values'."""
         return 2 * self.key_dim + self.columns
 
     @property

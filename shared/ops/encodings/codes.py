@@ -54,7 +54,8 @@ _SUPPORTED = {
     (6, 16, None),
     (8, 32, None),
 }
-# Those that also have kernels for integer scaling, and whether they then have an offset.
+# The bits, groups and tables that also have kernels for integer scaling. The last field says
+# whether those kernels take an offset.
 _INTEGER_SCALED = {(4, 32, None, True), (6, 16, None, False)}
 
 

@@ -40,7 +40,7 @@ def short_form(encodings: Iterable[Encoding]) -> list[Case]:
 
 
 def digest(results: Sequence[Tensor]) -> str:
-    """The sign of a zero is left out, because it reaches no answer."""
+    """Hashes a case's results. The sign of a zero is left out, because it changes no answer."""
     state = xxhash.xxh3_64()
     for each in results:
         plain = torch.where(each == 0, 0, each).contiguous()

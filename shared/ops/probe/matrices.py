@@ -46,14 +46,14 @@ _ENCODINGS: dict[str, Encoding] = {
 
 
 def kind_of(encoding: Encoding) -> object:
-    """Encodings of one kind take the same path through the kernels."""
+    """Returns a key that is equal for encodings that take the same path through the kernels."""
     if isinstance(encoding, Codes):
         return encoding.bits, encoding.group, encoding.table, encoding.integer_scaling
     return encoding.rotated if isinstance(encoding, Int8) else encoding
 
 
 def _format(encoding: Encoding, gated: bool = False) -> MatrixFormat:
-    """Where it can, a row ends in a part of a stretch."""
+    """608 inputs end in a partial stretch. Groups of 256 need whole ones, and so get 768."""
     return MatrixFormat(_OUTPUTS, 768 if encoding == _W8A8 else 608, encoding, gated)
 
 
@@ -104,7 +104,7 @@ def _many_rows(encoding: Encoding, trial: Trial) -> list[Tensor]:
 
 
 def _experts(encoding: Encoding, trial: Trial) -> list[Tensor]:
-    """They have 2, 3, 4 and 5 rows."""
+    """The four experts get 2, 3, 4 and 5 rows."""
     weights = _matrices(trial, _format(encoding, gated=True), 4)
     x = trial.floats(7, weights.format.inputs)
     choices = trial.placed(torch.tensor([[3, 2]] * 4 + [[1, 0]] * 2 + [[1, 3]]).int())

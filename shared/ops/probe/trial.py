@@ -1,4 +1,4 @@
-"""What the probe's cases are written with."""
+"""A case of the probe, and the source of its fixed inputs."""
 
 import hashlib
 import math
@@ -38,7 +38,7 @@ class Trial:
         return values * size
 
     def floats(self, *shape: int, size: float = 1.0) -> Tensor:
-        """The same on the back end's device."""
+        """Returns `cpu_floats` on the back end's device."""
         return self.placed(self.cpu_floats(*shape, size=size))
 
     def shuffled(self, count: int) -> Tensor:
@@ -66,11 +66,13 @@ def one_sequence(tokens: Sequence[int], start: int = 0) -> Batch:
 
 @dataclass(frozen=True)
 class Case:
+    """A named computation whose results are compared between back ends."""
+
     name: str
     compute: Callable[[Trial], Sequence[Tensor]]
     exact: bool = True  # whether docs/arithmetic.md defines its bits
-    short: bool = False  # whether the short form always has it
-    encoding: Encoding | None = None  # The short form has it for a model with such matrices.
+    short: bool = False  # whether the check at start-up (`short_form`) always runs it
+    encoding: Encoding | None = None  # That check also runs it for a model with such matrices.
 
     def results(self, backend: Backend) -> list[Tensor]:
         return [each.cpu() for each in self.compute(Trial(backend, self.name))]

@@ -1,1 +1,1 @@
-"""The back end in plain PyTorch: the reference for the kernels, and what stands in for them."""
+"""The back end in plain PyTorch: the kernels' reference, and the fallback without them."""

@@ -111,7 +111,7 @@ def latent(
 
 
 def pooled(cache: Keys, batch: Batch, biases: Tensor, width: int) -> Tensor:
-    """`Ops.pool_groups`."""
+    """Implements `Ops.pool_groups`."""
     rate, values = biases.shape
     out, reach = biases.new_zeros(len(batch.tokens), width), rate * values // width
     for rows, slots, _ in cache.reach.contexts:

@@ -46,9 +46,9 @@ class Tile(NamedTuple):
 
 
 def tile_for(dtype: torch.dtype, width: int, queries: int) -> Tile:
-    """Returns the tile for values of a `width`, if so many queries can share keys. With floats it
-    may not depend on them, because another tile could take other instructions. Larger tiles than
-    these spill registers."""
+    """Returns the tile for values of a `width`, when `queries` queries read the same keys. In
+    floats the tile must not depend on `queries`, because another tile could round differently.
+    Larger tiles than these spill registers."""
     most = 64 if width <= 128 else 32 if width <= 256 else 16
     warps = 4 if width <= 128 else 8
     if dtype == torch.int8:
@@ -72,7 +72,8 @@ class Attention:
         return cache.keys()
 
     def _source(self, spec: CacheSpec) -> tuple[object, ...]:
-        """A cache of floats has no words, but its keys can stand in for them."""
+        """Returns a cache as the kernels take it. A cache of floats has no scales, so its keys fill
+        that unused operand."""
         keys, words = self._keys(spec)
         starts = self._sections.window_starts if spec.window else self._sections.starts
         return view(keys), view(keys if words is None else words), starts
@@ -117,7 +118,8 @@ class Attention:
         selection: Tensor | None,
         sinks: Tensor | None,
     ) -> Tensor:
-        """Where the sight uses one cache, that is both `near` and `far`."""
+        """`near` is the window's cache, and `far` has the other keys. A layer with a single cache
+        passes it as both."""
         launch, sections, dtype = self._launch, self._sections, self._keys(far)[0].dtype
         (rows, heads, _), group = q.shape, q.shape[1] // far.heads
         by_position = not (sight.latent and (sight.window or sight.picks))
@@ -174,8 +176,8 @@ class Attention:
         return round_queries(self._launch, q, factor) if dtype == torch.int8 else Rounded(q)
 
     def select_keys(self, q: Tensor, weights: Tensor, spec: CacheSpec, picks: int) -> Tensor:
-        """Rows find their own limits on the device, so prompts and decodes go alike. They go in
-        chunks, so that memory does not grow with the square of a prompt's length."""
+        """Each row finds how many keys it sees on the device, so prompts and decodes share a path.
+        Rows go in chunks, so that memory does not grow with the square of a prompt's length."""
         launch, sections, (rows, heads, width) = self._launch, self._sections, q.shape
         keys, dtype = self._extent.context // spec.rate, self._keys(spec)[0].dtype
         keys = keys if keys > picks else 0  # Otherwise every row picks all that it sees.

@@ -8,7 +8,8 @@ from baton.shared.moe.exchange import ExpertInputs, run_in_fixed_places
 from baton.shared.moe.expert_map import ExpertMap
 from baton.shared.ops.pytorch.collectives import TorchCollectives
 
-_MOST_ROWS = 512  # of all ranks together. Each takes a place for every choice on every rank.
+# The limit on all ranks' rows together, since a row takes a place for each choice on every rank.
+_MOST_ROWS = 512
 
 
 class TritonCollectives(TorchCollectives):

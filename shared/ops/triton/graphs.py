@@ -21,7 +21,8 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
 
     def capture(self, work: Callable[[Launcher], None]) -> Replay:
-        """Computes nothing. Under the interpreter, a list of launches stands in for the graph."""
+        """Records the launches of `work` without running them. Under the interpreter, a list
+        stands in for the graph."""
         if self._pool is None:
             launches: list[Launch] = []
             work(Launcher(self._device, launches.append))

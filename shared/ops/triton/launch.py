@@ -64,7 +64,7 @@ class Launcher:
 @functools.cache
 def has_wgmma() -> bool:
     """Whether tensor cores read operands from shared memory, which leaves registers for larger
-    tiles. The interpreter takes those too."""
+    tiles. The interpreter uses the larger tiles too."""
     return INTERPRETED or bool(triton.runtime.driver.active.get_current_target().arch == 90)
 
 

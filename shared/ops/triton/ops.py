@@ -55,7 +55,7 @@ class TritonOps(Ops):
         self._products, self._attention = Products(launch), Attention(launch, step, caches)
 
     def _placed(self, constant: Tensor) -> Tensor:
-        """For the small tensors that a model computes on the CPU."""
+        """Returns the device's copy of a small tensor that a model has computed on the CPU."""
         if constant not in self._constants:
             self._constants[constant] = constant.to(self._launch.device)
         return self._constants[constant]

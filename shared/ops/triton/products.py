@@ -34,7 +34,7 @@ def tile_for(encoding: Encoding, products: int) -> Tile:
     memory, and so get many programs with deep pipelines."""
     size = 0 if products <= _FEW else 1 if products <= 96 else 2
     if isinstance(encoding, Codes):
-        most = 32 if encoding.integer_scaling else 64  # That has a second set of sums.
+        most = 32 if encoding.integer_scaling else 64  # Integer scaling keeps two sets of sums.
         return Tile(most if size else _FEW, 64, 32, 4, 4)
     if isinstance(encoding, Int8):
         step = min(cover(encoding.group, 32), 128 if size == 2 else 256)

@@ -29,7 +29,7 @@ def round_inputs(launch: Launcher, x: Tensor, encoding: Int8 | Codes) -> Rounded
 
 
 def round_queries(launch: Launcher, q: Tensor, factor: float) -> Rounded:
-    """`QueryPart` in csrc/int8_queries.h."""
+    """Rotates and rounds queries, as `QueryPart` in csrc/int8_queries.h does."""
     width = q.shape[-1]
     rotation = width & -width
     return _rounded(launch, q, width, rotation, paired=True, factor=factor / rotation)

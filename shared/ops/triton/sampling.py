@@ -64,7 +64,7 @@ def _settings(width: int) -> dict[str, object]:
 
 
 def _log(x: float) -> float:
-    """As in csrc/elementary.h."""
+    """The natural logarithm, with the bits of csrc/elementary.h."""
     half, power = math.frexp(x)
     z, series = (2 * half - 1) / (2 * half + 1), 0.0
     for k in range(25, 0, -2):

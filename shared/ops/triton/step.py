@@ -53,7 +53,8 @@ class Sections(NamedTuple):
 
 
 def _sizes(extent: Extent) -> list[int]:
-    """They are multiples of 16 bytes, because Triton compiles anew for another alignment."""
+    """Returns the lengths of all sections but the last. Each is a multiple of 16 bytes, because
+    Triton compiles anew for another alignment."""
     room = max(extent.rows, extent.outputs) // 4 * 4 + 4
     return [4, 4, *[room] * 10, 4 * room]
 
@@ -104,7 +105,7 @@ def uploaded(numbers: NDArray[np.generic], device: torch.device) -> Tensor:
 
 
 class Step:
-    """`row_starts` is known only if the step is not padded."""
+    """A batch's buffer on the device. `row_starts` is known only if the step is not padded."""
 
     def __init__(self, extent: Extent, buffer: Tensor, row_starts: Sequence[int] = ()) -> None:
         self.extent = extent

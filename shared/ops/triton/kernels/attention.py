@@ -87,7 +87,7 @@ def _columns(starts, live, WIDTH: tl.constexpr, C: tl.constexpr):
 
 @triton.jit
 def _weight_of(x):
-    """As in csrc/int8_span.h."""
+    """Approximates TOP_WEIGHT * 2^x, as `weight_of` in csrc/int8_span.h does."""
     shifted = x + ROUNDER
     fraction = x - (shifted - ROUNDER)
     series = tl.fma(fraction, 0.0550089 * TOP_WEIGHT, 0.242211 * TOP_WEIGHT)
@@ -179,7 +179,7 @@ def _beginning(sinks, head, live, IN_INTEGERS: tl.constexpr):
 
 @triton.jit
 def _merged(top, total, values, added_top, added_total, added_values):
-    """`Partials::merge` in csrc/spans.h."""
+    """Merges a span's result into the result so far, as `Partials::merge` in csrc/spans.h does."""
     counts = added_total != 0.0
     is_higher = counts & (added_top > top)
     lower = tl.where(counts, exp(-tl.abs(added_top - top) * LN2), 0.0)

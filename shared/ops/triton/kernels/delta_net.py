@@ -26,7 +26,8 @@ def _input(x, history, row, first_row, head, column, live, source, SHAPE: tl.con
 
 @triton.jit
 def _scaled_to(x, LENGTH: tl.constexpr):
-    """`scale_to_length`. Products with zeros and ones give its sums their order."""
+    """Scales each row to LENGTH, as `scale_to_length` in csrc/delta_net.cpp does. The sums are
+    products with matrices of zeros and ones, because only `chain` has a fixed order."""
     column, lane = tl.arange(0, x.shape[1])[:, None], tl.arange(0, 16)[None, :]
     squares = tl.zeros([x.shape[0], 16], tl.float32)
     squares = chain(x * x, (column % 16 == lane).to(tl.float32), squares)

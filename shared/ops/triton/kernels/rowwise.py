@@ -20,7 +20,7 @@ def take_rows(x, sources, out, items, TILE: tl.constexpr, SCALE: tl.constexpr):
 
 @kernel
 def reorder(x, orders, choices, sources, out, items, TILE: tl.constexpr):
-    """As in csrc/matmul.cpp."""
+    """Puts each product's inputs in the order of its matrix's columns, as in csrc/matmul.cpp."""
     row, part, column, live = cells(items, TILE[0], TILE[1], TILE[2], TILE[3])
     exists = row * TILE[0] < items
     source = row if sources is None else tl.load(sources + row, exists, other=0)
