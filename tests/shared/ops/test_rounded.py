@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.shared.ops.encodings.rounded import FittedInt4, RoundedInt8
+from baton.shared.ops.encodings.rounded import GROUP, FittedInt4, RoundedInt8
 
 
 @pytest.fixture(autouse=True)
@@ -26,11 +26,20 @@ def test_every_back_end_computes_the_same_codes(native, codes):
             assert ours.dtype == expected.dtype and torch.equal(ours, expected)
 
 
-@pytest.mark.parametrize(("codes", "limit"), [(FittedInt4(), 0.0049), (RoundedInt8(), 3e-5)])
-def test_the_error_on_normal_weights(codes, limit):
-    """Levels that simply span each group would have 0.006 in 4 bits."""
+def squared_error(codes, matrix):
+    return (codes.decode(codes.encode(matrix)) - matrix).square().mean()
+
+
+def test_fitted_levels_lower_the_error_on_normal_weights():
+    """Levels that simply span each group would have 0.006."""
+    assert squared_error(FittedInt4(), torch.randn(512, 512)) < 0.0049
+
+
+def test_eight_bits_have_nearly_the_error_of_exact_scales():
+    """Rounding to a step has a twelfth of its square as the error. Scales in bf16 add 2%."""
     matrix = torch.randn(512, 512)
-    assert (codes.decode(codes.encode(matrix)) - matrix).square().mean() < limit
+    steps = matrix.view(-1, GROUP).abs().amax(1) / 127
+    assert squared_error(RoundedInt8(), matrix) < 1.03 * steps.square().mean() / 12
 
 
 @pytest.mark.parametrize("codes", [FittedInt4(), RoundedInt8()], ids=["4", "8"])
