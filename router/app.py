@@ -68,7 +68,7 @@ class RouterApi:
             return await dispatch.run(self.control.passage())
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
-        """For a request that any decode worker can answer."""
+        """Passes on a request that any decode worker can answer alone, such as /tokenize."""
         path = request.path
         if name := request.match_info.get("name"):
             if name in (".", ".."):  # In a URL, these would lead to another route of the worker.

@@ -67,7 +67,7 @@ async def call(
 
 
 def restarted(worker: Worker) -> WorkerError:
-    """Has a worker checked at once that has changed since its last check, and returns the error."""
+    """Returns the error for a worker whose fingerprint has changed, and has it probed at once."""
     worker.suspected.set()
     return WorkerChangedError(worker, "has restarted with another fingerprint")
 

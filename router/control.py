@@ -21,7 +21,7 @@ from baton.shared.protocol.gate import POLL_SECONDS, Gate, PauseMode, to_its_end
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_TRIES = 3  # at switching a worker that dies meanwhile
+_TRIES = 3  # how often a worker's switch is tried, if the worker keeps dying meanwhile
 
 
 class FleetControl:
@@ -34,7 +34,7 @@ class FleetControl:
 
     @contextlib.asynccontextmanager
     async def passage(self) -> AsyncIterator[None]:
-        """Wraps a request's way through the fleet."""
+        """Holds a request back while the fleet is paused, and lets an abort interrupt it later."""
         async with self.gate.passage():
             interrupter = asyncio.timeout(None)
             try:
@@ -64,7 +64,7 @@ class FleetControl:
             self.gate.set_paused(None)
 
     async def _pause(self, mode: PauseMode) -> None:
-        """Only freezing takes the workers' help."""
+        """Only the mode "keep" pauses the workers too. The router carries out the others alone."""
         if mode == "keep":
             async with self._lock:  # It would freeze the requests that an update is waiting for.
                 self.gate.set_paused(mode)
@@ -109,7 +109,7 @@ class FleetControl:
         return staged.pop()
 
     async def _roll(self, path: str, weights: Weights) -> None:
-        """One worker at a time, prefill first. Workers that join meanwhile get their turn too."""
+        """Switches one worker at a time, prefill first, and also those that join meanwhile."""
         done: list[str] = []
         while left := [each for each in self._fleet.workers if each.id not in done]:
             name = min(left, key=lambda each: each.role == "decode").id
@@ -156,7 +156,7 @@ class FleetControl:
             await asyncio.sleep(10 * POLL_SECONDS)
 
     def _answering(self) -> list[Worker]:
-        """One for each address. A decode worker stands for one that is listed in both roles."""
+        """Returns the healthy Baton workers. One listed in both roles appears once, as decode."""
         listed = sorted(self._fleet.workers, key=lambda each: each.role == "decode")
         return list({each.id: each for each in listed if each.healthy and each.is_baton}.values())
 

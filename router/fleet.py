@@ -63,9 +63,9 @@ class Fleet:
         excluding: Container[Worker],
         fingerprint: str | None = None,
     ) -> Worker | None:
-        """The least loaded worker, with a discount for having seen the prompt. A tie goes to the
-        one that was chosen longest ago, so that new prompts spread over the caches. Its
-        fingerprint begins with `fingerprint`."""
+        """Returns the least loaded worker whose fingerprint begins with `fingerprint`. Having seen
+        the prompt counts as less load. A tie goes to the worker that was chosen longest ago, so
+        that new prompts spread over the caches."""
 
         def cost(worker: Worker) -> tuple[float, int]:
             if self.options.policy == "round_robin":
@@ -75,7 +75,7 @@ class Fleet:
 
         def fits(worker: Worker) -> bool:
             alike = worker.status.fingerprint.startswith(fingerprint or "")
-            # One that is to be updated takes no new answer, but one that fails over needs it.
+            # An updating worker gets no new generation, except for one that is failing over.
             is_open = not (worker.updating and prompt) or (role == "decode" and bool(fingerprint))
             return alike and is_open and worker.has_room and worker not in excluding
 
@@ -119,7 +119,7 @@ class Fleet:
         is_news = not worker.healthy or status.instance != worker.status.instance
         worker.status = status
         if is_news:
-            self._take_in(worker)
+            self._accept_or_refuse(worker)
 
     def objection(self, worker: Worker, role: Role) -> str | None:
         """Says why --require-same-fingerprint rules out `worker` in that role, if it does."""
@@ -131,8 +131,8 @@ class Fleet:
         differences = fingerprints.differences(workers, self.workers)
         return [worker.describe() | {"differs_in": differences[worker]} for worker in workers]
 
-    def _take_in(self, worker: Worker) -> None:
-        """Decides on a worker that has begun to answer."""
+    def _accept_or_refuse(self, worker: Worker) -> None:
+        """Checks the fingerprint of a worker that has just come up, or has changed."""
         role, url = worker.role, worker.url
         if objection := self.objection(worker, role):
             if not worker.refused:

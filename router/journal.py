@@ -89,7 +89,7 @@ class Entry:
         self._moves += lost and error.worker is decoder
 
     def note_times(self, header: str) -> None:
-        """Takes a worker's account, unless the client has had tokens from an earlier worker."""
+        """Takes the `Times` in a worker's header, unless an earlier worker has sent tokens."""
         if not self._tokens:
             with contextlib.suppress(msgspec.DecodeError, ValueError):
                 self._times = msgspec.json.decode(header, type=Times)

@@ -88,7 +88,7 @@ class Relay:
         self._closing += held
 
     def note_in_log(self) -> None:
-        """Another kind of server's tokens cannot be counted."""
+        """Logs the number of output tokens, which is known only if a Baton worker made them."""
         if "prompt_tokens" in self._record.facts:
             self._record.facts["output_tokens"] = self.entry.output_tokens or 0
 
@@ -104,10 +104,14 @@ class Relay:
         if choice == CLOSING:
             self._closing, self._record.failure = b"".join(pieces), token or None
         else:
-            self.sent += [[] for _ in range(len(self.sent), choice + 1)]
-            self.sent[choice].append(token)
-            self.entry.note_token(choice)
+            self._note_sent(choice, token)
             await self.stream.send(*pieces)
+
+    def _note_sent(self, choice: int, token: int) -> None:
+        while len(self.sent) <= choice:
+            self.sent.append([])
+        self.sent[choice].append(token)
+        self.entry.note_token(choice)
 
     async def finish(self, closing: bytes | None = None) -> web.StreamResponse:
         """Ends the stream with `closing`, or else as the last worker ended it. A whole reply is
@@ -118,9 +122,9 @@ class Relay:
         return self.stream.response
 
     def _take_frames(self, data: bytes) -> tuple[bytes, bytes]:
-        """The contents of the whole frames, and the rest. The caller hands the former to the
-        stream before it next waits, so `sent` is exactly what the client gets."""
-        contents, at, sent = [], 0, self.sent
+        """Returns the contents of the whole frames, and the bytes after them. The caller sends the
+        contents before it next waits, so `sent` is exactly what the client gets."""
+        contents, at = [], 0
         while (start := at + FRAME_HEADER.size) <= len(data):
             choice, token, size = FRAME_HEADER.unpack_from(data, at)
             if start + size > len(data):
@@ -129,10 +133,7 @@ class Relay:
             if choice == CLOSING:
                 self._closing, self._record.failure = data[start:at], token or None
                 continue
-            while len(sent) <= choice:
-                sent.append([])
-            sent[choice].append(token)
-            self.entry.note_token(choice)
+            self._note_sent(choice, token)
             contents.append(data[start:at])
         return b"".join(contents), data[at:]
 

@@ -64,7 +64,7 @@ class Retries:
         return self._prefiller
 
     def note_transfer(self, prefiller: Worker, failure: str | None) -> None:
-        """Takes a decode worker's word on how its KV transfer from `prefiller` went."""
+        """Notes how a KV transfer from `prefiller` went, as the decode worker has reported it."""
         if failure is None:
             prefiller.penalty.lift()
         else:

@@ -92,13 +92,13 @@ class Worker:
         return self.drained or self.unlisted or self.status.draining
 
     @property
-    def sick(self) -> bool:
-        """Whether it is set aside after a failed hand-off."""
+    def set_aside(self) -> bool:
+        """Whether it gets no prompts for now, because a hand-off has failed."""
         return self.role == "prefill" and self.penalty.in_force
 
     @property
     def available(self) -> bool:
-        return self.healthy and not self.draining and not self.sick
+        return self.healthy and not self.draining and not self.set_aside
 
     @property
     def has_room(self) -> bool:
@@ -118,12 +118,12 @@ class Worker:
             return "updating"
         if self.draining or router_refuses:
             return "draining" if self.requests else "drained"
-        return "set aside" if self.sick else "failing" if self.fault else "healthy"
+        return "set aside" if self.set_aside else "failing" if self.fault else "healthy"
 
     def describe(self) -> dict[str, Any]:
         names = "id", "url", "role", "draining", "requests", "refused"
         described = {name: getattr(self, name) for name in names} | {
-            "healthy": self.healthy and not self.sick,
+            "healthy": self.healthy and not self.set_aside,
             "problem": (self.penalty.cause or self.fault or None) if self.healthy else self.problem,
             "fingerprint": self.status.fingerprint or None,
             "fingerprint_parts": self.status.parts,

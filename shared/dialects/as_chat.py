@@ -70,7 +70,7 @@ def named_tool(name: str) -> Json:
 
 
 def note_hosted_tools(kinds: Collection[object]) -> None:
-    """Agents offer such tools unasked, and work without them."""
+    """Logs the hosted tools that are left out. Agents offer them unasked, and need none."""
     if kinds:
         names = ", ".join(sorted({ascii(str(kind)[:40]) for kind in kinds})[:8])
         log.info("Tools of a type that Baton lacks are left out of the prompt: %s", names)

@@ -19,8 +19,8 @@ TokenBytes = Callable[[int], bytes]
 
 
 def ended_by_model(last: NewToken, task: Task) -> bool:
-    """A call that a stop has cut is not whole, but clients list the model's own end tokens among
-    their stops too."""
+    """Whether the model ended the answer itself, so that a tool call in it is whole. Its own end
+    tokens count even if the client has also listed them as stop tokens."""
     stop = last.stop_reason
     return last.finish_reason == "stop" and (stop is None or stop in task.sampling.end_tokens)
 

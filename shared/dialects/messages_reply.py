@@ -89,7 +89,7 @@ class MessagesReply(BlockReply):
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _usage(self) -> Json:
-        """Here the input tokens are only those that were not cached."""
+        """In this API, `input_tokens` leaves out the cached ones."""
         cached = self.computed.cached_tokens
         return {
             "input_tokens": self.input_tokens - cached,

@@ -80,7 +80,7 @@ class OpenAIReply(Reply):
         return self._head | {"choices": choices}
 
     def prompt_logprobs(self, choice: int) -> Sequence[TokenLogprobs]:
-        """They are empty for a replayed token, whose chunk is discarded."""
+        """Returns the logprobs of a choice's prompt, or none during a replay, which is not sent."""
         computed = self._computed.get(choice // self.task.samples)
         return computed.logprobs if computed else ()
 
@@ -158,7 +158,7 @@ class OpenAIReply(Reply):
                 yield {"prompt_logprobs": entries[1:] if start else entries}
 
     def _note(self, event: PromptComputed) -> None:
-        if event.prompt not in self._computed:  # After a failover it is told of a prompt twice.
+        if event.prompt not in self._computed:  # After a failover, a prompt's event comes twice.
             self._cached_tokens += event.cached_tokens
         self._computed[event.prompt] = event
 

@@ -59,8 +59,8 @@ class ResponsesStream(StreamFormat):
         return b"".join(_event(kind, at, response=response) for at, kind in enumerate(_OPENING))
 
     def keep_alive(self, task: Task, events: int) -> bytes:
-        """Codex takes no comment for a sign of life, and strict clients take no unknown event. This
-        one has the number of the event before it, so that no other's depends on time."""
+        """Codex does not count a comment as activity, and strict clients reject unknown events. The
+        event repeats the last sequence number, so that later numbers do not depend on timing."""
         return _event("response.in_progress", events - 1, response=_response(task))
 
     def failure(self, error: ApiError, task: Task | None, events: int) -> bytes:

@@ -73,7 +73,7 @@ class HeaderDeadline(asyncio.Protocol):
 
 
 def suspended(request: web.Request) -> contextlib.AbstractContextManager[None]:
-    """Wraps the handling of a request, whose headers have so arrived."""
+    """Stops the deadline while a request is being handled, since its headers have arrived."""
     protocol = request.transport.get_protocol() if request.transport else None
     return (
         protocol.answering() if isinstance(protocol, HeaderDeadline) else contextlib.nullcontext()

@@ -7,7 +7,7 @@ from baton.shared.http.admission import Admission
 from baton.shared.machine import return_free_memory
 
 TICK_SECONDS = 0.5
-_POSTPONED = 100  # Full collections are so many times rarer while a server is crowded.
+_POSTPONED = 100  # the factor by which full collections are rarer while a server is crowded
 _CROWD = 256  # requests
 
 

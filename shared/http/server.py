@@ -327,12 +327,12 @@ async def serve(
     assert runner.server is not None
     if options.root_path:
         _serve_under(options.root_path, runner.server)
-    doors = {listener: options.tls}
+    tls_of = {listener: options.tls}
     if options.plain_listener:
-        doors[options.plain_listener] = None
+        tls_of[options.plain_listener] = None
     accepting = [
-        asyncio.create_task(connections.accept(door, runner.server, options.header_timeout, tls))
-        for door, tls in doors.items()
+        asyncio.create_task(connections.accept(each, runner.server, options.header_timeout, tls))
+        for each, tls in tls_of.items()
     ]
     others = *services, keep_house(admission), _until_stopped(admission, options)
     tasks = [*accepting, *map(asyncio.create_task, others)]
@@ -344,8 +344,8 @@ async def serve(
         for task in accepting:
             task.cancel()
         await asyncio.wait(accepting)
-        for door in doors:
-            door.close()
+        for each in tls_of:
+            each.close()
         await runner.cleanup()
         for task in tasks:
             task.cancel()

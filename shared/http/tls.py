@@ -28,7 +28,7 @@ class TlsOptions:
 
 
 class Tls:
-    """Making it raises a `SetupError` if the files cannot be used."""
+    """A server's TLS context. The constructor raises a `SetupError` if a file is unusable."""
 
     def __init__(self, options: TlsOptions) -> None:
         self._options = options

@@ -42,7 +42,8 @@ class TextPart(Struct, frozen=True):
     text: str | None = None
     refusal: str | None = None
     thinking: str | None = None
-    content: Any = None  # a mistake for `text`, which cannot be required: some omit an empty one
+    # Declared only to refuse it in place of `text`. That is optional, as clients omit an empty one.
+    content: Any = None
 
     def __post_init__(self) -> None:
         if self.content and not (self.text or self.refusal or self.thinking):

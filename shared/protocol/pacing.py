@@ -22,8 +22,8 @@ _places = weakref.WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semapho
 
 
 async def pause() -> None:
-    """Lets the loop run everything else. Those who pause go on one at a time, so a turn of the
-    loop takes no longer when many requests have long work."""
+    """Lets the loop run everything else. Paused tasks resume one at a time, so a turn of the loop
+    takes no longer when many requests have long work."""
     async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         await asyncio.sleep(0)
 

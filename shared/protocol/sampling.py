@@ -37,8 +37,8 @@ class Sampling(Struct, frozen=True, dict=True):
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     def wants_experts_of(self, prompt_length: int) -> bool:
-        """If so, the decode worker computes the prompt, because a KV cache holds no experts. It
-        computes the last token in any case."""
+        """Whether the reply needs the routed experts of a prompt's tokens before the last. The
+        decode worker must then compute the prompt itself, because a KV cache holds no experts."""
         return self.experts_from is not None and self.experts_from < prompt_length - 1
 
     # Every sample needs these in every step, so they are made once.
@@ -59,7 +59,7 @@ class Sampling(Struct, frozen=True, dict=True):
 
     @cached_property
     def bad_ends(self) -> dict[int, dict[tuple[int, ...], list[int]]]:
-        """The bad sequences' last tokens, by the number of tokens before them and by those."""
+        """The last tokens of the bad sequences, as {length of prefix: {prefix: last tokens}}."""
         ends: dict[int, dict[tuple[int, ...], list[int]]] = {}
         for *start, last in self.bad_sequences:
             ends.setdefault(len(start), {}).setdefault(tuple(start), []).append(last)
