@@ -138,8 +138,11 @@ class Relay:
         return b"".join(contents), data[at:]
 
     def _take_events(self, data: bytes) -> tuple[bytes, bytes]:
-        """The same for a server that is not Baton: its whole server-sent events, and the rest."""
+        """Returns the whole server-sent events of a server that is not Baton, and the bytes after
+        them. Its lines may end with CRLF."""
         events, separator, rest = data.rpartition(b"\n\n")
+        if b"\n\r\n" in rest:
+            events, separator, rest = data.rpartition(b"\n\r\n")
         if events:
             self.entry.note_events()
         return events + separator, rest

@@ -94,12 +94,13 @@ async def test_a_stream_never_moves_to_other_weights(servers, tiny, tiny_of):
     assert done == "data: [DONE]"
 
 
-async def test_a_plain_openai_server_is_relayed_but_its_stream_is_not_repeated(servers):
+@pytest.mark.parametrize("end", [b"\n\n", b"\r\n\r\n"])
+async def test_a_plain_openai_server_is_relayed_but_its_stream_is_not_repeated(servers, end):
     async def answer(request):
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await stream.prepare(request)
         if request.method == "POST":
-            await stream.write(b'data: {"text": "once"}\n\n')
+            await stream.write(b'data: {"text": "once"}' + end)
             await relayed.wait()
             request.transport.abort()
         return stream
@@ -108,7 +109,7 @@ async def test_a_plain_openai_server_is_relayed_but_its_stream_is_not_repeated(s
     async with RawTestServer(answer) as one, RawTestServer(answer) as other:
         router = await asyncio.to_thread(servers.router, one, one, other)
         async with router.open(COMPLETIONS, {"prompt": "Hi", "stream": True}) as reply:
-            assert await reply.content.readuntil(b"\n\n") == b'data: {"text": "once"}\n\n'
+            assert await reply.content.readuntil(end) == b'data: {"text": "once"}' + end
             relayed.set()
             last, done, _ = (await reply.text()).split("\n\n")
     assert (json.loads(last.removeprefix("data: "))["error"]["code"], done) == (502, "data: [DONE]")
