@@ -81,6 +81,7 @@ class Fleet:
                 self._start(name, free_port())
             ports = [worker.port for worker in self.workers.values()]
             flags = "--health-timeout", TIMEOUT_SECONDS, "--split-threshold", 64
+            flags += "--worker-wait", 60  # Both decode workers may miss so short a check.
             self.router = self._servers.start(
                 "router", "--prefiller-ports", *ports[:2], "--decoder-ports", *ports[2:], *flags
             )
@@ -101,15 +102,17 @@ class Fleet:
         while not all(w["healthy"] and not w["draining"] for w in await self.router.ok("/workers")):
             await asyncio.sleep(0.05)
 
-    async def inject(self, fault: str) -> None:
-        """Injects a fault. A signal goes to a worker that has requests, and the call then
-        returns when every worker is healthy again."""
+    async def inject(self, fault: str, answers: "asyncio.Future[Any]") -> None:
+        """Injects a fault. A signal goes to a worker that has requests, unless all `answers` are
+        done first. The call then returns when every worker is healthy again."""
         if fault in ("cut", "corrupt"):
             self._kv_fault = fault
             return
         action, role = fault.split()
         names = itertools.cycle(self._rng.sample([f"{role}0", f"{role}1"], 2))
         while not await self.workers[name := next(names)].metric("vllm:num_requests_running"):
+            if answers.done():
+                break
             await asyncio.sleep(0.005)  # The router may have set one of them aside.
         worker = self.workers[name]
         await asyncio.sleep(self._rng.uniform(0, 0.1 if role == "prefill" else 0.6))
@@ -137,7 +140,7 @@ async def run(servers: Servers, model: str, faults: int, seed: int) -> dict[str,
             expected = await asyncio.gather(*(stream(lone, body) for body in bodies))
             answers = asyncio.gather(*map(stream, [fleet.router] * len(bodies), bodies, leaving))
             if fault != "none":
-                await asyncio.wait_for(fleet.inject(fault), 120)
+                await asyncio.wait_for(fleet.inject(fault, answers), 120)
             for (got, _), (want, _), left in zip(await answers, expected, leaving, strict=True):
                 assert got == want or left is not None, f"an answer differs after '{fault}'"
             pauses[fault].append(max(pause for _, pause in answers.result()))

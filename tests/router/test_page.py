@@ -238,7 +238,7 @@ async def test_a_wrong_key_is_called_wrong_and_the_right_one_shows_every_detail(
         await desktop.get_by_label("Search requests").fill("")
         await desktop.get_by_role("button", name="Copy id").click()
         dots = await phone.locator("#first-token circle").count()  # All those requests have ended.
-        await fleet.ok(COMPLETIONS, {"prompt": [5]}, headers=named("newer"))
+        await fleet.ok(COMPLETIONS, GREEDY | {"prompt": [5]}, headers=named("newer"))
         await expect(desktop.locator(".request").first).to_contain_text("newer")
         await expect(phone.locator(".request")).to_have_count(1)
         await phone.get_by_label("Search requests").fill("newer")
