@@ -11,7 +11,8 @@ from baton.router.fleet import MOST_WORKERS, Fleet
 from baton.router.roster import Roster
 from baton.router.worker import Role, Worker
 from baton.shared.http.access import admin
-from baton.shared.http.server import json_response, read_body
+from baton.shared.http.bodies import read_body
+from baton.shared.http.replies import json_response
 from baton.shared.protocol.body import convert
 from baton.shared.protocol.errors import ApiError
 

@@ -29,8 +29,10 @@ from baton.router.worker import Worker
 from baton.shared.dialects.dialect import Dialect
 from baton.shared.dialects.registry import COUNTERS, DIALECTS
 from baton.shared.http.admission import Admission
+from baton.shared.http.bodies import read_bytes
 from baton.shared.http.control_api import ControlApi
-from baton.shared.http.server import HttpOptions, json_response, read_bytes, serve
+from baton.shared.http.replies import json_response
+from baton.shared.http.server import HttpOptions, serve
 from baton.shared.protocol.errors import ApiError
 
 _DESCRIPTIONS = "/v1/models", "/v1/models/{name:.+}", "/tokenizer_info"

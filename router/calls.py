@@ -17,7 +17,7 @@ from baton.router.worker import (
     WorkerFaultError,
 )
 from baton.shared.http import request_log
-from baton.shared.http.server import SMALL_BYTES
+from baton.shared.http.replies import SMALL_BYTES
 from baton.shared.protocol import routed
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.long_calls import decode_in_steps

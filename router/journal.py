@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from baton.router.worker import Worker, WorkerDownError, WorkerError, WorkerFaultError
 from baton.shared.http import request_log
-from baton.shared.http.server import ClientGoneError
+from baton.shared.http.replies import ClientGoneError
 from baton.shared.protocol.activity import Times, TokenGaps
 from baton.shared.protocol.errors import ApiError
 

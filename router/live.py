@@ -11,7 +11,7 @@ from baton.router.journal import Journal
 from baton.router.worker import Worker
 from baton.shared.dialects.dialect import Json
 from baton.shared.http.admission import Admission
-from baton.shared.http.server import json_response
+from baton.shared.http.replies import json_response
 from baton.shared.protocol import activity
 from baton.shared.protocol.gate import Gate
 

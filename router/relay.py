@@ -11,7 +11,8 @@ from baton.router.journal import Entry
 from baton.shared.http import request_log
 from baton.shared.http.admission import Hold
 from baton.shared.http.client_stream import ClientStream
-from baton.shared.http.server import LARGE_BYTES, HttpOptions, send_whole
+from baton.shared.http.replies import LARGE_BYTES, send_whole
+from baton.shared.http.server import HttpOptions
 from baton.shared.protocol.activity import TIMES_HEADER
 from baton.shared.protocol.routed import CACHED_TOKENS, CLOSING, FRAME_HEADER, FRAMES
 from baton.shared.protocol.stream_format import StreamFormat

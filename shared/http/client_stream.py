@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from aiohttp import web
 
-from baton.shared.http.server import ClientGoneError, EventStream, HttpOptions
+from baton.shared.http.replies import ClientGoneError, EventStream
+from baton.shared.http.server import HttpOptions
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.stream_format import StreamFormat
 from baton.shared.protocol.task import Task

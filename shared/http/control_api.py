@@ -9,7 +9,8 @@ from msgspec import Meta, Struct
 
 from baton.shared.http import request_log
 from baton.shared.http.access import admin
-from baton.shared.http.server import json_response, read_body
+from baton.shared.http.bodies import read_body
+from baton.shared.http.replies import json_response
 from baton.shared.protocol.body import convert
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.gate import Gate, PauseMode

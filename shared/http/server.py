@@ -1,44 +1,34 @@
-"""What every Baton HTTP server has: error replies, the API key, streams and shutdown."""
+"""What every Baton HTTP server has: a listener, error replies, the API key and shutdown."""
 
 import asyncio
 import logging
 import signal
 import socket
-from collections import deque
 from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import Any, NoReturn
+from typing import Any
 from urllib.parse import quote
 
-import msgspec
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, Counter
 
 from baton.shared.errors import SetupError
 from baton.shared.http import connections, header_deadline, request_log, stop_signals
 from baton.shared.http.access import ACCESS, Access
-from baton.shared.http.admission import Admission, Hold
+from baton.shared.http.admission import Admission
 from baton.shared.http.cors import Cors
 from baton.shared.http.faults import Faults, drop_tracebacks, log_failure
 from baton.shared.http.housekeeping import keep_house
-from baton.shared.http.inflater import Inflater
+from baton.shared.http.replies import ClientGoneError, json_response
 from baton.shared.http.tls import Tls
-from baton.shared.protocol.body import MAX_BODY_BYTES, Body, parse_body_in_steps
 from baton.shared.protocol.errors import ApiError
-from baton.shared.protocol.pacing import Steps, paced, pause, stagger
 
 log = logging.getLogger(__name__)
 
 API_KEY_VARIABLE = "VLLM_API_KEY"
 ADMIN_KEY_VARIABLE = "BATON_ADMIN_KEY"
-BODY_SECONDS = 60
-SMALL_BYTES = 16 << 10  # A larger body takes long enough to handle that others may go first.
-LARGE_BYTES = 256 << 10  # A larger reply is written in slices of this size.
-_SHORT_TEXT = 4 << 10  # Several bodies of this size can be tokenized in one turn of the loop.
-_LEAST_WRITE = 4 << 10  # A shorter write takes as long as one of this size.
 _USUAL_ERRORS = 400, 401, 404, 429, request_log.GONE, 500, 502, 503
 
 
@@ -73,135 +63,9 @@ def http_url(host: str, port: int, secure: bool = False) -> str:
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def json_response(payload: object, status: int = 200) -> web.Response:
-    body = msgspec.json.encode(payload)
-    return web.Response(body=body, status=status, content_type="application/json")
-
-
 def own_address(request: web.Request) -> str:
     """The address at which the caller has reached this server."""
     return str(request.get_extra_info("sockname", [""])[0])
-
-
-async def read_body(request: web.Request, hold: Hold | None = None) -> Body:
-    data = await read_bytes(request, hold=hold)
-    body = await paced(parse_body_in_steps(data))
-    if len(data) > _SHORT_TEXT:
-        await pause()
-    return body
-
-
-async def read_bytes(
-    request: web.Request, limit: int = MAX_BODY_BYTES, hold: Hold | None = None
-) -> bytes:
-    """Reads a body and inflates it, both only as far as `limit`. It counts towards `hold`."""
-    body, received = bytearray(), 0
-
-    def check(size: int) -> None:
-        if size > limit:
-            raise ApiError(f"The body is larger than {limit:,} bytes.", status=413)
-
-    def take(data: bytes) -> Steps[None]:
-        for piece in inflater.feed(data):
-            body.extend(piece)
-            check(len(body))
-            if hold:
-                hold.need(body_bytes=len(body))
-            yield
-
-    check(int(request.headers.get("Content-Length", "").lstrip("0") or 0))
-    inflater = Inflater(request.headers.get("Content-Encoding", ""))
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for data in request.content.iter_any():
-                check(received := received + len(data))
-                await paced(take(data))
-    except (web.RequestPayloadError, HttpProcessingError):
-        raise ApiError("The body does not match its length or its encoding.") from None
-    except TimeoutError:
-        raise ApiError(f"The body took more than {BODY_SECONDS} s to arrive.", status=408) from None
-    inflater.finish()
-    await (pause() if len(body) > SMALL_BYTES else stagger())
-    return bytes(body)
-
-
-class ClientGoneError(Exception):
-    """The client has left, or has been cut off."""
-
-
-class EventStream:
-    """A streamed reply, by default of server-sent events. A client that stops reading it for
-    `send_timeout` seconds is cut off."""
-
-    def __init__(
-        self, request: web.Request, send_timeout: float, content_type: str | None = None
-    ) -> None:
-        content_type = content_type or "text/event-stream; charset=utf-8"
-        headers = {"Content-Type": content_type, "Cache-Control": "no-cache"}
-        self.response = web.StreamResponse(headers=headers)
-        self._request = request
-        self._send_timeout = send_timeout
-        self._unsent: deque[bytes | memoryview] = deque()
-
-    async def begin(self) -> None:
-        await self.send(b"")
-
-    async def send(self, *pieces: bytes) -> None:
-        """Cancelling the call loses nothing: the next call first sends what is left."""
-        try:
-            if len(pieces) == 1 and len(pieces[0]) <= SMALL_BYTES and self._keeps_up():
-                await self.response.write(pieces[0])  # It cannot wait, and so needs no timer.
-            else:
-                self._unsent += pieces
-                await self._send_in_slices()
-        except (TimeoutError, ConnectionError):
-            self.abort()
-
-    def _keeps_up(self) -> bool:
-        """Whether the stream has begun, and the system has taken all that was sent so far."""
-        transport = self._request.transport
-        begun = self.response.prepared and not self._unsent
-        return begun and transport is not None and not transport.get_write_buffer_size()
-
-    async def _send_in_slices(self) -> None:
-        unsent, written = self._unsent, 0
-        while unsent:
-            if written >= LARGE_BYTES:
-                written = 0
-                await pause()
-            async with asyncio.timeout(self._send_timeout):
-                await self.response.prepare(self._request)  # This does nothing the second time.
-                if len(data := unsent.popleft()) > LARGE_BYTES:
-                    data = memoryview(data)
-                    unsent.appendleft(data[LARGE_BYTES:])
-                    data = data[:LARGE_BYTES]
-                await self.response.write(data)  # It queues the data before it first waits.
-            written += max(len(data), _LEAST_WRITE)
-
-    def abort(self) -> NoReturn:
-        if self._request.transport:
-            self._request.transport.abort()
-        raise ClientGoneError from None
-
-
-async def send_whole(
-    request: web.Request,
-    pieces: list[bytes],
-    send_timeout: float,
-    status: int = 200,
-    content_type: str = "application/json",
-    headers: dict[str, str] | None = None,
-) -> web.StreamResponse:
-    """Replies with a body of any size. A large one is sent here, a slice at a time."""
-    if (size := sum(map(len, pieces))) <= LARGE_BYTES:
-        body = b"".join(pieces)
-        return web.Response(body=body, status=status, headers=headers, content_type=content_type)
-    stream = EventStream(request, send_timeout, content_type)
-    stream.response.set_status(status)
-    stream.response.headers.update(headers or {})
-    stream.response.content_length = size
-    await stream.send(*pieces)
-    return stream.response
 
 
 def _new_app(options: HttpOptions, registry: CollectorRegistry | None = None) -> web.Application:

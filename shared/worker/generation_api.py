@@ -14,14 +14,9 @@ from baton.shared.generation.checks import check_request, check_total
 from baton.shared.generation.core import Core
 from baton.shared.http import request_log
 from baton.shared.http.admission import ORDINARY, Admission, Hold
-from baton.shared.http.server import (
-    SMALL_BYTES,
-    EventStream,
-    own_address,
-    read_body,
-    read_bytes,
-    send_whole,
-)
+from baton.shared.http.bodies import read_body, read_bytes
+from baton.shared.http.replies import SMALL_BYTES, EventStream, send_whole
+from baton.shared.http.server import own_address
 from baton.shared.protocol import routed
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.handoff import RemoteDecode, Ticket, parse_handoff

@@ -14,7 +14,8 @@ from baton.shared.generation.core import Core
 from baton.shared.http import request_log
 from baton.shared.http.admission import Hold
 from baton.shared.http.client_stream import ClientStream
-from baton.shared.http.server import EventStream, HttpOptions, own_address, send_whole
+from baton.shared.http.replies import EventStream, send_whole
+from baton.shared.http.server import HttpOptions, own_address
 from baton.shared.protocol import activity, cost, routed
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.events import Event, NewToken, PromptComputed

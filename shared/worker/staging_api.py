@@ -6,8 +6,9 @@ from aiohttp import web
 
 from baton.shared.generation.control import Control
 from baton.shared.http.access import admin
+from baton.shared.http.bodies import read_body
 from baton.shared.http.control_api import STAGED, Update, Weights
-from baton.shared.http.server import json_response, read_body
+from baton.shared.http.replies import json_response
 from baton.shared.protocol.body import convert
 
 

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from baton.shared.dialects.dialect import Json
 from baton.shared.generation.core import Core
 from baton.shared.http.admission import Admission
-from baton.shared.http.server import json_response
+from baton.shared.http.replies import json_response
 from baton.shared.protocol import activity, routed
 from baton.shared.worker.model_cards import model_list
 from baton.shared.worker.roles import Roles

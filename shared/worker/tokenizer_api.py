@@ -14,7 +14,8 @@ from baton.shared.generation.checks import check_inputs
 from baton.shared.generation.core import Core
 from baton.shared.generation.truncation import truncated
 from baton.shared.http.admission import Admission, Hold
-from baton.shared.http.server import json_response, read_body, send_whole
+from baton.shared.http.bodies import read_body
+from baton.shared.http.replies import json_response, send_whole
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.limits import TokenId
 from baton.shared.protocol.pacing import paced

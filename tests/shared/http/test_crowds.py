@@ -18,7 +18,7 @@ from baton.router.metrics import RouterMetrics
 from baton.router.options import RouterOptions
 from baton.router.retries import Retries
 from baton.router.worker import Worker, WorkerBusyError
-from baton.shared.http import connections, event_loop, server
+from baton.shared.http import bodies, connections, event_loop, server
 from baton.shared.protocol import pacing
 from baton.shared.protocol.errors import ApiError
 from baton.shared.protocol.pacing import pause
@@ -41,7 +41,7 @@ async def test_bodies_that_arrive_together_are_handled_over_many_turns(
     async def handle(request):
         await request.content.wait_eof()
         await arrived.wait()
-        await server.read_body(request)
+        await bodies.read_body(request)
         handled[turn] += 1
         return web.Response()
 
