@@ -11,17 +11,19 @@ from tests.support.kernels import packed, run
 
 
 @pytest.mark.parametrize(
-    ("rows", "tiles", "threads", "fewest", "most"),
+    ("rows", "tiles", "threads", "pieces"),
     [
-        (1, 8, 1, 2, 2),
-        (1, 8, 64, 8, 8),
-        (1, 360, 64, 120, 120),
-        (60, 2, 1, 2, 2),
-        (60, 2, 64, 20, 30),
+        (1, 8, 1, 2),
+        (1, 8, 64, 8),
+        (1, 360, 64, 120),
+        (60, 2, 1, 2),
+        (60, 2, 64, 60),
+        (16, 64, 64, 64),
+        (16, 80, 64, 160),  # Whole tiles would give some threads twice the work of the others.
     ],
 )
 def test_a_product_is_cut_to_suit_the_threads_and_keeps_its_bits(
-    native, rows, tiles, threads, fewest, most
+    native, rows, tiles, threads, pieces
 ):
     form, survey = MatrixFormat(64 * tiles, 32, Floats(torch.float32)), Survey(native._library)
     x, weight = torch.randn(rows, 32), packed(native, torch.randn(1, form.rows, 32), form)
@@ -34,7 +36,7 @@ def test_a_product_is_cut_to_suit_the_threads_and_keeps_its_bits(
     multiply()
     with survey.labelling(1):
         (product,) = survey.run(multiply, threads)
-    assert fewest <= len(product.loops[-1]) <= most
+    assert len(product.loops[-1]) == pieces
     assert torch.equal(*results)
 
 
