@@ -16,7 +16,7 @@ struct DotMultiplier {
   Tensor weights, scales;
   int64_t inputs, group;
   int64_t outputs;  // Those of the last tile that lie past this number are not computed.
-  bool rotated, shifted;
+  bool rotated, shifted, short_turns;
 
   Tile tile(int64_t matrix, int64_t number) const {
     return {reinterpret_cast<const char*>(weights.at<typename Dot::Weight>(matrix, number)),
@@ -31,7 +31,8 @@ struct DotMultiplier {
 
   template <class Finish>
   void lone_row(const Row& row, std::span<const Tile> tiles, Finish finish) const {
-    multiply_lone_row<Dot>(row, tiles, finish);
+    if (short_turns) return multiply_lone_row<Dot, true>(row, tiles, finish);
+    multiply_lone_row<Dot, false>(row, tiles, finish);
   }
 
   template <class Finish>
@@ -43,17 +44,18 @@ struct DotMultiplier {
 // out[row, part] = residual + scale * (weights[m] @ x[row, part] + bias[m]), where m is
 // choices[row, part], or the part itself without choices. An x with one part serves every part.
 // Gated weights give their activation instead. With `sources`, which ascend, a row takes
-// x[sources[row]]. Rows of `out` have room for a whole number of vectors. `shifted` and `streams`
-// change only the speed (shared/ops/native/tuning.py).
+// x[sources[row]]. Rows of `out` have room for a whole number of vectors. `shifted`, `short_turns`
+// and `streams` change only the speed (shared/ops/native/tuning.py).
 void matmul(Step& step, Tensor weights, Tensor scales, int64_t group, bool rotated, bool shifted,
-            Tensor x, Tensor bias, Tensor choices, Tensor sources, bool gated,
+            bool short_turns, Tensor x, Tensor bias, Tensor choices, Tensor sources, bool gated,
             Activation activation, int64_t streams, float scale, Tensor residual, Tensor out) {
   Operands operands{x,     bias,       choices,      sources,       residual,
                     out,   step.rows,  weights.rows, weights.parts, streams,
                     gated, activation, scale};
   int64_t outputs = gated || scales ? weights.parts * kTile : out.width;
   auto run = [&]<class Dot>(Dot) {
-    DotMultiplier<Dot> multiplier{weights, scales, x.width, group, outputs, rotated, shifted};
+    DotMultiplier<Dot> multiplier{weights, scales,  x.width, group,
+                                  outputs, rotated, shifted, short_turns};
     Matmul(operands, multiplier).run();
   };
   switch (weights.type) {

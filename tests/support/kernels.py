@@ -5,15 +5,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from baton.shared.ops import int8_rows
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.interface import Matrices
 from baton.shared.ops.native.backend import NativeBackend
 from baton.shared.ops.native.library import INSTRUCTION_SETS
+from baton.shared.ops.native.tuning import OPPOSITE, UNMEASURED
 from baton.shared.ops.pytorch.backend import TorchBackend
 
 REFERENCE = TorchBackend(torch.device("cpu"))
+SHORT_TURNS = replace(OPPOSITE, streams=4)  # With one stream there are no turns.
+TUNINGS = UNMEASURED, OPPOSITE, SHORT_TURNS
 
 # The system says what the processor can run, so that kernels which failed to build are not skipped.
 _FLAGS = set(Path("/proc/cpuinfo").read_text().split())

@@ -153,13 +153,14 @@ class Recorder(Ops):
         tuning = self._recording.library.tuning
         streams = tuning.code_streams if isinstance(form.encoding, Codes) else tuning.streams
         rest = *operands, streams, scale, residual, out
+        ways = tuning.shifted_sums, tuning.short_turns
         match form.encoding:
             case Codes() as codes:
                 self._add("code_matmul", *weights.encoded, code_layout(codes), *rest)
             case Int8(group, rotated):
-                self._add("matmul", *weights.encoded, group, rotated, tuning.shifted_sums, *rest)
+                self._add("matmul", *weights.encoded, group, rotated, *ways, *rest)
             case _:
-                self._add("matmul", *weights.encoded, None, form.inputs, False, False, *rest)
+                self._add("matmul", *weights.encoded, None, form.inputs, False, *ways, *rest)
         return out
 
     def rotary_angles(self, frequencies: Tensor, scale: float, offset: int = 0) -> Tensor:

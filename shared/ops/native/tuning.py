@@ -19,15 +19,17 @@ _ROUNDS = 8
 
 
 class Tuning(msgspec.Struct, frozen=True):
-    """The choices that depend on the processor. None of them changes a bit of any answer."""
+    """The choices that depend on the processor. None of them changes a bit of any answer.
+    They are measured in this order."""
 
-    streams: Literal[1, 4]  # tiles of floats or int8 that a lone row reads in turn (lone_row.h)
-    code_streams: Literal[1, 4]  # the same for tiles of codes (code_lone_row.h)
+    short_turns: bool  # how a lone row reads tiles of floats or int8 in turn (lone_row.h)
+    streams: Literal[1, 4]  # how many such tiles it reads in turn
+    code_streams: Literal[1, 4]  # how many tiles of codes (code_lone_row.h)
     shifted_sums: bool  # how AVX2 adds up products in int8 (dot_shifted.h)
 
 
-UNMEASURED = Tuning(streams=4, code_streams=1, shifted_sums=False)
-OPPOSITE = Tuning(streams=1, code_streams=4, shifted_sums=True)
+UNMEASURED = Tuning(short_turns=False, streams=4, code_streams=1, shifted_sums=False)
+OPPOSITE = Tuning(short_turns=True, streams=1, code_streams=4, shifted_sums=True)
 
 Trial = Callable[[], object]
 # Takes the name of a choice. Returns a function that prepares work whose speed depends on it.

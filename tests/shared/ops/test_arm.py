@@ -17,6 +17,7 @@ from tests.support.arm import (
     build_drivers,
     output_of,
 )
+from tests.support.kernels import SHORT_TURNS
 
 # The least of qemu's processors that runs each library.
 CPUS = {"portable": "cortex-a72", "dotprod": "neoverse-n1", "i8mm": "max"}
@@ -67,4 +68,5 @@ def test_floats_have_the_bits_of_the_portable_kernels_here(drivers):
     expected = {case.name: digest(case.results(here)) for case in cases}
     for name, driver in drivers.items():
         with EmulatedBackend(driver, CPUS[name]) as backend:
+            backend.set_tuning(SHORT_TURNS)
             assert {case.name: digest(case.results(backend)) for case in cases} == expected, name

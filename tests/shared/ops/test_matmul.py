@@ -9,7 +9,7 @@ from baton.shared.ops.encodings.int8 import Int8
 from baton.shared.ops.interface import MatrixFormat
 from baton.shared.ops.native.backend import NativeBackend
 from baton.shared.ops.native.tuning import OPPOSITE, UNMEASURED
-from tests.support.kernels import REFERENCE, embedded, packed, run
+from tests.support.kernels import REFERENCE, TUNINGS, embedded, packed, run
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
 # The reference rounds its bf16 results, and an int8 value can fall either side of a tie.
@@ -60,7 +60,7 @@ def test_a_lone_row_has_the_same_bits_over_any_number_of_streams(native, dtype, 
     form = form_of(outputs, 80, dtype)
     x, weight = torch.randn(2, 80), packed(native, random_stack(form), form)
     together = run(native, lambda ops: ops.linear(x, weight), 2)
-    for threads, tuning in itertools.product((1, 2, 3, 16), (UNMEASURED, OPPOSITE)):
+    for threads, tuning in itertools.product((1, 2, 3, 16), TUNINGS):
         native.set_threads(threads)
         native.set_tuning(tuning)
         assert torch.equal(run(native, lambda ops: ops.linear(x, weight), 1), together[:1])

@@ -16,6 +16,7 @@ from baton.shared.ops.native.recorder import Recorder
 from baton.shared.ops.native.tuning import OPPOSITE, UNMEASURED
 from baton.shared.ops.probe.checks import CASES, EXACT_CASES, stored_digests, wrong_bits
 from tests.support.engines import LocalLLM
+from tests.support.kernels import SHORT_TURNS
 from tests.support.models import PRECISIONS
 
 
@@ -41,7 +42,7 @@ def test_the_stored_digests_are_those_of_this_version():
     assert len(set(stored.cases.values())) == len(EXACT_CASES)
 
 
-@pytest.mark.parametrize(("threads", "tuning"), [(1, UNMEASURED), (3, OPPOSITE)])
+@pytest.mark.parametrize(("threads", "tuning"), [(1, UNMEASURED), (3, OPPOSITE), (2, SHORT_TURNS)])
 def test_every_library_gives_the_stored_digests(native, threads, tuning):
     native.set_threads(threads)
     native.set_tuning(tuning)

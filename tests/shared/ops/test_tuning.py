@@ -7,8 +7,8 @@ import pytest
 
 from baton.shared.ops.native.tuning import OPPOSITE, UNMEASURED, Tuning, best_tuning
 
-MIXED = Tuning(streams=4, code_streams=4, shifted_sums=False)
-STORED = {"streams": 4, "code_streams": 4, "shifted_sums": False}
+MIXED = Tuning(short_turns=True, streams=4, code_streams=4, shifted_sums=False)
+STORED = {"short_turns": True, "streams": 4, "code_streams": 4, "shifted_sums": False}
 
 
 def favouring(fast):
