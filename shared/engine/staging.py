@@ -129,7 +129,7 @@ class Staging:
             self._own.discard()
 
     def interrupt(self) -> None:
-        """Makes a call on another thread end soon. Any later call fails."""
+        """Makes a call on another thread end soon. A later `stage` fails."""
         self._closing.set()
         for channel in self._channels.values():
             channel.shutdown()
