@@ -102,9 +102,23 @@ async def test_a_small_request_does_not_wait_for_a_large_one(case):
 
 
 async def test_a_small_hand_off_does_not_wait_for_a_large_batch():
+    """Prefill stands still while the small prompt is asked for and while it is sent, because
+    sockets take a time that has nothing to do with steps."""
+
     async def hand_off(task):
         async with prefill.tickets_for_router(task) as tickets:
             return await decode.answer(task, tickets)
+
+    def go_on_at_the_small_prompt(sequence):
+        submit(sequence)
+        if sequence.tokens[0] == 70:
+            prefill.engine.frozen = False
+
+    def stop_after_the_small_prompt(plans):
+        ended = (each for each in plans[0].sequences if each.start + each.count == len(each.tokens))
+        if any(each.tokens[0] == 70 for each in ended):
+            prefill.engine.frozen = True
+        return run(plans)
 
     large, small = toy_task([[n] * 4000 for n in range(64)]), toy_task([[70] * 30])
     async with (
@@ -113,8 +127,11 @@ async def test_a_small_hand_off_does_not_wait_for_a_large_batch():
         in_background(hand_off(large)),
     ):
         await until(lambda: prefill.executor.steps > 10)
-        before = prefill.metric(COMPUTED)
-        assert await hand_off(small) == toy_answers(small)
+        prefill.engine.frozen, before = True, prefill.metric(COMPUTED)
+        submit, prefill.engine.submit = prefill.engine.submit, go_on_at_the_small_prompt
+        run, prefill.executor.run = prefill.executor.run, stop_after_the_small_prompt
+        assert await asyncio.wait_for(hand_off(small), 60) == toy_answers(small)
+        assert prefill.engine.frozen
         assert prefill.metric(COMPUTED) - before < 5 * 4000
 
 
