@@ -180,7 +180,7 @@ async def test_keep_alives_come_while_prefill_computes(split, worker):
 
 
 async def test_errors_and_keys_are_each_apis_own(servers, tiny):
-    fleet = servers.start("up", tiny, "--api-key", "secret")
+    fleet = servers.start("up", tiny, "--api-key", "secret", "--seed", 0)
     ask = {"model": tiny, "max_tokens": 2, "messages": [{"role": "user", "content": "Hi"}]}
     async with anthropic.AsyncAnthropic(base_url=fleet.url, api_key="secret") as client:
         assert (await client.messages.create(**ask)).stop_reason == "max_tokens"

@@ -52,7 +52,7 @@ fuzz = fuzzing(40, phases=[Phase.generate])
 @pytest.fixture(scope="module")
 def fleet(module_servers, tiny):
     limits = "--max-model-len", 300, "--override-generation-config.max_new_tokens=8"
-    return module_servers.start("up", tiny, "--reasoning-parser", "qwen3", *limits)
+    return module_servers.start("up", tiny, "--reasoning-parser", "qwen3", "--seed", 0, *limits)
 
 
 def bodies(kind):
