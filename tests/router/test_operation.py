@@ -128,12 +128,13 @@ async def test_sigterm_drains_a_whole_launch_up_to_a_deadline(servers, tiny, exp
 async def test_overload_gets_429_and_passes(servers, tiny, workers, limited):
     if limited == "worker":
         worker = servers.worker(tiny, "kv_both", "--max-num-seqs", 1, "--max-queued-requests", 1)
-        router = servers.router(workers[0], worker)
+        router, running = servers.router(workers[0], worker), 1
     else:
-        router = servers.router(*workers, flags=["--max-concurrent-requests", 2])
+        worker = workers[1]
+        router, running = servers.router(*workers, flags=["--max-concurrent-requests", 2]), 2
     held = [asyncio.create_task(router.complete([5], max_tokens=100_000)) for _ in range(2)]
-    while await router.metric(RUNNING) + await router.metric("vllm:num_requests_waiting") < 2:
-        await asyncio.sleep(0.01)
+    await worker.until(RUNNING, running, 60)  # The router's sums count a hand-off on both workers.
+    await worker.until("vllm:num_requests_waiting", 2 - running, 60)
     async with router.open(COMPLETIONS, {"prompt": [5]}) as refused:
         assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
         assert (await refused.json())["error"]["type"] == "rate_limit_error"
