@@ -161,7 +161,8 @@ class Servers(contextlib.AbstractContextManager):
         command += [] if "--port" in command else ["--port", "0"]
         if {"up", "router"} & set(words[:1]) and "--split-threshold" not in words:
             command += ["--split-threshold", "0"]  # Most tests are about the split.
-        if {"up", "serve"} & set(words[:1]) and not re.search("-spec|-sc", " ".join(command)):
+        names_drafts = re.search(r"(?<![\w-])--?(spec|sc)", " ".join(command))  # not in a path
+        if {"up", "serve"} & set(words[:1]) and not names_drafts:
             command += ["--spec-method", "none"]  # Tests that interrupt a stream need it to last.
         self._started.append(Server(command, self._folder / f"{len(self._started)}.log", **options))
         return self._started[-1]
