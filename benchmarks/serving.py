@@ -139,7 +139,7 @@ async def compare(arguments: argparse.Namespace, work: Work) -> Figures:
             "colocated": temporary.running(session, ["serve", *MODEL]),
         }
         for other in peer.peers(arguments, peer.gguf_file(arguments, DEFAULT_MODEL, "Q8_0")):
-            if work.concurrency > 1 and other.name in arguments.peers:
+            if work.concurrency > 1 and other.name in arguments.peers and rounds(other.name):
                 servers[other.name] = peer_server(session, other, work, PEER_FLAGS[other.name])
         return await alternate(session, servers, work, rounds)
 

@@ -101,7 +101,7 @@ struct Block {
 
   // Adds the words from `begin` up to `end`. `input(row, word)` and `weights(vector, word)` give
   // addresses. `prefetch(vector, word)` gives one to fetch for later, once for each cache line.
-  // In int8 the number of words is even, and a row's inputs are contiguous.
+  // On Arm, int8 needs an even number of words, and a row's inputs are contiguous.
   template <class Input, class Weights, class Prefetch = std::nullptr_t>
   BATON_INLINE void accumulate(int64_t begin, int64_t end, Input input, Weights weights,
                                Prefetch prefetch = nullptr) {
