@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.models import random_tokens
+from tests.support.models import random_tokens, undated_template
 from tests.support.processes import children_of, has_ended
 from tests.support.servers import run_baton, wait_for
 
@@ -25,10 +25,12 @@ def gone(processes):
 
 @pytest.mark.slow
 async def test_launch_serves_the_default_model_from_one_copy_of_its_weights(
-    servers, packed_weights
+    servers, packed_weights, tmp_path
 ):
     # The printed request has no seed, and a sampled answer need not mention scattering.
-    fleet = servers.start("--override-generation-config.temperature=0", program=[str(LAUNCH)])
+    greedy = "--override-generation-config.temperature=0"
+    template = "--chat-template", undated_template(tmp_path)
+    fleet = servers.start(greedy, *template, program=[str(LAUNCH)])
     assert [worker["role"] for worker in fleet.workers()] == ["prefill", "decode"]
     if shutil.which("curl"):
         printed = subprocess.check_output(re.search("curl .*", fleet.log)[0] + " -s", shell=True)
