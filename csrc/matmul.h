@@ -51,7 +51,7 @@ class Matmul : Operands {
   };
 
   // One task: a slab times one tile. A slab of a single row takes every `stride`th tile instead, to
-  // read several streams at once (lone_row.h).
+  // read several streams at once (lone_row.h). If that is one tile, many_rows.h reads it faster.
   struct Piece {
     const Slab* slab;
     int64_t tile, stride;
@@ -68,8 +68,9 @@ class Matmul : Operands {
     sort_by_matrix();
     cut_pieces();
     parallel_for(pieces_.size(), [&](size_t i) {
-      if (in_streams(*pieces_[i].slab)) return lone_row(pieces_[i]);
-      many_rows(pieces_[i], pieces_[std::min(i + 1, pieces_.size() - 1)]);
+      const Piece& piece = pieces_[i];
+      if (piece.tile + piece.stride < tiles) return lone_row(piece);
+      many_rows(piece, pieces_[std::min(i + 1, pieces_.size() - 1)]);
     });
   }
 
