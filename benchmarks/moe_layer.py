@@ -68,12 +68,13 @@ def main() -> None:
     rounds, backend = parser.parse_args().rounds, select_backend("cpu", "auto")
     backend.set_threads(usable_cores())
     torch.set_num_threads(backend.torch_threads)
+    limits = Limits.measure().best(Limits.measure())
     print("| Layer | Weights | " + " | ".join(f"{count}, %" for count in TOKENS) + " |")
     print("| --- " * (2 + len(TOKENS)) + "|")
     for name, shape in SHAPES.items():
         for precision, encoding in ENCODINGS.items():
             layer = random_layer(backend, encoding, *shape)
-            print(limits := Limits.measure(), file=sys.stderr)
+            print(limits := limits.best(Limits.measure()), file=sys.stderr)
             cells = (spread(shares(backend, layer, count, limits, rounds), 0) for count in TOKENS)
             print(f"| {name} | {precision} | {' | '.join(cells)} |", flush=True)
 
