@@ -29,21 +29,6 @@ BATON_INLINE inline Ints pair(Ints low, Ints high) {
   return (Ints)(((Words)low & 0xffff) | (Words)high << 16);
 }
 
-// Adds the two products of each lane's pairs.
-BATON_INLINE inline Ints add_pairs(Ints sum, Ints a, Ints b) {
-#if defined(__AVX512VNNI__)
-  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
-#elif defined(__AVX2__)
-  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-#elif defined(BATON_NEON)
-  auto x = (int16x8_t)a, y = (int16x8_t)b;
-  return sum + (Ints)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
-#else
-  auto low = [](Ints v) { return (Ints)((Words)v << 16) >> 16; };
-  return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
-#endif
-}
-
 // What a group's sum of 32 bits is worth: `times(sum, multiplier(n))` is n times `total(sum)`.
 struct WideSum {
   BATON_INLINE static Ints total(Ints sum) { return sum; }

@@ -64,35 +64,57 @@ struct DotInt8 {
 #endif
 };
 
+// Adds the two products of each lane's pairs of 16 bits.
+BATON_INLINE inline Ints add_pairs(Ints sum, Ints a, Ints b) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(BATON_NEON)
+  auto x = (int16x8_t)a, y = (int16x8_t)b;
+  return sum + (Ints)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+#else
+  auto low = [](Ints v) { return (Ints)((Words)v << 16) >> 16; };
+  return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
+}
+
 // A spill is an input that is taken out of its row and multiplied on its own.
 //
 // AVX2 adds two neighbouring products in 16 bits, which saturates if their inputs add up to more
-// than 128. About one pair in thirty does, and the second of such a pair is spilled. That costs far
+// than 128. About one pair in thirty does, and the first of such a pair is spilled. That costs far
 // less than guarding every product: moving each weight's sign to the input is about 10% slower, and
 // Winograd's inner product in 16 bits about 6%. Adding up several words in 16 bits would need a
 // quantisation that rules out overflow.
 struct Spill {
-  int32_t word;
-  int8_t values[DotInt8::kGroup];
+  int32_t group, word;
+  int16_t values[2];  // the first input of each of the word's pairs, or 0
+
+  BATON_INLINE Ints inputs() const { return load<int32_t>(values) + Ints{}; }
+  BATON_INLINE static Ints add(Ints sum, Ints w, Ints x) {
+    return add_pairs(sum, w & 0x00ff00ff, x);
+  }
 };
 
-// Moves a row's spills to `spills`, which needs room for one for each word. Returns their end.
-inline Spill* take_spills(int8_t* row, int32_t words, Spill* spills) {
+// Moves the spills of one group of a row, which has `words` words, to `spills`. That needs room for
+// one for each word. Returns their end. A group has at least one spill, which may be all zeros.
+inline Spill* take_spills(int8_t* row, int32_t group, int32_t words, Spill* spills) {
   using Pairs = int16_t __attribute__((vector_size(16)));
   using FourWords = int32_t __attribute__((vector_size(16)));
   using Unsigned = uint16_t __attribute__((vector_size(16)));
-  for (int32_t word = 0; word < words; word += 4) {
+  Spill* end = spills;
+  for (int32_t word = group * words; word < (group + 1) * words; word += 4) {
     Pairs pairs = load<Pairs>(row + word * DotInt8::kGroup);
-    Pairs sums = ((Pairs)((Unsigned)pairs << 8) >> 8) + (pairs >> 8);
-    Pairs taken = pairs & ((sums > 128) | (sums < -128)) & ~0xff;
-    store(row + word * DotInt8::kGroup, pairs ^ taken);
+    Pairs firsts = (Pairs)((Unsigned)pairs << 8) >> 8, sums = firsts + (pairs >> 8);
+    Pairs taken = firsts & ((sums > 128) | (sums < -128));
+    store(row + word * DotInt8::kGroup, pairs ^ (taken & 0xff));
     for (int32_t i = 0; i < 4; ++i) {
-      spills->word = word + i;
-      store(spills->values, ((FourWords)taken)[i]);
-      spills += ((FourWords)taken)[i] != 0;
+      end->group = group, end->word = word + i;
+      store(end->values, ((FourWords)taken)[i]);
+      end += ((FourWords)taken)[i] != 0;
     }
   }
-  return spills;
+  return std::max(end, spills + 1);
 }
 
 }  // namespace baton

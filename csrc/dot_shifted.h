@@ -17,36 +17,53 @@ constexpr int kMostShiftedWords = 128;
 template <class Dot>
 constexpr bool kCanShift = std::is_same_v<Dot, DotInt8> && DotInt8::kSaturates;
 
-struct DotShifted;
-
 #if defined(__AVX2__) && !defined(__AVX512VNNI__)
 
 using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
 constexpr Shorts kLowUnit = Shorts{} + 1, kHighUnit = Shorts{} + 256;
 
-// A sum takes two registers, so a block is one vector wide. This is assembly, without casts,
-// because GCC would otherwise keep copies of the sums on the stack.
-struct DotShifted : DotInt8 {
-  struct Sum {
+BATON_INLINE inline Ints shifted_total(Shorts wrapped, Shorts high) {
+  Ints lows, highs;
+  asm("vpsllw $8, %3, %0; vpsubw %0, %2, %0; vpmaddwd %4, %0, %0; vpmaddwd %5, %3, %1"
+      : "=&x"(lows), "=x"(highs)
+      : "x"(wrapped), "x"(high), "m"(kLowUnit), "m"(kHighUnit));
+  return lows + highs;
+}
+
+// Calls take(row, sum) with the sums of the words from `begin` up to `end`, a multiple of four, for
+// Rows rows and one vector of outputs. A sum takes two registers, so there is no room for a second
+// vector. `input(row, word)` and `weights(word)` give addresses. `prefetch()` is called once for
+// each cache line's worth of weights.
+template <int Rows, class Input, class Weights, class Prefetch, class Take>
+BATON_INLINE inline void multiply_shifted(int64_t begin, int64_t end, Input input, Weights weights,
+                                          Prefetch prefetch, Take take) {
+  // Adding each product two products later makes the multiplier wait less for its port. This is
+  // assembly because GCC would reorder it, and keep copies of the sums on the stack.
+  constexpr int kWords = 4, kProducts = kWords * Rows, kLag = 2;
+  struct {
     Shorts wrapped, high;
-  };
-
-  BATON_INLINE static Sum add(Sum sum, Ints w, Ints x) {
-    Shorts pairs;
-    asm("vpmaddubsw %4, %3, %2; vpaddw %2, %0, %0; vpsraw $8, %2, %2; vpaddw %2, %1, %1"
-        : "+x"(sum.wrapped), "+x"(sum.high), "=x"(pairs)
-        : "x"(w), "x"(x));
-    return sum;
+  } sums[Rows] = {};
+  for (int64_t word = begin; word < end; word += kWords) {
+    Shorts pairs[kProducts];
+    Ints w;
+    unrolled<kProducts + kLag>([&](int i) BATON_INLINE {
+      if (i < kProducts) {
+        if (i % (Rows * kLineVectors) == 0) prefetch();
+        if (i % Rows == 0) w = DotInt8::weights(weights(word + i / Rows), 0);
+        auto* x = reinterpret_cast<const int32_t*>(input(i % Rows, word + i / Rows));
+        asm volatile("vpbroadcastd %2, %0; vpmaddubsw %0, %1, %0"
+                     : "=&x"(pairs[i])
+                     : "x"(w), "m"(*x));
+      }
+      if (int j = i - kLag; j >= 0) {
+        asm volatile("vpaddw %2, %0, %0; vpsraw $8, %2, %2; vpaddw %2, %1, %1"
+                     : "+x"(sums[j % Rows].wrapped), "+x"(sums[j % Rows].high), "+x"(pairs[j]));
+      }
+    });
   }
-
-  BATON_INLINE static Ints total(Sum sum) {
-    Ints low, high;
-    asm("vpsllw $8, %3, %0; vpsubw %0, %2, %0; vpmaddwd %4, %0, %0; vpmaddwd %5, %3, %1"
-        : "=&x"(low), "=x"(high)
-        : "x"(sum.wrapped), "x"(sum.high), "m"(kLowUnit), "m"(kHighUnit));
-    return low + high;
-  }
-};
+  unrolled<Rows>([&](int r)
+                     BATON_INLINE { take(r, shifted_total(sums[r].wrapped, sums[r].high)); });
+}
 
 #endif
 

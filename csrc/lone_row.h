@@ -52,9 +52,8 @@ void multiply_lone_row(const InputRow& row, std::span<const Tile> tiles, Finish 
       }
     }
   }
-  for (size_t i = 0; i < tiles.size(); ++i)
-    add_groups(tiles[i], row, sums + i * groups,
-               [&](const TileSums& results) { finish(i, results); });
+  GroupAdder<Dot> add_groups(groups);
+  for (size_t i = 0; i < tiles.size(); ++i) finish(i, add_groups(tiles[i], row, sums + i * groups));
 }
 
 }  // namespace baton

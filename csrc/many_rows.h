@@ -22,6 +22,7 @@ class ManyRows {
   void run(std::span<const InputRow> rows, const Tile& next, Finish finish) {
     thread_local Scratch<GroupSums<Dot>> scratch;
     sums_ = scratch.reserve(kBlockRows * tile_.groups);
+    GroupAdder<Dot> add_groups(tile_.groups);
     next.prefetch_scales();
 
     // A single block of rows is bound by memory. It takes the tile in stretches that stay in L1 for
@@ -44,27 +45,24 @@ class ManyRows {
         for_blocks(count, 0, tile_.vectors, [&]<int Rows, int Vectors>(int64_t v0) {
           if constexpr (kCanShift<Dot> && Rows > 1) {
             for (int v = 0; shifted_ && v < Vectors; ++v)
-              pass<DotShifted, Rows, 1>(&rows[first], v0 + v, begin, end);
+              shifted_pass<Rows>(&rows[first], v0 + v, begin, end);
             if (shifted_) return;
           }
-          pass<Dot, Rows, Vectors>(&rows[first], v0, begin, end);
+          pass<Rows, Vectors>(&rows[first], v0, begin, end);
         });
       }
       for (int64_t r = 0; r < count; ++r)
-        add_groups(tile_, rows[first + r], sums_ + r * tile_.groups,
-                   [&](const TileSums& results) { finish(first + r, results); });
+        finish(first + r, add_groups(tile_, rows[first + r], sums_ + r * tile_.groups));
     }
   }
 
  private:
   // Computes one register block, for the outputs from vector `v0` on and the words from `begin` up
   // to `end`. It is not inlined, because it would then run out of registers.
-  template <class Way, int Rows, int Vectors>
+  template <int Rows, int Vectors>
   BATON_NOINLINE void pass(const InputRow* rows, int64_t v0, int64_t begin, int64_t end) {
     constexpr int kLines = ceil_div(Vectors, kLineVectors);
-    constexpr bool kShifted = !std::is_same_v<Way, Dot>;
-    const int64_t groups = tile_.groups, words = tile_.group_words;
-    const int64_t pace = kShifted ? ceil_div(pace_, kLineVectors) : pace_;
+    const int64_t groups = tile_.groups, words = tile_.group_words, pace = pace_;
     const char* ahead = ahead_ - begin * kLines * pace;
     ahead_ = ahead + end * kLines * pace;
     const Weight* weights = tile_.template at<Dot>(v0, 0);
@@ -72,24 +70,40 @@ class ManyRows {
     const Input* inputs[Rows];
     unrolled<Rows>([&](int r) { inputs[r] = static_cast<const Input*>(rows[r].values); });
     for (int64_t g = begin / words; g * words < end; ++g) {
-      auto so_far = [&](int r, int v) BATON_INLINE {
-        return begin > g * words ? sums[r * groups + g][v0 + v] : first_sum<Dot>(rows[r], g);
-      };
-      Block<Way, Rows, Vectors> block;
-      if constexpr (!kShifted) block.each([&](int r, int v, auto& sum) { sum = so_far(r, v); });
+      Block<Dot, Rows, Vectors> block;
+      block.each([&](int r, int v, auto& sum) {
+        sum = begin > g * words ? sums[r * groups + g][v0 + v] : first_sum<Dot>(rows[r], g);
+      });
       block.accumulate(
           std::max(begin, g * words), std::min(end, (g + 1) * words),
           [&](int r, int64_t word) { return inputs[r] + word * Dot::kGroup; },
           [&](int v, int64_t word) { return weights + (word * kTile + v * kLanes) * Dot::kGroup; },
           [&](int v, int64_t word) { return ahead + (word * kLines + v / kLineVectors) * pace; });
-      block.each([&](int r, int v, auto sum) BATON_INLINE {
-        if constexpr (kShifted) {
-          sums[r * groups + g][v0 + v] = so_far(r, v) + Way::total(sum);
-        } else {
-          sums[r * groups + g][v0 + v] = sum;
-        }
-      });
+      block.each([&](int r, int v, auto sum) { sums[r * groups + g][v0 + v] = sum; });
     }
+  }
+
+  // The same with shifted sums, for vector v alone.
+  template <int Rows>
+  BATON_NOINLINE void shifted_pass(const InputRow* rows, int64_t v, int64_t begin, int64_t end) {
+    const int64_t groups = tile_.groups, words = tile_.group_words, pace = pace_;
+    const char* ahead = ahead_;
+    const Weight* weights = tile_.template at<Dot>(v, 0);
+    GroupSums<Dot>* sums = sums_;
+    const Input* inputs[Rows];
+    unrolled<Rows>([&](int r) { inputs[r] = static_cast<const Input*>(rows[r].values); });
+    for (int64_t g = begin / words; g * words < end; ++g) {
+      multiply_shifted<Rows>(
+          std::max(begin, g * words), std::min(end, (g + 1) * words),
+          [&](int r, int64_t word) BATON_INLINE { return inputs[r] + word * Dot::kGroup; },
+          [&](int64_t word) BATON_INLINE { return weights + word * kWordBytes; },
+          [&]() BATON_INLINE { __builtin_prefetch(ahead, 0, 2), ahead += pace; },
+          [&](int r, Ints added) BATON_INLINE {
+            Ints& sum = sums[r * groups + g][v];
+            sum = added + (begin > g * words ? sum : first_sum<Dot>(rows[r], g));
+          });
+    }
+    ahead_ = ahead;
   }
 
   const Tile tile_;

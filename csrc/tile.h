@@ -44,38 +44,60 @@ BATON_INLINE inline typename Dot::Sum first_sum(const InputRow& row, int64_t gro
   return typename Dot::Sum{};
 }
 
-// Adds up a row's sums for each group and calls take(the row's results). In int8 each group takes
-// its own spills (dot_int8.h) as it goes, which is faster than a separate pass over the whole
-// row's.
-template <class Take>
-BATON_INLINE inline void add_groups(const Tile&, const InputRow&, const TileSums* sums, Take take) {
-  take(*sums);
-}
+// Turns a row's sums for each group of a tile into its results, which last until the next call.
+template <class Dot>
+struct GroupAdder {
+  explicit GroupAdder(int64_t) {}
+  const TileSums& operator()(const Tile&, const InputRow&, const TileSums* sums) { return *sums; }
+};
 
-template <class Take>
-void add_groups(const Tile tile, const InputRow& row, const GroupSums<DotInt8>* sums, Take take) {
-  using Dot = DotInt8;
-  TileSums out = {};
-  auto spill = row.spills.begin(), spills_end = row.spills.end();
-  for (int64_t g = 0; g < tile.groups; ++g) {
-    Block<Dot, 1, kTileVectors> block;
-    block.each([&](int, int v, Ints& sum) { sum = sums[g][v]; });
-    int64_t end = (g + 1) * tile.group_words;
-    for (; Dot::kSaturates && spill < spills_end && spill->word < end; ++spill) {
-      Ints x = Dot::input(spill->values, 0);
-      const Dot::Weight* weights = tile.at<Dot>(0, spill->word);
-      block.each([&](int, int v, Ints& sum) {
-        sum = Dot::add(sum, Dot::weights(weights + v * kLanes * Dot::kGroup, 0), x);
+template <>
+class GroupAdder<DotInt8> {
+  using Sums = GroupSums<DotInt8>;
+
+ public:
+  explicit GroupAdder(int64_t groups) {
+    thread_local Scratch<Sums> scratch;
+    spilled_ = scratch.reserve(groups + 1);
+    std::fill_n(spilled_[0], kTileVectors, Ints{});
+  }
+
+  // It is not inlined, because it would then run out of registers.
+  BATON_NOINLINE const TileSums& operator()(const Tile& tile, const InputRow& row,
+                                            const Sums* sums) {
+    if constexpr (DotInt8::kSaturates) multiply_spills(tile, row.spills);
+    Block<DotF32, 1, kTileVectors> block;
+    for (int64_t g = 0; g < tile.groups; ++g) {
+      Floats scale = splat(row.groups[g].scale);
+      block.each([&](int, int v, Floats& result) BATON_INLINE {
+        Ints sum = sums[g][v];
+        if constexpr (DotInt8::kSaturates) sum += spilled_[g + 1][v] - spilled_[g][v];
+        Floats scaled = to_floats(sum) * load(tile.scales + g * kTile + v * kLanes);
+        result = mul_add(scaled, scale, result);
       });
     }
-    const float* scales = tile.scales + g * kTile;
-    Floats scale = splat(row.groups[g].scale);
-    block.each([&](int, int v, Ints sum) {
-      Floats scaled = __builtin_convertvector(sum, Floats) * load(scales + v * kLanes);
-      out[v] = mul_add(scaled, scale, out[v]);
-    });
+    block.each([&](int, int v, Floats result) BATON_INLINE { results_[v] = result; });
+    return results_;
   }
-  take(out);
-}
+
+ private:
+  // One loop takes the spills of all groups. A loop for each group would end at random, and the
+  // mispredicted branches would take longer than the products.
+  BATON_INLINE void multiply_spills(const Tile tile, std::span<const Spill> spills) {
+    Sums* after = spilled_ + 1;
+    Block<DotInt8, 1, kTileVectors> block;
+    for (const Spill& spill : spills) {
+      auto* weights = reinterpret_cast<const char*>(tile.at<DotInt8>(0, spill.word));
+      Ints *totals = after[spill.group], x = spill.inputs();
+      block.each([&](int, int v, Ints& sum) BATON_INLINE {
+        sum = Spill::add(sum, load<Ints>(weights + v * sizeof(Ints)), x);
+      });
+      block.each([&](int, int v, Ints sum) BATON_INLINE { totals[v] = sum; });
+    }
+  }
+
+  Sums* spilled_;  // For each group and for the end: the sums of all the spills before it.
+  TileSums results_;
+};
 
 }  // namespace baton
