@@ -36,7 +36,7 @@ struct WideSum {
   BATON_INLINE static Ints times(Ints sum, Ints multiplier) { return sum * multiplier; }
 };
 
-// The arithmetic where 32-bit sums are as fast as any, and where only pairs fit 16 bits.
+// The arithmetic where 32-bit sums are as fast as any.
 template <Fits Fit>
 struct CodeDot : WideSum, PlainInputs {
   // Completes a group that holds the rounded inputs, which add up to `sum`.
@@ -50,10 +50,11 @@ struct CodeDot : WideSum, PlainInputs {
 
 #if defined(__AVX2__) && !defined(__AVX512VNNI__)
 
-// AVX2 adds pairs of products in 16 bits, and narrow levels can stay there for a whole group. A
-// sum may wrap on the way, but it starts from the centre's correction and so ends in range.
-template <>
-struct CodeDot<Fits::kHalfGroup> : PlainInputs {
+// AVX2 adds pairs of products in 16 bits, and most sums can stay there for a whole group. A sum may
+// wrap on the way, but it starts from the centre's correction and so ends in range.
+template <Fits Fit>
+  requires(Fit != Fits::kProduct)
+struct CodeDot<Fit> : PlainInputs {
   template <int Group>
   static void prepare(InputGroup<Group>& group, int32_t sum, int32_t centre) {
     int32_t first_pairs = 0;

@@ -129,8 +129,9 @@ class Codes(Encoding):
         groups = pad(x.float(), (0, -inputs % group)).unflatten(-1, (-1, group))
         largest = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30)
         if self.table is Table.IQ4:  # `round_to_fit` in csrc/code_scaling.h says why.
-            pairs = groups.unflatten(-1, (-1, 2)).sum(-1)
-            largest = largest.maximum(pairs.abs().amax(-1, keepdim=True))
+            pairs = groups.unflatten(-1, (-1, 2)).sum(-1).abs()
+            halves = groups.abs().unflatten(-1, (-1, 2, 2)).sum((-3, -1)) * 127 / 250
+            largest = torch.cat((largest, pairs, halves), -1).amax(-1, keepdim=True)
         rounded: Tensor = (groups / largest * 127).round() * (largest / 127)
         return rounded.flatten(-2)[..., :inputs]
 

@@ -25,7 +25,8 @@ def round_inputs(launch: Launcher, x: Tensor, encoding: Int8 | Codes) -> Rounded
         return _rounded(launch, x, encoding.group, rotation, gain=math.sqrt(rotation))
     group = STRETCH if encoding.integer_scaling else encoding.group
     summed = encoding.group if encoding.offset else 0
-    return _rounded(launch, x, group, paired=encoding.table is Table.IQ4, summed=summed)
+    is_wide = encoding.table is Table.IQ4
+    return _rounded(launch, x, group, paired=is_wide, halved=is_wide, summed=summed)
 
 
 def round_queries(launch: Launcher, q: Tensor, factor: float) -> Rounded:
@@ -41,6 +42,7 @@ def _rounded(
     group: int,
     rotation: int = 1,
     paired: bool = False,
+    halved: bool = False,
     gain: float = 1.0,
     factor: float = 1.0,
     summed: int = 0,
@@ -62,6 +64,7 @@ def _rounded(
         GROUP=group,
         ROTATION=rotation,
         PAIRED=paired,
+        HALVED=halved,
         DIVISOR=float(np.float32(127) * np.float32(gain)),
         FACTOR=factor,
         SUMMED=summed,

@@ -64,8 +64,9 @@ def whole_numbers(codes, *shape):
     """Inputs that no back end rounds, because every group has the scale 1."""
     x = torch.randint(-127, 128, shape).float()
     x[..., ::16] = 127
-    if codes.table is Table.IQ4:  # Its scale also covers the sum of two neighbours.
-        x[..., 1::2] = -x[..., 1::2].abs() * x[..., ::2].sign()
+    if codes.table is Table.IQ4:  # Its scale also covers sums of neighbours and of half a group.
+        x = torch.randint(-8, 9, shape).float()
+        x[..., ::32], x[..., 1::32] = 127, -8
     return x
 
 
@@ -115,12 +116,25 @@ def test_sums_are_exact_at_the_ends_of_the_range(native, codes, rows):
     levels, *factors = random_parts(form)
     levels[:] = torch.tensor([0, top // 2, top // 2 + 1, top]).repeat(16)[:, None]
     parts = [levels, *(torch.ones(each.shape).to(each.dtype) for each in factors)]
-    x = torch.tensor([127.0, -127.0]).repeat(7)[:rows, None].repeat(1, 64)
+    largest = 125.0 if codes.table is Table.IQ4 else 127.0  # The scale is then a power of two.
+    x = torch.tensor([largest, -largest]).repeat(7)[:rows, None].repeat(1, 64)
     weight = packed(native, [parts], form)
     for tuning in (UNMEASURED, OPPOSITE):
         native.set_tuning(tuning)
         got = run(native, lambda ops: ops.linear(x, weight), rows)
         assert torch.equal(got, codes.round_inputs(x) @ codes.decode(parts).T)
+
+
+def test_iq4_s_sums_fit_16_bits_however_the_inputs_are_spread(native):
+    """Inputs of one sign meet the lowest and the highest level. Few inputs or many are large."""
+    codes = ENCODINGS["IQ4 with one level"]
+    form, levels = MatrixFormat(2, 32, codes), torch.tensor([[0], [15]], dtype=torch.uint8)
+    parts = [levels.repeat(1, 32), torch.ones(2, 1, dtype=torch.float16)]
+    x = torch.rand(4000, 32) ** (2 ** torch.linspace(-6, 6, 4000))[:, None]
+    x[::2] *= -1
+    weight = packed(native, [parts], form)
+    got = run(native, lambda ops: ops.linear(x, weight), len(x))
+    torch.testing.assert_close(got, x @ codes.decode(parts).T, rtol=0.04, atol=0)
 
 
 @each_encoding

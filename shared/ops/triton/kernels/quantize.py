@@ -1,9 +1,19 @@
 """Rounds activations to int8, as csrc/quantize.h does."""
 
+import triton
 import triton.language as tl
 
 from baton.shared.ops.triton.kernels.arithmetic import hadamard, nearest
 from baton.shared.ops.triton.kernels.common import at, kernel
+
+
+@triton.jit
+def _largest_half_group(groups):
+    """Takes [n, 32] and returns [n, 1]."""
+    sums = tl.abs(groups)
+    for level in tl.static_range(3):
+        sums = tl.sum(tl.reshape(sums, [sums.shape[0], 2, 16 >> level]), 1)
+    return tl.max(tl.sum(tl.reshape(sums, [sums.shape[0], 2, 2]), 2), 1, keep_dims=True)
 
 
 @kernel
@@ -18,6 +28,7 @@ def quantize(
     GROUP: tl.constexpr,
     ROTATION: tl.constexpr,
     PAIRED: tl.constexpr,
+    HALVED: tl.constexpr,
     DIVISOR: tl.constexpr,
     FACTOR: tl.constexpr,
     SUMMED: tl.constexpr,
@@ -25,8 +36,9 @@ def quantize(
     C: tl.constexpr,
 ):
     """An item is a group, and a part's last one may be short. Its scale is its largest magnitude
-    over DIVISOR, times FACTOR. If PAIRED, that magnitude covers the sums of neighbours too. `sums`
-    gets the sum of each SUMMED rounded values."""
+    over DIVISOR, times FACTOR. If PAIRED, that magnitude covers the sums of neighbours too, and
+    if also HALVED those of half a group (csrc/code_scaling.h). `sums` gets the sum of each SUMMED
+    rounded values."""
     GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
     item, lane = (tl.program_id(0) * R + tl.arange(0, R))[:, None], tl.arange(0, C)[None, :]
     row, part, group = item // (GROUPS * PARTS), item // GROUPS % PARTS, item % GROUPS
@@ -37,6 +49,8 @@ def quantize(
     if PAIRED:
         even, odd = tl.split(tl.reshape(own, [R, C // 2, 2]))
         room = tl.max(tl.maximum(tl.abs(even + odd), tl.abs(odd)), 1, keep_dims=True)
+        if HALVED:
+            room = tl.maximum(room, tl.div_rn(_largest_half_group(own) * 127.0, 250.0))
         largest = tl.maximum(largest, room + 1e-30)
     rounded = nearest(own * tl.div_rn(127.0, largest))
     tl.store(at(values, row, part) + column, rounded.to(tl.int8), live)
