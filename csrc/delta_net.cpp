@@ -4,6 +4,7 @@
 // would depend on where its prompt was cut. Every sum runs over a key's dimensions in ascending
 // order, for each column by itself, except the norms', which have kPartialSums accumulators.
 #include <cmath>
+#include <span>
 
 #include "dot.h"
 #include "elementary.h"
@@ -15,6 +16,7 @@ namespace {
 
 // `DeltaNetShape` in shared/ops/recurrent.py describes a key head's state.
 constexpr int kStrip = 32, kStripVectors = kStrip / kLanes, kPartialSums = 16;
+constexpr int64_t kRun = 32;  // tokens that pass over a strip while it is in L1
 
 // Mirrors `Batch.state_segments`.
 struct Segment {
@@ -46,27 +48,54 @@ void scale_to_length(float* values, int64_t count, float length) {
   for (int64_t i = 0; i < count; ++i) values[i] *= factor;
 }
 
-// Moves kStrip columns of a state towards giving `value` for `key`, and reads them with `query`.
-void update_strip(float* state, int64_t dim, const float* query, const float* key,
-                  const float* value, float decay, float strength, float* out) {
-  Floats recalled[kStripVectors] = {}, change[kStripVectors], result[kStripVectors] = {};
+// On AVX2 this is a multiply-add, which has the same bits. Zen 2 runs the loop below a quarter
+// faster when all its arithmetic has one latency.
+BATON_INLINE inline Floats decayed(Floats state, float decay) {
+  return kLanes == 8 ? mul_add(state, splat(decay), -Floats{}) : state * decay;
+}
+
+// One token's part in one value head.
+struct Update {
+  const float *query, *key, *value;
+  float decay, strength;
+  float* out;
+};
+
+// For each token, moves the kStrip columns from `column` on towards giving its value for its key,
+// and reads them with its query. That same pass over the state reads it with the next token's key.
+void update_strip(float* state, int64_t dim, int64_t column, std::span<const Update> tokens) {
+  state += column * dim;
+  Floats recalled[kStripVectors] = {};
   for (int64_t i = 0; i < dim; ++i) {
+    Floats k = splat(tokens[0].key[i]);
     unrolled<kStripVectors>([&](int v) BATON_INLINE {
-      recalled[v] = mul_add(load(state + i * kStrip + v * kLanes), splat(key[i]), recalled[v]);
+      recalled[v] = mul_add(load(state + i * kStrip + v * kLanes), k, recalled[v]);
     });
   }
-  for (int v = 0; v < kStripVectors; ++v)
-    change[v] = (load(value + v * kLanes) - recalled[v] * decay) * strength;
-  for (int64_t i = 0; i < dim; ++i) {
-    Floats k = splat(key[i]), q = splat(query[i]);
+  auto update = [&]<bool HasNext>(const Update token, const float* next_key) BATON_INLINE {
+    Floats change[kStripVectors], result[kStripVectors];
     unrolled<kStripVectors>([&](int v) BATON_INLINE {
-      float* at = state + i * kStrip + v * kLanes;
-      Floats updated = mul_add(change[v], k, load(at) * decay);
-      store(at, updated);
-      result[v] = mul_add(updated, q, result[v]);
+      Floats value = load(token.value + column + v * kLanes);
+      change[v] = (value - recalled[v] * token.decay) * token.strength;
+      recalled[v] = result[v] = Floats{};
     });
-  }
-  for (int v = 0; v < kStripVectors; ++v) store(out + v * kLanes, result[v]);
+    for (int64_t i = 0; i < dim; ++i) {
+      Floats k = splat(token.key[i]), q = splat(token.query[i]);
+      Floats next = HasNext ? splat(next_key[i]) : k;
+      unrolled<kStripVectors>([&](int v) BATON_INLINE {
+        float* at = state + i * kStrip + v * kLanes;
+        Floats updated = mul_add(change[v], k, decayed(load(at), token.decay));
+        store(at, updated);
+        result[v] = mul_add(updated, q, result[v]);
+        if constexpr (HasNext) recalled[v] = mul_add(updated, next, recalled[v]);
+      });
+    }
+    unrolled<kStripVectors>(
+        [&](int v) BATON_INLINE { store(token.out + column + v * kLanes, result[v]); });
+  };
+  for (size_t t = 0; t + 1 < tokens.size(); ++t)
+    update.operator()<true>(tokens[t], tokens[t + 1].key);
+  update.operator()<false>(tokens.back(), nullptr);
 }
 
 // q, k and v are [rows, key heads, width], where v has all the value heads of a key head. So have
@@ -80,7 +109,7 @@ void delta_net(Step& step, Tensor q, Tensor k, Tensor v, Tensor strengths, Tenso
   parallel_for(step.sequences * k.parts, [&](int64_t task) {
     const int64_t sequence = task / k.parts, head = task % k.parts;
     thread_local Scratch<float> scratch;
-    float *query = scratch.reserve(channels), *key = query + dim, *values = key + dim;
+    float* convolved = scratch.reserve(kRun * channels);
     int64_t row = step.row_starts[sequence];
     for (int i = step.segment_starts[sequence]; i < step.segment_starts[sequence + 1]; ++i) {
       auto [end_row, source, target] = segments[i];
@@ -88,24 +117,31 @@ void delta_net(Step& step, Tensor q, Tensor k, Tensor v, Tensor strengths, Tenso
       if (source < 0) std::fill_n(history, states.width, 0.f);
       if (source >= 0 && source != target)
         std::copy_n(states.at(source, head), states.width, history);
-      for (; row < end_row; ++row) {
-        int64_t first = 0;
-        for (const Tensor* part : {&q, &k, &v}) {
-          convolve(part->at(row, head), part->width, taps.at(head) + first, history + first,
-                   channels, taps.parts, query + first);
-          first += part->width;
-        }
-        scale_to_length(query, dim, 1.f / std::sqrt(float(dim)));
-        scale_to_length(key, dim, 1.f);
-        for (int64_t own = 0; own < ratio; ++own) {
-          double time = double(times.at(row, head)[own]) + time_biases.at(0)[head * ratio + own];
-          float decay =
-              elementary::exp(elementary::softplus(time) * rates.at(0)[head * ratio + own]);
-          float strength = sigmoid(splat(strengths.at(row, head)[own]))[0];
-          for (int64_t c = own * value_dim; c < (own + 1) * value_dim; c += kStrip) {
-            update_strip(matrices + c * dim, dim, query, key, values + c, decay, strength,
-                         out.at(row, head) + c);
+      for (int64_t count; (count = std::min(kRun, end_row - row)) > 0; row += count) {
+        for (int64_t t = 0; t < count; ++t) {
+          float* query = convolved + t * channels;
+          int64_t first = 0;
+          for (const Tensor* part : {&q, &k, &v}) {
+            convolve(part->at(row + t, head), part->width, taps.at(head) + first, history + first,
+                     channels, taps.parts, query + first);
+            first += part->width;
           }
+          scale_to_length(query, dim, 1.f / std::sqrt(float(dim)));
+          scale_to_length(query + dim, dim, 1.f);
+        }
+        for (int64_t own = 0; own < ratio; ++own) {
+          const int64_t value_head = head * ratio + own, first = own * value_dim;
+          Update tokens[kRun];
+          for (int64_t t = 0; t < count; ++t) {
+            const float* query = convolved + t * channels;
+            double time = double(times.at(row + t, head)[own]) + time_biases.at(0)[value_head];
+            float decay = elementary::exp(elementary::softplus(time) * rates.at(0)[value_head]);
+            float strength = sigmoid(splat(strengths.at(row + t, head)[own]))[0];
+            tokens[t] = {query, query + dim, query + 2 * dim + first,
+                         decay, strength,    out.at(row + t, head) + first};
+          }
+          for (int64_t column = 0; column < value_dim; column += kStrip)
+            update_strip(matrices + first * dim, dim, column, {tokens, size_t(count)});
         }
       }
     }
