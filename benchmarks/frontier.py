@@ -16,7 +16,7 @@ from benchmarks.serving import MODEL, WORKS, Figures, Work, alternate, print_tab
 async def compare(setups: dict[str, list[str]], work: Work, rounds: int) -> Figures:
     async with client.new_session(None) as session:
         servers = {name: temporary.running(session, words) for name, words in setups.items()}
-        return await alternate(session, servers, work, lambda _: rounds)
+        return await alternate(session, servers, work, dict.fromkeys(servers, rounds))
 
 
 def plot(figures: Figures, path: Path) -> None:

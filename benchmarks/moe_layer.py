@@ -9,6 +9,7 @@ import torch
 from baton.shared.layers.linear import JoinedLinear
 from baton.shared.layers.moe import Experts, MoE, Router
 from baton.shared.machine import usable_cores
+from baton.shared.models.packed_cache import cache_folder
 from baton.shared.moe.expert_map import ExpertMap
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.encodings.base import Encoding
@@ -67,6 +68,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     rounds, backend = parser.parse_args().rounds, select_backend("cpu", "auto")
     backend.set_threads(usable_cores())
+    backend.tune(cache_folder())
     torch.set_num_threads(backend.torch_threads)
     limits = Limits.measure().best(Limits.measure())
     print("| Layer | Weights | " + " | ".join(f"{count}, %" for count in TOKENS) + " |")

@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,10 +35,10 @@ def gguf_file(arguments: argparse.Namespace, model: str, kind: str) -> Path:
     partial = path.with_suffix(".partial")
     if kind != "BF16":
         source = gguf_file(arguments, model, "BF16")
-        _run(arguments.llama_cpp / "llama-quantize", source, partial, kind)
+        _run(_command(arguments.llama_cpp / "llama-quantize", source, partial, kind))
     elif arguments.converter:
         output = "--outtype", "bf16", "--outfile", partial
-        _run(sys.executable, arguments.converter, locate(model), *output)
+        _run(_command(sys.executable, arguments.converter, locate(model), *output))
     else:
         raise SystemExit(f"{path} is missing. Name llama.cpp's converter with --converter.")
     return partial.rename(path)
@@ -63,10 +62,10 @@ class Peer:
 
     def command(self, program: str, *words: object) -> list[str]:
         common = "-m", self.gguf, "-t", usable_cores()
-        return _absolute([self.programs / program, *common, *words])
+        return _command(self.programs / program, *common, *words)
 
     def _run(self, program: str, *words: object) -> str:
-        return _run(*self.command(program, *words))
+        return _run(self.command(program, *words))
 
     def rates(self, flags: str, streams: int, prompt: int, generated: int) -> tuple[float, float]:
         """Returns prompt tokens a second and generated tokens a second, over all streams."""
@@ -108,14 +107,14 @@ class Peer:
         )
 
 
-def _absolute(words: Iterable[object]) -> list[str]:
+def _command(*words: object) -> list[str]:
+    """Makes paths absolute, because the command runs in another folder."""
     return [str(each.absolute() if isinstance(each, Path) else each) for each in words]
 
 
-def _run(*words: object) -> str:
-    command = _absolute(words)
+def _run(command: list[str]) -> str:
     with tempfile.TemporaryDirectory() as folder:  # ik_llama.cpp leaves a log where it runs.
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        raise SystemExit(f"{words[0]} failed:\n{done.stderr[-2000:]}")
+        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
     return done.stdout + done.stderr

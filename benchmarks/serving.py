@@ -7,7 +7,7 @@ import contextlib
 import random
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -98,7 +98,7 @@ async def alternate(
     session: aiohttp.ClientSession,
     servers: Mapping[str, AbstractAsyncContextManager[str]],
     work: Work,
-    rounds: Callable[[str], int],
+    rounds: Mapping[str, int],
 ) -> Figures:
     """Starts all the servers, and then gives each the same load in turn, for its own rounds."""
     figures: Figures = {name: {column: [] for column in COLUMNS} for name in servers}
@@ -106,8 +106,8 @@ async def alternate(
         urls = {name: await stack.enter_async_context(each) for name, each in servers.items()}
         for url in urls.values():
             await measure(session, url, Work(512, 8, 1, 1), "warm-up")
-        for number in range(max(map(rounds, urls))):
-            for name in (each for each in urls if number < rounds(each)):
+        for number in range(max(rounds.values())):
+            for name in (each for each in urls if number < rounds[each]):
                 result = await measure(session, urls[name], work, number)
                 print(name, *(result[column] for column in COLUMNS), file=sys.stderr)
                 for column, values in figures[name].items():
@@ -129,18 +129,17 @@ def print_table(figures: Figures) -> None:
 
 
 async def compare(arguments: argparse.Namespace, work: Work) -> Figures:
-    def rounds(name: str) -> int:
-        count: int = arguments.rounds
-        return min(count, int(arguments.peer_rounds)) if name in PEER_FLAGS else count
-
+    peer_rounds = min(arguments.rounds, arguments.peer_rounds)
     async with client.new_session(None) as session:
         servers = {
             "split": temporary.running(session, ["up", *MODEL]),
             "colocated": temporary.running(session, ["serve", *MODEL]),
         }
+        rounds = dict.fromkeys(servers, arguments.rounds)
         for other in peer.peers(arguments, peer.gguf_file(arguments, DEFAULT_MODEL, "Q8_0")):
-            if work.concurrency > 1 and other.name in arguments.peers and rounds(other.name):
+            if work.concurrency > 1 and other.name in arguments.peers and peer_rounds:
                 servers[other.name] = peer_server(session, other, work, PEER_FLAGS[other.name])
+                rounds[other.name] = peer_rounds
         return await alternate(session, servers, work, rounds)
 
 

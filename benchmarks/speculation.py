@@ -25,6 +25,44 @@ CODE = """def merge(left, right):
     result.extend(right[j:])
     return result
 """
+CLASS = """class Stock:
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.items = {}
+        self.history = []
+
+    def total(self):
+        return sum(self.items.values())
+
+    def add(self, name, count):
+        if count <= 0:
+            raise ValueError(f"Cannot add {count} of {name}")
+        if self.total() + count > self.capacity:
+            raise ValueError(f"There is no room for {count} of {name}")
+        self.items[name] = self.items.get(name, 0) + count
+        self.history.append((name, count))
+
+    def remove(self, name, count):
+        if self.items.get(name, 0) < count:
+            raise KeyError(f"There are fewer than {count} of {name}")
+        self.items[name] -= count
+        if not self.items[name]:
+            del self.items[name]
+        self.history.append((name, -count))
+
+    def undo(self):
+        name, change = self.history.pop()
+        self.items[name] = self.items.get(name, 0) - change
+
+    def scarce(self, limit=3):
+        return sorted(name for name, count in self.items.items() if count < limit)
+
+    def report(self):
+        width = max(map(len, self.items), default=0)
+        lines = [f"{name:{width}} {count:5}" for name, count in sorted(self.items.items())]
+        lines.append(f"{self.total()} of {self.capacity} places are taken")
+        return lines
+"""
 TEXT = (
     "The ferry leaves the north pier at a quarter past seven, unless the harbour master has raised "
     "the red flag. Passengers with bicycles board first and leave them on the low deck. In winter "
@@ -32,15 +70,17 @@ TEXT = (
     "the kiosk sells only tea and ginger biscuits. Return tickets stay valid for three days."
 )
 THINGS = "tides", "seasons", "volcanoes", "rainbows", "earthquakes", "glaciers", "comets", "deserts"
+ONLY_CODE = "Reply with the whole code only.\n\n"
+# The most tokens in an answer, and the requests that run together.
 TASKS = {
-    "Edit code": [
-        f"Rename the function to merge_sorted. Reply with the whole code only.\n\n{CODE}"
-    ],
-    "Quote text": [f"Repeat this text word for word.\n\n{TEXT}"],
-    "Tell a story": ["Write a short story about a lighthouse keeper who finds a map."],
-    "16 streams of prose": [
-        f"{ask} {each}." for each in THINGS for ask in ("Explain", "Write a story about")
-    ],
+    "Edit a function": (128, [f"Rename the function to merge_sorted. {ONLY_CODE}{CODE}"]),
+    "Edit a class": (512, [f"Rename the attribute history to changes. {ONLY_CODE}{CLASS}"]),
+    "Quote text": (128, [f"Repeat this text word for word.\n\n{TEXT}"]),
+    "Tell a story": (128, ["Write a short story about a lighthouse keeper who finds a map."]),
+    "16 streams of prose": (
+        128,
+        [f"{ask} {each}." for each in THINGS for ask in ("Explain", "Write a story about")],
+    ),
 }
 
 
@@ -58,12 +98,12 @@ def main() -> None:
     flags = [DEFAULT_MODEL, *(["-q", arguments.quantization] if arguments.quantization else [])]
     plain, drafting = InProcess(*flags), InProcess(*flags, "--speculative-config.method=auto")
     print("| Task | Without | With | Ratio | Drafts accepted |\n" + "| --- " * 5 + "|")
-    for name, tasks in TASKS.items():
+    for name, (most, tasks) in TASKS.items():
         chats = (Conversation(messages=[Message("user", task)]) for task in tasks)
         prompts = [plain.tokenizer.encode(plain.core.text.template.render(each)) for each in chats]
         earlier = draft_counts(drafting)
         rounds = [
-            [engine.measure(prompts, 128, may_end=True).decode for engine in (plain, drafting)]
+            [engine.measure(prompts, most, may_end=True).decode for engine in (plain, drafting)]
             for _ in range(arguments.rounds)
         ]
         before, after = map(statistics.median, zip(*rounds, strict=True))
