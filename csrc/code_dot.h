@@ -11,12 +11,14 @@ namespace baton {
 template <int Bytes>
 struct InputGroup {
   int8_t values[Bytes];
-  int32_t start;  // what a sum starts from, to cancel the levels' centre
+  int32_t start;    // what a sum starts from, to cancel the levels' centre
+  int32_t restart;  // the same for the group's second half, if the CodeDot kRestarts
 };
 
 // Inputs that a CodeDot takes as they are.
 struct PlainInputs {
   static constexpr int kInputBytes = 1;  // of an InputGroup, for each input
+  static constexpr bool kRestarts = false;
 
   template <int Group>
   BATON_INLINE static Ints input(const InputGroup<Group>& group, int word) {
@@ -50,16 +52,22 @@ struct CodeDot : WideSum, PlainInputs {
 
 #if defined(__AVX2__) && !defined(__AVX512VNNI__)
 
-// AVX2 adds pairs of products in 16 bits, and most sums can stay there for a whole group. A sum may
-// wrap on the way, but it starts from the centre's correction and so ends in range.
-template <Fits Fit>
-  requires(Fit != Fits::kProduct)
-struct CodeDot<Fit> : PlainInputs {
+// Returns the start of two sums of 16 bits: that of each word's first pair, and that of its second.
+template <int Count>
+int32_t narrow_start(const int8_t* values, int32_t centre) {
+  int32_t first = 0, second = 0;
+  for (int i = 0; i < Count; i += 4)
+    first += values[i] + values[i + 1], second += values[i + 2] + values[i + 3];
+  return uint16_t(-centre * first) | uint32_t(-centre * second) << 16;
+}
+
+// AVX2 adds pairs of products in 16 bits, and narrow levels can stay there for a whole group. A
+// sum may wrap on the way, but it starts from the centre's correction and so ends in range.
+template <>
+struct CodeDot<Fits::kHalfGroup> : PlainInputs {
   template <int Group>
-  static void prepare(InputGroup<Group>& group, int32_t sum, int32_t centre) {
-    int32_t first_pairs = 0;
-    for (int i = 0; i < Group; i += 4) first_pairs += group.values[i] + group.values[i + 1];
-    group.start = uint16_t(-centre * first_pairs) | uint32_t(-centre * (sum - first_pairs)) << 16;
+  static void prepare(InputGroup<Group>& group, int32_t, int32_t centre) {
+    group.start = narrow_start<Group>(group.values, centre);
   }
   BATON_INLINE static Ints weights(Ints levels, int) { return levels; }
   // This is assembly because GCC would reorder the additions, and run out of registers.
@@ -75,12 +83,26 @@ struct CodeDot<Fit> : PlainInputs {
   }
 };
 
+// Halfway through a group, its sums are widened and set aside, and new ones begin.
+template <>
+struct CodeDot<Fits::kEight> : CodeDot<Fits::kHalfGroup> {
+  static constexpr bool kRestarts = true;
+
+  static void prepare(InputGroup<32>& group, int32_t, int32_t centre) {
+    group.start = narrow_start<16>(group.values, centre);
+    group.restart = narrow_start<16>(group.values + 16, centre);
+  }
+  BATON_INLINE static Ints widened(Ints sum) { return CodeDot<Fits::kHalfGroup>::total(sum); }
+  BATON_INLINE static Ints total(Ints wide) { return wide; }
+};
+
 // A pair of products with wide levels would saturate, unless each input's sign moves to its level.
 // One exclusive or does that and takes off the centre of 128. It turns w into -w - 1 and not into
 // -w, which `start` makes up for.
 template <>
 struct CodeDot<Fits::kProduct> : WideSum {
   static constexpr int kInputBytes = 2;  // the magnitudes, and then the masks
+  static constexpr bool kRestarts = false;
   struct Input {
     Ints magnitudes, masks;
   };
@@ -122,6 +144,17 @@ struct CodeDot<Fit> : WideSum, PlainInputs {
 
 #endif
 
+// Call this with a sum of a group of `words` words, once it has `done` of them. `kept` is room for
+// the first half of a sum that restarts.
+template <class Dot, class Input>
+BATON_INLINE inline void restart_or_join(Ints& sum, Ints& kept, const Input& input, int done,
+                                         int words) {
+  if constexpr (Dot::kRestarts) {
+    if (2 * done == words) kept = Dot::widened(std::exchange(sum, input.restart + Ints{}));
+    if (done == words) sum = kept + Dot::widened(sum);
+  }
+}
+
 // Calls take(row, vector, sum) with one group's sums, for Rows rows and the Vectors vectors from
 // `v0` on. `input(row)` gives an InputGroup. `prefetch()` is called once for each cache line of
 // levels.
@@ -146,6 +179,7 @@ BATON_INLINE inline void multiply_group(const Reader& reader, int centre, const 
     });
   }
 #else
+  Ints kept[Rows][Vectors];
   unrolled<Reader::kGroup / 4>([&](int word) BATON_INLINE {
     // A large block has no registers to keep packed words in, so this makes GCC load them again.
     if constexpr (Rows * Vectors > 16) asm volatile("" : "+r"(codes));
@@ -156,7 +190,10 @@ BATON_INLINE inline void multiply_group(const Reader& reader, int centre, const 
     });
     unrolled<Rows>([&](int r) BATON_INLINE {
       auto x = Dot::input(input(r), word);
-      unrolled<Vectors>([&](int v) BATON_INLINE { sums[r][v] = Dot::add(sums[r][v], w[v], x); });
+      unrolled<Vectors>([&](int v) BATON_INLINE {
+        sums[r][v] = Dot::add(sums[r][v], w[v], x);
+        restart_or_join<Dot>(sums[r][v], kept[r][v], input(r), word + 1, Reader::kGroup / 4);
+      });
     });
   });
 #endif

@@ -26,7 +26,7 @@ BATON_INLINE inline void multiply_groups_in_turn(const Reader& reader, int centr
   using Dot = CodeDot<Reader::kFit>;
   constexpr int kWords = Reader::kBits == 8 ? 1 : 2, kTurns = Reader::kGroup / 4 / kWords;
   constexpr int kTurnBytes = Reader::kGroupBytes / kTurns;
-  Ints sums[kMostStreams][kTileVectors];
+  Ints sums[kMostStreams][kTileVectors], kept[kMostStreams][kTileVectors];
   unrolled<kTurns>([&](int turn) BATON_INLINE {
     decltype(Dot::input(input, 0)) x[kWords];
     unrolled<kWords>([&](int i) BATON_INLINE { x[i] = Dot::input(input, turn * kWords + i); });
@@ -41,6 +41,7 @@ BATON_INLINE inline void multiply_groups_in_turn(const Reader& reader, int centr
           Ints levels = reader.levels(own + v * sizeof(Ints), turn * kWords + i);
           sum = Dot::add(sum, Dot::weights(levels, centre), x[i]);
         });
+        restart_or_join<Dot>(sum, kept[tile][v], input, (turn + 1) * kWords, kTurns * kWords);
         turn + 1 < kTurns ? void(sums[tile][v] = sum) : take(tile, v, sum);
       });
     }

@@ -12,7 +12,7 @@ namespace baton {
 // (code_dot.h).
 enum class Fits {
   kHalfGroup,
-  kByRounding,  // Half a group does, because the inputs are rounded to fit (code_scaling.h).
+  kEight,  // because the inputs are rounded so that they do (code_scaling.h)
   kProduct,
 };
 
@@ -82,7 +82,7 @@ void with_reader(const CodeLayout& layout, F f) {
   if (layout.group == 16) return f(Tabled<16, Fits::kHalfGroup>(layout));
   if (!layout.has_table) return f(Linear<4, 32>());
   if (layout.centre <= 16) return f(Tabled<32, Fits::kHalfGroup>(layout));
-  return f(Tabled<32, Fits::kByRounding>(layout));
+  return f(Tabled<32, Fits::kEight>(layout));
 }
 
 }  // namespace baton

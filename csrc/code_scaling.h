@@ -6,32 +6,35 @@
 // every instruction set gives the same bits.
 #pragma once
 
+#include <cmath>
+
 #include "code_dot.h"
 #include "quantize.h"
 
 namespace baton {
 
-// Returns the larger of two sums of magnitudes of 32 values: that of each word's first pair, and
+// Returns the larger of two sums of magnitudes of 16 values: that of each word's first pair, and
 // that of its second. The magnitudes are folded in halves down to four.
-BATON_INLINE inline float largest_half_group(const float* values) {
-  Floats sums[32 / kLanes];
-  for (int i = 0; i < 32 / kLanes; ++i) sums[i] = abs(load(values + i * kLanes));
-  for (int half = 16 / kLanes; half; half /= 2)
-    for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
-  Floats folded = sums[0];
-  if constexpr (kLanes > 8) folded += swap_lanes<8>(folded);
-  if constexpr (kLanes > 4) folded += swap_lanes<4>(folded);
+BATON_INLINE inline float largest_eight(const float* values) {
+  float folded[4];
+  for (int i = 0; i < 4; ++i) {
+    auto size = [&](int word) { return std::fabs(values[4 * word + i]); };
+    folded[i] = (size(0) + size(2)) + (size(1) + size(3));
+  }
   return std::max(folded[0] + folded[1], folded[2] + folded[3]);
 }
 
-// Rounds inputs that share a scale. For Fits::kByRounding, the scale leaves room for sums of 16
-// bits: two neighbours add up to at most 128, and half a group's magnitudes to 250, or 258 once
-// they are rounded. Beside the error of 4-bit weights, that adds only 1% to the KL divergence.
+// Rounds inputs that share a scale. For Fits::kEight they are a group of 32, and the scale leaves
+// room for sums of 16 bits: two neighbours add up to at most 128, and eight magnitudes to 254, or
+// 258 once they are rounded. Room for sixteen would be a tenth faster, but would triple the
+// variance of the rounding.
 template <Fits Fit>
 BATON_INLINE inline GroupScale round_to_fit(const float* values, int64_t count, int8_t* out) {
   float room = 0;
-  if constexpr (Fit == Fits::kByRounding)
-    room = std::max(largest_pair(values, count), largest_half_group(values) * 127.f / 250.f);
+  if constexpr (Fit == Fits::kEight) {
+    float eight = std::max(largest_eight(values), largest_eight(values + 16));
+    room = std::max(largest_pair(values, count), eight * 0.5f);
+  }
   return round_group(values, count, 1.f, out, room);
 }
 

@@ -130,8 +130,8 @@ class Codes(Encoding):
         largest = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30)
         if self.table is Table.IQ4:  # `round_to_fit` in csrc/code_scaling.h says why.
             pairs = groups.unflatten(-1, (-1, 2)).sum(-1).abs()
-            halves = groups.abs().unflatten(-1, (-1, 2, 2)).sum((-3, -1)) * 127 / 250
-            largest = torch.cat((largest, pairs, halves), -1).amax(-1, keepdim=True)
+            eights = groups.abs().unflatten(-1, (2, 4, 2, 2)).sum((-3, -1)).flatten(-2) / 2
+            largest = torch.cat((largest, pairs, eights), -1).amax(-1, keepdim=True)
         rounded: Tensor = (groups / largest * 127).round() * (largest / 127)
         return rounded.flatten(-2)[..., :inputs]
 

@@ -26,7 +26,7 @@ def round_inputs(launch: Launcher, x: Tensor, encoding: Int8 | Codes) -> Rounded
     group = STRETCH if encoding.integer_scaling else encoding.group
     summed = encoding.group if encoding.offset else 0
     is_wide = encoding.table is Table.IQ4
-    return _rounded(launch, x, group, paired=is_wide, halved=is_wide, summed=summed)
+    return _rounded(launch, x, group, paired=is_wide, eights=is_wide, summed=summed)
 
 
 def round_queries(launch: Launcher, q: Tensor, factor: float) -> Rounded:
@@ -42,7 +42,7 @@ def _rounded(
     group: int,
     rotation: int = 1,
     paired: bool = False,
-    halved: bool = False,
+    eights: bool = False,
     gain: float = 1.0,
     factor: float = 1.0,
     summed: int = 0,
@@ -64,7 +64,7 @@ def _rounded(
         GROUP=group,
         ROTATION=rotation,
         PAIRED=paired,
-        HALVED=halved,
+        EIGHTS=eights,
         DIVISOR=float(np.float32(127) * np.float32(gain)),
         FACTOR=factor,
         SUMMED=summed,

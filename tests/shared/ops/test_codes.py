@@ -64,9 +64,9 @@ def whole_numbers(codes, *shape):
     """Inputs that no back end rounds, because every group has the scale 1."""
     x = torch.randint(-127, 128, shape).float()
     x[..., ::16] = 127
-    if codes.table is Table.IQ4:  # Its scale also covers sums of neighbours and of half a group.
-        x = torch.randint(-8, 9, shape).float()
-        x[..., ::32], x[..., 1::32] = 127, -8
+    if codes.table is Table.IQ4:  # Its scale also covers sums of two and of eight.
+        x = torch.randint(-18, 19, shape).float()
+        x[..., ::16], x[..., 1::16] = 127, -18
     return x
 
 
@@ -116,8 +116,7 @@ def test_sums_are_exact_at_the_ends_of_the_range(native, codes, rows):
     levels, *factors = random_parts(form)
     levels[:] = torch.tensor([0, top // 2, top // 2 + 1, top]).repeat(16)[:, None]
     parts = [levels, *(torch.ones(each.shape).to(each.dtype) for each in factors)]
-    largest = 125.0 if codes.table is Table.IQ4 else 127.0  # The scale is then a power of two.
-    x = torch.tensor([largest, -largest]).repeat(7)[:rows, None].repeat(1, 64)
+    x = torch.tensor([127.0, -127.0]).repeat(7)[:rows, None].repeat(1, 64)
     weight = packed(native, [parts], form)
     for tuning in (UNMEASURED, OPPOSITE):
         native.set_tuning(tuning)

@@ -8,12 +8,12 @@ from baton.shared.ops.triton.kernels.common import at, kernel
 
 
 @triton.jit
-def _largest_half_group(groups):
-    """Takes [n, 32] and returns [n, 1]."""
-    sums = tl.abs(groups)
-    for level in tl.static_range(3):
-        sums = tl.sum(tl.reshape(sums, [sums.shape[0], 2, 16 >> level]), 1)
-    return tl.max(tl.sum(tl.reshape(sums, [sums.shape[0], 2, 2]), 2), 1, keep_dims=True)
+def _largest_eight(groups):
+    """Takes [n, 32] and returns [n, 1], as `round_to_fit` in csrc/code_scaling.h does."""
+    N: tl.constexpr = groups.shape[0]
+    sums = tl.sum(tl.reshape(tl.abs(groups), [2 * N, 2, 8]), 1)
+    sums = tl.sum(tl.reshape(sums, [2 * N, 2, 4]), 1)
+    return tl.max(tl.sum(tl.reshape(sums, [N, 4, 2]), 2), 1, keep_dims=True)
 
 
 @kernel
@@ -28,7 +28,7 @@ def quantize(
     GROUP: tl.constexpr,
     ROTATION: tl.constexpr,
     PAIRED: tl.constexpr,
-    HALVED: tl.constexpr,
+    EIGHTS: tl.constexpr,
     DIVISOR: tl.constexpr,
     FACTOR: tl.constexpr,
     SUMMED: tl.constexpr,
@@ -37,7 +37,7 @@ def quantize(
 ):
     """An item is a group, and a part's last one may be short. Its scale is its largest magnitude
     over DIVISOR, times FACTOR. If PAIRED, that magnitude covers the sums of neighbours too, and
-    if also HALVED those of half a group (csrc/code_scaling.h). `sums` gets the sum of each SUMMED
+    with EIGHTS also half of each sum of eight magnitudes. `sums` gets the sum of each SUMMED
     rounded values."""
     GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
     item, lane = (tl.program_id(0) * R + tl.arange(0, R))[:, None], tl.arange(0, C)[None, :]
@@ -49,8 +49,8 @@ def quantize(
     if PAIRED:
         even, odd = tl.split(tl.reshape(own, [R, C // 2, 2]))
         room = tl.max(tl.maximum(tl.abs(even + odd), tl.abs(odd)), 1, keep_dims=True)
-        if HALVED:
-            room = tl.maximum(room, tl.div_rn(_largest_half_group(own) * 127.0, 250.0))
+        if EIGHTS:
+            room = tl.maximum(room, _largest_eight(own) * 0.5)
         largest = tl.maximum(largest, room + 1e-30)
     rounded = nearest(own * tl.div_rn(127.0, largest))
     tl.store(at(values, row, part) + column, rounded.to(tl.int8), live)

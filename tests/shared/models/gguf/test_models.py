@@ -140,10 +140,11 @@ def test_the_mtp_layer_drafts_as_the_checkpoints_does(tmp_path, arch):
     ],
 )
 def test_a_mixture_of_types_is_close_to_its_dequantised_weights(tmp_path, arch, changes):
-    """Only the activations are rounded. Every token uses all four experts."""
+    """Only the activations are rounded. Every token uses all four experts. With the portable
+    kernels, the rounding is the same on every machine."""
     model = TinyModel.of(arch, **WIDE, **FEW_EXPERTS.get(arch, {}), **changes).quantize(mixed())
     oracle = load_oracle(model.write_checkpoint(tmp_path / "source"))
-    llm = LocalLLM(str(model.write(tmp_path / "a.gguf")))
+    llm = LocalLLM(str(model.write(tmp_path / "a.gguf")), kernels="portable")
     assert divergences(llm, oracle, PROMPT).mean() < 3e-3
 
 
