@@ -29,6 +29,11 @@ elif platform.machine() == "aarch64":
     TARGETS["portable"] = ["-fno-schedule-insns"]
     TARGETS["dotprod"] = [*TARGETS["portable"], "-march=armv8.2-a+dotprod"]
     TARGETS["i8mm"] = [*TARGETS["portable"], "-march=armv8.2-a+dotprod+i8mm"]
+if chosen := os.environ.get("BATON_BUILD_KERNELS", "").replace(",", " ").split():
+    if unknown := set(chosen) - TARGETS.keys():
+        sys.exit(f"BATON_BUILD_KERNELS has {min(unknown)}. Choose among {', '.join(TARGETS)}.")
+    # The portable kernels tell which others a processor runs.
+    TARGETS = {name: TARGETS[name] for name in ("portable", *chosen)}
 
 
 class BuildKernels(build_ext):

@@ -30,6 +30,7 @@ def run(*words, **options):
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
     monkeypatch.setenv("BATON_CXXFLAGS", "-O0")  # The optimiser would take most of the time.
+    monkeypatch.setenv("BATON_BUILD_KERNELS", "portable")  # scripts/setup.sh has built the others.
     folder = tmp_path / "checkout"
     leftovers = shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__")
     folder.mkdir()
