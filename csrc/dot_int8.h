@@ -87,34 +87,32 @@ BATON_INLINE inline Ints add_pairs(Ints sum, Ints a, Ints b) {
 // Winograd's inner product in 16 bits about 6%. Adding up four words in 16 bits would need inputs
 // that are rounded to fit, which raises the KL divergence by a fifth even if only experts do it.
 struct Spill {
-  int32_t group, word;
+  int32_t word;
   int16_t values[2];  // the first input of each of the word's pairs, or 0
 
-  BATON_INLINE Ints inputs() const { return load<int32_t>(values) + Ints{}; }
-  BATON_INLINE static Ints add(Ints sum, Ints w, Ints x) {
-    return add_pairs(sum, w & 0x00ff00ff, x);
+  // `w` is a vector of that word's weights.
+  BATON_INLINE Ints add_to(Ints sum, Ints w) const {
+    return add_pairs(sum, w & 0x00ff00ff, load<int32_t>(values) + Ints{});
   }
 };
 
-// Moves the spills of one group of a row, which has `words` words, to `spills`. That needs room for
-// one for each word. Returns their end. A group has at least one spill, which may be all zeros.
-inline Spill* take_spills(int8_t* row, int32_t group, int32_t words, Spill* spills) {
+// Moves a row's spills to `spills`, which needs room for one for each word. Returns their end.
+inline Spill* take_spills(int8_t* row, int32_t words, Spill* spills) {
   using Pairs = int16_t __attribute__((vector_size(16)));
   using FourWords = int32_t __attribute__((vector_size(16)));
   using Unsigned = uint16_t __attribute__((vector_size(16)));
-  Spill* end = spills;
-  for (int32_t word = group * words; word < (group + 1) * words; word += 4) {
+  for (int32_t word = 0; word < words; word += 4) {
     Pairs pairs = load<Pairs>(row + word * DotInt8::kGroup);
     Pairs firsts = (Pairs)((Unsigned)pairs << 8) >> 8, sums = firsts + (pairs >> 8);
     Pairs taken = firsts & ((sums > 128) | (sums < -128));
     store(row + word * DotInt8::kGroup, pairs ^ (taken & 0xff));
     for (int32_t i = 0; i < 4; ++i) {
-      end->group = group, end->word = word + i;
-      store(end->values, ((FourWords)taken)[i]);
-      end += ((FourWords)taken)[i] != 0;
+      spills->word = word + i;
+      store(spills->values, ((FourWords)taken)[i]);
+      spills += ((FourWords)taken)[i] != 0;
     }
   }
-  return std::max(end, spills + 1);
+  return spills;
 }
 
 }  // namespace baton

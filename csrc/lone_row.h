@@ -52,8 +52,9 @@ void multiply_lone_row(const InputRow& row, std::span<const Tile> tiles, Finish 
       }
     }
   }
-  GroupAdder<Dot> add_groups(groups);
-  for (size_t i = 0; i < tiles.size(); ++i) finish(i, add_groups(tiles[i], row, sums + i * groups));
+  TileSums room;
+  for (size_t i = 0; i < tiles.size(); ++i)
+    finish(i, add_groups(tiles[i], row, sums + i * groups, room));
 }
 
 }  // namespace baton

@@ -22,7 +22,6 @@ class ManyRows {
   void run(std::span<const InputRow> rows, const Tile& next, Finish finish) {
     thread_local Scratch<GroupSums<Dot>> scratch;
     sums_ = scratch.reserve(kBlockRows * tile_.groups);
-    GroupAdder<Dot> add_groups(tile_.groups);
     next.prefetch_scales();
 
     // A single block of rows is bound by memory. It takes the tile in stretches that stay in L1 for
@@ -51,8 +50,9 @@ class ManyRows {
           pass<Rows, Vectors>(&rows[first], v0, begin, end);
         });
       }
+      TileSums room;
       for (int64_t r = 0; r < count; ++r)
-        finish(first + r, add_groups(tile_, rows[first + r], sums_ + r * tile_.groups));
+        finish(first + r, add_groups(tile_, rows[first + r], sums_ + r * tile_.groups, room));
     }
   }
 

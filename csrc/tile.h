@@ -44,60 +44,44 @@ BATON_INLINE inline typename Dot::Sum first_sum(const InputRow& row, int64_t gro
   return typename Dot::Sum{};
 }
 
-// Turns a row's sums for each group of a tile into its results, which last until the next call.
-template <class Dot>
-struct GroupAdder {
-  explicit GroupAdder(int64_t) {}
-  const TileSums& operator()(const Tile&, const InputRow&, const TileSums* sums) { return *sums; }
-};
-
-template <>
-class GroupAdder<DotInt8> {
-  using Sums = GroupSums<DotInt8>;
-
- public:
-  explicit GroupAdder(int64_t groups) {
-    thread_local Scratch<Sums> scratch;
-    spilled_ = scratch.reserve(groups + 1);
-    std::fill_n(spilled_[0], kTileVectors, Ints{});
-  }
-
-  // It is not inlined, because it would then run out of registers.
-  BATON_NOINLINE const TileSums& operator()(const Tile& tile, const InputRow& row,
-                                            const Sums* sums) {
-    if constexpr (DotInt8::kSaturates) multiply_spills(tile, row.spills);
-    Block<DotF32, 1, kTileVectors> block;
-    for (int64_t g = 0; g < tile.groups; ++g) {
-      Floats scale = splat(row.groups[g].scale);
-      block.each([&](int, int v, Floats& result) BATON_INLINE {
-        Ints sum = sums[g][v];
-        if constexpr (DotInt8::kSaturates) sum += spilled_[g + 1][v] - spilled_[g][v];
-        Floats scaled = to_floats(sum) * load(tile.scales + g * kTile + v * kLanes);
-        result = mul_add(scaled, scale, result);
-      });
-    }
-    block.each([&](int, int v, Floats result) BATON_INLINE { results_[v] = result; });
-    return results_;
-  }
-
- private:
-  // One loop takes the spills of all groups. A loop for each group would end at random, and the
-  // mispredicted branches would take longer than the products.
-  BATON_INLINE void multiply_spills(const Tile tile, std::span<const Spill> spills) {
-    Sums* after = spilled_ + 1;
+// Adds a row's spills (dot_int8.h) to its sums. Taking them group by group is as fast as one loop
+// with running totals, and faster than one that adds each spill in memory.
+BATON_INLINE inline void add_spills(const Tile tile, std::span<const Spill> spills,
+                                    GroupSums<DotInt8>* sums) {
+  auto spill = spills.begin();
+  for (int64_t g = 0; g < tile.groups; ++g) {
     Block<DotInt8, 1, kTileVectors> block;
-    for (const Spill& spill : spills) {
-      auto* weights = reinterpret_cast<const char*>(tile.at<DotInt8>(0, spill.word));
-      Ints *totals = after[spill.group], x = spill.inputs();
+    block.each([&](int, int v, Ints& sum) BATON_INLINE { sum = sums[g][v]; });
+    for (; spill < spills.end() && spill->word < (g + 1) * tile.group_words; ++spill) {
+      const uint8_t* weights = tile.at<DotInt8>(0, spill->word);
       block.each([&](int, int v, Ints& sum) BATON_INLINE {
-        sum = Spill::add(sum, load<Ints>(weights + v * sizeof(Ints)), x);
+        sum = spill->add_to(sum, load<Ints>(weights + v * sizeof(Ints)));
       });
-      block.each([&](int, int v, Ints sum) BATON_INLINE { totals[v] = sum; });
     }
+    block.each([&](int, int v, Ints sum) BATON_INLINE { sums[g][v] = sum; });
   }
+}
 
-  Sums* spilled_;  // For each group and for the end: the sums of all the spills before it.
-  TileSums results_;
-};
+// Adds up a row's sums for each group and returns the row's results, for which `out` is room.
+BATON_INLINE inline const TileSums& add_groups(const Tile&, const InputRow&, const TileSums* sums,
+                                               TileSums&) {
+  return *sums;
+}
+
+// It is not inlined, and its spills have a pass of their own, so that it has enough registers.
+BATON_NOINLINE inline const TileSums& add_groups(const Tile& tile, const InputRow& row,
+                                                 GroupSums<DotInt8>* sums, TileSums& out) {
+  if constexpr (DotInt8::kSaturates) add_spills(tile, row.spills, sums);
+  Block<DotF32, 1, kTileVectors> block;
+  for (int64_t g = 0; g < tile.groups; ++g) {
+    Floats scale = splat(row.groups[g].scale);
+    block.each([&](int, int v, Floats& result) BATON_INLINE {
+      Floats scaled = to_floats(sums[g][v]) * load(tile.scales + g * kTile + v * kLanes);
+      result = mul_add(scaled, scale, result);
+    });
+  }
+  block.each([&](int, int v, Floats result) BATON_INLINE { out[v] = result; });
+  return out;
+}
 
 }  // namespace baton
