@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from baton.shared.models.packed_cache import cached_files
 from tests.support import forkserver
 from tests.support.kernels import native  # noqa: F401 (a fixture)
 from tests.support.namespaces import two_hosts  # noqa: F401 (a fixture)
@@ -26,6 +27,14 @@ def packed_weights(tmp_path_factory):
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Hundreds of processes start.
         yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def pruned_cache(packed_weights):
+    """After each file of tests, removes the packed weights that nothing is using."""
+    yield
+    for file in cached_files(packed_weights):
+        file.remove()
 
 
 @pytest.fixture(scope="session", autouse=True)
