@@ -48,10 +48,27 @@ void scale_to_length(float* values, int64_t count, float length) {
   for (int64_t i = 0; i < count; ++i) values[i] *= factor;
 }
 
+// Writes one row's query, key and values for a key head to `out`, one after the other.
+void convolve_row(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& taps,
+                  int64_t row, int64_t head, float* history, float* out) {
+  int64_t first = 0;
+  for (const Tensor* part : {&q, &k, &v}) {
+    convolve(part->at(row, head), part->width, taps.at(head) + first, history + first, taps.width,
+             taps.parts, out + first);
+    first += part->width;
+  }
+  scale_to_length(out, q.width, 1.f / std::sqrt(float(q.width)));
+  scale_to_length(out + q.width, k.width, 1.f);
+}
+
 // On AVX2 this is a multiply-add, which has the same bits. Zen 2 runs the loop below a quarter
 // faster when all its arithmetic has one latency.
 BATON_INLINE inline Floats decayed(Floats state, float decay) {
-  return kLanes == 8 ? mul_add(state, splat(decay), -Floats{}) : state * decay;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return mul_add(state, splat(decay), -Floats{});
+#else
+  return state * decay;
+#endif
 }
 
 // One token's part in one value head.
@@ -118,17 +135,8 @@ void delta_net(Step& step, Tensor q, Tensor k, Tensor v, Tensor strengths, Tenso
       if (source >= 0 && source != target)
         std::copy_n(states.at(source, head), states.width, history);
       for (int64_t count; (count = std::min(kRun, end_row - row)) > 0; row += count) {
-        for (int64_t t = 0; t < count; ++t) {
-          float* query = convolved + t * channels;
-          int64_t first = 0;
-          for (const Tensor* part : {&q, &k, &v}) {
-            convolve(part->at(row + t, head), part->width, taps.at(head) + first, history + first,
-                     channels, taps.parts, query + first);
-            first += part->width;
-          }
-          scale_to_length(query, dim, 1.f / std::sqrt(float(dim)));
-          scale_to_length(query + dim, dim, 1.f);
-        }
+        for (int64_t t = 0; t < count; ++t)
+          convolve_row(q, k, v, taps, row + t, head, history, convolved + t * channels);
         for (int64_t own = 0; own < ratio; ++own) {
           const int64_t value_head = head * ratio + own, first = own * value_dim;
           Update tokens[kRun];
