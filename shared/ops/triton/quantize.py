@@ -1,7 +1,7 @@
 """Launches the rounding of activations and of queries."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -25,15 +25,14 @@ def round_inputs(launch: Launcher, x: Tensor, encoding: Int8 | Codes) -> Rounded
         return _rounded(launch, x, encoding.group, rotation, gain=math.sqrt(rotation))
     group = STRETCH if encoding.integer_scaling else encoding.group
     summed = encoding.group if encoding.offset else 0
-    is_wide = encoding.table is Table.IQ4
-    return _rounded(launch, x, group, paired=is_wide, eights=is_wide, summed=summed)
+    return _rounded(launch, x, group, added=8 if encoding.table is Table.IQ4 else 1, summed=summed)
 
 
 def round_queries(launch: Launcher, q: Tensor, factor: float) -> Rounded:
     """Rotates and rounds queries, as `QueryPart` in csrc/int8_queries.h does."""
     width = q.shape[-1]
     rotation = width & -width
-    return _rounded(launch, q, width, rotation, paired=True, factor=factor / rotation)
+    return _rounded(launch, q, width, rotation, added=2, factor=factor / rotation)
 
 
 def _rounded(
@@ -41,8 +40,7 @@ def _rounded(
     x: Tensor,
     group: int,
     rotation: int = 1,
-    paired: bool = False,
-    eights: bool = False,
+    added: Literal[1, 2, 8] = 1,
     gain: float = 1.0,
     factor: float = 1.0,
     summed: int = 0,
@@ -63,8 +61,7 @@ def _rounded(
         WIDTH=width,
         GROUP=group,
         ROTATION=rotation,
-        PAIRED=paired,
-        EIGHTS=eights,
+        ADDED=added,
         DIVISOR=float(np.float32(127) * np.float32(gain)),
         FACTOR=factor,
         SUMMED=summed,

@@ -27,8 +27,7 @@ def quantize(
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     ROTATION: tl.constexpr,
-    PAIRED: tl.constexpr,
-    EIGHTS: tl.constexpr,
+    ADDED: tl.constexpr,
     DIVISOR: tl.constexpr,
     FACTOR: tl.constexpr,
     SUMMED: tl.constexpr,
@@ -36,9 +35,9 @@ def quantize(
     C: tl.constexpr,
 ):
     """An item is a group, and a part's last one may be short. Its scale is its largest magnitude
-    over DIVISOR, times FACTOR. If PAIRED, that magnitude covers the sums of neighbours too, and
-    with EIGHTS also half of each sum of eight magnitudes. `sums` gets the sum of each SUMMED
-    rounded values."""
+    over DIVISOR, times FACTOR. ADDED is how many products a CPU may add up in 16 bits. From 2
+    on, that magnitude covers the sums of neighbours too, and at 8 also half of each sum of eight
+    magnitudes. `sums` gets the sum of each SUMMED rounded values."""
     GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
     item, lane = (tl.program_id(0) * R + tl.arange(0, R))[:, None], tl.arange(0, C)[None, :]
     row, part, group = item // (GROUPS * PARTS), item // GROUPS % PARTS, item % GROUPS
@@ -46,10 +45,10 @@ def quantize(
     live = (item < items) & (lane < GROUP) & (column < WIDTH)
     own = hadamard(tl.load(at(x, row, part) + column, live, other=0.0), ROTATION)
     largest = tl.maximum(tl.max(tl.abs(own), 1, keep_dims=True), 1e-30)
-    if PAIRED:
+    if ADDED > 1:
         even, odd = tl.split(tl.reshape(own, [R, C // 2, 2]))
         room = tl.max(tl.maximum(tl.abs(even + odd), tl.abs(odd)), 1, keep_dims=True)
-        if EIGHTS:
+        if ADDED == 8:
             room = tl.maximum(room, _largest_eight(own) * 0.5)
         largest = tl.maximum(largest, room + 1e-30)
     rounded = nearest(own * tl.div_rn(127.0, largest))
