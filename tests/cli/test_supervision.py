@@ -1,5 +1,6 @@
 """`baton up` replaces whichever of its processes dies or hangs."""
 
+import functools
 import os
 import signal
 import socket
@@ -9,9 +10,11 @@ import psutil
 import pytest
 
 from baton.shared.cores import ENTRY_BYTES, ClaimTable, CoreShare
+from baton.shared.errors import SetupError
 from baton.shared.http.server import listen
 from baton.supervisor import child, service
 from baton.supervisor.liveness import LivenessProbe
+from baton.supervisor.supervisor import Supervisor
 from tests.support.models import random_tokens
 from tests.support.processes import children_of, has_ended
 from tests.support.servers import run_baton, wait_for
@@ -75,6 +78,12 @@ def test_a_process_that_stops_answering_misses_checks_but_one_that_loads_does_no
             connection.sendall(b"HTTP/1.1 503 Service Unavailable\r\n\r\n")
             wait_for(lambda: missed_after(1) == 0)
         probe.close()
+
+
+def test_a_full_disk_is_named_before_any_worker_starts(monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", functools.partial(open, "/dev/full", "r+b"))
+    with pytest.raises(SetupError, match=r"No space left on device\. Set TMPDIR"):
+        Supervisor({}, 20).share_cores(2, None)
 
 
 def test_a_stopped_process_loses_its_claim_on_the_cores_long_before_it_is_killed():

@@ -134,6 +134,11 @@ class Supervisor:
 
 
 def _nameless_file(size: int) -> int:
-    with tempfile.TemporaryFile() as file:
-        file.truncate(size)
-        return os.dup(file.fileno())
+    """Its zeros are written. If the disk is full, touching a mapped hole ends the process."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.write(bytes(size))
+            file.flush()
+            return os.dup(file.fileno())
+    except OSError as error:
+        raise SetupError(f"Cannot write a temporary file: {error}. Set TMPDIR.") from None
