@@ -22,6 +22,7 @@ from baton.shared.ops.interface import (
     StateSpec,
     StreamRule,
 )
+from baton.shared.ops.memory import lazy_zeros
 from baton.shared.ops.native.code_layout import code_layout
 from baton.shared.ops.native.collectives import RecordedCollectives
 from baton.shared.ops.native.library import Library, Step
@@ -47,7 +48,8 @@ def top_keys(
     unrecorded."""
     sequences, n = queries.limits.shape
     flat = queries.map(lambda part: part.flatten(0, 1))
-    scores = torch.empty(sequences * n, int(flat.limits.max()))
+    # Its size grows with every chunk of a prompt, which would leave the heap full of holes.
+    scores = lazy_zeros(sequences * n, int(flat.limits.max()) or 1, dtype=torch.float32)
     positions = torch.empty(sequences * n, picks, dtype=torch.int32)
     calls, operands = library.new_calls(), (flat.q, flat.weights, flat.limits)
     calls.add(
