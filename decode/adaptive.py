@@ -5,7 +5,6 @@ import time
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -37,61 +36,64 @@ class Estimate:
         return (self._total + self._guess * self._trust) / (self._count + self._trust)
 
 
-class _Guess(NamedTuple):
-    sequence: Tokens  # Holding it keeps its id from being used again.
-    matched: int
-    tokens: list[int]
+class _Guesser:
+    """Guesses one sequence's next tokens. Each guess is compared with what comes next, drafted or
+    not, so the chances stay current for free. Sequences do not share their chances, because those
+    of an edit would make prose draft at a loss."""
+
+    def __init__(self, sequence: Tokens) -> None:
+        self._sequence = sequence  # Holding it keeps its id from being used again.
+        self._chances = {length: Estimate(chance, 8) for length, chance in CHANCES.items()}
+        self._matched, self._guess = 0, list[int]()
+
+    def advance(self, new: Sequence[int], depth: int) -> None:
+        """Learns from the `new` tokens, which the sequence does not have yet, and guesses again."""
+        for ahead, (guessed, token) in enumerate(zip(self._guess, new, strict=False)):
+            self._chance(ahead).add(guessed == token, 1)
+        start = max(0, len(self._sequence) - REACH)
+        tokens = self._sequence[start:] + array("i", new) if new else array("i")
+        self._matched, end = longest_match(tokens, CHANCES)
+        self._guess = continuation(tokens, end, depth if self._matched else 0)
+
+    def likelier_than(self, least: float) -> list[int]:
+        """Returns the longest start of the guess whose chance of being right exceeds `least`."""
+        chance = 1.0
+        for ahead in range(len(self._guess)):
+            if (chance := chance * self._chance(ahead).mean) <= least:
+                return self._guess[:ahead]
+        return self._guess
+
+    def _chance(self, ahead: int) -> Estimate:
+        """That of the guess's token number `ahead`, if those before it are right."""
+        return self._chances[min(1 << (self._matched + ahead).bit_length() - 1, max(CHANCES))]
 
 
 class AdaptiveDrafter:
-    """Every guess is compared with what comes next, drafted or not, so the chances stay current for
-    free. The cost comes from the time that steps with drafts take beyond those without."""
+    """A draft token's cost comes from the time that steps with drafts take beyond those without."""
 
     depth = 16
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock, self._called_at = clock, 0.0
-        self._chances = {length: Estimate(chance, 8) for length, chance in CHANCES.items()}
         self._costs: dict[int, Estimate] = defaultdict(lambda: Estimate(FIRST_COST, 8))
         self._plain_step = 0, 0.0  # the latest step without drafts: its sequences and its seconds
         self._since_plain = 0
-        self._guesses: dict[int, _Guess] = {}
+        self._guessers: dict[int, _Guesser] = {}
 
     def draft(
         self, plan: StepPlan, accepted: Sequence[Sequence[int]], hidden: Tensor | None
     ) -> list[list[int]]:
-        earlier, self._guesses = self._guesses, {}
+        earlier, self._guessers = self._guessers, {}
         cost, drafts = self._costs[len(accepted).bit_length()], list[list[int]]()
         self._time_step(plan, cost, any(id(each.tokens) in earlier for each in plan.sequences))
         self._since_plain = self._since_plain + 1 if any(s.drafts for s in plan.sequences) else 0
         most = 0 if self._since_plain >= PLAIN_EVERY else STEP_DRAFTS // (len(accepted) or 1) or 1
         for scheduled, new in zip(plan.sequences, accepted, strict=True):
-            if before := earlier.get(id(scheduled.tokens)):
-                self._learn(before, new)
-            guess = self._guesses[id(scheduled.tokens)] = self._guess(scheduled.tokens, new)
-            drafts.append(
-                guess.tokens[: min(most, self._worth_drafting(guess, cost.mean + MARGIN))]
-            )
+            guesser = earlier.get(id(scheduled.tokens)) or _Guesser(scheduled.tokens)
+            self._guessers[id(scheduled.tokens)] = guesser
+            guesser.advance(new, self.depth)
+            drafts.append(guesser.likelier_than(cost.mean + MARGIN)[:most])
         return drafts
-
-    def _guess(self, sequence: Tokens, new: Sequence[int]) -> _Guess:
-        tokens = sequence[max(0, len(sequence) - REACH) :] + array("i", new) if new else array("i")
-        matched, end = longest_match(tokens, CHANCES)
-        return _Guess(sequence, matched, continuation(tokens, end, self.depth if matched else 0))
-
-    def _chance_after(self, matched: int) -> Estimate:
-        return self._chances[min(1 << matched.bit_length() - 1, max(CHANCES))]
-
-    def _learn(self, guess: _Guess, truth: Sequence[int]) -> None:
-        for ahead, (guessed, token) in enumerate(zip(guess.tokens, truth, strict=False)):
-            self._chance_after(guess.matched + ahead).add(guessed == token, 1)
-
-    def _worth_drafting(self, guess: _Guess, cost: float) -> int:
-        chance = 1.0
-        for ahead in range(len(guess.tokens)):
-            if (chance := chance * self._chance_after(guess.matched + ahead).mean) <= cost:
-                return ahead
-        return len(guess.tokens)
 
     def _time_step(self, plan: StepPlan, cost: Estimate, follows_another: bool) -> None:
         began, self._called_at = self._called_at, self._clock()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers.modeling_layers import MtpModel
 
-from baton.decode.adaptive import AdaptiveDrafter
+from baton.decode.adaptive import FIRST_COST, AdaptiveDrafter
 from baton.decode.mtp import MtpDrafter
 from baton.decode.ngram import NgramDrafter
 from tests.support.engines import LocalLLM, greedy
@@ -72,6 +72,16 @@ def test_by_default_it_drafts_only_what_pays(tiny_of, choices, cost, drafted):
     assert llm.answer(*request) == plain.answer(*request) == default.answer(*request)
     assert llm.metric(COUNTERS[1]) in drafted and plain.metric(COUNTERS[1]) == 0
     assert default.metric(COUNTERS[2]) > 0 or len(choices) > 1
+
+
+def test_a_request_that_repeats_itself_does_not_make_the_next_one_draft_more(tiny_of):
+    model, bias = tiny_of("llama", vocab_size=2051), dict.fromkeys([5, 6, 7], 100)
+    varied = [3, 4], greedy(300, logit_bias=bias, temperature=9, top_k=3, seed=1)
+    fresh, used = (LocalLLM.with_drafter(lambda _: Priced(FIRST_COST), model) for _ in range(2))
+    used.answer([3, 4], greedy(300, logit_bias={5: 100}))
+    earlier = used.metric(COUNTERS[1])
+    assert used.answer(*varied) == fresh.answer(*varied)
+    assert earlier > 200 and used.metric(COUNTERS[1]) - earlier == fresh.metric(COUNTERS[1])
 
 
 def test_it_learns_that_drafts_are_dear_although_every_step_would_have_some(tiny_of):
