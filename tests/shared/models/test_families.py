@@ -96,7 +96,6 @@ def test_one_layer_of_the_real_shapes(tmp_path, monkeypatch, arch):
     prompt = [token % 512 for token in random_tokens(length)]
     answer = LocalLLM(model).answer(prompt, greedy(4))
     assert_sampled_greedily(load_oracle(model), prompt, answer)
-    shutil.rmtree(tmp_path)
 
 
 @pytest.mark.parametrize(
