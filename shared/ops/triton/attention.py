@@ -142,7 +142,7 @@ class Attention:
             attention.attend,
             (tiles, pieces, places),
             *map(view, (head.values, tail.values, head.scales, tail.scales)),
-            *(self._source(near), self._source(far), view(selection), sinks),
+            *(*self._source(near), *self._source(far), view(selection), sinks),
             *(sections.tables, sections.positions, row_tiles, partials, items, places),
             SIGHT=tuple(sight),
             SHAPE=(width, tail_width, cover(width, least), cover(tail_width, least)),
@@ -190,7 +190,7 @@ class Attention:
             launch(
                 indexer.index_scores,
                 (count, ceil_div(keys, _INDEXED_KEYS)),
-                *(view(queries.values), view(queries.scales), view(weights), self._source(spec)),
+                *(view(queries.values), view(queries.scales), view(weights), *self._source(spec)),
                 *(sections.tables, sections.positions, view(scores), first),
                 HEADS=heads,
                 WIDTH=width,

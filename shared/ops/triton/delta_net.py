@@ -42,7 +42,7 @@ def delta_net(
     launch(
         kernels.keep_history,
         (step.extent.sequences, heads, ceil_div(shape.channels, _CHANNELS)),
-        *(tuple(map(view, x[:3])), *segments),
+        *(*map(view, x[:3]), *segments),
         SHAPE=astuple(shape),
         T=cover(shape.taps - 1),
         C=_CHANNELS,

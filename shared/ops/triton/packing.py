@@ -11,6 +11,7 @@ Codes are [tiles, bytes]. A tile has these parts, each of which is [count, 64, i
 """
 
 import functools
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -57,26 +58,49 @@ def _code_bytes(values: Tensor, codes: Codes) -> list[Tensor]:
     return [first | second << 4, high.sum(-1, dtype=torch.uint8)]
 
 
+@dataclass(frozen=True)
+class PlacedFactor:
+    kind: int  # its index in FACTOR_TYPES
+    span: int
+    start: int  # in the tile
+    divides: bool
+
+
+@dataclass(frozen=True)
+class CodeLayout:
+    """Describes a tile to kernels/codes.py. Triton 3.6 cannot take tuples within tuples."""
+
+    bits: int
+    group: int
+    centre: int
+    table: tuple[int, ...] | None  # the levels, four to a word
+    unit: float
+    high_bits: int  # where they start in the tile
+    factors: tuple[PlacedFactor | None, ...]  # the scale's fine and coarse one, then the offset's
+
+
 @functools.cache
-def code_layout(codes: Codes, inputs: int) -> tuple[object, ...]:
-    """Describes a tile to kernels/codes.py. The centre, and which of two factors is the fine one,
-    are as in the native kernels, because both decide a rounding."""
+def code_layout(codes: Codes, inputs: int) -> CodeLayout:
+    """The centre, and which of two factors is the fine one, are as in the native kernels, because
+    both decide a rounding."""
     end, factors = TILE * inputs * codes.bits // 8, []
     for factor in codes.factors:
-        factors.append((FACTOR_TYPES.index(factor.dtype), factor.span, end))
+        kind = FACTOR_TYPES.index(factor.dtype)
+        factors.append(PlacedFactor(kind, factor.span, end, factor.divisor))
         end += TILE * factor.count(inputs) * factor.dtype.itemsize
 
-    def product(own: tuple[Factor, ...], places: list[tuple[int, int, int]]) -> object:
+    def pair(own: tuple[Factor, ...], places: list[PlacedFactor]) -> list[PlacedFactor | None]:
         if len(own) < 2:
-            return (places[0], None, False) if own else None
+            return [places[0] if own else None, None]
         fine = not own[1].divisor and packed_span(own[1]) < packed_span(own[0])
-        return places[fine], places[not fine], own[1].divisor
+        return [places[fine], places[not fine]]
 
     table, unit = None, 1.0
     if codes.table:
         levels = torch.tensor(codes.table.levels, dtype=torch.int8)
         table, unit = tuple(levels.view(torch.int32).tolist()), codes.table.unit
     centre = 0 if codes.offset and codes.bits == 4 else 1 << codes.bits - 1
-    scale = product(codes.scale, factors[: len(codes.scale)])
-    offset = product(codes.offset, factors[len(codes.scale) :])
-    return codes.bits, codes.group, centre, table, unit, TILE * inputs // 2, scale, offset
+    scale = pair(codes.scale, factors[: len(codes.scale)])
+    offset = pair(codes.offset, factors[len(codes.scale) :])
+    high_bits = TILE * inputs // 2
+    return CodeLayout(codes.bits, codes.group, centre, table, unit, high_bits, (*scale, *offset))

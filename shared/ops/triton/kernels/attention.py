@@ -194,8 +194,12 @@ def attend(
     q_tail,
     q_scales,
     tail_scales,
-    near,
-    far,
+    near_keys,
+    near_words,
+    near_starts,
+    far_keys,
+    far_words,
+    far_starts,
     selection,
     sinks,
     tables,
@@ -239,7 +243,8 @@ def attend(
     live, head = (row <= last_row) & (member < GROUP), key_head * GROUP + member
     first, limit = _reach(tl.load(positions + row, live, other=-1)[:, None], SIGHT)
 
-    KIND: tl.constexpr = far[0][0].dtype.element_ty
+    near, far = (near_keys, near_words, near_starts), (far_keys, far_words, far_starts)
+    KIND: tl.constexpr = far_keys[0].dtype.element_ty
     own = _columns(at(q, row, head), live, SHAPE[0], SHAPE[2]).to(KIND)
     tail, scale = own, tl.full([M, 1], SCALE, tl.float32)
     if q_scales is not None:

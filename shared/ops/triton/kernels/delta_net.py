@@ -60,7 +60,8 @@ def convolve(
     first_row = tl.load(first_rows + row, row < rows, other=0)
     source = tl.load(sources + row, row < rows, other=-1)
     history, total = at(states, source, head) + FIRST, tl.zeros([R, C], tl.float32)
-    for tap in tl.static_range(SHAPE[3]):
+    TAPS: tl.constexpr = SHAPE[3]
+    for tap in tl.static_range(TAPS):
         earlier = row - (SHAPE[3] - 1 - tap)
         value = _input(x, history, earlier, first_row, head, column, live, source, SHAPE)
         weight = tl.load(at(taps, head, tap) + FIRST + column, column < WIDTH, other=0.0)
@@ -102,7 +103,7 @@ def _segment(segments, number):
 
 @kernel
 def keep_history(
-    inputs, states, segments, segment_starts, SHAPE: tl.constexpr, T: tl.constexpr, C: tl.constexpr
+    q, k, v, states, segments, segment_starts, SHAPE: tl.constexpr, T: tl.constexpr, C: tl.constexpr
 ):
     """Leaves each segment's last inputs in its target. A program has C channels of one sequence."""
     DIM: tl.constexpr = SHAPE[0]
@@ -116,7 +117,8 @@ def keep_history(
         for each in tl.static_range(3):
             history, column = at(states, source, head) + each * DIM, channel - each * DIM
             mask = live & (part == each)
-            own = _input(inputs[each], history, row, first_row, head, column, mask, source, SHAPE)
+            inputs = q if each == 0 else k if each == 1 else v
+            own = _input(inputs, history, row, first_row, head, column, mask, source, SHAPE)
             kept = tl.where(mask, own, kept)
         tl.debug_barrier()  # The target may be the source, and may be the next segment's.
         tl.store(at(states, target, head) + tap * CHANNELS + channel, kept, live)

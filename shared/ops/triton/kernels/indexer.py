@@ -13,6 +13,8 @@ def index_scores(
     q_scales,
     weights,
     cache,
+    words,
+    starts,
     tables,
     positions,
     scores,
@@ -35,21 +37,21 @@ def index_scores(
     head, column = tl.arange(0, M)[None, :], tl.arange(0, C)
     mask = (head < HEADS) & (column[:, None] < WIDTH)
     queries = tl.load(at(q, row, head) + column[:, None], mask, other=0)
-    queries = queries.to(cache[0][0].dtype.element_ty)
+    queries = queries.to(cache[0].dtype.element_ty)
     weight = tl.load(at(weights, row, 0) + head, head < HEADS, other=0.0)
     if q_scales is not None:
         weight *= tl.load(at(q_scales, row, head), head < HEADS, other=0.0)
         largest = tl.maximum(tl.max(tl.abs(weight)), 2.0**-100)
         weight = nearest(weight * tl.div_rn(32767.0, largest)).to(tl.int64)
-    table = tables + tl.load(cache[2] + row)
+    table = tables + tl.load(starts + row)
     for run in range(start, tl.minimum(start + KEYS, limit), RUN):
         key = run + tl.arange(0, RUN)
         index = slot_of(table, key * RATE, key < limit, BLOCK) // RATE
         live = (key < limit)[:, None] & (column[None, :] < WIDTH)
-        keys = tl.load(at(cache[0], index, 0)[:, None] + column[None, :], live, other=0)
+        keys = tl.load(at(cache, index, 0)[:, None] + column[None, :], live, other=0)
         if q_scales is not None:
             products = tl.maximum(tl.dot(keys, queries, out_dtype=tl.int32), 0)
-            scale = from_bits(tl.load(at(cache[1], index, 0), key < limit, other=0) << 16)
+            scale = from_bits(tl.load(at(words, index, 0), key < limit, other=0) << 16)
             own = tl.sum(products.to(tl.int64) * weight, 1).to(tl.float32) * scale
         else:
             own = tl.sum(tl.maximum(tl.dot(keys, queries, input_precision="ieee"), 0.0) * weight, 1)

@@ -131,7 +131,7 @@ def combine(
     x, weights, residual, out, items, TILE: tl.constexpr, CHOSEN: tl.constexpr, SCALE: tl.constexpr
 ):
     row, _, column, live = cells(items, 1, TILE[1], TILE[2], TILE[3])
-    total = tl.zeros([TILE[2], TILE[3]], tl.float32)
+    total = tl.zeros(live.shape, tl.float32)
     for part in tl.static_range(CHOSEN):
         weight = tl.load(at(weights, row, 0) + part, row < items)
         total = tl.fma(tl.load(at(x, row, part) + column, live), weight, total)
