@@ -28,7 +28,7 @@ fi
 echo "== Correctness"
 timeout -s INT -k 5 "$limit" "$python" -m pytest -q --tb=line --show-capture=no \
   -n auto --maxprocesses "$processes" --dist worksteal -m 'not exhaustive' -k "$chosen" \
-  tests/triton/test_models.py tests/triton/test_kernels.py
+  tests/triton/test_models.py tests/triton/test_kernels.py tests/triton/test_fusion.py
 correctness=$?
 echo "== Speed"
 "$python" -m benchmarks.gpu "$@"

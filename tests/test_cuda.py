@@ -1,4 +1,4 @@
-"""The torch back end on a GPU, through real processes. test_oracle.py covers each family there."""
+"""`--device cuda`, through real processes. test_oracle.py covers each family there."""
 
 import asyncio
 
@@ -16,7 +16,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 async def test_the_split_on_cuda_equals_transformers(servers, tiny_of, arch, method):
     model, prompt = tiny_of(arch), random_tokens(320)
     speculation = f'{{"method": "{method}", "num_speculative_tokens": 2}}'
-    fleet = servers.start("up", model, "--device", "cuda", "--speculative-config", speculation)
+    flags = "--device=cuda", "--num-gpu-blocks-override=200", "--speculative-config", speculation
+    fleet = servers.start("up", model, *flags)
     (choice,) = await fleet.choices(prompt)
     tokens, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
     assert_greedy(load_oracle(model), prompt, tokens, logprobs)

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 # Raise this with any change that moves a bit of a supported checkpoint's KV cache, logprobs or
 # samples. Workers of different versions then have different fingerprints and share no KV cache.
 # Then run scripts/record_digests.py.
-VERSION = 4
+VERSION = 5
 _SAME_BITS = {"avx512vnni": "avx2", "i8mm": "dotprod"}
 EVERY_PROCESSOR = "every processor"
 

@@ -60,11 +60,14 @@ class GroupedAttention:
         parts = [q, *(each.unflatten(1, (-1, dim)) for each in parts[1:])]
         if len(parts) == 2:  # The values begin as the keys, and then get a norm of their own.
             parts.append(parts[1])
-        for place, norm in enumerate(self.head_norms):
-            parts[place] = norm(ops, parts[place])
         angles = context.angles_of(ops, self.rope)
-        for each in parts[:2]:
-            ops.rotate(each[..., : angles.shape[1]], angles)
+        for place, part in enumerate(
+            parts
+        ):  # A back end can join a rotation to the norm before it.
+            if place < len(self.head_norms):
+                parts[place] = self.head_norms[place](ops, part)
+            if place < 2:
+                ops.rotate(parts[place][..., : angles.shape[1]], angles)
         k, v = parts[1:] or (None, None)
         heads = ops.attention(parts[0], k, v, self.cache, self.scale, self.sinks)
         return (ops.sigmoid_gate(gates, heads) if self.gated else heads).flatten(1)

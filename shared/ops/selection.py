@@ -80,10 +80,10 @@ def _triton(device: torch.device) -> Backend:
 
 @functools.cache
 def _triton_fault(device: torch.device) -> str | None:
-    """Runs the probe's short form, its main cases in bf16, and a captured step."""
+    """Runs the probe's short form, its main cases in bf16, and the back end's own checks."""
     try:
         backend, reference = _triton(device), NativeBackend("portable")
-        from baton.shared.ops.triton.replay_check import replays_rightly
+        from baton.shared.ops.triton.self_check import is_batch_invariant, replays_rightly
 
         with limited_torch_threads(1):
             wrong = [*wrong_bits(backend, short_form([Int8.rotating(256)]))]
@@ -92,6 +92,8 @@ def _triton_fault(device: torch.device) -> str | None:
                     wrong.append(case.name)
             if not replays_rightly(backend):
                 wrong.append("a replayed step")
+            if not is_batch_invariant(backend):
+                wrong.append("one row in batches of several sizes")
     except Exception as error:  # A compiler or a driver may raise anything.
         return str(error) if isinstance(error, SetupError) else repr(error)
     return f"they are wrong in: {'; '.join(wrong)}. `baton doctor` checks more." if wrong else None

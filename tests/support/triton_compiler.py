@@ -100,9 +100,16 @@ def dense(encoding, ops, rows, _):
 
 
 def grouped(heads, kv_heads, dim, window, dtype, ops, rows, caches):
+    """The norm also rotates and rounds, and so does the attention for the product after it."""
     spec = caches.new(CacheSpec(kv_heads, 2 * dim, window=window), dtype)
-    q, k = empty(rows, heads, dim), empty(rows, kv_heads, dim)
-    return ops.attention(q, k, k, spec, dim**-0.5, empty(heads) if window else None)
+    q, k = (
+        ops.norm(empty(rows, heads, dim), empty(dim), None, 1e-6, False),
+        empty(rows, kv_heads, dim),
+    )
+    ops.rotate(q, empty(rows, dim))
+    y = ops.attention(q, k, k, spec, dim**-0.5, empty(heads) if window else None)
+    encoding = ENCODINGS["bf16" if dtype == BF16 else "w8a8 in groups of 64"]
+    return ops.linear(y.flatten(1), matrices(2048, heads * dim, encoding))
 
 
 def latent(is_sparse, dtype, ops, rows, caches):
@@ -137,7 +144,8 @@ def light(ops, rows, caches):
     ops.norm(ops.concat(x, x), empty(4096), empty(4096), 1e-6, True)
     router = replace(matrices(128, 2048, Floats(FP32)), order=empty(1, 2048, dtype=torch.int32))
     routing = ops.route(ops.linear(x, router), RoutingRule(8))
-    ops.count(routing.choices, empty(128, dtype=torch.int32))
+    for _ in range(2):  # Only the first count can join the router's launch.
+        ops.count(routing.choices, empty(128, dtype=torch.int32))
     weights = ops.stream_weights(empty(rows, 24), empty(3), empty(24), StreamRule(4, 20, 1e-6))
     ops.mix_streams(empty(rows, 4, 2048), x, weights)
     pending = caches.new(CacheSpec(1, 2048, True, window=8, holds_keys=False), INT8)
@@ -222,6 +230,8 @@ def report(compiled):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": compiled.metadata.shared,
+        "awaits": "griddepcontrol.wait"
+        in re.split(r"(?:ld|st|atom|red)\.global|cp\.async\.c|\bret;", ptx)[0],
         "products": sorted({i.split(".")[0] for i in instructions if re.match(r"(wg)?mma\.", i)}),
         "inexact": sorted(i for i in instructions if re.search(r"approx|ftz|div\.full|tf32", i)),
     }
@@ -244,7 +254,7 @@ def main():
         if given.names and not any(each in f"{name}, {step}" for each in given.names):
             continue
         for launch in launches_of(name, step):
-            options = {"grid": launch.grid, "warmup": True} | launch.settings
+            options = {"grid": launch.grid, "warmup": True} | launch.options
             compiled = launch.kernel.run(*launch.arguments, **options)
             if compiled.hash not in seen:
                 seen.add(compiled.hash)

@@ -27,16 +27,19 @@ def triton(on_triton):
 @pytest.fixture(autouse=True)
 def guarded_memory(monkeypatch):
     """The interpreter would let a stray access pass that stops a GPU, and new memory on a CPU is
-    often zeros. So every access must lie in an operand, and new tensors hold nonsense."""
-    if not INTERPRETED:
-        return
+    often zeros, and on a GPU an earlier result. So every access must lie in an operand, and new
+    tensors hold nonsense. Captured steps are spared that, so that their kernels still overlap."""
     new = Launcher.new
 
     def poisoned(launcher, *shape, **options):
         tensor = new(launcher, *shape, **options)
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            return tensor
         return tensor.fill_(math.nan if tensor.is_floating_point() else 111)
 
     monkeypatch.setattr(Launcher, "new", poisoned)
+    if not INTERPRETED:
+        return
     builder, run, operands = interpreter.interpreter_builder, Launch.run, []
     load, store = builder.create_masked_load, builder.create_masked_store
 
@@ -50,7 +53,7 @@ def guarded_memory(monkeypatch):
             assert functools.reduce(operator.or_, inside).all(), "an access outside every operand"
 
     def noting(launch):
-        operands[:] = _extents(launch.arguments)
+        operands[:] = _extents((*launch.arguments, *launch.added.values()))
         run(launch)
 
     monkeypatch.setattr(Launch, "run", noting)

@@ -48,8 +48,11 @@ def test_kernels_use_tensor_cores_and_ieee_floats_and_spill_nothing(tmp_path, wo
             name, case = each["kernel"], each["pass"]
             assert each["spilled"] == 0 and each["shared"] <= shared, (gpu, each)
             in_floats = re.search("in fp|light kernels", case)
-            if name == "matmul":
-                assert each["products"] == ([] if in_floats else [widest]), (gpu, each)
+            if name == "matmul":  # Few products in integers take the narrow instruction.
+                is_few = "stream" in case and "bf16" not in case
+                choices = [[]] if in_floats else [[widest], *[["mma"]] * is_few]
+                assert each["products"] in choices, (gpu, each)
+            assert each["awaits"] == (gpu >= 90), (gpu, each)
             assert each["products"] or name not in ("attend", "index_scores"), (gpu, each)
-            allowed = ["ex2.approx.f32"] if name == "attend" and "in bf16" in case else []
+            allowed = ["ex2.approx.ftz.f32"] if name == "attend" and "in bf16" in case else []
             assert each["inexact"] == allowed, (gpu, each)

@@ -35,7 +35,7 @@ def launched(monkeypatch):
     noted, sample = set(), TritonBackend.sample
 
     def note(launch):
-        tensors = filter(torch.is_tensor, tree_leaves(launch.arguments))
+        tensors = filter(torch.is_tensor, tree_leaves((launch.arguments, launch.added)))
         noted.update((launch.kernel.fn.__name__, each.device) for each in tensors)
 
     def zeros(backend, logits, draws):

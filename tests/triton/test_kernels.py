@@ -17,18 +17,20 @@ from baton.shared.ops.encodings.rounded import FittedInt4
 from baton.shared.ops.interface import CacheSpec, Draw, Matrices, MatrixFormat
 from baton.shared.ops.probe.checks import CASES, wrong_bits
 from baton.shared.ops.selection import select_backend
-from baton.shared.ops.triton import attention, backend, program, sampling
-from baton.shared.ops.triton.replay_check import replays_rightly
+from baton.shared.ops.triton import attention, backend, program, sampling, self_check
+from baton.shared.ops.triton.self_check import is_batch_invariant, replays_rightly
 from tests.support.kernels import as_stored, packed, run
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 _LARGE = exhaustive if backend.INTERPRETED else ()
 NATIVE = select_backend("cpu", "auto")
-_REPEATS = ": experts", ": many rows", "fp32 cache"  # of paths that other cases take
+_REPEATS = ": experts", ": many rows", ": a prompt", "fp32 cache"  # of paths that other cases take
 _ALWAYS = "w8a8:", "w4a8:", "fp32:", "bf16:", "5 bits: many", "fp32 cache: grouped"
 
 
 def _marks(case):
+    if "many heads" in case.name:
+        return slow if case.exact else _LARGE
     is_repeat = any(each in case.name for each in _REPEATS) and not case.name.startswith(_ALWAYS)
     return exhaustive if is_repeat else ()
 
@@ -79,7 +81,7 @@ def test_spans_give_the_same_bits_in_one_program_or_in_many(triton, monkeypatch,
     spec, rows, q = CacheSpec(1, 32, window=window), torch.randn(528, 1, 32), torch.randn(20, 2, 16)
     divided = attended(triton, spec, dtype, rows, q, 505)
     assert attended(triton, spec, dtype, rows, q[-1:], 524, decodes=1).equal(divided[-1:])
-    monkeypatch.setattr(attention, "_ENOUGH_PROGRAMS", 0)
+    triton.launcher.enough_programs = 0
     assert attended(triton, spec, dtype, rows, q, 505).equal(divided)
     tolerance = 0 if dtype == torch.int8 else 0.01
     expected = attended(NATIVE, spec, dtype, rows, q, 505)
@@ -179,6 +181,7 @@ def test_auto_falls_back_from_kernels_that_are_wrong_or_raise(choose, caplog, mo
         selection, "short_form", lambda _: [c for c in CASES if c.name == "sampling"]
     )
     monkeypatch.setattr(selection, "_IN_BF16", ())
+    monkeypatch.setattr(self_check, "is_batch_invariant", lambda _: True)
     for sample, reason in (lambda *_: [0], "wrong in: sampling"), (None, "TypeError"):
         selection._triton_fault.cache_clear()
         monkeypatch.setattr(backend.TritonBackend, "sample", sample)
@@ -195,6 +198,18 @@ def test_the_check_notices_a_replay_that_does_nothing(triton, monkeypatch):
     assert replays_rightly(triton)
     monkeypatch.setattr(program.Graphs, "capture", lambda graphs, work: lambda: None)
     assert not replays_rightly(triton)
+
+
+@slow
+def test_the_check_notices_a_tile_that_changes_the_bits(triton, monkeypatch):
+    assert is_batch_invariant(triton)
+    tile_for = attention.tile_for
+
+    def varying(dtype, width, queries):
+        return tile_for(dtype, width, queries)._replace(run=32 if queries > 4 else 64)
+
+    monkeypatch.setattr(attention, "tile_for", varying)
+    assert not is_batch_invariant(triton)
 
 
 @pytest.mark.skipif(not backend.INTERPRETED, reason="only the interpreter is guarded")

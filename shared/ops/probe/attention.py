@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from baton.shared.ops.batch import Batch, WindowBlocks, slots_of
+from baton.shared.ops.encodings.int8 import Int8
 from baton.shared.ops.indexing import Indexers, IndexQueries, TopKeys
-from baton.shared.ops.interface import SCALE_BYTES, Cache, CacheSpec, Ops
+from baton.shared.ops.interface import SCALE_BYTES, Cache, CacheSpec, MatrixFormat, Ops
+from baton.shared.ops.probe.matrices import random_matrices
 from baton.shared.ops.probe.trial import Case, Trial
 
 # The positions of each sequence's new tokens.
 _LONE_ROW = (range(599, 600),)  # It sees three spans.
 _MANY_ROWS = range(515, 516), range(251, 260), range(4)  # The second crosses the end of a span.
+_TWO_ROWS = (range(255, 257),)
 _SCALE = 2.7  # makes some keys weigh far more than others
 
 
@@ -103,6 +106,20 @@ def _grouped(scene: _Scene, heads: int, kv_heads: int, dim: int, window: int = 0
     return [out, scene.stored(spec)]
 
 
+def _layer(scene: _Scene) -> list[Tensor]:
+    """A back end may fuse these operations."""
+    spec, trial = scene.filled(CacheSpec(1, 128)), scene.trial
+    x, weight, angles = scene.floats(2, 64), trial.floats(64), scene.floats(32)
+    output = random_matrices(trial, MatrixFormat(48, 128, Int8.rotating(64)))
+
+    def forward(ops: Ops) -> Tensor:
+        q = ops.norm(x, weight, None, 1e-6, False)
+        ops.rotate(q[..., :32], angles)
+        return ops.linear(ops.attention(q, None, None, spec, _SCALE).flatten(1), output)
+
+    return [scene.run(forward)]
+
+
 def _latent(scene: _Scene) -> list[Tensor]:
     spec = scene.filled(CacheSpec(1, 128 + 32, shared_by_heads=True, tail=32))
     q, key = scene.floats(7, spec.width), scene.floats(spec.width)
@@ -174,6 +191,10 @@ CASES = [
     *_cases("a lone row", lambda scene: _grouped(scene, 8, 1, 128), _LONE_ROW, short=True),
     *_cases("grouped heads", lambda scene: _grouped(scene, 6, 2, 64), short=True),
     *_cases("a window and sinks", lambda scene: _grouped(scene, 2, 2, 48, 100), block_size=24),
+    *_cases("wide heads", lambda scene: _grouped(scene, 2, 1, 256), _LONE_ROW, short=True),
+    # With so many heads, a GPU's programs merge their own spans, as they do for a long prompt.
+    *_cases("many heads", lambda scene: _grouped(scene, 128, 128, 16, 2), _TWO_ROWS, short=True),
+    _cases("a layer", _layer, _LONE_ROW, short=True)[0],
     *_cases("a lone row's latents", _latent, _LONE_ROW),
     *_cases("latents", _latent, short=True),
     *_cases("compressed keys", _compressed),

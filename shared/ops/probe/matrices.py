@@ -1,5 +1,6 @@
 """The probe's cases for matrices: each encoding, and each way of multiplying."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -82,7 +83,9 @@ def _parts(trial: Trial, form: MatrixFormat) -> Parts:
             return floats.encode(trial.cpu_floats(*shape))
 
 
-def _matrices(trial: Trial, form: MatrixFormat, count: int = 1, biased: bool = False) -> Matrices:
+def random_matrices(
+    trial: Trial, form: MatrixFormat, count: int = 1, biased: bool = False
+) -> Matrices:
     def stack(of: MatrixFormat) -> list[Tensor]:
         packed = [trial.backend.pack(_parts(trial, of), of) for _ in range(count)]
         return [trial.placed(torch.stack(each)) for each in zip(*packed, strict=True)]
@@ -91,39 +94,39 @@ def _matrices(trial: Trial, form: MatrixFormat, count: int = 1, biased: bool = F
 
 
 def _lone_row(encoding: Encoding, trial: Trial) -> list[Tensor]:
-    weight = _matrices(trial, _format(encoding))
+    weight = random_matrices(trial, _format(encoding))
     x = trial.floats(1, weight.format.inputs)
     return [trial.run(lambda ops: ops.linear(x, weight), 1)]
 
 
-def _many_rows(encoding: Encoding, trial: Trial) -> list[Tensor]:
-    weight = _matrices(trial, _format(encoding), biased=True)
-    x, residual = trial.floats(29, weight.format.inputs), trial.floats(29, _OUTPUTS)
+def _many_rows(encoding: Encoding, trial: Trial, rows: int = 29) -> list[Tensor]:
+    weight = random_matrices(trial, _format(encoding), biased=True)
+    x, residual = trial.floats(rows, weight.format.inputs), trial.floats(rows, _OUTPUTS)
     x[0], x[1], x[2] = 0, 1, -1  # the ends of the range of integer sums
     return [trial.run(lambda ops: ops.linear(x, weight, 0.3, residual), len(x))]
 
 
 def _experts(encoding: Encoding, trial: Trial) -> list[Tensor]:
     """The four experts get 2, 3, 4 and 5 rows."""
-    weights = _matrices(trial, _format(encoding, gated=True), 4)
+    weights = random_matrices(trial, _format(encoding, gated=True), 4)
     x = trial.floats(7, weights.format.inputs)
     choices = trial.placed(torch.tensor([[3, 2]] * 4 + [[1, 0]] * 2 + [[1, 3]]).int())
     return [trial.run(lambda ops: ops.grouped_linear(x, weights, choices), len(x))]
 
 
 def _embedding(encoding: Encoding, trial: Trial) -> list[Tensor]:
-    table = _matrices(trial, _format(encoding))
+    table = random_matrices(trial, _format(encoding))
     return [trial.run(lambda ops: ops.embed(table, 1.7), one_sequence([0, 63, 64, 79, 17]))]
 
 
 def _heads(trial: Trial) -> list[Tensor]:
-    weights = _matrices(trial, MatrixFormat(48, 96, Int8.rotating(96)), 3)
+    weights = random_matrices(trial, MatrixFormat(48, 96, Int8.rotating(96)), 3)
     x = trial.floats(5, 3, 96)
     return [trial.run(lambda ops: ops.linear(x, weights), len(x))]
 
 
 def _activations(trial: Trial) -> list[Tensor]:
-    gated = _matrices(trial, MatrixFormat(48, 64, Int8.rotating(64), gated=True), biased=True)
+    gated = random_matrices(trial, MatrixFormat(48, 64, Int8.rotating(64), gated=True), biased=True)
     x = trial.floats(5, 64, size=8)
 
     def run(activation: Activation) -> Tensor:
@@ -136,13 +139,15 @@ def _activations(trial: Trial) -> list[Tensor]:
 def _reordered(trial: Trial) -> list[Tensor]:
     """Each choice has an input of its own, and each matrix takes it in its own order."""
     order = trial.placed(torch.stack([trial.shuffled(96) for _ in range(3)]))
-    weights = replace(_matrices(trial, MatrixFormat(48, 96, Codes(4, 32, _HALF)), 3), order=order)
+    weights = replace(
+        random_matrices(trial, MatrixFormat(48, 96, Codes(4, 32, _HALF)), 3), order=order
+    )
     x, choices = trial.floats(5, 2, 96), trial.placed(trial.integers(0, 3, 5, 2))
     return [trial.run(lambda ops: ops.grouped_linear(x, weights, choices), len(x))]
 
 
 def _shared_inputs(trial: Trial) -> list[Tensor]:
-    weights = _matrices(trial, MatrixFormat(48, 64, Int8.rotating(64)), 3, biased=True)
+    weights = random_matrices(trial, MatrixFormat(48, 64, Int8.rotating(64)), 3, biased=True)
     x, choices = trial.floats(6, 64), trial.placed(trial.integers(0, 3, 6, 1))
     sources = trial.placed(torch.tensor([0, 0, 1, 3, 3, 4]).int()[:, None])
     return [trial.run(lambda ops: ops.grouped_linear(x, weights, choices, sources), len(x))]
@@ -150,7 +155,7 @@ def _shared_inputs(trial: Trial) -> list[Tensor]:
 
 def _denormals(trial: Trial) -> list[Tensor]:
     """The inputs are normal, but their products and sums are not."""
-    weight = _matrices(trial, MatrixFormat(16, 32, Floats(torch.float32)))
+    weight = random_matrices(trial, MatrixFormat(16, 32, Floats(torch.float32)))
     weight.encoded[0].mul_(2**-64)
     x = trial.floats(3, 32, size=2**-64)
     return [trial.run(lambda ops: ops.linear(x, weight, 2.0**126), len(x))]
@@ -161,7 +166,10 @@ def _rounding(encoding: Encoding, trial: Trial) -> Parts:
 
 
 def _cases_of(name: str, encoding: Encoding) -> list[Case]:
+    uses: dict[str, Callable[[Encoding, Trial], list[Tensor]]]
     uses = {"a lone row": _lone_row, "many rows": _many_rows, "experts": _experts}
+    if not isinstance(encoding, Codes):  # A GPU has other tiles for these.
+        uses["a prompt"] = partial(_many_rows, rows=100)
     if not isinstance(encoding, Int8):
         uses["embedding"] = _embedding
     return [

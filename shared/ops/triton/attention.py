@@ -1,6 +1,7 @@
 """Launches the operations that use a KV cache."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -10,19 +11,26 @@ from torch import Tensor
 from baton.shared.ops.interface import Cache, CacheSpec
 from baton.shared.ops.triton.cache import TritonCache
 from baton.shared.ops.triton.kernels import attention, caches, indexer
-from baton.shared.ops.triton.launch import Launcher, ceil_div, cover, has_wgmma, parts_of, view
+from baton.shared.ops.triton.launch import (
+    Launcher,
+    Result,
+    ceil_div,
+    cover,
+    has_wgmma,
+    parts_of,
+    view,
+)
 from baton.shared.ops.triton.quantize import Rounded, round_queries
 from baton.shared.ops.triton.step import Step
 
 _SPAN = 256
 _LOG2_E = np.float32(1.44269504)
 _MOST_SCRATCH = 1 << 26  # floats, of spans' results or of the indexer's scores
-_ENOUGH_PROGRAMS = 128  # to fill a GPU
 _INDEXED_KEYS = 1024  # by one program
 
 
 class Sight(NamedTuple):
-    """Which keys a token sees. kernels/attention.py explains it."""
+    """Which keys a token sees. kernels/keys.py explains it."""
 
     latent: bool
     window: int
@@ -40,20 +48,48 @@ class Sight(NamedTuple):
 
 class Tile(NamedTuple):
     queries: int
-    keys: int
+    run: int  # keys in one step
     warps: int
     stages: int
+    widens: bool = False
+    in_memory: bool = True
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the kernels know of an attention when they are compiled. It begins with a `Sight`."""
+
+    latent: bool
+    window: int
+    rate: int
+    picks: int
+    width: int  # of a value, and of a key's head
+    tail: int  # the rest of a key
+    block: int
+    run: int
+    stages: int
+    # Whether int8 values are multiplied in bf16. That is just as exact, and wgmma can transpose
+    # only floats.
+    widens: bool
+    in_memory: bool  # whether the result so far waits there, because the registers are full
 
 
 def tile_for(dtype: torch.dtype, width: int, queries: int) -> Tile:
-    """Returns the tile for values of a `width`, when `queries` queries read the same keys. In
-    floats the tile must not depend on `queries`, because another tile could round differently.
-    Larger tiles than these spill registers."""
+    """Returns the tile for values of a `width`, when `queries` queries read the same keys. Larger
+    tiles than these spill registers. In floats, `queries` must decide neither the run nor the
+    tensor cores' instruction, because either could change a rounding."""
     most = 64 if width <= 128 else 32 if width <= 256 else 16
     warps = 4 if width <= 128 else 8
     if dtype == torch.int8:
-        most = most if has_wgmma() else min(most, 32)
+        if width <= 128 and queries <= 8:
+            return Tile(8, _SPAN, warps, 1)
+        if not has_wgmma():
+            return Tile(min(most, 32, cover(queries, 16)), 64, warps, 1)
+        if most == 64 and queries > 32:
+            return Tile(most, 64, warps, 1, widens=True)
         return Tile(min(most, cover(queries, 16)), 64, warps, 2 if width <= 256 else 1)
+    if dtype == torch.bfloat16 and width <= 128 and has_wgmma():
+        return Tile(128, 64, 8, 3, in_memory=False) if queries > 64 else Tile(64, 64, 4, 2)
     if dtype == torch.bfloat16:
         return Tile(most, 64 if width <= 64 else 32, warps, 2)
     return Tile(16, 32 if width <= 64 else 16, 8, 1)
@@ -124,49 +160,52 @@ class Attention:
         (rows, heads, _), group = q.shape, q.shape[1] // far.heads
         by_position = not (sight.latent and (sight.window or sight.picks))
         shares_rows = by_position and self._step.has_prompts
-        tile = tile_for(dtype, width, 64 if shares_rows else group)
+        tile = tile_for(dtype, width, 128 if shares_rows else group)
         together = max(1, tile.queries // group) if shares_rows else 1
         row_tiles = self._step.row_tiles(together) if together > 1 else None
         tiles = rows if row_tiles is None else len(row_tiles)
         pieces, items = far.heads * ceil_div(group, tile.queries), rows * heads
         spans = sight.most_spans(self._extent.context, together)
-        is_busy = self._step.has_prompts and tiles * pieces >= _ENOUGH_PROGRAMS
+        is_busy = self._step.has_prompts and tiles * pieces >= launch.enough_programs
         divided = spans > 1 and not is_busy and spans * items * width <= _MOST_SCRATCH
-        places = spans if divided else 1
-        partials = tuple(launch.new(places, items, each) for each in (1, 1, width))
+        places, out = spans if divided else 1, launch.new(rows, heads, width)
+        partials = tuple(launch.new(places, items, n) for n in (1, 1, width)) if divided else None
         factor, tail_width = float(np.float32(scale) * _LOG2_E), q.shape[2] - width
         head = self._queries(q[..., :width], dtype, factor)
         tail = self._queries(q[..., width:], dtype, factor) if tail_width else head
         least = 32 if dtype == torch.int8 else 16  # inputs of a product on tensor cores
+        steps = tile.run, tile.stages, tile.widens, tile.in_memory
+        plan = Plan(*sight, width, tail_width, self._extent.block_size, *steps)
         launch(
             attention.attend,
-            (tiles, pieces, places),
+            (tiles * pieces, places),
             *map(view, (head.values, tail.values, head.scales, tail.scales)),
             *(*self._source(near), *self._source(far), view(selection), sinks),
-            *(sections.tables, sections.positions, row_tiles, partials, items, places),
-            SIGHT=tuple(sight),
-            SHAPE=(width, tail_width, cover(width, least), cover(tail_width, least)),
+            *(sections.tables, sections.positions, row_tiles, partials, out, items, places),
+            PLAN=plan,
+            C=cover(width, least),
+            C_TAIL=cover(tail_width, least),
             HEADS=heads,
             GROUP=group,
             SCALE=factor,
-            BLOCK=self._extent.block_size,
-            DIVIDED=divided,
             M=tile.queries,
-            RUN=tile.keys,
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=255,  # The assembler may otherwise stop at 128, and spill.
         )
-        out, together = launch.new(rows, heads, width), max(1, 512 // cover(width))
+        if not divided:
+            return out
+        together = max(1, 128 // cover(width))
         launch(
             attention.finish,
             (ceil_div(items, together),),
             *(partials, sinks, sections.positions, out, items, places),
-            SIGHT=tuple(sight),
+            PLAN=plan,
             HEADS=heads,
-            WIDTH=width,
             IN_INTEGERS=dtype == torch.int8,
-            DIVIDED=divided,
+            num_warps=1 if width <= 256 else 4,
+            maxnreg=255,
+            result=Result(out, cover(width)),
             R=together,
             C=cover(width),
         )

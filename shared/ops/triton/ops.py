@@ -24,7 +24,7 @@ from baton.shared.ops.triton.attention import Attention, Sight
 from baton.shared.ops.triton.delta_net import delta_net
 from baton.shared.ops.triton.kernels import codes, routing, rowwise
 from baton.shared.ops.triton.kernels.streams import mix_streams, stream_weights
-from baton.shared.ops.triton.launch import Launcher, ceil_div, cover, view
+from baton.shared.ops.triton.launch import Launcher, Result, ceil_div, cover, view
 from baton.shared.ops.triton.packing import code_layout
 from baton.shared.ops.triton.products import Products, function_of
 from baton.shared.ops.triton.step import Step
@@ -90,7 +90,9 @@ class TritonOps(Ops):
         self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool
     ) -> Tensor:
         operands = view(x), weight, bias, view(out := self._new(*x.shape))
-        self._tiled(rowwise.norm, x, *operands, EPSILON=float(epsilon), CENTERED=centered)
+        self._tiled(
+            rowwise.norm, out, *operands, rounds=True, EPSILON=float(epsilon), CENTERED=centered
+        )
         return out
 
     def concat(self, first: Tensor, second: Tensor) -> Tensor:
@@ -104,6 +106,7 @@ class TritonOps(Ops):
         return out
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._launch.flush()
         self._tiled(rowwise.soft_cap, x, view(x), CAP=float(cap))
 
     def gate(self, gate: Tensor, up: Tensor, activation: Activation = SILU) -> Tensor:
@@ -133,12 +136,16 @@ class TritonOps(Ops):
     def rotary_angles(self, frequencies: Tensor, scale: float, offset: int = 0) -> Tensor:
         out = self._new(self._step.extent.rows, 2 * len(frequencies))
         operands = self._sections.positions, self._placed(frequencies), view(out)
-        cosines, settings = out[:, : len(frequencies)], {"SCALE": float(scale), "OFFSET": offset}
-        self._tiled(rowwise.rotary_angles, cosines, *operands, **settings)
+        cosines = out[:, : len(frequencies)]
+        self._tiled(rowwise.rotary_angles, cosines, *operands, SCALE=float(scale), OFFSET=offset)
         return out
 
     def rotate(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
         pairs = x[..., : x.shape[-1] // 2]
+        operands = {"angles": view(angles), "PAIRS": pairs.shape[-1]}
+        if not interleaved and self._launch.add_to_last(rowwise.norm, x, **operands):
+            return
+        self._launch.flush()
         self._tiled(rowwise.rotate, pairs, view(x), view(angles), INTERLEAVED=interleaved)
 
     def attention(
@@ -215,7 +222,7 @@ class TritonOps(Ops):
     ) -> Routing:
         rows, experts = logits.shape
         out = Routing(self._new(rows, rule.chosen, dtype=torch.int32), self._new(rows, rule.chosen))
-        together = max(1, 512 // (columns := cover(experts, 64)))
+        together = max(1, 128 // (columns := cover(experts, 64)))
         self._launch(
             routing.route,
             (ceil_div(rows, together),),
@@ -225,12 +232,17 @@ class TritonOps(Ops):
             R=together,
             C=columns,
             PLACES=cover(rule.chosen),
+            num_warps=1,  # One warp needs no barriers for its many reductions.
+            result=Result(out.choices),
         )
         return out
 
     def count(self, choices: Tensor, loads: Tensor) -> None:
         real = self._sections.real_outputs if self.keeps_outputs else self._sections.real_rows
-        operands = choices, real if self._step.extent.padded else None, loads, choices.numel()
+        real_rows = real if self._step.extent.padded else None
+        if self._launch.add_to_last(routing.route, choices, loads=loads, real_rows=real_rows):
+            return
+        operands = choices, real_rows, loads, choices.numel()
         grid = (ceil_div(choices.numel(), 512),)
         self._launch(routing.count_choices, grid, *operands, CHOSEN=choices.shape[1], C=512)
 

@@ -65,19 +65,25 @@ class TritonProgram:
                 result = self._replayed(batch)
             else:
                 step = Step.of(batch, self._device)
-                result = self._forward(self._ops(batch, step, batch.hidden, self._launcher))
+                result, _ = self._pass(batch, step, batch.hidden, self._launcher)
             # KV moves on another stream once a step has ended. Sampling waits for the others.
             if not batch.output_rows and self._device.type == "cuda":
                 torch.cuda.current_stream().synchronize()
         return result
 
-    def _ops(
+    def _pass(
         self, batch: Batch, step: Step, hidden: Tensor | None, launcher: Launcher
-    ) -> TritonOps:
+    ) -> tuple[Tensor, bool]:
+        """Returns the result, and whether it has only the output rows."""
         comm = TritonCollectives(self._communicators, batch.exchange, batch.rank_rows)
-        return TritonOps(
-            launcher, step, self._caches, hidden, self._constants, comm, batch.rank_output_rows
+        # Between ranks, torch moves the tensors, so no launch may be held back.
+        own = launcher if self._communicators.links else launcher.fusing()
+        ops = TritonOps(
+            own, step, self._caches, hidden, self._constants, comm, batch.rank_output_rows
         )
+        result = self._forward(ops)
+        own.flush()
+        return result, ops.keeps_outputs
 
     def _replayed(self, batch: Batch) -> Tensor:
         rows, context = _bucket(len(batch.tokens)), cover(max(batch.positions) + 1, _LEAST_CONTEXT)
@@ -105,19 +111,19 @@ class TritonProgram:
 
     def _run_and_capture(self, batch: Batch, extent: Extent) -> _Captured:
         """The run compiles the kernels and allocates what lasts, which a capture cannot do."""
-        step, passes = Step(extent, self._numbers), []
+        step, keeps_outputs = Step(extent, self._numbers), False
         hidden = None if self._hidden is None else self._hidden[: extent.rows]
 
         def work(launcher: Launcher) -> None:
-            passes.append(ops := self._ops(batch, step, hidden, launcher))
-            result = self._forward(ops)
+            nonlocal keeps_outputs
+            result, keeps_outputs = self._pass(batch, step, hidden, launcher)
             if self._result is None:
                 self._result = launcher.new(self._most_rows, *result.shape[1:], dtype=result.dtype)
             operands = view(result), None, view(self._result)
             launcher.tiled(rowwise.take_rows, result, *operands, SCALE=1.0)
 
         work(self._launcher)
-        return _Captured(self._graphs.capture(work), passes[0].keeps_outputs)
+        return _Captured(self._graphs.capture(work), keeps_outputs)
 
 
 def _bucket(rows: int) -> int:

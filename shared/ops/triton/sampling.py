@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,7 +59,7 @@ def _lists(launch: Launcher, *shape: int) -> tuple[Tensor, Tensor]:
     return launch.new(*shape, dtype=torch.int64), launch.new(*shape)
 
 
-def _settings(width: int) -> dict[str, object]:
+def _settings(width: int) -> dict[str, Any]:
     columns = min(cover(width, 64), _MOST_COLUMNS)
     return {"V": width, "BITS": width.bit_length(), "C": columns, "num_warps": 8, "maxnreg": 255}
 

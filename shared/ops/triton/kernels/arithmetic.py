@@ -75,10 +75,9 @@ def fold(lanes):
 @triton.jit
 def _butterflies(x, DISTANCE: tl.constexpr):
     pairs = tl.reshape(x, [x.shape[0] * x.shape[1] // (2 * DISTANCE), 2, DISTANCE])
+    others = from_bits(tl.sum(bits_of(pairs), 1, keep_dims=True) - bits_of(pairs))
     is_second = tl.arange(0, 2)[None, :, None] == 1
-    sums = tl.sum(pairs, 1, keep_dims=True)
-    differences = tl.sum(tl.where(is_second, -pairs, pairs), 1, keep_dims=True)
-    return tl.reshape(tl.where(is_second, differences, sums), x.shape)
+    return tl.reshape(others + tl.where(is_second, -pairs, pairs), x.shape)
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from baton.shared.ops.triton.kernels.arithmetic import (
     nearest,
 )
 from baton.shared.ops.triton.kernels.common import at, kernel, slot_of
+from baton.shared.ops.triton.kernels.overlap import await_inputs
 
 
 @triton.jit
@@ -50,6 +51,7 @@ def store(
     R: tl.constexpr,
 ):
     """Stores the one or two parts of each row. COVERS has their WIDTHS as powers of two."""
+    await_inputs()
     item = (tl.program_id(0) * R + tl.arange(0, R))[:, None]
     row, head = item // HEADS, item % HEADS
     slot = tl.load(slots + row, item < items, other=-1)
@@ -87,6 +89,7 @@ def pool_groups(
     C: tl.constexpr,
 ):
     """As in csrc/compress.cpp. SHAPE has the rate, a token's values and the result's width."""
+    await_inputs()
     row, column = tl.program_id(0), tl.program_id(1) * C + tl.arange(0, C)
     end, mean = tl.load(positions + row) + 1, tl.zeros([C], tl.float32)
     if (end > 0) & (end % SHAPE[0] == 0):

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from baton.shared.ops.triton.kernels.arithmetic import from_bits
 from baton.shared.ops.triton.kernels.common import at, kernel
+from baton.shared.ops.triton.kernels.overlap import await_inputs
 
 STRETCH = tl.constexpr(256)
 SCALE, OFFSET = tl.constexpr(0), tl.constexpr(2)  # the places of their fine factors
@@ -85,14 +86,20 @@ def _group_sums(tile, lane, x, group, CODES: tl.constexpr):
 
 
 @triton.jit
-def float_scaled(out, tile, lane, x, scales, sums, K: tl.constexpr, CODES: tl.constexpr):
+def float_scaled(
+    out, tile, lane, x, scales, sums, K: tl.constexpr, CODES: tl.constexpr, TOGETHER: tl.constexpr
+):
+    """Offsets are added after each stretch. Without them, the loop over the groups is unbroken."""
     G: tl.constexpr = CODES.group
-    for start in range(0, K, STRETCH):
-        end = tl.minimum(start + STRETCH, K) // G
-        for group in range(start // G, end):
-            own = _product(tile, lane, group * G, CODES, SCALE, CODES.unit)
-            scale = own[:, None] * tl.load(scales + group)[None, :]
-            out = tl.fma(_group_sums(tile, lane, x, group, CODES).to(tl.float32), scale, out)
+    RUN: tl.constexpr = K if CODES.factors[OFFSET] is None else STRETCH
+    for start in range(0, K, RUN):
+        end = tl.minimum(start + RUN, K) // G
+        for first in range(start // G, end, TOGETHER):
+            for number in tl.static_range(TOGETHER):
+                group = first + number
+                own = _product(tile, lane, group * G, CODES, SCALE, CODES.unit)
+                scale = own[:, None] * tl.load(scales + group)[None, :]
+                out = tl.fma(_group_sums(tile, lane, x, group, CODES).to(tl.float32), scale, out)
         if CODES.factors[OFFSET] is not None:
             for group in range(start // G, end):
                 offset = _product(tile, lane, group * G, CODES, OFFSET, 1.0)
@@ -105,16 +112,24 @@ def float_scaled(out, tile, lane, x, scales, sums, K: tl.constexpr, CODES: tl.co
 
 
 @triton.jit
-def integer_scaled(out, tile, lane, x, scales, sums, K: tl.constexpr, CODES: tl.constexpr):
+def integer_scaled(
+    out, tile, lane, x, scales, sums, K: tl.constexpr, CODES: tl.constexpr, TOGETHER: tl.constexpr
+):
     G: tl.constexpr = CODES.group
     for start in range(0, K, STRETCH):
         totals, offsets = tl.zeros(out.shape, tl.int32), tl.zeros(out.shape, tl.int32)
-        for group in range(start // G, tl.minimum(start + STRETCH, K) // G):
-            byte = _factor(tile, lane, group * G, CODES, SCALE)
-            totals += _group_sums(tile, lane, x, group, CODES) * byte[:, None]
-            if CODES.factors[OFFSET] is not None:
-                byte = _factor(tile, lane, group * G, CODES, OFFSET)
-                offsets += byte[:, None] * tl.load(sums + group)[None, :]
+        for first in range(
+            0,
+            STRETCH // G if K % STRETCH.value == 0 else tl.minimum(STRETCH, K - start) // G,
+            TOGETHER,
+        ):
+            for number in tl.static_range(TOGETHER):
+                group = start // G + first + number
+                byte = _factor(tile, lane, group * G, CODES, SCALE)
+                totals += _group_sums(tile, lane, x, group, CODES) * byte[:, None]
+                if CODES.factors[OFFSET] is not None:
+                    byte = _factor(tile, lane, group * G, CODES, OFFSET)
+                    offsets += byte[:, None] * tl.load(sums + group)[None, :]
         own = totals.to(tl.float32) * _factor(tile, lane, start, CODES, SCALE + 1)[:, None]
         if CODES.factors[OFFSET] is not None:
             unit = _factor(tile, lane, start, CODES, OFFSET + 1)
@@ -128,6 +143,7 @@ def embed_codes(
     table, tokens, out, rows, CODES: tl.constexpr, FACTOR: tl.constexpr, R: tl.constexpr
 ):
     """A program decodes one group of R tokens."""
+    await_inputs()
     row, group = tl.program_id(0) * R + tl.arange(0, R), tl.program_id(1)
     token, first = tl.load(tokens + row, row < rows, other=0), group * CODES.group
     tile, lane = at(table, token // 64, 0), token % 64

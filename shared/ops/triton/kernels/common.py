@@ -5,6 +5,7 @@ import inspect
 import triton
 import triton.language as tl
 
+COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # The interpreter runs no assembly.
 # These vary from step to step, and must not make Triton compile a kernel again.
 _COUNTS = {"rows", "items", "places", "tiles", "first_row", "token", "top"}
 
@@ -31,4 +32,5 @@ def cells(items, PARTS: tl.constexpr, WIDTH: tl.constexpr, R: tl.constexpr, C: t
 @triton.jit
 def slot_of(table, position, mask, BLOCK: tl.constexpr):
     """Looks positions up in a block table."""
-    return tl.load(table + position // BLOCK, mask, other=0) * BLOCK + position % BLOCK
+    own = tl.cast(position, tl.uint32)  # Signed division takes more instructions.
+    return tl.load(table + own // BLOCK, mask, other=0) * BLOCK + (own % BLOCK).to(tl.int32)

@@ -10,6 +10,7 @@ import triton.language as tl
 from baton.shared.ops.triton.kernels import elementary
 from baton.shared.ops.triton.kernels.arithmetic import chain, sigmoid
 from baton.shared.ops.triton.kernels.common import at, kernel
+from baton.shared.ops.triton.kernels.overlap import await_inputs
 
 STRIP = tl.constexpr(32)
 
@@ -54,6 +55,7 @@ def convolve(
 ):
     """Convolves the WIDTH channels from FIRST on, and scales them to LENGTH if that is given.
     `first_rows` and `sources` say for each row where its sequence begins, and from which state."""
+    await_inputs()
     row, head = (tl.program_id(0) * R + tl.arange(0, R))[:, None], tl.program_id(1)
     column = (tl.program_id(2) * C + tl.arange(0, C))[None, :]
     live = (row < rows) & (column < WIDTH)
@@ -85,6 +87,7 @@ def controls(
     C: tl.constexpr,
 ):
     """Writes a decay and a strength for each value head of each row."""
+    await_inputs()
     item = tl.program_id(0) * C + tl.arange(0, C)
     row, own, live = item // (HEADS * RATIO), item % (HEADS * RATIO), item < items
     time = tl.load(at(times, row, own // RATIO) + own % RATIO, live, other=0.0).to(tl.float64)
@@ -108,6 +111,7 @@ def keep_history(
     """Leaves each segment's last inputs in its target. A program has C channels of one sequence."""
     DIM: tl.constexpr = SHAPE[0]
     CHANNELS: tl.constexpr = 2 * DIM + SHAPE[1] * SHAPE[2]
+    await_inputs()
     sequence, head = tl.program_id(0), tl.program_id(1)
     tap, channel = tl.arange(0, T)[:, None], (tl.program_id(2) * C + tl.arange(0, C))[None, :]
     live, part = (tap < SHAPE[3] - 1) & (channel < CHANNELS), tl.minimum(channel // DIM, 2)
@@ -133,6 +137,7 @@ def delta_rule(
     `controls` wrote."""
     DIM: tl.constexpr = SHAPE[0]
     HISTORY: tl.constexpr = (SHAPE[3] - 1) * (2 * DIM + SHAPE[1] * SHAPE[2])
+    await_inputs()
     sequence, head, first = tl.program_id(0), tl.program_id(1), tl.program_id(2) * STRIP
     down, across = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
     column, nothing = tl.arange(0, STRIP)[None, :], tl.zeros([1, STRIP], tl.float32)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from baton.shared.ops.triton.kernels.arithmetic import from_bits, nearest, rankable, ranks_of
 from baton.shared.ops.triton.kernels.common import at, kernel, slot_of
+from baton.shared.ops.triton.kernels.overlap import await_inputs
 
 
 @kernel
@@ -30,6 +31,7 @@ def index_scores(
     KEYS: tl.constexpr,
 ):
     """Scores KEYS keys, a RUN at a time. A row that will pick all its keys is skipped."""
+    await_inputs()
     row, start = first_row + tl.program_id(0), tl.program_id(1) * KEYS
     limit = (tl.load(positions + row) + 1) // RATE
     if (limit <= PICKS) | (limit <= start):
@@ -68,6 +70,7 @@ def top_positions(
     scores, positions, out, first_row, RATE: tl.constexpr, PICKS: tl.constexpr, C: tl.constexpr
 ):
     """Finds the lowest score that is picked, a byte at a time, and then lists the picks."""
+    await_inputs()
     row, lane = first_row + tl.program_id(0), tl.arange(0, C)
     limit, picks = (tl.load(positions + row) + 1) // RATE, at(out, row, 0)
     if limit <= PICKS:

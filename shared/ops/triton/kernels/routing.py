@@ -6,6 +6,7 @@ import triton.language as tl
 from baton.shared.ops.triton.kernels.arithmetic import NEVER, exp, fold, rankable, sigmoid
 from baton.shared.ops.triton.kernels.common import at, kernel
 from baton.shared.ops.triton.kernels.elementary import softplus
+from baton.shared.ops.triton.kernels.overlap import await_inputs
 
 SOFTMAX, SIGMOID = tl.constexpr(0), tl.constexpr(1)  # as in `Scoring`
 
@@ -60,9 +61,13 @@ def route(
     R: tl.constexpr,
     C: tl.constexpr,
     PLACES: tl.constexpr,
+    loads=None,
+    real_rows=None,
 ):
-    """RULE has the fields of a `RoutingRule`. C and PLACES cover the experts and the choices."""
+    """RULE has the fields of a `RoutingRule`. C and PLACES cover the experts and the choices. With
+    `loads`, it goes on to count the choices."""
     CHOSEN: tl.constexpr = RULE[0]
+    await_inputs()
     row = (tl.program_id(0) * R + tl.arange(0, R))[:, None]
     expert, place = tl.arange(0, C)[None, :], tl.arange(0, PLACES)[None, :]
     exists = tl.broadcast_to(expert < EXPERTS, [R, C])
@@ -100,10 +105,15 @@ def route(
         own *= tl.load(gains + chosen, live)
     tl.store(choices + row * CHOSEN + place, chosen, live)
     tl.store(weights + row * CHOSEN + place, own, live)
+    if loads is not None:
+        if real_rows is not None:
+            live &= row < tl.load(real_rows)
+        tl.atomic_add(loads + chosen, 1, live, sem="relaxed")
 
 
 @kernel
 def count_choices(choices, real_rows, loads, items, CHOSEN: tl.constexpr, C: tl.constexpr):
+    await_inputs()
     item = tl.program_id(0) * C + tl.arange(0, C)
     live = item < items
     if real_rows is not None:
@@ -118,6 +128,7 @@ def sort_choices(
     """Divides the choices into tiles of M that have the same matrix. A program places one matrix's.
     `products` gets each tile's choices by their index, and `matrices` its matrix. -1 is padding,
     there and in `choices`."""
+    await_inputs()
     matrix, lane, bins = tl.program_id(0), tl.arange(0, C), tl.arange(0, BINS)
     counts = tl.zeros([BINS], tl.int32)
     for first in range(0, items, C):

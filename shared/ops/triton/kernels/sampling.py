@@ -10,6 +10,7 @@ import triton.language as tl
 
 from baton.shared.ops.triton.kernels.arithmetic import NEVER, exp, rankable, ranks_of
 from baton.shared.ops.triton.kernels.common import at, kernel
+from baton.shared.ops.triton.kernels.overlap import await_inputs
 
 UNITS = tl.constexpr(2.0**32)
 RUN = tl.constexpr(512)  # listed tokens at a time
@@ -38,7 +39,7 @@ def _survey(own, V: tl.constexpr, C: tl.constexpr):
     """Returns the largest logit, its first token, and a logit that FEW tokens reach."""
     lane = tl.arange(0, C)
     best, holders = tl.full([C], NEVER, tl.float32), lane
-    for first in range(0, V, C):
+    for first in tl.range(0, V, C, loop_unroll_factor=8):
         logits = _logits(own, first + lane, V)
         holders = tl.where(logits > best, first + lane, holders)
         best = tl.maximum(best, logits)
@@ -177,6 +178,7 @@ def sample(
 ):
     """`draws` has a `Draw` for each row, in doubles. `keys` and `weights` have room for V tokens of
     each row, and are absent if no draw cuts the vocabulary."""
+    await_inputs()
     row = tl.program_id(0)
     own, draw = at(logits, row, 0), at(draws, row, 0)
     largest, likeliest, floor = _survey(own, V, C)
@@ -201,6 +203,7 @@ def likeliest_tokens(
 ):
     """Fills `out` with doubles: the sum of all weights, the largest logit and that of `token`, and
     then the `top` likeliest tokens in order of id, each followed by its logit."""
+    await_inputs()
     largest, _, floor = _survey(logits, V, C)
     tl.store(out, _total(logits, largest, 1.0, V, C).to(tl.float64) * (1 / UNITS))
     tl.store(out + 1, largest.to(tl.float64))

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from baton.shared.ops.triton.kernels.arithmetic import NEVER, exp, sigmoid
 from baton.shared.ops.triton.kernels.common import at, cells, kernel
+from baton.shared.ops.triton.kernels.overlap import await_inputs
 
 
 @triton.jit
@@ -37,6 +38,7 @@ def stream_weights(
     SIDE: tl.constexpr,
 ):
     """Unless it MIXES, a connection only reads."""
+    await_inputs()
     row = (tl.program_id(0) * R + tl.arange(0, R))[:, None, None]
     source, to = tl.arange(0, SIDE)[None, :, None], tl.arange(0, SIDE)[None, None, :]
     reads = sigmoid(_logits(logits, scales, biases, row, to, to < N, rows)) + EPSILON
@@ -58,6 +60,7 @@ def stream_weights(
 @kernel
 def mix_streams(streams, y, weights, out, items, TILE: tl.constexpr):
     N: tl.constexpr = TILE[0]
+    await_inputs()
     row, to, column, live = cells(items, N, TILE[1], TILE[2], TILE[3])
     own, exists = at(weights, row, 0) + to, row * N < items
     total = tl.load(at(y, row, 0) + column, live) * tl.load(own + N, exists)
