@@ -48,10 +48,10 @@ def test_kernels_use_tensor_cores_and_ieee_floats_and_spill_nothing(tmp_path, wo
             name, case = each["kernel"], each["pass"]
             assert each["spilled"] == 0 and each["shared"] <= shared, (gpu, each)
             in_floats = re.search("in fp|light kernels", case)
-            if name == "matmul":  # Few products in integers take the narrow instruction.
-                is_few = "stream" in case and "bf16" not in case
-                choices = [[]] if in_floats else [[widest], *[["mma"]] * is_few]
-                assert each["products"] in choices, (gpu, each)
+            if name == "matmul":  # Few products with int8 weights take the narrow instruction.
+                is_narrow = re.search("(w8a8|int8).*one stream|experts.*(w8a8|int8).*streams", case)
+                expected = [] if in_floats else ["mma" if is_narrow else widest]
+                assert each["products"] == expected, (gpu, each)
             assert each["awaits"] == (gpu >= 90), (gpu, each)
             assert each["products"] or name not in ("attend", "index_scores"), (gpu, each)
             allowed = ["ex2.approx.ftz.f32"] if name == "attend" and "in bf16" in case else []
