@@ -61,9 +61,8 @@ class GroupedAttention:
         if len(parts) == 2:  # The values begin as the keys, and then get a norm of their own.
             parts.append(parts[1])
         angles = context.angles_of(ops, self.rope)
-        for place, part in enumerate(
-            parts
-        ):  # A back end can join a rotation to the norm before it.
+        # A back end can join a rotation to the norm just before it.
+        for place, part in enumerate(parts):
             if place < len(self.head_norms):
                 parts[place] = self.head_norms[place](ops, part)
             if place < 2:

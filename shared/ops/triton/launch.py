@@ -153,11 +153,15 @@ def view(x: Tensor | None) -> View | None:
     if x is None:
         return None
     assert x.shape[-1] == 1 or x.stride(-1) == 1 or not x.numel()
-    return x, x.stride(0), x.stride(1) if parts_of(x) > 1 else 0
+    return x, *_strides(x)
+
+
+def _strides(x: Tensor) -> tuple[int, int]:
+    return x.stride(0), x.stride(1) if parts_of(x) > 1 else 0
 
 
 def _outline(x: Tensor) -> tuple[int, ...]:
-    return len(x), parts_of(x), x.stride(0), x.stride(1) if parts_of(x) > 1 else 0
+    return len(x), parts_of(x), *_strides(x)
 
 
 def parts_of(x: Tensor) -> int:

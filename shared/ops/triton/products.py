@@ -14,14 +14,7 @@ from baton.shared.ops.interface import SILU, Activation, Matrices, MatrixFormat
 from baton.shared.ops.triton.kernels import rowwise
 from baton.shared.ops.triton.kernels.matmul import matmul
 from baton.shared.ops.triton.kernels.routing import sort_choices
-from baton.shared.ops.triton.launch import (
-    Launcher,
-    Result,
-    ceil_div,
-    cover,
-    parts_of,
-    view,
-)
+from baton.shared.ops.triton.launch import Launcher, Result, ceil_div, cover, parts_of, view
 from baton.shared.ops.triton.packing import code_layout
 from baton.shared.ops.triton.quantize import Rounded, round_inputs, round_to_bf16
 
@@ -58,7 +51,7 @@ def tile_for(form: MatrixFormat, products: int) -> Tile:
         return (Tile(_FEW, 64, 128, 4, 4), Tile(64, 64, 64, 4, 4), many)[size]
     if size == 2:
         return Tile(64, 64, 16, 4, 3)
-    # A router's few sums are long chains, which are quickest with a thread for each.
+    # A router's few sums are long chains, so each gets a thread of its own.
     return Tile(4, 4, 128, 1, 4) if form.rows <= 512 else Tile(_FEW, 16, 32, 4, 6)
 
 
@@ -114,6 +107,7 @@ class Products:
         data, scales = (*weights.encoded, None)[:2]
         codes = encoding if isinstance(encoding, Codes) else None
         groups = form.inputs // encoding.group if isinstance(encoding, Int8 | Codes) else 1
+        is_lone = choices is None and tiling.tiles == 1  # One program reads each row of weights.
         is_plain = isinstance(encoding, Floats) and encoding != _BF16  # without tensor cores
         launch(
             matmul,
@@ -136,15 +130,11 @@ class Products:
             STAGES=tile.stages,
             TOGETHER=math.gcd(tile.groups, groups),
             FLIPPED=tile.flipped,
-            AHEAD=_ahead(weights.encoded[0])
-            if choices is None and tiling.tiles == 1 and not codes
-            else 0,
+            AHEAD=_ahead(weights.encoded[0]) if is_lone and not codes else 0,
             result=Result(out, 1) if encoding == _BF16 else None,
             num_warps=tile.warps,
             num_stages=tile.stages,
-            maxnreg=255
-            if is_plain or codes or tile.warps == 8
-            else None,  # ptxas's own limit spills.
+            maxnreg=255 if is_plain or codes or tile.warps == 8 else None,  # ptxas's limit spills.
         )
         return out
 

@@ -43,10 +43,8 @@ def round_inputs(launch: Launcher, x: Tensor, encoding: Int8 | Codes) -> Rounded
         divisor = float(np.float32(127) * np.float32(math.sqrt(rotation)))
         return _rounded(launch, x, Rounding(encoding.group, rotation, divisor=divisor))
     group = STRETCH if encoding.integer_scaling else encoding.group
-    added, summed = (
-        8 if encoding.table is Table.IQ4 else 1,
-        encoding.group if encoding.offset else 0,
-    )
+    added = 8 if encoding.table is Table.IQ4 else 1
+    summed = encoding.group if encoding.offset else 0
     return _rounded(launch, x, Rounding(group, added=added, summed=summed))
 
 
