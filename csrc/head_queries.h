@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kv_pages.h"
-#include "thread_pool.h"
+#include "spans.h"
 
 namespace baton {
 
@@ -27,8 +27,13 @@ struct HeadQueries {
   static std::vector<HeadQueries> all_of(const GroupedLayer& layer) {
     constexpr int kMostQueries = 16 * kBlockRows;
     const Step& step = layer.step;
-    int64_t group = layer.group;
-    int64_t run = std::max(group, task_size(step.rows * layer.q.parts, kMostQueries));
+    int64_t group = layer.group, spans = 0;
+    for (int64_t row = 0; row < step.rows; ++row) {
+      int64_t keys = step.positions[row] + 1;
+      spans += layer.cache.parts * spans_of(layer.window ? std::min(keys, layer.window) : keys);
+    }
+    int64_t run =
+        std::max(heads_together(group, spans), task_size(step.rows * layer.q.parts, kMostQueries));
     std::vector<HeadQueries> works;
     for (int64_t head = 0; head < layer.cache.parts; ++head) {
       for (int64_t sequence = 0; sequence < step.sequences; ++sequence) {

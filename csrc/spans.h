@@ -13,6 +13,15 @@ namespace baton {
 
 constexpr int kSpan = 256;
 
+// About how many spans' worth of work some keys are.
+inline int64_t spans_of(int64_t keys) { return std::max<int64_t>(1, (keys + kSpan / 2) / kSpan); }
+
+// Returns how many of the `heads` that share their keys to take together: all of them, unless the
+// step's `spans` are too few for the threads.
+inline int64_t heads_together(int64_t heads, int64_t spans) {
+  return ceil_div(heads, std::max<int64_t>(1, allowed_threads() / std::max<int64_t>(1, spans)));
+}
+
 // The largest score of some keys, and the sum of their weights, which are relative to that score.
 // The sum of their weighted values goes with it.
 struct Partial {
@@ -59,7 +68,8 @@ class PartialsRoom {
 //   sink(work, logit)          the Partial of a key that has no value
 //   finish(values, total, out) turns a query's sums into its result
 //
-// A Work with much more than its share of the spans is divided among the threads.
+// Unless whole Works load the threads evenly, one with much of a thread's share of the spans is
+// divided among the threads.
 template <class Kernel, class Work>
 class SpanAttention {
  public:
@@ -88,15 +98,18 @@ class SpanAttention {
   }
 
   void cut_pieces() {
-    int64_t spans = 0, places = 0, width = 0;
-    for (const Work& work : works_) spans += all_of(work).end - all_of(work).first;
+    int64_t spans = 0, longest = 0, places = 0, width = 0, threads = allowed_threads();
+    for (const Work& work : works_) {
+      int64_t count = all_of(work).end - all_of(work).first;
+      spans += count, longest = std::max(longest, count);
+    }
+    bool even = threads == 1 || 9 * round_up(works_.size(), threads) * longest <= 10 * spans;
     int64_t share = task_size(spans, spans + 1), run = ceil_div(share, 4);
     for (const Work& work : works_) {
       Piece whole = all_of(work);
       int64_t count = whole.end - whole.first, results = count * work.queries;
       width = work.width();
-      if (share == spans || count <= run || 2 * count <= share ||
-          (places + results) * width > kMostKept) {
+      if (even || count <= run || 2 * count <= share || (places + results) * width > kMostKept) {
         pieces_.push_back(whole);
         continue;
       }

@@ -2,8 +2,7 @@
 // one token. Its keys are numbered from 0: those of the window first, and then the others.
 #pragma once
 
-#include "kernel.h"
-#include "thread_pool.h"
+#include "spans.h"
 
 namespace baton {
 
@@ -31,17 +30,25 @@ struct TokenHeads {
 
   static std::vector<TokenHeads> all_of(const LatentLayer& layer) {
     const Step& step = layer.step;
-    int64_t heads = layer.q.parts, run = round_up(task_size(step.rows * heads, kTaskHeads), 16);
-    std::vector<TokenHeads> works;
+    int64_t heads = layer.q.parts, spans = 0;
+    std::vector<TokenHeads> tokens, works;
     for (int64_t row = 0; row < step.rows; ++row) {
       int64_t end = step.positions[row] + 1, far = layer.cache ? end / layer.rate : 0;
       if (const int32_t* picks = layer.selection.at<int32_t>(row))
         far = std::partition_point(picks, picks + layer.selection.width,
                                    [](int32_t key) { return key >= 0; }) -
               picks;
-      for (int64_t head = 0; head < heads; head += run)
-        works.push_back({&layer, row, head, std::min(run, heads - head), step.sequence_of(row),
-                         std::min(end, layer.window), far});
+      tokens.push_back(
+          {&layer, row, 0, heads, step.sequence_of(row), std::min(end, layer.window), far});
+      spans += spans_of(tokens.back().limit(0));
+    }
+    int64_t run = std::min(heads_together(heads, spans),
+                           round_up(task_size(step.rows * heads, kTaskHeads), 16));
+    for (TokenHeads work : tokens) {
+      for (; work.first_head < heads; work.first_head += run) {
+        work.queries = std::min(run, heads - work.first_head);
+        works.push_back(work);
+      }
     }
     return works;
   }
