@@ -84,8 +84,8 @@ BATON_INLINE inline Ints add_pairs(Ints sum, Ints a, Ints b) {
 // AVX2 adds two neighbouring products in 16 bits, which saturates if their inputs add up to more
 // than 128. About one pair in thirty does, and the first of such a pair is spilled. That costs far
 // less than guarding every product: moving each weight's sign to the input is about 10% slower, and
-// Winograd's inner product in 16 bits about 6%. Adding up four words in 16 bits would need inputs
-// that are rounded to fit, which raises the KL divergence by a fifth even if only experts do it.
+// Winograd's inner product in 16 bits about 6%. Adding up four words in 16 bits would need bounded
+// weights, or inputs that are rounded to fit, which raises the KL divergence by a fifth.
 struct Spill {
   int32_t word;
   int16_t values[2];  // the first input of each of the word's pairs, or 0
