@@ -1,4 +1,4 @@
-// Products with matrices of codes (code_layout.h). matmul.h divides the work, and code_scaling.h
+// Products with matrices of codes (code_layout.h). matmul.h runs the pieces, and code_scaling.h
 // has the order of summation.
 #include "code_lone_row.h"
 #include "matmul.h"
@@ -104,11 +104,14 @@ class CodeMultiplier {
  public:
   using Row = const Input*;
   using Tile = const char*;
+  static constexpr bool kHasStrips = false;  // A stretch's factors are decoded for a whole tile.
 
   CodeMultiplier(Reader reader, const CodeLayout& layout, const Tensor& weights, int64_t inputs)
       : reader_(reader), layout_(layout), weights_(weights), inputs_(inputs) {}
 
-  Tile tile(int64_t matrix, int64_t number) const { return weights_.at<char>(matrix, number); }
+  Tile tile(int64_t matrix, int64_t output, int64_t) const {
+    return weights_.at<char>(matrix, output / kTile);
+  }
 
   const Row* rows(const Tensor& x, const std::vector<bool>& used) const {
     thread_local Scratch<Row> row_room;
@@ -130,7 +133,7 @@ class CodeMultiplier {
 
   // All rows pass over one stretch while it is in L1, and meanwhile prefetch the next.
   template <class Finish>
-  void many_rows(std::span<const Row> rows, Tile tile, Tile next, Finish finish) const {
+  void many_rows(std::span<const Row> rows, Tile tile, bool, Tile next, Finish finish) const {
     thread_local Scratch<TileSums> scratch;
     TileSums* out = scratch.reserve(rows.size());
     std::fill_n(out[0], rows.size() * kTileVectors, Floats{});

@@ -32,8 +32,8 @@ BATON_INLINE inline Ints shifted_total(Shorts wrapped, Shorts high) {
 
 // Calls take(row, sum) with the sums of the words from `begin` up to `end`, a multiple of four, for
 // Rows rows and one vector of outputs. A sum takes two registers, so there is no room for a second
-// vector. `input(row, word)` and `weights(word)` give addresses. `prefetch()` is called once for
-// each cache line's worth of weights.
+// vector. `input(row, word)` and `weights(word)` give addresses. `prefetch(second)` is called for
+// the first and the second cache line's worth of weights in each four words.
 template <int Rows, class Input, class Weights, class Prefetch, class Take>
 BATON_INLINE inline void multiply_shifted(int64_t begin, int64_t end, Input input, Weights weights,
                                           Prefetch prefetch, Take take) {
@@ -43,21 +43,25 @@ BATON_INLINE inline void multiply_shifted(int64_t begin, int64_t end, Input inpu
   struct {
     Shorts wrapped, high;
   } sums[Rows] = {};
+  Shorts pairs[kLag + 1];
+  Ints w;
+  // Six rows need every register, and GCC finds enough only if these four keep theirs throughout.
+  asm("" : "=x"(w), "=x"(pairs[0]), "=x"(pairs[1]), "=x"(pairs[2]));
   for (int64_t word = begin; word < end; word += kWords) {
-    Shorts pairs[kProducts];
-    Ints w;
     unrolled<kProducts + kLag>([&](int i) BATON_INLINE {
       if (i < kProducts) {
-        if (i % (Rows * kLineVectors) == 0) prefetch();
-        if (i % Rows == 0) w = DotInt8::weights(weights(word + i / Rows), 0);
+        if (i % (Rows * kLineVectors) == 0) prefetch(i > 0);
+        if (i % Rows == 0)
+          asm volatile("vmovdqu %1, %0" : "+x"(w) : "m"(*(const Ints*)weights(word + i / Rows)));
         auto* x = reinterpret_cast<const int32_t*>(input(i % Rows, word + i / Rows));
         asm volatile("vpbroadcastd %2, %0; vpmaddubsw %0, %1, %0"
-                     : "=&x"(pairs[i])
+                     : "+&x"(pairs[i % (kLag + 1)])
                      : "x"(w), "m"(*x));
       }
       if (int j = i - kLag; j >= 0) {
         asm volatile("vpaddw %2, %0, %0; vpsraw $8, %2, %2; vpaddw %2, %1, %1"
-                     : "+x"(sums[j % Rows].wrapped), "+x"(sums[j % Rows].high), "+x"(pairs[j]));
+                     : "+x"(sums[j % Rows].wrapped), "+x"(sums[j % Rows].high),
+                       "+x"(pairs[j % (kLag + 1)]));
       }
     });
   }

@@ -6,6 +6,13 @@
 
 namespace baton {
 
+// What to prefetch. `next` advances by `pace` for each prefetch, but the second of each two is
+// `gap` past the first.
+struct Ahead {
+  const char* next;
+  int64_t pace, gap = pace;
+};
+
 template <class Dot>
 class ManyRows {
   using Input = typename Dot::Input;
@@ -14,42 +21,26 @@ class ManyRows {
   static constexpr int kBytes = Dot::kGroup * sizeof(Weight);  // of a word
 
  public:
-  // dot_shifted.h explains `shifted`.
-  ManyRows(const Tile& tile, bool shifted) : tile_(tile), shifted_(shifted && kCanShift<Dot>) {}
+  // dot_shifted.h explains `shifted`. With `in_halves`, a block that is bound by memory prefetches
+  // two halves of a stretch in turn, for the reason that lone_row.h gives.
+  ManyRows(const Tile& tile, bool shifted, bool in_halves)
+      : tile_(tile), shifted_(shifted && kCanShift<Dot>), in_halves_(in_halves) {}
 
-  // Calls finish(row, results) for each row.
+  // Calls finish(row, results) for each row. A `cold` tile has not been prefetched.
   template <class Finish>
-  void run(std::span<const InputRow> rows, const Tile& next, Finish finish) {
+  void run(std::span<const InputRow> rows, bool cold, const Tile& next, Finish finish) {
     thread_local Scratch<GroupSums<Dot>> scratch;
     sums_ = scratch.reserve(kBlockRows * tile_.groups);
+    if (cold) tile_.prefetch_scales();
     next.prefetch_scales();
 
-    // A single block of rows is bound by memory. It takes the tile in stretches that stay in L1 for
-    // all its passes, and prefetches just ahead of itself. With several blocks, each prefetches an
-    // equal share of the next tile, so that memory and arithmetic overlap. They take the tile
-    // whole, because keeping a stretch in L1 for all of them is no faster.
-    int64_t row_blocks = ceil_div(rows.size(), kBlockRows), words = tile_.words();
-    bool one_pass = block_vectors(rows.size()) >= tile_.vectors;
-    int64_t stretch = row_blocks > 1 || one_pass ? words : kStretchWords;
-    if (shifted_ && tile_.group_words > kMostShiftedWords) stretch = kStretchWords;
-    int64_t distance = one_pass ? kWordsAhead * kWordBytes : stretch * kTile * kBytes;
-    ahead_ = row_blocks > 1 ? next.data : tile_.data + distance;
-    pace_ = ceil_div(kCacheLine * kBytes / 4, row_blocks);
-
-    for (int64_t b = 0; b < row_blocks; ++b) {
-      int64_t first = rows.size() * b / row_blocks;
-      int64_t count = rows.size() * (b + 1) / row_blocks - first;
-      for (int64_t begin = 0; begin < words; begin += stretch) {
-        int64_t end = std::min(words, begin + stretch);
-        for_blocks(count, 0, tile_.vectors, [&]<int Rows, int Vectors>(int64_t v0) {
-          if constexpr (kCanShift<Dot> && Rows > 1) {
-            for (int v = 0; shifted_ && v < Vectors; ++v)
-              shifted_pass<Rows>(&rows[first], v0 + v, begin, end);
-            if (shifted_) return;
-          }
-          pass<Rows, Vectors>(&rows[first], v0, begin, end);
-        });
-      }
+    // The only block of rows is bound by memory, and so is the first one of a cold tile. The others
+    // each prefetch an equal share of the next tile, so that memory and arithmetic overlap.
+    int64_t blocks = ceil_div(rows.size(), kBlockRows), streaming = cold || blocks == 1;
+    for (int64_t b = 0; b < blocks; ++b) {
+      int64_t first = rows.size() * b / blocks, count = rows.size() * (b + 1) / blocks - first;
+      if (b == streaming) ahead_ = {next.data, ceil_div(pace(), blocks - streaming)};
+      b < streaming ? stream(rows.subspan(first, count)) : reread(rows.subspan(first, count));
       TileSums room;
       for (int64_t r = 0; r < count; ++r)
         finish(first + r, add_groups(tile_, rows[first + r], sums_ + r * tile_.groups, room));
@@ -57,60 +48,93 @@ class ManyRows {
   }
 
  private:
-  // Computes one register block, for the outputs from vector `v0` on and the words from `begin` up
-  // to `end`. It is not inlined, because it would then run out of registers.
-  template <int Rows, int Vectors>
+  // How far the passes of one block of rows advance in memory for each prefetch.
+  int64_t pace() const { return kCacheLine * kBytes / 4 * kTile / tile_.width; }
+
+  // Takes the tile in stretches that stay in L1 for all passes, and prefetches just ahead.
+  void stream(std::span<const InputRow> rows) {
+    constexpr int64_t kStride = kTile * kBytes;  // from word to word
+    bool shifted = shifted_ && rows.size() > 1;
+    int64_t vectors = shifted ? 1 : block_vectors(rows.size()), words = tile_.words();
+    if (vectors >= tile_.vectors) {
+      ahead_ = {tile_.data + kWordsAhead * kWordBytes * (kTile / tile_.width), pace()};
+      return passes(rows, 0, words);
+    }
+    bool in_pairs = shifted || vectors > kLineVectors;  // as its passes prefetch
+    for (int64_t begin = 0; begin < words; begin += kStretchWords) {
+      int64_t end = std::min(words, begin + kStretchWords);
+      ahead_ = {tile_.data + end * kStride, pace()};
+      if (in_halves_ && in_pairs) ahead_.pace /= 2, ahead_.gap = (end - begin) * kStride / 2;
+      passes(rows, begin, end);
+    }
+  }
+
+  // Takes the tile whole, because keeping a stretch in L1 for several blocks is no faster.
+  void reread(std::span<const InputRow> rows) {
+    bool too_long = shifted_ && tile_.group_words > kMostShiftedWords;
+    int64_t words = tile_.words(), stretch = too_long ? kStretchWords : words;
+    for (int64_t begin = 0; begin < words; begin += stretch)
+      passes(rows, begin, std::min(words, begin + stretch));
+  }
+
+  // Multiplies a block of rows by the words from `begin` up to `end`.
+  void passes(std::span<const InputRow> rows, int64_t begin, int64_t end) {
+    for_blocks(rows.size(), 0, tile_.vectors, [&]<int Rows, int Vectors>(int64_t v0) {
+      if constexpr (kCanShift<Dot> && Rows > 1) {
+        for (int v = 0; shifted_ && v < Vectors; ++v)
+          pass<Rows, 1, true>(rows.data(), v0 + v, begin, end);
+        if (shifted_) return;
+      }
+      pass<Rows, Vectors, false>(rows.data(), v0, begin, end);
+    });
+  }
+
+  // Computes one register block, for the outputs from vector `v0` on. It is not inlined, because it
+  // would then run out of registers.
+  template <int Rows, int Vectors, bool Shifted>
   BATON_NOINLINE void pass(const InputRow* rows, int64_t v0, int64_t begin, int64_t end) {
+    const int64_t groups = tile_.groups, words = tile_.group_words;
     constexpr int kLines = ceil_div(Vectors, kLineVectors);
-    const int64_t groups = tile_.groups, words = tile_.group_words, pace = pace_;
-    const char* ahead = ahead_ - begin * kLines * pace;
-    ahead_ = ahead + end * kLines * pace;
+    const int64_t pace = ahead_.pace, gap = ahead_.gap;
+    const char* ahead = ahead_.next - (Shifted ? 0 : begin * kLines * pace);
     const Weight* weights = tile_.template at<Dot>(v0, 0);
     GroupSums<Dot>* sums = sums_;
     const Input* inputs[Rows];
     unrolled<Rows>([&](int r) { inputs[r] = static_cast<const Input*>(rows[r].values); });
+    auto x = [&](int r, int64_t word) BATON_INLINE { return inputs[r] + word * Dot::kGroup; };
+    auto w = [&](int v, int64_t word)
+                 BATON_INLINE { return weights + (word * kTile + v * kLanes) * Dot::kGroup; };
     for (int64_t g = begin / words; g * words < end; ++g) {
-      Block<Dot, Rows, Vectors> block;
-      block.each([&](int r, int v, auto& sum) {
-        sum = begin > g * words ? sums[r * groups + g][v0 + v] : first_sum<Dot>(rows[r], g);
-      });
-      block.accumulate(
-          std::max(begin, g * words), std::min(end, (g + 1) * words),
-          [&](int r, int64_t word) { return inputs[r] + word * Dot::kGroup; },
-          [&](int v, int64_t word) { return weights + (word * kTile + v * kLanes) * Dot::kGroup; },
-          [&](int v, int64_t word) { return ahead + (word * kLines + v / kLineVectors) * pace; });
-      block.each([&](int r, int v, auto sum) { sums[r * groups + g][v0 + v] = sum; });
+      int64_t from = std::max(begin, g * words), to = std::min(end, (g + 1) * words);
+      auto kept = [&](int r, int v) BATON_INLINE -> auto& { return sums[r * groups + g][v0 + v]; };
+      auto start = [&](int r, int v) BATON_INLINE {
+        return begin > g * words ? kept(r, v) : first_sum<Dot>(rows[r], g);
+      };
+      if constexpr (Shifted) {
+        multiply_shifted<Rows>(
+            from, to, x, [&](int64_t word) BATON_INLINE { return w(0, word); },
+            [&](bool second) BATON_INLINE {
+              __builtin_prefetch(second ? std::exchange(ahead, ahead + 2 * pace) + gap : ahead, 0,
+                                 2);
+            },
+            [&](int r, Ints added) BATON_INLINE { kept(r, 0) = added + start(r, 0); });
+      } else {
+        Block<Dot, Rows, Vectors> block;
+        block.each([&](int r, int v, auto& sum) { sum = start(r, v); });
+        block.accumulate(from, to, x, w, [&](int v, int64_t word) BATON_INLINE {
+          int line = v / kLineVectors;
+          return ahead + (word * kLines + (line & ~1)) * pace + (line & 1) * gap;
+        });
+        block.each([&](int r, int v, auto sum) { kept(r, v) = sum; });
+      }
     }
-  }
-
-  // The same with shifted sums, for vector v alone.
-  template <int Rows>
-  BATON_NOINLINE void shifted_pass(const InputRow* rows, int64_t v, int64_t begin, int64_t end) {
-    const int64_t groups = tile_.groups, words = tile_.group_words, pace = pace_;
-    const char* ahead = ahead_;
-    const Weight* weights = tile_.template at<Dot>(v, 0);
-    GroupSums<Dot>* sums = sums_;
-    const Input* inputs[Rows];
-    unrolled<Rows>([&](int r) { inputs[r] = static_cast<const Input*>(rows[r].values); });
-    for (int64_t g = begin / words; g * words < end; ++g) {
-      multiply_shifted<Rows>(
-          std::max(begin, g * words), std::min(end, (g + 1) * words),
-          [&](int r, int64_t word) BATON_INLINE { return inputs[r] + word * Dot::kGroup; },
-          [&](int64_t word) BATON_INLINE { return weights + word * kWordBytes; },
-          [&]() BATON_INLINE { __builtin_prefetch(ahead, 0, 2), ahead += pace; },
-          [&](int r, Ints added) BATON_INLINE {
-            Ints& sum = sums[r * groups + g][v];
-            sum = added + (begin > g * words ? sum : first_sum<Dot>(rows[r], g));
-          });
-    }
-    ahead_ = ahead;
+    ahead_.next = ahead + (Shifted ? 0 : end * kLines * pace);
   }
 
   const Tile tile_;
-  const bool shifted_;
+  const bool shifted_, in_halves_;
   GroupSums<Dot>* sums_ = nullptr;  // [rows of a block, groups]
-  const char* ahead_ = nullptr;     // what to prefetch next
-  int64_t pace_ = 0;                // bytes that `ahead_` advances per line of weights read
+  Ahead ahead_ = {};
 };
 
 }  // namespace baton

@@ -1,4 +1,4 @@
-// Products with matrices of floats or of int8. matmul.h divides the work, and tile.h has a tile's
+// Products with matrices of floats or of int8. matmul.h runs the pieces, and tile.h has a tile's
 // layout and its order of summation.
 #include "matmul.h"
 
@@ -12,16 +12,21 @@ template <class Dot>
 struct DotMultiplier {
   using Row = InputRow;
   using Tile = baton::Tile;
+  static constexpr bool kHasStrips = true;
 
   Tensor weights, scales;
   int64_t inputs, group;
   int64_t outputs;  // Those of the last tile that lie past this number are not computed.
-  bool rotated, shifted, short_turns;
+  bool rotated, shifted, short_turns, in_halves;
 
-  Tile tile(int64_t matrix, int64_t number) const {
-    return {reinterpret_cast<const char*>(weights.at<typename Dot::Weight>(matrix, number)),
-            scales.at(matrix, number),
-            ceil_div(std::min<int64_t>(kTile, outputs - number * kTile), kLanes), inputs / group,
+  Tile tile(int64_t matrix, int64_t output, int64_t width) const {
+    int64_t number = output / kTile, within = output % kTile;
+    auto* data = weights.at<typename Dot::Weight>(matrix, number) + within * Dot::kGroup;
+    return {reinterpret_cast<const char*>(data),
+            scales ? scales.at(matrix, number) + within : nullptr,
+            width,
+            ceil_div(std::min(width, outputs - output), kLanes),
+            inputs / group,
             group / Dot::kGroup};
   }
 
@@ -36,8 +41,9 @@ struct DotMultiplier {
   }
 
   template <class Finish>
-  void many_rows(std::span<const Row> rows, const Tile& tile, const Tile& next, Finish f) const {
-    ManyRows<Dot>(tile, shifted).run(rows, next, f);
+  void many_rows(std::span<const Row> rows, const Tile& tile, bool cold, const Tile& next,
+                 Finish finish) const {
+    ManyRows<Dot>(tile, shifted, in_halves).run(rows, cold, next, finish);
   }
 };
 
@@ -54,8 +60,8 @@ void matmul(Step& step, Tensor weights, Tensor scales, int64_t group, bool rotat
                     gated, activation, scale};
   int64_t outputs = gated || scales ? weights.parts * kTile : out.width;
   auto run = [&]<class Dot>(Dot) {
-    DotMultiplier<Dot> multiplier{weights, scales,  x.width, group,
-                                  outputs, rotated, shifted, short_turns};
+    DotMultiplier<Dot> multiplier{weights, scales,  x.width,     group,      outputs,
+                                  rotated, shifted, short_turns, streams > 1};
     Matmul(operands, multiplier).run();
   };
   switch (weights.type) {

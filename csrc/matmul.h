@@ -1,5 +1,5 @@
 // Multiplies rows by a stack of packed matrices: a linear layer, or one GEMM for each expert. This
-// file divides the work and applies the epilogue, whatever the matrices' encoding.
+// file runs the pieces (matmul_pieces.h) and applies the epilogue, whatever the matrices' encoding.
 //
 // Layout: weights are [matrices, tiles, a tile], and so is their bias. A gated tile holds 32 gate
 // outputs, then their 32 up outputs.
@@ -8,13 +8,10 @@
 #include <numeric>
 
 #include "activation.h"
-#include "dot.h"
+#include "matmul_pieces.h"
 #include "thread_pool.h"
-#include "tile_size.h"
 
 namespace baton {
-
-constexpr int kSlabRows = 32 * kBlockRows;  // few enough to stay in L2 while the tiles pass by
 
 // `matmul` in matmul.cpp says what they mean.
 struct Operands {
@@ -34,8 +31,8 @@ struct Operands {
   }
 };
 
-// A Multiplier knows one encoding. `rows` converts the inputs, `tile` finds a tile, and
-// `many_rows` and `lone_row` multiply them.
+// A Multiplier knows one encoding. `rows` converts the inputs, `tile` finds a tile or, if it
+// kHasStrips, a strip of one, and `many_rows` and `lone_row` multiply them.
 template <class Multiplier>
 class Matmul : Operands {
   using Row = typename Multiplier::Row;
@@ -45,134 +42,83 @@ class Matmul : Operands {
     int32_t row, part;
   };
 
-  // A slab is a run of products that use the same matrix.
-  struct Slab {
-    int64_t matrix, first, count;
-  };
-
-  // One task: a slab times one tile. A slab of a single row takes every `stride`th tile instead, to
-  // read several streams at once (lone_row.h). If that is one tile, many_rows.h reads it faster.
-  struct Piece {
-    const Slab* slab;
-    int64_t tile, stride;
-  };
-
  public:
   Matmul(const Operands& operands, const Multiplier& multiplier)
-      : Operands(operands), multiplier_(multiplier) {}
+      : Operands(operands),
+        multiplier_(multiplier),
+        starts_(count_by_matrix()),
+        pieces_(starts_, outputs_, streams, Multiplier::kHasStrips && !gated, threads_) {}
 
   void run() {
     std::vector<bool> used(rows ? source_of(rows - 1) + 1 : 0);
     for (int64_t row = 0; row < rows; ++row) used[source_of(row)] = true;
-    inputs_ = multiplier_.rows(x, used);
-    sort_by_matrix();
-    cut_pieces();
-    parallel_for(pieces_.size(), [&](size_t i) {
-      const Piece& piece = pieces_[i];
-      if (piece.tile + piece.stride < tiles) return lone_row(piece);
-      many_rows(piece, pieces_[std::min(i + 1, pieces_.size() - 1)]);
+    sort_by_matrix(multiplier_.rows(x, used));
+    const Ranges ranges{pieces_.count(), threads_};
+    parallel_for(pieces_.count(), [&](int64_t i) {
+      Piece piece = pieces_[i];
+      if (piece.output + piece.stride < outputs_) return lone_row(piece);
+      many_rows(piece, ranges.begin_at(i), ranges.begin_at(i + 1) ? piece : pieces_[i + 1]);
     });
   }
 
  private:
   int64_t source_of(int64_t row) const { return sources ? *sources.at<int32_t>(row) : row; }
 
-  bool in_streams(const Slab& slab) const { return slab.count == 1 && streams > 1; }
-
-  // Returns the most rows that a slab may have, when `used` matrices have `mean` rows each. With
-  // few tiles for each thread, as in a router, thinner slabs may spare the busiest thread a tenth
-  // of its work.
-  int64_t most_slab_rows(int64_t used, int64_t mean) const {
-    constexpr int64_t kReadRows = 2;  // Reading a tile takes about as long as multiplying two rows.
-    auto busiest = [&](int64_t size) {
-      int64_t slabs = ceil_div(mean, size);
-      return ceil_div(used * tiles * slabs, threads_) * (ceil_div(mean, slabs) + kReadRows);
-    };
-    int64_t best = kSlabRows;
-    if (used * tiles >= 10 * threads_) return best;
-    for (int64_t slabs = 2; slabs <= std::min(mean, threads_); ++slabs) {
-      int64_t size = ceil_div(mean, slabs);
-      if (size < best && 10 * busiest(size) < 9 * busiest(best)) best = size;
-    }
-    return best;
-  }
-
-  // Groups the products by their matrix with a counting sort, and cuts the groups into slabs.
-  void sort_by_matrix() {
+  // Returns where each matrix's products start once they are sorted, and then their end.
+  std::vector<int64_t> count_by_matrix() const {
     std::vector<int64_t> starts(matrices + 1);
     each_product([&](int32_t, int32_t, int32_t matrix) { ++starts[matrix + 1]; });
-    int64_t used = std::count_if(starts.begin(), starts.end(), [](int64_t n) { return n > 0; });
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
-    int64_t most = used ? most_slab_rows(used, ceil_div(starts.back(), used)) : 0;
-    for (int64_t matrix = 0; matrix < matrices; ++matrix) {
-      int64_t count = starts[matrix + 1] - starts[matrix];
-      if (count == 0) continue;
-      int64_t size = std::min(most, round_up(ceil_div(count, ceil_div(count, most)), kBlockRows));
-      for (int64_t done = 0; done < count; done += size)
-        slabs_.push_back({matrix, starts[matrix] + done, std::min(size, count - done)});
-    }
+    return starts;
+  }
+
+  void sort_by_matrix(const Row* inputs) {
     thread_local Scratch<Row> sorted_inputs;
     thread_local Scratch<Place> places;
-    sorted_inputs_ = sorted_inputs.reserve(starts.back());
-    places_ = places.reserve(starts.back());
+    sorted_inputs_ = sorted_inputs.reserve(starts_.back());
+    places_ = places.reserve(starts_.back());
     each_product([&](int32_t row, int32_t part, int32_t matrix) {
       int64_t i = x.parts == 1 ? source_of(row) : source_of(row) * x.parts + part;
-      sorted_inputs_[starts[matrix]] = inputs_[i];
-      places_[starts[matrix]++] = {row, part};
+      sorted_inputs_[starts_[matrix]] = inputs[i];
+      places_[starts_[matrix]++] = {row, part};
     });
   }
 
-  // Returns how many tiles a lone row's piece takes: `streams`, or fewer if that spares the busiest
-  // thread a tenth of its work.
-  int64_t tiles_together() const {
-    auto busiest = [&](int64_t n) {
-      return ceil_div(slabs_.size() * ceil_div(tiles, n), threads_) * n;
-    };
-    int64_t best = streams;
-    for (int64_t n = streams - 1; n > 0; --n)
-      if (10 * busiest(n) < 9 * busiest(best)) best = n;
-    return best;
-  }
-
-  void cut_pieces() {
-    int64_t together = tiles_together();
-    pieces_.reserve(slabs_.size() * tiles);
-    for (const Slab& slab : slabs_) {
-      int64_t count = in_streams(slab) ? ceil_div(tiles, together) : tiles;
-      for (int64_t tile = 0; tile < count; ++tile) pieces_.push_back({&slab, tile, count});
-    }
+  Tile tile_at(const Slab& slab, int64_t output) const {
+    return multiplier_.tile(slab.matrix, output, pieces_.width());
   }
 
   void lone_row(const Piece& piece) const {
     const Slab& slab = *piece.slab;
     Tile own[kMostStreams] = {};
     size_t count = 0;
-    for (int64_t tile = piece.tile; tile < tiles; tile += piece.stride)
-      own[count++] = multiplier_.tile(slab.matrix, tile);
+    for (int64_t output = piece.output; output < outputs_; output += piece.stride)
+      own[count++] = tile_at(slab, output);
     multiplier_.lone_row(sorted_inputs_[slab.first], {own, count},
                          [&](int64_t i, const TileSums& sums) {
-                           finish(slab, 0, sums, piece.tile + i * piece.stride);
+                           finish(slab, 0, sums, piece.output + i * piece.stride);
                          });
   }
 
-  void many_rows(const Piece& piece, const Piece& next) const {
+  // A thread's pieces each prefetch for the `next`, so its first piece is `cold`.
+  void many_rows(const Piece& piece, bool cold, const Piece& next) const {
     const Slab& slab = *piece.slab;
     multiplier_.many_rows(
-        std::span<const Row>(sorted_inputs_ + slab.first, slab.count),
-        multiplier_.tile(slab.matrix, piece.tile), multiplier_.tile(next.slab->matrix, next.tile),
-        [&](int64_t i, const TileSums& sums) { finish(slab, i, sums, piece.tile); });
+        std::span<const Row>(sorted_inputs_ + slab.first, slab.count), tile_at(slab, piece.output),
+        cold, tile_at(*next.slab, next.output),
+        [&](int64_t i, const TileSums& sums) { finish(slab, i, sums, piece.output); });
   }
 
-  // The epilogue of a slab's product number i, for one tile: the bias, and then the gate or else
-  // the scale and the residual.
-  void finish(const Slab& slab, int64_t i, const TileSums& products, int64_t tile) const {
+  // The epilogue of a slab's product number i, for the tile or strip at `output`: the bias, and
+  // then the gate or else the scale and the residual.
+  void finish(const Slab& slab, int64_t i, const TileSums& products, int64_t output) const {
     Place place = places_[slab.first + i];
-    const float* biases = bias ? bias.at(slab.matrix, tile) : nullptr;
+    const float* biases = bias ? bias.at(slab.matrix, output / kTile) + output % kTile : nullptr;
     auto sums = [&](int64_t v) {
       return biases ? products[v] + load(biases + v * kLanes) : products[v];
     };
-    int64_t outputs = gated ? kTile / 2 : kTile, first = tile * outputs;
-    int64_t vectors = ceil_div(std::min(outputs, out.width - first), kLanes);
+    int64_t first = gated ? output / 2 : output;
+    int64_t vectors = ceil_div(std::min(pieces_.width(), out.width - first), kLanes);
     float* to = out.at(place.row, place.part) + first;
     if (gated) {
       for (int64_t v = 0; v < kTileVectors / 2 && v < vectors; ++v)
@@ -189,11 +135,11 @@ class Matmul : Operands {
 
   const Multiplier multiplier_;
   const int64_t threads_ = allowed_threads();
-  const Row* inputs_ = nullptr;
+  const int64_t outputs_ = gated ? tiles * kTile : out.width;
+  std::vector<int64_t> starts_;
+  const Pieces pieces_;
   Row* sorted_inputs_ = nullptr;
   Place* places_ = nullptr;
-  std::vector<Slab> slabs_;
-  std::vector<Piece> pieces_;
 };
 
 }  // namespace baton

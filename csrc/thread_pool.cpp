@@ -97,9 +97,10 @@ class ThreadPool::Workers {
   }
 
   void work(int id) try {
+    const Ranges ranges{count_, owners_};
     for (int i = 0; i < owners_; ++i) {
       int owner = (id + i) % owners_;
-      int64_t first = count_ * owner / owners_, size = count_ * (owner + 1) / owners_ - first;
+      int64_t first = ranges.first_of(owner), size = ranges.first_of(owner + 1) - first;
       std::atomic<int64_t>& taken = states_[owner].taken;
       // Reading before adding keeps idle threads from fighting over the counters of empty ranges.
       for (int64_t item; taken < size && may_continue(id) && (item = taken++) < size;) {

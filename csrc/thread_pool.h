@@ -14,6 +14,16 @@ namespace baton {
 
 using Task = void (*)(const void* context, int64_t item);
 
+// How `count` items are dealt to the threads at first: each owns a range of consecutive ones.
+struct Ranges {
+  int64_t count, owners;
+
+  int64_t first_of(int64_t owner) const { return count * owner / owners; }
+
+  // Whether a range begins or ends just before `item`.
+  bool begin_at(int64_t item) const { return first_of(ceil_div(item * owners, count)) == item; }
+};
+
 // The threads of one back end. They start with the first parallel work, so an unused pool has none.
 class ThreadPool {
  public:
@@ -56,7 +66,7 @@ int64_t task_size(int64_t items, int64_t most);
 
 void run_tasks(int64_t count, Task task, const void* context);
 
-// Calls work(0) ... work(count - 1). A thread takes consecutive items while it has any of its own,
+// Calls work(0) ... work(count - 1). A thread takes the items of its own range first,
 // so an item may prefetch for the next. Not reentrant.
 template <class Work>
 void parallel_for(int64_t count, const Work& work) {

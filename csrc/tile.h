@@ -13,9 +13,11 @@
 
 namespace baton {
 
+// A tile, or a strip of one, whose outputs are then numbered from the strip's first.
 struct Tile {
   const char* data;
   const float* scales;
+  int64_t width;    // kTile or kStripOutputs
   int64_t vectors;  // to compute: in int8 all of them, and otherwise those that hold outputs
   int64_t groups, group_words;  // Only int8 has more than one group.
 
@@ -28,7 +30,7 @@ struct Tile {
   }
 
   void prefetch_scales() const {
-    for (int64_t i = 0; scales && i < groups * kTile; i += kCacheLine / 4)
+    for (int64_t i = 0; scales && i < groups * kTile; i += kTile * kStripOutputs / width)
       __builtin_prefetch(scales + i);
   }
 };
@@ -46,11 +48,12 @@ BATON_INLINE inline typename Dot::Sum first_sum(const InputRow& row, int64_t gro
 
 // Adds a row's spills (dot_int8.h) to its sums. Taking them group by group is as fast as one loop
 // with running totals, and faster than one that adds each spill in memory.
+template <int Vectors>
 BATON_INLINE inline void add_spills(const Tile tile, std::span<const Spill> spills,
                                     GroupSums<DotInt8>* sums) {
   auto spill = spills.begin();
   for (int64_t g = 0; g < tile.groups; ++g) {
-    Block<DotInt8, 1, kTileVectors> block;
+    Block<DotInt8, 1, Vectors> block;
     block.each([&](int, int v, Ints& sum) BATON_INLINE { sum = sums[g][v]; });
     for (; spill < spills.end() && spill->word < (g + 1) * tile.group_words; ++spill) {
       const uint8_t* weights = tile.at<DotInt8>(0, spill->word);
@@ -62,17 +65,12 @@ BATON_INLINE inline void add_spills(const Tile tile, std::span<const Spill> spil
   }
 }
 
-// Adds up a row's sums for each group and returns the row's results, for which `out` is room.
-BATON_INLINE inline const TileSums& add_groups(const Tile&, const InputRow&, const TileSums* sums,
-                                               TileSums&) {
-  return *sums;
-}
-
 // It is not inlined, and its spills have a pass of their own, so that it has enough registers.
-BATON_NOINLINE inline const TileSums& add_groups(const Tile& tile, const InputRow& row,
-                                                 GroupSums<DotInt8>* sums, TileSums& out) {
-  if constexpr (DotInt8::kSaturates) add_spills(tile, row.spills, sums);
-  Block<DotF32, 1, kTileVectors> block;
+template <int Vectors>
+BATON_NOINLINE void add_int8_groups(const Tile& tile, const InputRow& row, GroupSums<DotInt8>* sums,
+                                    TileSums& out) {
+  if constexpr (DotInt8::kSaturates) add_spills<Vectors>(tile, row.spills, sums);
+  Block<DotF32, 1, Vectors> block;
   for (int64_t g = 0; g < tile.groups; ++g) {
     Floats scale = splat(row.groups[g].scale);
     block.each([&](int, int v, Floats& result) BATON_INLINE {
@@ -81,6 +79,18 @@ BATON_NOINLINE inline const TileSums& add_groups(const Tile& tile, const InputRo
     });
   }
   block.each([&](int, int v, Floats result) BATON_INLINE { out[v] = result; });
+}
+
+// Adds up a row's sums for each group and returns the row's results, for which `out` is room.
+BATON_INLINE inline const TileSums& add_groups(const Tile&, const InputRow&, const TileSums* sums,
+                                               TileSums&) {
+  return *sums;
+}
+
+BATON_INLINE inline const TileSums& add_groups(const Tile& tile, const InputRow& row,
+                                               GroupSums<DotInt8>* sums, TileSums& out) {
+  tile.width == kTile ? add_int8_groups<kTileVectors>(tile, row, sums, out)
+                      : add_int8_groups<kLineVectors>(tile, row, sums, out);
   return out;
 }
 

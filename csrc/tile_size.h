@@ -1,4 +1,5 @@
-// Every packed matrix is cut into tiles of 64 outputs.
+// Every packed matrix is cut into tiles of 64 outputs. Where those are too few for the threads,
+// they may take a tile in strips.
 #pragma once
 
 #include "simd.h"
@@ -9,6 +10,7 @@ constexpr int kTile = 64;
 constexpr int kTileVectors = kTile / kLanes;
 constexpr int kWordBytes = kTile * 4;  // a 32-bit word of every output of a tile
 constexpr int kMostStreams = 4;        // tiles that a lone row reads in turn (lone_row.h)
+constexpr int kStripOutputs = kLineVectors * kLanes;  // a cache line of each word
 
 // One value for each output of a tile.
 using TileSums = Floats[kTileVectors];

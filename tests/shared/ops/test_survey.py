@@ -3,41 +3,107 @@
 import pytest
 import torch
 
+from baton.shared.ops.batch import Batch
 from baton.shared.ops.encodings.floats import Floats
-from baton.shared.ops.interface import MatrixFormat
+from baton.shared.ops.encodings.int8 import Int8
+from baton.shared.ops.encodings.rounded import RoundedInt8
+from baton.shared.ops.interface import CacheSpec, MatrixFormat
 from baton.shared.ops.native.tuning import UNMEASURED
 from benchmarks.scaling import Survey, busiest
-from tests.support.kernels import packed, run
+from tests.support.kernels import TUNINGS, as_stored, packed, run
+
+FP32 = Floats(torch.float32)
+
+
+def loops(backend, threads, forward, rows, caches=None):
+    """Returns the number of pieces in each parallel loop of the last kernel, which must give the
+    bits that one thread gives."""
+    survey, results = Survey(backend._library), []
+
+    def compute():
+        results.append(run(backend, forward, rows, caches))
+
+    backend.set_threads(1)
+    compute()
+    with survey.labelling(1):
+        timings = survey.run(compute, threads)
+    assert torch.equal(*results)
+    return [len(loop) for loop in timings[-1].loops]
 
 
 @pytest.mark.parametrize(
-    ("rows", "tiles", "threads", "pieces"),
+    ("encoding", "rows", "tiles", "threads", "pieces"),
     [
-        (1, 8, 1, 2),
-        (1, 8, 64, 8),
-        (1, 360, 64, 120),
-        (60, 2, 1, 2),
-        (60, 2, 64, 60),
-        (16, 64, 64, 64),
-        (16, 80, 64, 160),  # Whole tiles would give some threads twice the work of the others.
+        (FP32, 1, 8, 1, 2),  # four streams
+        (FP32, 1, 8, 64, 32),  # strips
+        (FP32, 1, 360, 64, 120),  # three streams
+        (FP32, 60, 2, 1, 2),
+        (FP32, 60, 2, 64, 64),  # strips, and eight rows at a time
+        (FP32, 16, 64, 64, 64),
+        # Codes have no strips.
+        (RoundedInt8(), 1, 8, 64, 8),
+        (RoundedInt8(), 60, 2, 64, 60),
+        (RoundedInt8(), 16, 80, 64, 160),  # Whole tiles would give some threads twice the work.
     ],
 )
-def test_a_product_is_cut_to_suit_the_threads_and_keeps_its_bits(
-    native, rows, tiles, threads, pieces
-):
-    form, survey = MatrixFormat(64 * tiles, 32, Floats(torch.float32)), Survey(native._library)
+def test_a_product_is_cut_to_suit_the_threads(native, encoding, rows, tiles, threads, pieces):
+    form = MatrixFormat(64 * tiles, 32, encoding)
     x, weight = torch.randn(rows, 32), packed(native, torch.randn(1, form.rows, 32), form)
-    results = []
+    native.set_tuning(UNMEASURED)
+    assert loops(native, threads, lambda ops: ops.linear(x, weight), rows)[-1] == pieces
 
-    def multiply():
-        results.append(run(native, lambda ops: ops.linear(x, weight), rows))
 
-    native.set_tuning(UNMEASURED)  # with four streams
-    multiply()
-    with survey.labelling(1):
-        (product,) = survey.run(multiply, threads)
-    assert len(product.loops[-1]) == pieces
-    assert torch.equal(*results)
+@pytest.mark.parametrize(
+    "encoding", [FP32, Floats(torch.float16), Floats(torch.bfloat16), Int8(48, rotated=False)]
+)
+@pytest.mark.parametrize("rows", [1, 2, 5, 20])
+def test_strips_keep_the_bits_of_a_bias_a_scale_and_a_residual(native, encoding, rows):
+    form = MatrixFormat(240, 336, encoding)
+    x, residual = torch.randn(rows, 336), torch.randn(rows, 240)
+    bias = packed(native, torch.randn(1, 240, 1), form.of_bias).encoded[0]
+    weight = packed(native, torch.randn(1, 240, 336), form, bias=bias)
+    for tuning in TUNINGS:
+        native.set_tuning(tuning)
+        assert loops(native, 15, lambda ops: ops.linear(x, weight, 0.3, residual), rows)[-1] == 15
+
+
+def decode_step(backend, spec, dtype, streams, keys):
+    """Returns a batch whose streams each see that many random keys, and its caches."""
+    cache, batch = backend.new_cache(spec, streams * keys, dtype), Batch(keys)
+    rows = torch.randn(streams * keys, spec.heads, spec.width)
+    cache.write(torch.arange(len(rows), dtype=torch.int32), as_stored(rows, spec, dtype))
+    for stream in range(streams):
+        batch.add([0], keys - 1, [stream], 0)
+    return batch, {spec: cache}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+@pytest.mark.parametrize(
+    ("streams", "threads", "pieces"),
+    [
+        (1, 1, [2]),
+        (1, 8, [8, 2]),  # spans, and then their merging
+        (1, 32, [32, 8]),  # two heads at a time
+        (8, 16, [16]),  # Each thread has a whole group of heads.
+        (9, 16, [72, 18]),
+    ],
+)
+def test_attention_is_cut_to_suit_the_threads(native, dtype, streams, threads, pieces):
+    spec = CacheSpec(2, 64)
+    q, k, v = (torch.randn(streams, heads, 32) for heads in (16, 2, 2))
+    step = decode_step(native, spec, dtype, streams, 1024)
+    assert loops(native, threads, lambda ops: ops.attention(q, k, v, spec, 0.3), *step) == pieces
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+@pytest.mark.parametrize(("threads", "pieces"), [(1, [1]), (8, [8, 2]), (32, [28, 7])])
+def test_latent_attention_is_cut_to_suit_the_threads(native, dtype, threads, pieces):
+    spec, q = CacheSpec(1, 48, shared_by_heads=True, tail=16), torch.randn(1, 20, 48)
+    step = decode_step(native, spec, dtype, 1, 1024)
+    assert (
+        loops(native, threads, lambda ops: ops.latent_attention(q, spec, 32, 0.1, None), *step)
+        == pieces
+    )
 
 
 def test_each_piece_goes_to_the_core_that_is_free_first():
