@@ -45,6 +45,7 @@ BATON_INLINE inline void multiply_shifted(int64_t begin, int64_t end, Input inpu
   } sums[Rows] = {};
   Shorts pairs[kLag + 1];
   Ints w;
+  static_assert(kLag == 2);
   // Six rows need every register, and GCC finds enough only if these four keep theirs throughout.
   asm("" : "=x"(w), "=x"(pairs[0]), "=x"(pairs[1]), "=x"(pairs[2]));
   for (int64_t word = begin; word < end; word += kWords) {

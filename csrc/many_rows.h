@@ -60,10 +60,11 @@ class ManyRows {
       ahead_ = {tile_.data + kWordsAhead * kWordBytes * (kTile / tile_.width), pace()};
       return passes(rows, 0, words);
     }
-    bool in_pairs = shifted || vectors > kLineVectors;  // as its passes prefetch
+    // Only passes that prefetch two lines at a time can take one from each half.
+    bool in_pairs = shifted || (vectors > kLineVectors && tile_.vectors % vectors == 0);
     for (int64_t begin = 0; begin < words; begin += kStretchWords) {
       int64_t end = std::min(words, begin + kStretchWords);
-      ahead_ = {tile_.data + end * kStride, pace()};
+      ahead_ = {tile_.data + (begin + std::min<int64_t>(kStretchWords, words)) * kStride, pace()};
       if (in_halves_ && in_pairs) ahead_.pace /= 2, ahead_.gap = (end - begin) * kStride / 2;
       passes(rows, begin, end);
     }
@@ -114,8 +115,8 @@ class ManyRows {
         multiply_shifted<Rows>(
             from, to, x, [&](int64_t word) BATON_INLINE { return w(0, word); },
             [&](bool second) BATON_INLINE {
-              __builtin_prefetch(second ? std::exchange(ahead, ahead + 2 * pace) + gap : ahead, 0,
-                                 2);
+              __builtin_prefetch(second ? ahead + gap : ahead, 0, 2);
+              if (second) ahead += 2 * pace;
             },
             [&](int r, Ints added) BATON_INLINE { kept(r, 0) = added + start(r, 0); });
       } else {

@@ -31,8 +31,8 @@ struct Operands {
   }
 };
 
-// A Multiplier knows one encoding. `rows` converts the inputs, `tile` finds a tile or, if it
-// kHasStrips, a strip of one, and `many_rows` and `lone_row` multiply them.
+// A Multiplier knows one encoding. `rows` converts the inputs, `tile` finds a tile, and `many_rows`
+// and `lone_row` multiply them. If `kHasStrips` is set, a strip can take a tile's place.
 template <class Multiplier>
 class Matmul : Operands {
   using Row = typename Multiplier::Row;
@@ -100,7 +100,7 @@ class Matmul : Operands {
                          });
   }
 
-  // A thread's pieces each prefetch for the `next`, so its first piece is `cold`.
+  // A piece may prefetch for its thread's `next`. A thread's first piece is `cold`.
   void many_rows(const Piece& piece, bool cold, const Piece& next) const {
     const Slab& slab = *piece.slab;
     multiplier_.many_rows(

@@ -57,9 +57,9 @@ class Pieces {
     int64_t width = kTile;
   };
 
-  // How long a piece takes, if multiplying one row by a tile takes 4. Reading a tile takes about as
-  // long as two rows. A strip counts as half a tile there, because processors fetch cache lines in
-  // pairs, and in arithmetic too where it is narrower than a register block.
+  // About how long a piece takes, if multiplying one row by a tile takes 4. Reading a tile takes 8.
+  // Reading a strip takes half of that, because processors also fetch the neighbouring cache lines.
+  // A strip that is narrower than a register block multiplies at half the speed.
   static int64_t cost(int64_t rows, int64_t width) {
     if (width == kTile) return 4 * rows + 8;
     return (kLineVectors < kBlockVectors ? 2 : 1) * rows + 4;

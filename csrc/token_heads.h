@@ -42,7 +42,8 @@ struct TokenHeads {
           {&layer, row, 0, heads, step.sequence_of(row), std::min(end, layer.window), far});
       spans += spans_of(tokens.back().limit(0));
     }
-    int64_t run = std::min(heads_together(heads, spans),
+    // Each Work reads all its token's keys, so fewer than eight heads would hardly be quicker.
+    int64_t run = std::min(round_up(heads_together(heads, spans), 8),
                            round_up(task_size(step.rows * heads, kTaskHeads), 16));
     for (TokenHeads work : tokens) {
       for (; work.first_head < heads; work.first_head += run) {

@@ -38,7 +38,7 @@ def loops(backend, threads, forward, rows, caches=None):
         (FP32, 1, 8, 64, 32),  # strips
         (FP32, 1, 360, 64, 120),  # three streams
         (FP32, 60, 2, 1, 2),
-        (FP32, 60, 2, 64, 64),  # strips, and eight rows at a time
+        (FP32, 4, 2, 64, 32),  # strips, and one row at a time
         (FP32, 16, 64, 64, 64),
         # Codes have no strips.
         (RoundedInt8(), 1, 8, 64, 8),
@@ -56,7 +56,7 @@ def test_a_product_is_cut_to_suit_the_threads(native, encoding, rows, tiles, thr
 @pytest.mark.parametrize(
     "encoding", [FP32, Floats(torch.float16), Floats(torch.bfloat16), Int8(48, rotated=False)]
 )
-@pytest.mark.parametrize("rows", [1, 2, 5, 20])
+@pytest.mark.parametrize("rows", [1, 2, 5, 13])
 def test_strips_keep_the_bits_of_a_bias_a_scale_and_a_residual(native, encoding, rows):
     form = MatrixFormat(240, 336, encoding)
     x, residual = torch.randn(rows, 336), torch.randn(rows, 240)
@@ -96,7 +96,7 @@ def test_attention_is_cut_to_suit_the_threads(native, dtype, streams, threads, p
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
-@pytest.mark.parametrize(("threads", "pieces"), [(1, [1]), (8, [8, 2]), (32, [28, 7])])
+@pytest.mark.parametrize(("threads", "pieces"), [(1, [1]), (8, [8, 2]), (32, [12, 3])])
 def test_latent_attention_is_cut_to_suit_the_threads(native, dtype, threads, pieces):
     spec, q = CacheSpec(1, 48, shared_by_heads=True, tail=16), torch.randn(1, 20, 48)
     step = decode_step(native, spec, dtype, 1, 1024)
