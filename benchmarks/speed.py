@@ -1,6 +1,6 @@
 """Compares Baton's engine with llama.cpp and ik_llama.cpp, on the same weights and cores.
 
-Every peer first runs once with each of its settings. The fastest then alternates with Baton.
+Every peer first runs with each of its settings. The fastest then alternates with Baton.
 """
 
 import argparse
@@ -66,7 +66,11 @@ def settings(other: peer.Peer, work: Work) -> list[str]:
 
 @functools.cache  # Several kinds of weights may meet the same file.
 def trial(other: peer.Peer, flags: str, work: Work) -> tuple[float, float]:
-    return other.rates_or_zeros(flags, work.streams, work.prompt, work.generated)
+    """A short work takes the best of three runs, because one disturbed run could rule out the
+    fastest settings."""
+    sizes = work.streams, work.prompt, work.generated
+    runs = [other.rates_or_zeros(flags, *sizes) for _ in range(1 if work.is_long else 3)]
+    return max(run[PREFILL] for run in runs), max(run[DECODE] for run in runs)
 
 
 def our_rates(baton: InProcess, work: Work) -> tuple[float, float]:
