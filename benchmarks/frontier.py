@@ -22,7 +22,7 @@ async def compare(setups: dict[str, list[str]], work: Work, rounds: int) -> Figu
 def plot(figures: Figures, path: Path) -> None:
     figure = Figure((8, 4.5), layout="constrained")
     axes = figure.add_subplot(xlabel="p99 gap between tokens, ms", ylabel="Output tokens a second")
-    for kind, offset in (("Colocated", (2, -13)), ("Split", (-38, 7))):
+    for kind, offset in (("Colocated", (-52, 7)), ("Split", (2, -13))):
         points = sorted(
             (median(each["p99_itl_ms"]), median(each["output_throughput"]), name)
             for name, each in figures.items()
