@@ -21,7 +21,7 @@ FLAGS += os.environ.get("BATON_CXXFLAGS", "").split()  # Unlike CXXFLAGS, these 
 TARGETS: dict[str, list[str]] = {"portable": []}
 VNNI = [f"-mavx512{part}" for part in ("f", "bw", "vl", "dq", "vnni")]
 if platform.machine() == "x86_64":
-    TARGETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    TARGETS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
     TARGETS["avx512vnni"] = [*TARGETS["avx2"], *VNNI]
     TARGETS["avx512"] = [*TARGETS["avx512vnni"], "-mavx512bf16"]
 elif platform.machine() == "aarch64":

@@ -155,12 +155,16 @@ BATON_INLINE inline void restart_or_join(Ints& sum, Ints& kept, const Input& inp
   }
 }
 
-// Calls take(row, vector, sum) with one group's sums, for Rows rows and the Vectors vectors from
-// `v0` on. `input(row)` gives an InputGroup. `prefetch()` is called once for each cache line of
+// Whether a block keeps its totals (code_scaling.h) in registers from group to group. That halves
+// its size, and spares a store of 512 bits for every eight products.
+constexpr bool kHoldsTotals = kLanes == 16;
+
+// Calls take(row, vector, sum) with one group's sums, for Rows rows and the Vectors vectors at
+// `codes`. `input(row)` gives an InputGroup. `prefetch()` is called once for each cache line of
 // levels.
 template <int Rows, int Vectors, class Reader, class Input, class Take, class Prefetch>
 BATON_INLINE inline void multiply_group(const Reader& reader, int centre, const char* codes,
-                                        int64_t v0, Input input, Take take, Prefetch prefetch) {
+                                        Input input, Take take, Prefetch prefetch) {
   using Dot = CodeDot<Reader::kFit>;
   Ints sums[Rows][Vectors];
   unrolled<Rows>([&](int r) BATON_INLINE {
@@ -173,7 +177,7 @@ BATON_INLINE inline void multiply_group(const Reader& reader, int centre, const 
       block.add([&](int r) BATON_INLINE { return input(r).values + 8 * pair; },
                 [&](int v, int i) BATON_INLINE {
                   if (v % kLineVectors == 0) prefetch();
-                  const char* own = codes + (v0 + v) * sizeof(Ints);
+                  const char* own = codes + v * sizeof(Ints);
                   return Dot::weights(reader.levels(own, 2 * pair + i), centre);
                 });
     });
@@ -181,12 +185,10 @@ BATON_INLINE inline void multiply_group(const Reader& reader, int centre, const 
 #else
   Ints kept[Rows][Vectors];
   unrolled<Reader::kGroup / 4>([&](int word) BATON_INLINE {
-    // A large block has no registers to keep packed words in, so this makes GCC load them again.
-    if constexpr (Rows * Vectors > 16) asm volatile("" : "+r"(codes));
     Ints w[Vectors];
     unrolled<Vectors>([&](int v) BATON_INLINE {
       if (v % kLineVectors == 0) prefetch();
-      w[v] = Dot::weights(reader.levels(codes + (v0 + v) * sizeof(Ints), word), centre);
+      w[v] = Dot::weights(reader.levels(codes + v * sizeof(Ints), word), centre);
     });
     unrolled<Rows>([&](int r) BATON_INLINE {
       auto x = Dot::input(input(r), word);
@@ -198,10 +200,10 @@ BATON_INLINE inline void multiply_group(const Reader& reader, int centre, const 
   });
 #endif
   unrolled<Rows>([&](int r) BATON_INLINE {
-    unrolled<Vectors>([&](int v) BATON_INLINE { take(r, v0 + v, sums[r][v]); });
+    unrolled<Vectors>([&](int v) BATON_INLINE { take(r, v, sums[r][v]); });
   });
   // A block's results do not fit the registers. Without this, GCC keeps copies on the stack.
-  if constexpr (Rows * Vectors > 8) asm volatile("" ::: "memory");
+  if constexpr (Rows * Vectors > 8 && !kHoldsTotals) asm volatile("" ::: "memory");
 }
 
 }  // namespace baton

@@ -66,8 +66,9 @@ BATON_NOINLINE void multiply_lone_row(const Reader reader, const CodeLayout& lay
       multiply_groups_in_turn(
           reader, layout.centre, row[g], count,
           [&](int64_t i) BATON_INLINE { return codes[i] + g * Reader::kGroupBytes; },
-          [&](int64_t i, int v, Ints sum)
-              BATON_INLINE { scalings[i].add(totals[i], 0, v, g, row[g], sum, out + i); });
+          [&](int64_t i, int v, Ints sum) BATON_INLINE {
+            scalings[i].add(Scaling::total(totals[i], out + i, 0, v), v, g, row[g], sum);
+          });
     }
     for (int64_t i = 0; i < count; ++i) scalings[i].finish(totals[i], groups, &row, out + i);
     row += groups;

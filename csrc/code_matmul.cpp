@@ -27,7 +27,7 @@ constexpr int vectors_for(int rows) {
 #endif
   bool has_high_bits = Reader::kBits == 5 || Reader::kBits == 6;
   int room = kVectorRegisters - kSpareRegisters<Reader>;
-  int each = rows + 1 + (has_high_bits && kLanes == 16);
+  int each = rows * (1 + kHoldsTotals) + 1 + (has_high_bits && kLanes == 16);
   return std::clamp<int>(std::bit_floor<unsigned>(room / each), 1, 4);
 }
 
@@ -47,19 +47,6 @@ struct Stretch {
   const Scaling* scaling;
   int64_t first, groups;  // `first` is the number of its first group in the row.
   int centre;
-
-  // Multiplies group g by the vectors from `v0` on. `inputs` point at the stretch's first group.
-  template <int Rows, int Vectors, class Reader, class Totals, class Prefetch>
-  BATON_INLINE void add_group(const Reader& reader, int64_t g, int64_t v0,
-                              const typename Scaling::Input* const* inputs, Totals& totals,
-                              TileSums* out, Prefetch prefetch) const {
-    multiply_group<Rows, Vectors>(
-        reader, centre, codes + g * Reader::kGroupBytes, v0,
-        [&](int r) BATON_INLINE -> auto& { return inputs[r][g]; },
-        [&](int r, int64_t v, Ints sum)
-            BATON_INLINE { scaling->add(totals, r, v, g, inputs[r][g], sum, out); },
-        prefetch);
-  }
 };
 
 // Prefetches a run of memory at an even pace, in a known number of calls.
@@ -85,11 +72,22 @@ BATON_NOINLINE void multiply_stretch(const Reader reader, const Stretch<Scaling>
   typename Scaling::template Totals<Rows> totals;
 #pragma GCC unroll 1
   for (int64_t v0 = 0; v0 < kTileVectors; v0 += kVectors) {
+    auto stored = [&](int r, int v)
+                      BATON_INLINE -> auto& { return Scaling::total(totals, out, r, v0 + v); };
+    Block<Scaling, Rows, kVectors> held;
+    if constexpr (kHoldsTotals) held.each([&](int r, int v, auto& sum) { sum = stored(r, v); });
 #pragma GCC unroll 1
     for (int64_t g = 0; g < stretch.groups; ++g) {
-      stretch.template add_group<Rows, kVectors>(reader, g, v0, inputs, totals, out,
-                                                 [&]() BATON_INLINE { prefetch(); });
+      multiply_group<Rows, kVectors>(
+          reader, stretch.centre, stretch.codes + g * Reader::kGroupBytes + v0 * sizeof(Ints),
+          [&](int r) BATON_INLINE -> auto& { return inputs[r][g]; },
+          [&](int r, int v, Ints sum) BATON_INLINE {
+            auto& total = kHoldsTotals ? held.sums[r][v] : stored(r, v);
+            stretch.scaling->add(total, v0 + v, g, inputs[r][g], sum);
+          },
+          [&]() BATON_INLINE { prefetch(); });
     }
+    if constexpr (kHoldsTotals) held.each([&](int r, int v, auto sum) { stored(r, v) = sum; });
   }
   stretch.scaling->finish(totals, stretch.groups, inputs, out);
   prefetcher = prefetch;
@@ -132,8 +130,8 @@ class CodeMultiplier {
   }
 
   // All rows pass over one stretch while it is in L1, and meanwhile prefetch the next.
-  template <class Finish>
-  void many_rows(std::span<const Row> rows, Tile tile, bool, Tile next, Finish finish) const {
+  void many_rows(std::span<const Row> rows, Tile tile, bool, Tile next,
+                 const Epilogue& finish) const {
     thread_local Scratch<TileSums> scratch;
     TileSums* out = scratch.reserve(rows.size());
     std::fill_n(out[0], rows.size() * kTileVectors, Floats{});
@@ -151,14 +149,14 @@ class CodeMultiplier {
       int64_t calls = blocks * stretch.groups * kGroup * kTile / kCacheLine;
       Prefetcher prefetcher{ahead + burst * kCacheLine,
                             ceil_div(bytes - burst * kCacheLine, calls)};
+      const Epilogue* last = input + kStretch < inputs_ ? nullptr : &finish;
       if (direct) {
-        multiply_blocks(reader_, stretch, rows, out, prefetcher);
+        multiply_blocks(reader_, stretch, rows, out, prefetcher, last);
       } else {
         Ints levels[kStretch / 4][kTileVectors];
-        multiply_blocks(Unpacked<Reader>(), unpacked(stretch, levels), rows, out, prefetcher);
+        multiply_blocks(Unpacked<Reader>(), unpacked(stretch, levels), rows, out, prefetcher, last);
       }
     }
-    for (size_t i = 0; i < rows.size(); ++i) finish(i, out[i]);
   }
 
   template <class Finish>
@@ -191,14 +189,18 @@ class CodeMultiplier {
     return stretch;
   }
 
+  // Only a tile's last stretch has a `finish`.
   template <class AnyReader>
   static void multiply_blocks(const AnyReader& reader, const Stretch& stretch,
-                              std::span<const Row> rows, TileSums* out, Prefetcher& prefetcher) {
+                              std::span<const Row> rows, TileSums* out, Prefetcher& prefetcher,
+                              const Epilogue* finish) {
     for (int blocks = ceil_div(rows.size(), kMostRows<AnyReader>), first = 0; blocks; --blocks) {
       int count = (int(rows.size()) - first) / blocks;
+      for (int i = first; finish && i < first + count; ++i) finish->prefetch(i);
       with_rows<kMostRows<AnyReader>>(count, [&]<int Rows>() {
         multiply_stretch<Rows>(reader, stretch, &rows[first], out + first, prefetcher);
       });
+      for (int i = first; finish && i < first + count; ++i) (*finish)(i, out[i]);
       first += count;
     }
   }

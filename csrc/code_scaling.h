@@ -1,9 +1,9 @@
 // The two ways in which the sums of a stretch's groups (code_dot.h) become results.
 //
 // A Scaling holds the decoded factors of one stretch of a tile. `round_inputs` converts one stretch
-// of a row. A block of rows has `Totals`, which take each group's sums through `add`, and `finish`
-// ends the stretch. A group's sum is an exact integer and the order of the floats is fixed, so
-// every instruction set gives the same bits.
+// of a row. A block of rows has `Totals`, in which `total` finds a Sum. `add` adds a group to that,
+// and `finish` ends the stretch. A group's sum is an exact integer and the order of the floats is
+// fixed, so every instruction set gives the same bits.
 #pragma once
 
 #include <cmath>
@@ -49,6 +49,7 @@ class FloatScaling {
     float scale;
     float total;  // the scale times the sum of the values
   };
+  using Sum = Floats;
   template <int Rows>
   struct Totals {};
 
@@ -75,10 +76,13 @@ class FloatScaling {
   }
 
   template <int Rows>
-  BATON_INLINE void add(Totals<Rows>&, int r, int64_t v, int64_t g, const Input& input, Ints sum,
-                        TileSums* out) const {
+  BATON_INLINE static Sum& total(Totals<Rows>&, TileSums* out, int r, int64_t v) {
+    return out[r][v];
+  }
+
+  BATON_INLINE void add(Sum& total, int64_t v, int64_t g, const Input& input, Ints sum) const {
     Floats scale = factors_.scales[g][v] * splat(input.scale);
-    out[r][v] = mul_add(to_floats(Dot::total(sum)), scale, out[r][v]);
+    total = mul_add(to_floats(Dot::total(sum)), scale, total);
   }
 
   template <int Rows>
@@ -115,6 +119,7 @@ class IntegerScaling {
     float scale;
     int16_t sums[2];  // In an even group: the sum of its values, and that of the next group's.
   };
+  using Sum = Ints;
   template <int Rows>
   struct Totals {
     TileInts sums[Rows];
@@ -155,9 +160,12 @@ class IntegerScaling {
   }
 
   template <int Rows>
-  BATON_INLINE void add(Totals<Rows>& totals, int r, int64_t v, int64_t g, const Input&, Ints sum,
-                        TileSums*) const {
-    totals.sums[r][v] += Dot::times(sum, scales_[g][v]);
+  BATON_INLINE static Sum& total(Totals<Rows>& totals, TileSums*, int r, int64_t v) {
+    return totals.sums[r][v];
+  }
+
+  BATON_INLINE void add(Sum& total, int64_t v, int64_t g, const Input&, Ints sum) const {
+    total += Dot::times(sum, scales_[g][v]);
   }
 
   template <int Rows>

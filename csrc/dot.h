@@ -167,9 +167,10 @@ struct Block {
 };
 
 // Covers up to kBlockRows of `rows` rows, and the vectors from `first` up to `end`, with register
-// blocks. Calls f<Rows, Vectors>(the block's first vector) for each block.
+// blocks. Calls f<Rows, Vectors>(the block's first vector) for each block. A copy of f could make
+// the processor wait for all earlier stores.
 template <int Rows = kBlockRows, int Vectors = block_vectors(Rows), class F>
-inline void for_blocks(int64_t rows, int64_t first, int64_t end, F f) {
+inline void for_blocks(int64_t rows, int64_t first, int64_t end, const F& f) {
   if constexpr (Rows > 1 && Vectors == block_vectors(Rows)) {
     if (rows < Rows) return for_blocks<Rows - 1>(rows, first, end, f);
   }

@@ -28,9 +28,11 @@ struct Tensor {
 
   explicit operator bool() const { return data != nullptr; }
 
+  int64_t offset(int64_t row, int64_t part) const { return row * row_stride + part * part_stride; }
+
   template <class T = float>
   T* at(int64_t row, int64_t part = 0) const {
-    return static_cast<T*>(data) + row * row_stride + part * part_stride;
+    return static_cast<T*>(data) + offset(row, part);
   }
 };
 

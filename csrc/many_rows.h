@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dot_shifted.h"
+#include "epilogue.h"
 #include "tile.h"
 
 namespace baton {
@@ -19,6 +20,9 @@ class ManyRows {
   using Weight = typename Dot::Weight;
   static constexpr int kWordsAhead = 16, kStretchWords = 64;
   static constexpr int kBytes = Dot::kGroup * sizeof(Weight);  // of a word
+  // A block as wide as a tile takes whole groups. Without spills it scales their sums at once.
+  static constexpr bool kScalesInPass =
+      std::is_same_v<Dot, DotInt8> && !DotInt8::kSaturates && kBlockVectors == kTileVectors;
 
  public:
   // dot_shifted.h explains `shifted`. With `in_halves`, a block that is bound by memory prefetches
@@ -27,8 +31,7 @@ class ManyRows {
       : tile_(tile), shifted_(shifted && kCanShift<Dot>), in_halves_(in_halves) {}
 
   // Calls finish(row, results) for each row. A `cold` tile has not been prefetched.
-  template <class Finish>
-  void run(std::span<const InputRow> rows, bool cold, const Tile& next, Finish finish) {
+  void run(std::span<const InputRow> rows, bool cold, const Tile& next, const Epilogue& finish) {
     thread_local Scratch<GroupSums<Dot>> scratch;
     sums_ = scratch.reserve(kBlockRows * tile_.groups);
     if (cold) tile_.prefetch_scales();
@@ -40,14 +43,19 @@ class ManyRows {
     for (int64_t b = 0; b < blocks; ++b) {
       int64_t first = rows.size() * b / blocks, count = rows.size() * (b + 1) / blocks - first;
       if (b == streaming) ahead_ = {next.data, ceil_div(pace(), blocks - streaming)};
+      for (int64_t r = 0; b >= streaming && r < count; ++r) finish.prefetch(first + r);
       b < streaming ? stream(rows.subspan(first, count)) : reread(rows.subspan(first, count));
-      TileSums room;
-      for (int64_t r = 0; r < count; ++r)
-        finish(first + r, add_groups(tile_, rows[first + r], sums_ + r * tile_.groups, room));
+      for (int64_t r = 0; r < count; ++r) finish(first + r, results(rows[first + r], r));
     }
   }
 
  private:
+  // Those of the block's row r.
+  BATON_INLINE const TileSums& results(const InputRow& row, int64_t r) {
+    if constexpr (kScalesInPass) return results_[r];
+    return add_groups(tile_, row, sums_ + r * tile_.groups, results_[r]);
+  }
+
   // How far the passes of one block of rows advance in memory for each prefetch.
   int64_t pace() const { return kCacheLine * kBytes / 4 * kTile / tile_.width; }
 
@@ -100,6 +108,8 @@ class ManyRows {
     const char* ahead = ahead_.next - (Shifted ? 0 : begin * kLines * pace);
     const Weight* weights = tile_.template at<Dot>(v0, 0);
     GroupSums<Dot>* sums = sums_;
+    if constexpr (kScalesInPass)
+      unrolled<Rows>([&](int r) { std::fill_n(results_[r] + v0, Vectors, Floats{}); });
     const Input* inputs[Rows];
     unrolled<Rows>([&](int r) { inputs[r] = static_cast<const Input*>(rows[r].values); });
     auto x = [&](int r, int64_t word) BATON_INLINE { return inputs[r] + word * Dot::kGroup; };
@@ -109,7 +119,7 @@ class ManyRows {
       int64_t from = std::max(begin, g * words), to = std::min(end, (g + 1) * words);
       auto kept = [&](int r, int v) BATON_INLINE -> auto& { return sums[r * groups + g][v0 + v]; };
       auto start = [&](int r, int v) BATON_INLINE {
-        return begin > g * words ? kept(r, v) : first_sum<Dot>(rows[r], g);
+        return !kScalesInPass && begin > g * words ? kept(r, v) : first_sum<Dot>(rows[r], g);
       };
       if constexpr (Shifted) {
         multiply_shifted<Rows>(
@@ -126,16 +136,33 @@ class ManyRows {
           int line = v / kLineVectors;
           return ahead + (word * kLines + (line & ~1)) * pace + (line & 1) * gap;
         });
-        block.each([&](int r, int v, auto sum) { kept(r, v) = sum; });
+        if constexpr (kScalesInPass) {
+          add_to_results(block, rows, g, v0);
+        } else {
+          block.each([&](int r, int v, auto sum) { kept(r, v) = sum; });
+        }
       }
     }
     ahead_.next = ahead + (Shifted ? 0 : end * kLines * pace);
+  }
+
+  template <int Rows, int Vectors>
+  BATON_INLINE void add_to_results(Block<Dot, Rows, Vectors>& block, const InputRow* rows,
+                                   int64_t g, int64_t v0) {
+    Floats scales[Vectors];
+    float input_scales[Rows];
+    unrolled<Vectors>([&](int v) BATON_INLINE { scales[v] = tile_.scales_of(g, v0 + v); });
+    unrolled<Rows>([&](int r) BATON_INLINE { input_scales[r] = rows[r].groups[g].scale; });
+    block.each([&](int r, int v, Ints sum) BATON_INLINE {
+      results_[r][v0 + v] = add_group(sum, scales[v], input_scales[r], results_[r][v0 + v]);
+    });
   }
 
   const Tile tile_;
   const bool shifted_, in_halves_;
   GroupSums<Dot>* sums_ = nullptr;  // [rows of a block, groups]
   Ahead ahead_ = {};
+  TileSums results_[kBlockRows];
 };
 
 }  // namespace baton

@@ -19,7 +19,8 @@ struct DotMultiplier {
   int64_t outputs;  // Those of the last tile that lie past this number are not computed.
   bool rotated, shifted, short_turns, in_halves;
 
-  Tile tile(int64_t matrix, int64_t output, int64_t width) const {
+  // Inlined, it would load from stores that cannot be forwarded, and wait for the last results.
+  BATON_NOINLINE Tile tile(int64_t matrix, int64_t output, int64_t width) const {
     int64_t number = output / kTile, within = output % kTile;
     auto* data = weights.at<typename Dot::Weight>(matrix, number) + within * Dot::kGroup;
     return {reinterpret_cast<const char*>(data),
@@ -40,9 +41,8 @@ struct DotMultiplier {
     multiply_lone_row<Dot, false>(row, tiles, finish);
   }
 
-  template <class Finish>
   void many_rows(std::span<const Row> rows, const Tile& tile, bool cold, const Tile& next,
-                 Finish finish) const {
+                 const Epilogue& finish) const {
     ManyRows<Dot>(tile, shifted, in_halves).run(rows, cold, next, finish);
   }
 };

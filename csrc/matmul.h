@@ -1,5 +1,5 @@
 // Multiplies rows by a stack of packed matrices: a linear layer, or one GEMM for each expert. This
-// file runs the pieces (matmul_pieces.h) and applies the epilogue, whatever the matrices' encoding.
+// file runs the pieces (matmul_pieces.h), whatever the matrices' encoding.
 //
 // Layout: weights are [matrices, tiles, a tile], and so is their bias. A gated tile holds 32 gate
 // outputs, then their 32 up outputs.
@@ -7,29 +7,11 @@
 
 #include <numeric>
 
-#include "activation.h"
+#include "epilogue.h"
 #include "matmul_pieces.h"
 #include "thread_pool.h"
 
 namespace baton {
-
-// `matmul` in matmul.cpp says what they mean.
-struct Operands {
-  Tensor x, bias, choices, sources, residual, out;
-  int64_t rows, matrices, tiles;
-  int64_t streams;  // how many tiles a lone row reads in turn, up to kMostStreams
-  bool gated;
-  Activation activation;
-  float scale;
-
-  // A product is one part of one output row. Calls f(row, part, matrix) for each.
-  template <class F>
-  void each_product(F f) const {
-    for (int32_t row = 0; row < rows; ++row)
-      for (int32_t part = 0; part < out.parts; ++part)
-        f(row, part, choices ? choices.at<int32_t>(row)[part] : part);
-  }
-};
 
 // A Multiplier knows one encoding. `rows` converts the inputs, `tile` finds a tile, and `many_rows`
 // and `lone_row` multiply them. If `kHasStrips` is set, a strip can take a tile's place.
@@ -37,10 +19,6 @@ template <class Multiplier>
 class Matmul : Operands {
   using Row = typename Multiplier::Row;
   using Tile = typename Multiplier::Tile;
-
-  struct Place {
-    int32_t row, part;
-  };
 
  public:
   Matmul(const Operands& operands, const Multiplier& multiplier)
@@ -62,6 +40,14 @@ class Matmul : Operands {
   }
 
  private:
+  // Calls f(row, part, matrix) for each product.
+  template <class F>
+  void each_product(F f) const {
+    for (int32_t row = 0; row < rows; ++row)
+      for (int32_t part = 0; part < out.parts; ++part)
+        f(row, part, choices ? choices.at<int32_t>(row)[part] : part);
+  }
+
   int64_t source_of(int64_t row) const { return sources ? *sources.at<int32_t>(row) : row; }
 
   // Returns where each matrix's products start once they are sorted, and then their end.
@@ -80,12 +66,16 @@ class Matmul : Operands {
     each_product([&](int32_t row, int32_t part, int32_t matrix) {
       int64_t i = x.parts == 1 ? source_of(row) : source_of(row) * x.parts + part;
       sorted_inputs_[starts_[matrix]] = inputs[i];
-      places_[starts_[matrix]++] = {row, part};
+      places_[starts_[matrix]++] = {out.offset(row, part), residual.offset(row, part)};
     });
   }
 
   Tile tile_at(const Slab& slab, int64_t output) const {
     return multiplier_.tile(slab.matrix, output, pieces_.width());
+  }
+
+  Epilogue epilogue(const Slab& slab, int64_t output) const {
+    return {*this, places_ + slab.first, slab.matrix, output, pieces_.width()};
   }
 
   void lone_row(const Piece& piece) const {
@@ -96,41 +86,16 @@ class Matmul : Operands {
       own[count++] = tile_at(slab, output);
     multiplier_.lone_row(sorted_inputs_[slab.first], {own, count},
                          [&](int64_t i, const TileSums& sums) {
-                           finish(slab, 0, sums, piece.output + i * piece.stride);
+                           epilogue(slab, piece.output + i * piece.stride)(0, sums);
                          });
   }
 
   // A piece may prefetch for its thread's `next`. A thread's first piece is `cold`.
   void many_rows(const Piece& piece, bool cold, const Piece& next) const {
     const Slab& slab = *piece.slab;
-    multiplier_.many_rows(
-        std::span<const Row>(sorted_inputs_ + slab.first, slab.count), tile_at(slab, piece.output),
-        cold, tile_at(*next.slab, next.output),
-        [&](int64_t i, const TileSums& sums) { finish(slab, i, sums, piece.output); });
-  }
-
-  // The epilogue of a slab's product number i, for the tile or strip at `output`: the bias, and
-  // then the gate or else the scale and the residual.
-  void finish(const Slab& slab, int64_t i, const TileSums& products, int64_t output) const {
-    Place place = places_[slab.first + i];
-    const float* biases = bias ? bias.at(slab.matrix, output / kTile) + output % kTile : nullptr;
-    auto sums = [&](int64_t v) {
-      return biases ? products[v] + load(biases + v * kLanes) : products[v];
-    };
-    int64_t first = gated ? output / 2 : output;
-    int64_t vectors = ceil_div(std::min(pieces_.width(), out.width - first), kLanes);
-    float* to = out.at(place.row, place.part) + first;
-    if (gated) {
-      for (int64_t v = 0; v < kTileVectors / 2 && v < vectors; ++v)
-        store(to + v * kLanes, activate(activation, sums(v), sums(v + kTileVectors / 2)));
-      return;
-    }
-    const float* base = residual ? residual.at(place.row, place.part) + first : nullptr;
-    Floats factor = splat(scale);
-    for (int64_t v = 0; v < kTileVectors && v < vectors; ++v) {
-      Floats result = sums(v) * factor;
-      store(to + v * kLanes, base ? result + load(base + v * kLanes) : result);
-    }
+    multiplier_.many_rows(std::span<const Row>(sorted_inputs_ + slab.first, slab.count),
+                          tile_at(slab, piece.output), cold, tile_at(*next.slab, next.output),
+                          epilogue(slab, piece.output));
   }
 
   const Multiplier multiplier_;

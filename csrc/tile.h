@@ -29,6 +29,10 @@ struct Tile {
     return weights + (word * kTile + vector * kLanes) * Dot::kGroup;
   }
 
+  BATON_INLINE Floats scales_of(int64_t group, int64_t vector) const {
+    return load(scales + group * kTile + vector * kLanes);
+  }
+
   void prefetch_scales() const {
     for (int64_t i = 0; scales && i < groups * kTile; i += kTile * kStripOutputs / width)
       __builtin_prefetch(scales + i);
@@ -65,6 +69,10 @@ BATON_INLINE inline void add_spills(const Tile tile, std::span<const Spill> spil
   }
 }
 
+BATON_INLINE inline Floats add_group(Ints sum, Floats scales, float input_scale, Floats result) {
+  return mul_add(to_floats(sum) * scales, splat(input_scale), result);
+}
+
 // It is not inlined, and its spills have a pass of their own, so that it has enough registers.
 template <int Vectors>
 BATON_NOINLINE void add_int8_groups(const Tile& tile, const InputRow& row, GroupSums<DotInt8>* sums,
@@ -72,10 +80,9 @@ BATON_NOINLINE void add_int8_groups(const Tile& tile, const InputRow& row, Group
   if constexpr (DotInt8::kSaturates) add_spills<Vectors>(tile, row.spills, sums);
   Block<DotF32, 1, Vectors> block;
   for (int64_t g = 0; g < tile.groups; ++g) {
-    Floats scale = splat(row.groups[g].scale);
+    float scale = row.groups[g].scale;
     block.each([&](int, int v, Floats& result) BATON_INLINE {
-      Floats scaled = to_floats(sums[g][v]) * load(tile.scales + g * kTile + v * kLanes);
-      result = mul_add(scaled, scale, result);
+      result = add_group(sums[g][v], tile.scales_of(g, v), scale, result);
     });
   }
   block.each([&](int, int v, Floats result) BATON_INLINE { out[v] = result; });

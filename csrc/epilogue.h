@@ -1,0 +1,73 @@
+// What becomes of a matrix product's sums: the bias, and then the gate or else the scale and the
+// residual.
+#pragma once
+
+#include "activation.h"
+#include "tile_size.h"
+
+namespace baton {
+
+// `matmul` in matmul.cpp says what they mean.
+struct Operands {
+  Tensor x, bias, choices, sources, residual, out;
+  int64_t rows, matrices, tiles;
+  int64_t streams;  // how many tiles a lone row reads in turn, up to kMostStreams
+  bool gated;
+  Activation activation;
+  float scale;
+};
+
+// A product is one part of one output row. These are its offsets in `out` and in `residual`.
+struct Place {
+  int64_t out, residual;
+};
+
+// The epilogue of some products with one matrix, for the `width` outputs from `output` on.
+class Epilogue {
+ public:
+  Epilogue(const Operands& of, const Place* places, int64_t matrix, int64_t output, int64_t width)
+      : places_(places), activation_(of.gated ? &of.activation : nullptr), scale_(of.scale) {
+    int64_t first = of.gated ? output / 2 : output;
+    vectors_ = ceil_div(std::min(of.gated ? width / 2 : width, of.out.width - first), kLanes);
+    out_ = of.out.at(0) + first;
+    residual_ = of.residual && !of.gated ? of.residual.at(0) + first : nullptr;
+    bias_ = of.bias ? of.bias.at(matrix, output / kTile) + output % kTile : nullptr;
+  }
+
+  // An expert's products lie far apart, so the processor would not fetch their places by itself.
+  BATON_INLINE void prefetch(int64_t i) const {
+    for (int64_t at = 0; at < vectors_ * kLanes; at += kLineVectors * kLanes) {
+      __builtin_prefetch(out_ + places_[i].out + at, 1);
+      if (residual_) __builtin_prefetch(residual_ + places_[i].residual + at);
+    }
+  }
+
+  BATON_INLINE void operator()(int64_t i, const TileSums& products) const {
+    const Epilogue own = *this;  // GCC would otherwise load every member again after each store.
+    const Place place = places_[i];
+    auto sums = [&](int64_t v) BATON_INLINE {
+      return own.bias_ ? products[v] + load(own.bias_ + v * kLanes) : products[v];
+    };
+    float* to = own.out_ + place.out;
+    if (own.activation_) {
+      for (int64_t v = 0; v < kTileVectors / 2 && v < own.vectors_; ++v)
+        store(to + v * kLanes, activate(*own.activation_, sums(v), sums(v + kTileVectors / 2)));
+      return;
+    }
+    for (int64_t v = 0; v < kTileVectors && v < own.vectors_; ++v) {
+      Floats result = sums(v) * own.scale_;
+      if (own.residual_) result += load(own.residual_ + place.residual + v * kLanes);
+      store(to + v * kLanes, result);
+    }
+  }
+
+ private:
+  const Place* places_;
+  const Activation* activation_;  // only if the matrix is gated
+  float scale_;
+  int64_t vectors_;
+  float* out_;
+  const float *residual_, *bias_;
+};
+
+}  // namespace baton
