@@ -86,18 +86,25 @@ class NativeBackend(Backend):
         self.set_tuning(best_tuning(f"{self.name} kernels", folder, self._trials))
 
     def _trials(self, choice: str) -> Callable[[Tuning], Trial]:
-        """A lone row's matrix has 256 MB, to be larger than the processor's caches."""
-        encoding = FittedInt4() if choice == "code_streams" else Int8.rotating(2048)
-        rows, size = (12, 1 << 23) if choice == "shifted_sums" else (1, 1 << 28)
-        tiles = size // (packing.TILE * encoding.row_bytes(2048))
-        form = MatrixFormat(tiles * packing.TILE, 2048, encoding)
+        """A lone row reads 256 MB, which is more than the processor's caches hold. Like a model,
+        it reads many small matrices, because some ways of reading are slow to start."""
+        encoding = FittedInt4() if choice == "code_streams" else Int8.rotating(1024)
+        rows, count = (12, 2) if choice == "shifted_sums" else (1, 64)
+        tiles = (1 << 22) // (packing.TILE * encoding.row_bytes(1024))
+        form = MatrixFormat(tiles * packing.TILE, 1024, encoding)
         tile = self.pack(self.encode(torch.ones(packing.TILE, form.inputs), form.encoding), form)
-        stack = [lazy_zeros(1, tiles, each.shape[1], dtype=each.dtype).copy_(each) for each in tile]
-        x, weights = torch.ones(rows, form.inputs), Matrices(form, stack)
+        stack = [
+            lazy_zeros(count, 1, tiles, each.shape[1], dtype=each.dtype).copy_(each)
+            for each in tile
+        ]
+        x = torch.ones(rows, form.inputs)
+        matrices = [Matrices(form, list(parts)) for parts in zip(*stack, strict=True)]
 
         def trial(tuning: Tuning) -> Trial:
             self.set_tuning(tuning)
-            program = self.prepare(lambda ops: ops.linear(x, weights), {}, rows)
+            program = self.prepare(
+                lambda ops: [ops.linear(x, each) for each in matrices][-1], {}, rows
+            )
             return functools.partial(program, Batch.of_states(x))
 
         return trial
