@@ -63,6 +63,17 @@ def test_ties_go_to_the_lowest_index(native):
         ]
 
 
+@pytest.mark.parametrize("count", [1, 7, 16, 17, 128, 129, 256, 257, 512, 513])
+def test_few_and_many_scores_are_ranked_alike(native, count):
+    levels = torch.tensor([math.nan, -math.inf, -1, -0.0, 0, 2, math.inf])
+    generator = torch.Generator().manual_seed(count)
+    for kinds in range(1, len(levels) + 1):
+        scores = levels[torch.randint(kinds, (count,), generator=generator)]
+        ranked = scores.nan_to_num(-9, 9, -9).sort(descending=True, stable=True).indices.tolist()
+        for top in (1, 8, 16, 17):
+            assert [token for token, _ in native.logprobs(scores, 0, top)[1:]] == ranked[:top]
+
+
 def test_logprobs_agree_with_torch(native):
     logits = 5 * torch.randn(49155)
     expected = logits.double().log_softmax(-1)
