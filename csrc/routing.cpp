@@ -83,12 +83,20 @@ BATON_KERNEL(count_choices);
 // out[row] = residual[row] + scale * sum over parts of weights[row, part] * x[row, part]
 void combine(Step& step, Tensor x, Tensor weights, float scale, Tensor residual, Tensor out) {
   parallel_rows(step.rows, x.parts * x.width, [&](int64_t row) {
-    for (int64_t i = 0; i < x.width; i += kLanes) {
-      Floats sum = {};
-      for (int64_t part = 0; part < x.parts; ++part)
-        sum = mul_add(load(x.at(row, part) + i), splat(weights.at(row)[part]), sum);
-      store(out.at(row) + i, residual ? load(residual.at(row) + i) + sum * scale : sum * scale);
+    // Part by part, because one long read is faster than several short ones in turn.
+    thread_local Scratch<Floats> scratch;
+    const int64_t vectors = ceil_div(x.width, kLanes);
+    Floats* sums = scratch.reserve(vectors);
+    std::fill_n(sums, vectors, Floats{});
+    for (int64_t part = 0; part < x.parts; ++part) {
+      const float* from = x.at(row, part);
+      const Floats weight = splat(weights.at(row)[part]);
+      for (int64_t v = 0; v < vectors; ++v)
+        sums[v] = mul_add(load(from + v * kLanes), weight, sums[v]);
     }
+    float *to = out.at(row), *rest = residual ? residual.at(row) : nullptr;
+    for (int64_t v = 0; v < vectors; ++v)
+      store(to + v * kLanes, rest ? load(rest + v * kLanes) + sums[v] * scale : sums[v] * scale);
   });
 }
 BATON_KERNEL(combine);
