@@ -15,14 +15,19 @@ struct GroupScale {
 BATON_INLINE inline GroupScale round_group(const float* values, int64_t count, float gain,
                                            int8_t* out, float room = 0) {
   Floats magnitudes = splat(room + 1e-30f);  // All zeros must not divide by zero.
+#pragma GCC unroll 4
   for (int64_t i = 0; i < count; i += kLanes) magnitudes = max(magnitudes, abs(load(values + i)));
   float largest = max_lanes(magnitudes), factor = 127.f / largest;
   Ints sums = {};
-  for (int64_t i = 0; i < count; i += kLanes) {
+  auto level = [&](int64_t i) BATON_INLINE {
     Ints rounded = __builtin_convertvector(round(load(values + i) * factor), Ints);
     sums += rounded;
-    store(out + i, to_bytes(rounded));
-  }
+    return rounded;
+  };
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes)
+    store_bytes(out + i, level(i), level(i + kLanes), level(i + 2 * kLanes), level(i + 3 * kLanes));
+  for (; i < count; i += kLanes) store(out + i, to_bytes(level(i)));
   return {largest / (127.f * gain), sum_lanes(sums)};
 }
 

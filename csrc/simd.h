@@ -308,7 +308,12 @@ BATON_INLINE inline Bytes to_bytes(Ints v) {
 
 // The same for four vectors, end to end.
 BATON_INLINE inline void store_bytes(int8_t* to, Ints a, Ints b, Ints c, Ints d) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  __m512i bytes = _mm512_packs_epi16(_mm512_packs_epi32((__m512i)a, (__m512i)b),
+                                     _mm512_packs_epi32((__m512i)c, (__m512i)d));
+  Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  store(to, _mm512_maskz_permutexvar_epi32(0xffff, (__m512i)order, bytes));
+#elif defined(__AVX2__)
   __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)a, (__m256i)b),
                                      _mm256_packs_epi32((__m256i)c, (__m256i)d));
   store(to, _mm256_permutevar8x32_epi32(bytes, (__m256i)Ints{0, 4, 1, 5, 2, 6, 3, 7}));
