@@ -34,9 +34,9 @@ struct HeadQueries {
     }
     int64_t run =
         std::max(heads_together(group, spans), task_size(step.rows * layer.q.parts, kMostQueries));
-    std::vector<HeadQueries> works;
-    for (int64_t head = 0; head < layer.cache.parts; ++head) {
-      for (int64_t sequence = 0; sequence < step.sequences; ++sequence) {
+    std::vector<HeadQueries> works;  // Threads then get about the rows whose keys they stored.
+    for (int64_t sequence = 0; sequence < step.sequences; ++sequence) {
+      for (int64_t head = 0; head < layer.cache.parts; ++head) {
         int64_t end = step.row_starts[sequence + 1] * group;
         for (int64_t query = step.row_starts[sequence] * group; query < end; query += run)
           works.push_back({&layer, sequence, head, query, std::min(run, end - query)});

@@ -9,9 +9,6 @@ namespace baton {
 
 constexpr int kPageVectors = kPageSlots / kLanes, kSpanPages = kSpan / kPageSlots;
 
-// The products of a block of queries and a span of keys.
-using Products = int32_t[kBlockRows][kSpan];
-
 // The scales of one part of a vector of a page's rows.
 BATON_INLINE inline Floats part_scales(const int8_t* words, bool second) {
   Words both = load<Words>(words);
@@ -44,21 +41,23 @@ class QueryPart {
   float scale(int64_t query) const { return scales_[query].scale; }
 
   // Multiplies up to kBlockRows of `count` queries, from `first` on, by the keys of some pages.
-  // With each page, it prefetches as many bytes from that page's `ahead`.
+  // With each page, it prefetches as many bytes from that page's `ahead`. It calls
+  // take(query - first, key, products) with the products of a vector of keys.
+  template <class Take>
   void multiply(int64_t first, int64_t count, const int8_t* const* pages,
                 const int8_t* const* ahead, int64_t first_page, int64_t end_page,
-                Products& out) const {
+                const Take& take) const {
     for_blocks(count, first_page * kPageVectors, end_page * kPageVectors,
                [&]<int Rows, int Vectors>(size_t v0) {
                  size_t page = v0 / kPageVectors;
-                 block<Rows, Vectors>(first, pages + page, ahead + page, v0, out);
+                 block<Rows, Vectors>(first, pages + page, ahead + page, v0, take);
                });
   }
 
  private:
-  template <int Rows, int Vectors>
+  template <int Rows, int Vectors, class Take>
   BATON_NOINLINE void block(int64_t first, const int8_t* const* pages, const int8_t* const* ahead,
-                            size_t v0, Products& out) const {
+                            size_t v0, const Take take) const {
     const int64_t width = width_;
     const int8_t* inputs = values_ + first * width;
     // A block that is at least a page wide begins with a page.
@@ -75,7 +74,7 @@ class QueryPart {
     block.accumulate(
         0, width / 4, [&](int r, int64_t word) { return inputs + r * width + word * 4; },
         in(pages, begin_ * kPageSlots), in(ahead, 0));
-    block.each([&](int r, int v, Ints sum) { store(out[r] + (v0 + v) * kLanes, sum); });
+    block.each([&](int r, int v, Ints sum) BATON_INLINE { take(r, (v0 + v) * kLanes, sum); });
   }
 
   int64_t begin_, width_;

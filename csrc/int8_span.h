@@ -15,7 +15,7 @@ BATON_INLINE inline Floats weight_of(Floats x) {
   Floats series = splat(0.0550089f * kTopWeight);
   for (float term : {0.242211f, 0.693283f, 1.f})
     series = mul_add(series, fraction, splat(term * kTopWeight));
-  return (Floats)(((Words)series + ((Words)shifted << 23)) & (Words)(x >= -40.f));
+  return x >= -40.f ? (Floats)((Words)series + ((Words)shifted << 23)) : Floats{};
 }
 
 // The Dot for signed values in the lanes, times weights from 0 to 127.
@@ -106,20 +106,14 @@ class Int8Span {
 
   template <bool IsSecond>
   void score(const QueryPart& part, int64_t first, int64_t count) {
-    alignas(kCacheLine) Products products;
-    part.multiply(first, count, pages_, with_keys_, first_page_, end_page_, products);
+    float scales[kBlockRows];
+    for (int64_t r = 0; r < count; ++r) scales[r] = part.scale(first + r);
     read_scales(IsSecond);
-    for (int64_t r = 0; r < count; ++r) {
-      float scale = part.scale(first + r);
-      for (int64_t page = first_page_ * kPageSlots, end = end_page_ * kPageSlots; page < end;
-           page += kPageSlots) {
-        unrolled<kPageVectors>([&](int v) BATON_INLINE {
-          int64_t i = page + v * kLanes;
-          Floats own = to_floats(load<Ints>(products[r] + i)) * load(scales_ + i) * scale;
-          store(scores_[r] + i, IsSecond ? load(scores_[r] + i) + own : own);
-        });
-      }
-    }
+    part.multiply(first, count, pages_, with_keys_, first_page_, end_page_,
+                  [this, &scales](int r, int64_t key, Ints products) BATON_INLINE {
+                    Floats own = to_floats(products) * load(scales_ + key) * scales[r];
+                    store(scores_[r] + key, IsSecond ? load(scores_[r] + key) + own : own);
+                  });
   }
 
   // Hides the scores that a query does not see, and returns the largest.
@@ -173,8 +167,7 @@ class Int8Span {
       auto of = [width](const int8_t* values) {
         return [=](int v, int64_t word) { return values + (word * width + v * kLanes) * 4; };
       };
-      if (v0 == 0)
-        __builtin_prefetch(with_values_[p] + kPageSlots * width, 0, 2);  // for the scales
+      if (v0 == 0) __builtin_prefetch(with_values_[p] + kPageSlots * width, 0, 2);  // for the scales
       block.accumulate(0, kPageSlots / 4, weight, of(pages_[p] + at), of(with_values_[p] + offset));
     }
     block.each([&](int r, int v, Ints sum) BATON_INLINE {

@@ -38,15 +38,28 @@ struct Partials {
 
   // A difference of 1 between two scores is `unit` nats.
   void merge(const Partials& span, int64_t queries, float unit) const {
-    for (int64_t q = 0; q < queries; ++q) {
-      Partial &all = of[q], added = span.of[q];
-      if (added.total == 0) continue;
-      float lower = exp(splat(-std::fabs(added.top - all.top) * unit))[0];
-      float kept = added.top > all.top ? lower : 1, share = added.top > all.top ? 1 : lower;
-      all = {std::max(all.top, added.top), all.total * kept + added.total * share};
-      for (int64_t i = q * width; i < (q + 1) * width; i += kLanes)
-        store(values + i, mul_add(load(span.values + i), splat(share), load(values + i) * kept));
+    const Partials into = *this, added = span;
+    for (int64_t first = 0; first < queries; first += kLanes) {
+      const int64_t count = std::min<int64_t>(kLanes, queries - first);
+      float lower[kLanes] = {};
+      for (int64_t i = 0; i < count; ++i)
+        lower[i] = added.of[first + i].top - into.of[first + i].top;
+      store(lower, exp(-abs(load(lower)) * unit));
+      for (int64_t i = 0; i < count; ++i)
+        into.from(first + i).merge_one(added.from(first + i), lower[i]);
     }
+  }
+
+ private:
+  // `lower` is the weight of the lower top, relative to the higher one.
+  BATON_INLINE void merge_one(const Partials& span, float lower) const {
+    const Partial all = *of, added = *span.of;
+    if (added.total == 0) return;
+    const float weights[] = {1, lower};
+    float kept = weights[added.top > all.top], share = weights[!(added.top > all.top)];
+    *of = {std::max(all.top, added.top), all.total * kept + added.total * share};
+    for (int64_t i = 0; i < width; i += kLanes)
+      store(values + i, mul_add(load(span.values + i), splat(share), load(values + i) * kept));
   }
 };
 
