@@ -50,21 +50,22 @@ struct Stretch {
 };
 
 // Prefetches a run of memory at an even pace, in a known number of calls.
+template <Hint How>
 struct Prefetcher {
   const char* ahead;
   int64_t pace;
 
   BATON_INLINE void operator()() {
-    __builtin_prefetch(ahead, 0, 2);
+    prefetch_line<How>(ahead);
     ahead += pace;
   }
 };
 
 // Multiplies Rows rows by a stretch. It is not inlined, because it would run out of registers.
-template <int Rows, class Reader, class Scaling>
+template <int Rows, class Reader, class Scaling, Hint How>
 BATON_NOINLINE void multiply_stretch(const Reader reader, const Stretch<Scaling> stretch,
                                      const typename Scaling::Input* const* rows, TileSums* out,
-                                     Prefetcher& prefetcher) {
+                                     Prefetcher<How>& prefetcher) {
   constexpr int kVectors = vectors_for<Reader>(Rows);
   Prefetcher prefetch = prefetcher;
   const typename Scaling::Input* inputs[Rows];
@@ -104,8 +105,13 @@ class CodeMultiplier {
   using Tile = const char*;
   static constexpr bool kHasStrips = false;  // A stretch's factors are decoded for a whole tile.
 
-  CodeMultiplier(Reader reader, const CodeLayout& layout, const Tensor& weights, int64_t inputs)
-      : reader_(reader), layout_(layout), weights_(weights), inputs_(inputs) {}
+  CodeMultiplier(Reader reader, const CodeLayout& layout, const Tensor& weights, int64_t inputs,
+                 bool non_temporal)
+      : reader_(reader),
+        layout_(layout),
+        weights_(weights),
+        inputs_(inputs),
+        non_temporal_(non_temporal) {}
 
   Tile tile(int64_t matrix, int64_t output, int64_t) const {
     return weights_.at<char>(matrix, output / kTile);
@@ -129,34 +135,11 @@ class CodeMultiplier {
     return rows;
   }
 
-  // All rows pass over one stretch while it is in L1, and meanwhile prefetch the next.
   void many_rows(std::span<const Row> rows, Tile tile, bool, Tile next,
                  const Epilogue& finish) const {
-    thread_local Scratch<TileSums> scratch;
-    TileSums* out = scratch.reserve(rows.size());
-    std::fill_n(out[0], rows.size() * kTileVectors, Floats{});
-    const int64_t bytes = layout_.stretch_bytes(kStretch);
-    const bool direct = rows.size() <= kDirectRows<Reader>;
-    const int64_t blocks =
-        ceil_div(rows.size(), direct ? kMostRows<Reader> : kMostRows<Unpacked<Reader>>);
-    // These lines are prefetched at once, to keep memory busy while the factors are decoded.
-    const int64_t burst = rows.size() == 1 ? 48 : 24;
-    Scaling scaling;
-    for (int64_t input = 0; input < inputs_; input += kStretch, tile += bytes) {
-      const char* ahead = input + kStretch < inputs_ ? tile + bytes : next;
-      for (int i = 0; i < burst; ++i) __builtin_prefetch(ahead + i * kCacheLine, 0, 2);
-      Stretch stretch = open(tile, input, scaling);
-      int64_t calls = blocks * stretch.groups * kGroup * kTile / kCacheLine;
-      Prefetcher prefetcher{ahead + burst * kCacheLine,
-                            ceil_div(bytes - burst * kCacheLine, calls)};
-      const Epilogue* last = input + kStretch < inputs_ ? nullptr : &finish;
-      if (direct) {
-        multiply_blocks(reader_, stretch, rows, out, prefetcher, last);
-      } else {
-        Ints levels[kStretch / 4][kTileVectors];
-        multiply_blocks(Unpacked<Reader>(), unpacked(stretch, levels), rows, out, prefetcher, last);
-      }
-    }
+    if (non_temporal_ && rows.size() <= kDirectRows<Reader>)
+      return multiply_tile<Hint::kNonTemporal>(rows, tile, next, finish);
+    multiply_tile<Hint::kKeep>(rows, tile, next, finish);
   }
 
   template <class Finish>
@@ -165,6 +148,38 @@ class CodeMultiplier {
   }
 
  private:
+  // All rows pass over one stretch while it is in L1, and meanwhile prefetch the next.
+  template <Hint How>
+  void multiply_tile(std::span<const Row> rows, Tile tile, Tile next,
+                     const Epilogue& finish) const {
+    thread_local Scratch<TileSums> scratch;
+    TileSums* out = scratch.reserve(rows.size());
+    std::fill_n(out[0], rows.size() * kTileVectors, Floats{});
+    const int64_t bytes = layout_.stretch_bytes(kStretch);
+    const bool direct = rows.size() <= kDirectRows<Reader>;
+    const int64_t blocks =
+        ceil_div(rows.size(), direct ? kMostRows<Reader> : kMostRows<Unpacked<Reader>>);
+    // These lines are prefetched at once, to keep memory busy while the factors are decoded. With
+    // the other hint, that is slower.
+    const int64_t burst = How != Hint::kKeep ? 0 : rows.size() == 1 ? 48 : 24;
+    Scaling scaling;
+    for (int64_t input = 0; input < inputs_; input += kStretch, tile += bytes) {
+      const char* ahead = input + kStretch < inputs_ ? tile + bytes : next;
+      for (int i = 0; i < burst; ++i) prefetch_line(ahead + i * kCacheLine);
+      Stretch stretch = open(tile, input, scaling);
+      int64_t calls = blocks * stretch.groups * kGroup * kTile / kCacheLine;
+      Prefetcher<How> prefetcher{ahead + burst * kCacheLine,
+                                 ceil_div(bytes - burst * kCacheLine, calls)};
+      const Epilogue* last = input + kStretch < inputs_ ? nullptr : &finish;
+      if (direct) {
+        multiply_blocks(reader_, stretch, rows, out, prefetcher, last);
+      } else if constexpr (How == Hint::kKeep) {
+        Ints levels[kStretch / 4][kTileVectors];
+        multiply_blocks(Unpacked<Reader>(), unpacked(stretch, levels), rows, out, prefetcher, last);
+      }
+    }
+  }
+
   // Decodes the factors of the stretch at `data`, whose first input is `input`.
   Stretch open(const char* data, int64_t input, Scaling& scaling) const {
     int64_t groups = std::min<int64_t>(kStretch, inputs_ - input) / kGroup;
@@ -190,17 +205,17 @@ class CodeMultiplier {
   }
 
   // Only a tile's last stretch has a `finish`.
-  template <class AnyReader>
+  template <class AnyReader, Hint How>
   static void multiply_blocks(const AnyReader& reader, const Stretch& stretch,
-                              std::span<const Row> rows, TileSums* out, Prefetcher& prefetcher,
+                              std::span<const Row> rows, TileSums* out, Prefetcher<How>& prefetcher,
                               const Epilogue* finish) {
     for (int blocks = ceil_div(rows.size(), kMostRows<AnyReader>), first = 0; blocks; --blocks) {
       int count = (int(rows.size()) - first) / blocks;
-      for (int i = first; finish && i < first + count; ++i) finish->prefetch(i);
+      if (finish) finish->prefetch(first, count);
       with_rows<kMostRows<AnyReader>>(count, [&]<int Rows>() {
         multiply_stretch<Rows>(reader, stretch, &rows[first], out + first, prefetcher);
       });
-      for (int i = first; finish && i < first + count; ++i) (*finish)(i, out[i]);
+      if (finish) (*finish)(first, count, out + first);
       first += count;
     }
   }
@@ -209,6 +224,7 @@ class CodeMultiplier {
   const CodeLayout layout_;
   const Tensor weights_;
   const int64_t inputs_;
+  const bool non_temporal_;
 };
 
 // The readers of the layouts that `Codes.integer_scaling` allows.
@@ -216,16 +232,18 @@ template <class Reader>
 constexpr bool kHasIntegerScaling = std::is_same_v<Reader, Linear<4, 32>> || Reader::kBits == 6;
 
 // `matmul` (matmul.cpp) for matrices of codes.
-void code_matmul(Step& step, Tensor weights, Tensor layout, Tensor x, Tensor bias, Tensor choices,
-                 Tensor sources, bool gated, Activation activation, int64_t streams, float scale,
-                 Tensor residual, Tensor out) {
+void code_matmul(Step& step, Tensor weights, Tensor layout, bool non_temporal, Tensor x,
+                 Tensor bias, Tensor choices, Tensor sources, bool gated, Activation activation,
+                 int64_t streams, float scale, Tensor residual, Tensor out) {
   Operands operands{x,     bias,       choices,      sources,       residual,
                     out,   step.rows,  weights.rows, weights.parts, streams,
                     gated, activation, scale};
   const auto& codes = *layout.at<CodeLayout>(0);
   with_reader(codes, [&]<class Reader>(Reader reader) {
     auto run = [&]<class Scaling>() {
-      Matmul(operands, CodeMultiplier<Reader, Scaling>(reader, codes, weights, x.width)).run();
+      Matmul(operands,
+             CodeMultiplier<Reader, Scaling>(reader, codes, weights, x.width, non_temporal))
+          .run();
     };
     if constexpr (kHasIntegerScaling<Reader>) {
       if (codes.integer_scaling)

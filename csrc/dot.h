@@ -14,6 +14,7 @@
 #include <type_traits>
 
 #include "kernel.h"
+#include "prefetch.h"
 #include "sdot.h"
 #include "simd.h"
 
@@ -102,7 +103,7 @@ struct Block {
   // Adds the words from `begin` up to `end`. `input(row, word)` and `weights(vector, word)` give
   // addresses. `prefetch(vector, word)` gives one to fetch for later, once for each cache line.
   // On Arm, int8 needs an even number of words, and a row's inputs are contiguous.
-  template <class Input, class Weights, class Prefetch = std::nullptr_t>
+  template <Hint How = Hint::kKeep, class Input, class Weights, class Prefetch = std::nullptr_t>
   BATON_INLINE void accumulate(int64_t begin, int64_t end, Input input, Weights weights,
                                Prefetch prefetch = nullptr) {
 #if defined(BATON_SDOT)
@@ -112,7 +113,7 @@ struct Block {
         block.add([&](int r) BATON_INLINE { return input(r, word); },
                   [&](int v, int i) BATON_INLINE {
                     if constexpr (!std::is_null_pointer_v<Prefetch>) {
-                      if (v % kLineVectors == 0) __builtin_prefetch(prefetch(v, word + i), 0, 2);
+                      if (v % kLineVectors == 0) prefetch_line<How>(prefetch(v, word + i));
                     }
                     return Dot::weights(weights(v, word + i), 0);
                   });
@@ -126,7 +127,7 @@ struct Block {
     for (int64_t word = begin; word < end; ++word) {
       if constexpr (!std::is_null_pointer_v<Prefetch>) {
         unrolled<Vectors>([&](int v) BATON_INLINE {
-          if (v % kLineVectors == 0) __builtin_prefetch(prefetch(v, word), 0, 2);
+          if (v % kLineVectors == 0) prefetch_line<How>(prefetch(v, word));
         });
       }
       unrolled<Dot::kSteps>([&](int step) BATON_INLINE {

@@ -35,33 +35,55 @@ class Epilogue {
   }
 
   // An expert's products lie far apart, so the processor would not fetch their places by itself.
-  BATON_INLINE void prefetch(int64_t i) const {
-    for (int64_t at = 0; at < vectors_ * kLanes; at += kLineVectors * kLanes) {
-      __builtin_prefetch(out_ + places_[i].out + at, 1);
-      if (residual_) __builtin_prefetch(residual_ + places_[i].residual + at);
-    }
+  BATON_INLINE void prefetch(int64_t first, int64_t count) const {
+    with_vectors([&](auto vectors) BATON_INLINE {
+      for (const Place& place : std::span(places_ + first, count)) {
+        for (int64_t at = 0; at < vectors * kLanes; at += kLineVectors * kLanes) {
+          __builtin_prefetch(out_ + place.out + at, 1);
+          if (residual_) __builtin_prefetch(residual_ + place.residual + at);
+        }
+      }
+    });
   }
 
-  BATON_INLINE void operator()(int64_t i, const TileSums& products) const {
+  // Finishes `count` products from `first` on. `products` are their sums.
+  BATON_NOINLINE void operator()(int64_t first, int64_t count, const TileSums* products) const {
     const Epilogue own = *this;  // GCC would otherwise load every member again after each store.
-    const Place place = places_[i];
-    auto sums = [&](int64_t v) BATON_INLINE {
-      return own.bias_ ? products[v] + load(own.bias_ + v * kLanes) : products[v];
+    auto each_vector = [&](auto result) BATON_INLINE {
+      own.with_vectors([&](auto vectors) BATON_INLINE {
+        for (int64_t i = 0; i < count; ++i) {
+          const Place place = own.places_[first + i];
+          auto sums = [&](int64_t v) BATON_INLINE {
+            return own.bias_ ? products[i][v] + load(own.bias_ + v * kLanes) : products[i][v];
+          };
+          for (int64_t v = 0; v < vectors; ++v)
+            store(own.out_ + place.out + v * kLanes, result(sums, place, v));
+        }
+      });
     };
-    float* to = own.out_ + place.out;
     if (own.activation_) {
-      for (int64_t v = 0; v < kTileVectors / 2 && v < own.vectors_; ++v)
-        store(to + v * kLanes, activate(*own.activation_, sums(v), sums(v + kTileVectors / 2)));
-      return;
+      const Activation f = *own.activation_;
+      return each_vector([&](auto sums, Place, int64_t v) BATON_INLINE {
+        return activate(f, sums(v), sums(v + kTileVectors / 2));
+      });
     }
-    for (int64_t v = 0; v < kTileVectors && v < own.vectors_; ++v) {
+    each_vector([&](auto sums, Place place, int64_t v) BATON_INLINE {
       Floats result = sums(v) * own.scale_;
-      if (own.residual_) result += load(own.residual_ + place.residual + v * kLanes);
-      store(to + v * kLanes, result);
-    }
+      return own.residual_ ? result + load(own.residual_ + place.residual + v * kLanes) : result;
+    });
   }
 
  private:
+  // Calls f(the number of vectors), which is a constant for a whole tile.
+  template <class F>
+  BATON_INLINE void with_vectors(F f) const {
+    if (activation_ && vectors_ == kTileVectors / 2)
+      return f(std::integral_constant<int, kTileVectors / 2>());
+    if (!activation_ && vectors_ == kTileVectors)
+      return f(std::integral_constant<int, kTileVectors>());
+    f(vectors_);
+  }
+
   const Place* places_;
   const Activation* activation_;  // only if the matrix is gated
   float scale_;

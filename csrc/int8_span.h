@@ -167,7 +167,7 @@ class Int8Span {
       auto of = [width](const int8_t* values) {
         return [=](int v, int64_t word) { return values + (word * width + v * kLanes) * 4; };
       };
-      if (v0 == 0) __builtin_prefetch(with_values_[p] + kPageSlots * width, 0, 2);  // for the scales
+      if (v0 == 0) prefetch_line(with_values_[p] + kPageSlots * width);  // for the scales
       block.accumulate(0, kPageSlots / 4, weight, of(pages_[p] + at), of(with_values_[p] + offset));
     }
     block.each([&](int r, int v, Ints sum) BATON_INLINE {

@@ -26,11 +26,15 @@ class ManyRows {
 
  public:
   // dot_shifted.h explains `shifted`. With `in_halves`, a block that is bound by memory prefetches
-  // two halves of a stretch in turn, for the reason that lone_row.h gives.
-  ManyRows(const Tile& tile, bool shifted, bool in_halves)
-      : tile_(tile), shifted_(shifted && kCanShift<Dot>), in_halves_(in_halves) {}
+  // two halves of a stretch in turn, for the reason that lone_row.h gives. prefetch.h explains
+  // `non_temporal`.
+  ManyRows(const Tile& tile, bool shifted, bool in_halves, bool non_temporal)
+      : tile_(tile),
+        shifted_(shifted && kCanShift<Dot>),
+        in_halves_(in_halves),
+        non_temporal_(non_temporal) {}
 
-  // Calls finish(row, results) for each row. A `cold` tile has not been prefetched.
+  // Calls `finish` for each block of rows. A `cold` tile has not been prefetched.
   void run(std::span<const InputRow> rows, bool cold, const Tile& next, const Epilogue& finish) {
     thread_local Scratch<GroupSums<Dot>> scratch;
     sums_ = scratch.reserve(kBlockRows * tile_.groups);
@@ -40,32 +44,42 @@ class ManyRows {
     // The only block of rows is bound by memory, and so is the first one of a cold tile. The others
     // each prefetch an equal share of the next tile, so that memory and arithmetic overlap.
     int64_t blocks = ceil_div(rows.size(), kBlockRows), streaming = cold || blocks == 1;
-    for (int64_t b = 0; b < blocks; ++b) {
-      int64_t first = rows.size() * b / blocks, count = rows.size() * (b + 1) / blocks - first;
+    const int64_t least = rows.size() / blocks, taller = rows.size() % blocks;
+    for (int64_t b = 0, first = 0; b < blocks; ++b) {
+      int64_t count = least + (b >= blocks - taller);
       if (b == streaming) ahead_ = {next.data, ceil_div(pace(), blocks - streaming)};
-      for (int64_t r = 0; b >= streaming && r < count; ++r) finish.prefetch(first + r);
-      b < streaming ? stream(rows.subspan(first, count)) : reread(rows.subspan(first, count));
-      for (int64_t r = 0; r < count; ++r) finish(first + r, results(rows[first + r], r));
+      if (b >= streaming) finish.prefetch(first, count);
+      b < streaming ? stream(rows.subspan(first, count), blocks == 1)
+                    : reread(rows.subspan(first, count));
+      finish(first, count, results(rows.subspan(first, count)));
+      first += count;
     }
   }
 
  private:
-  // Those of the block's row r.
-  BATON_INLINE const TileSums& results(const InputRow& row, int64_t r) {
-    if constexpr (kScalesInPass) return results_[r];
-    return add_groups(tile_, row, sums_ + r * tile_.groups, results_[r]);
+  // Those of the block of rows that has just been multiplied.
+  BATON_INLINE const TileSums* results(std::span<const InputRow> rows) {
+    if constexpr (!std::is_same_v<Dot, DotInt8>) {
+      return sums_;
+    } else {
+      for (size_t r = 0; !kScalesInPass && r < rows.size(); ++r)
+        add_groups(tile_, rows[r], sums_ + r * tile_.groups, results_[r]);
+      return results_;
+    }
   }
 
   // How far the passes of one block of rows advance in memory for each prefetch.
   int64_t pace() const { return kCacheLine * kBytes / 4 * kTile / tile_.width; }
 
-  // Takes the tile in stretches that stay in L1 for all passes, and prefetches just ahead.
-  void stream(std::span<const InputRow> rows) {
+  // Takes the tile in stretches that stay in L1 for all passes, and prefetches just ahead. A tile
+  // is `read_once` if these rows are its only ones.
+  void stream(std::span<const InputRow> rows, bool read_once) {
     constexpr int64_t kStride = kTile * kBytes;  // from word to word
     bool shifted = shifted_ && rows.size() > 1;
     int64_t vectors = shifted ? 1 : block_vectors(rows.size()), words = tile_.words();
     if (vectors >= tile_.vectors) {
       ahead_ = {tile_.data + kWordsAhead * kWordBytes * (kTile / tile_.width), pace()};
+      if (read_once && non_temporal_) return passes<Hint::kNonTemporal>(rows, 0, words);
       return passes(rows, 0, words);
     }
     // Only passes that prefetch two lines at a time can take one from each half.
@@ -87,6 +101,7 @@ class ManyRows {
   }
 
   // Multiplies a block of rows by the words from `begin` up to `end`.
+  template <Hint How = Hint::kKeep>
   void passes(std::span<const InputRow> rows, int64_t begin, int64_t end) {
     for_blocks(rows.size(), 0, tile_.vectors, [&]<int Rows, int Vectors>(int64_t v0) {
       if constexpr (kCanShift<Dot> && Rows > 1) {
@@ -94,13 +109,13 @@ class ManyRows {
           pass<Rows, 1, true>(rows.data(), v0 + v, begin, end);
         if (shifted_) return;
       }
-      pass<Rows, Vectors, false>(rows.data(), v0, begin, end);
+      pass<Rows, Vectors, false, How>(rows.data(), v0, begin, end);
     });
   }
 
   // Computes one register block, for the outputs from vector `v0` on. It is not inlined, because it
   // would then run out of registers.
-  template <int Rows, int Vectors, bool Shifted>
+  template <int Rows, int Vectors, bool Shifted, Hint How = Hint::kKeep>
   BATON_NOINLINE void pass(const InputRow* rows, int64_t v0, int64_t begin, int64_t end) {
     const int64_t groups = tile_.groups, words = tile_.group_words;
     constexpr int kLines = ceil_div(Vectors, kLineVectors);
@@ -125,14 +140,14 @@ class ManyRows {
         multiply_shifted<Rows>(
             from, to, x, [&](int64_t word) BATON_INLINE { return w(0, word); },
             [&](bool second) BATON_INLINE {
-              __builtin_prefetch(second ? ahead + gap : ahead, 0, 2);
+              prefetch_line(second ? ahead + gap : ahead);
               if (second) ahead += 2 * pace;
             },
             [&](int r, Ints added) BATON_INLINE { kept(r, 0) = added + start(r, 0); });
       } else {
         Block<Dot, Rows, Vectors> block;
         block.each([&](int r, int v, auto& sum) { sum = start(r, v); });
-        block.accumulate(from, to, x, w, [&](int v, int64_t word) BATON_INLINE {
+        block.template accumulate<How>(from, to, x, w, [&](int v, int64_t word) BATON_INLINE {
           int line = v / kLineVectors;
           return ahead + (word * kLines + (line & ~1)) * pace + (line & 1) * gap;
         });
@@ -159,7 +174,7 @@ class ManyRows {
   }
 
   const Tile tile_;
-  const bool shifted_, in_halves_;
+  const bool shifted_, in_halves_, non_temporal_;
   GroupSums<Dot>* sums_ = nullptr;  // [rows of a block, groups]
   Ahead ahead_ = {};
   TileSums results_[kBlockRows];

@@ -86,7 +86,7 @@ class Matmul : Operands {
       own[count++] = tile_at(slab, output);
     multiplier_.lone_row(sorted_inputs_[slab.first], {own, count},
                          [&](int64_t i, const TileSums& sums) {
-                           epilogue(slab, piece.output + i * piece.stride)(0, sums);
+                           epilogue(slab, piece.output + i * piece.stride)(0, 1, &sums);
                          });
   }
 

@@ -88,7 +88,8 @@ class NativeBackend(Backend):
     def _trials(self, choice: str) -> Callable[[Tuning], Trial]:
         """A lone row reads 256 MB, which is more than the processor's caches hold. Like a model,
         it reads many small matrices, because some ways of reading are slow to start."""
-        encoding = FittedInt4() if choice == "code_streams" else Int8.rotating(1024)
+        of_codes = choice in ("non_temporal", "code_streams")
+        encoding = FittedInt4() if of_codes else Int8.rotating(1024)
         rows, count = (12, 2) if choice == "shifted_sums" else (1, 64)
         tiles = (1 << 22) // (packing.TILE * encoding.row_bytes(1024))
         form = MatrixFormat(tiles * packing.TILE, 1024, encoding)

@@ -155,10 +155,11 @@ class Recorder(Ops):
         tuning = self._recording.library.tuning
         streams = tuning.code_streams if isinstance(form.encoding, Codes) else tuning.streams
         rest = *operands, streams, scale, residual, out
-        ways = tuning.shifted_sums, tuning.short_turns
+        ways = tuning.shifted_sums, tuning.short_turns, tuning.non_temporal
         match form.encoding:
             case Codes() as codes:
-                self._add("code_matmul", *weights.encoded, code_layout(codes), *rest)
+                layout = code_layout(codes)
+                self._add("code_matmul", *weights.encoded, layout, tuning.non_temporal, *rest)
             case Int8(group, rotated):
                 self._add("matmul", *weights.encoded, group, rotated, *ways, *rest)
             case _:

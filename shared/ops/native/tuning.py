@@ -24,12 +24,15 @@ class Tuning(msgspec.Struct, frozen=True):
 
     short_turns: bool  # how a lone row reads tiles of floats or int8 in turn (lone_row.h)
     streams: Literal[1, 4]  # how many such tiles it reads in turn
-    code_streams: Literal[1, 4]  # how many tiles of codes (code_lone_row.h)
+    non_temporal: bool  # how to prefetch weights that are read only once (prefetch.h)
+    code_streams: Literal[1, 4]  # as `streams`, for tiles of codes (code_lone_row.h)
     shifted_sums: bool  # how AVX2 adds up products in int8 (dot_shifted.h)
 
 
-UNMEASURED = Tuning(short_turns=False, streams=4, code_streams=1, shifted_sums=False)
-OPPOSITE = Tuning(short_turns=True, streams=1, code_streams=4, shifted_sums=True)
+UNMEASURED = Tuning(
+    short_turns=False, streams=4, non_temporal=False, code_streams=1, shifted_sums=False
+)
+OPPOSITE = Tuning(short_turns=True, streams=1, non_temporal=True, code_streams=4, shifted_sums=True)
 
 Trial = Callable[[], object]
 # Takes the name of a choice. Returns a function that prepares work whose speed depends on it.

@@ -7,8 +7,9 @@ import pytest
 
 from baton.shared.ops.native.tuning import OPPOSITE, UNMEASURED, Tuning, best_tuning
 
-MIXED = Tuning(short_turns=True, streams=4, code_streams=4, shifted_sums=False)
-STORED = {"short_turns": True, "streams": 4, "code_streams": 4, "shifted_sums": False}
+INCOMPLETE = {"short_turns": True, "streams": 4, "code_streams": 4, "shifted_sums": False}
+STORED = INCOMPLETE | {"non_temporal": True}
+MIXED = Tuning(**STORED)
 
 
 def favouring(fast):
@@ -30,6 +31,7 @@ def test_the_faster_ways_are_chosen_and_remembered(tmp_path, fast):
     "text",
     [
         "",
+        json.dumps({"version": 1, "tuning": INCOMPLETE}),
         json.dumps({"version": 1, "tuning": STORED | {"streams": 9}}),
         json.dumps({"version": 2, "tuning": STORED | {"streams": 1}}),
     ],
