@@ -153,9 +153,9 @@ def compare(
     ours, others = [], defaultdict(list)
     for _ in range(rounds):
         ours.append(our_rates(baton, work))
+        limits = limits.best(Limits.measure())  # A virtual machine's bandwidth comes and goes.
         for rival in set(best.values()):
             others[rival].append(theirs(*rival))
-    limits = limits.best(Limits.measure())
     print(limits, file=sys.stderr)
     for row, name in work.rows.items():
         own, other = ([rates[row] for rates in runs] for runs in (ours, others[best[row]]))
