@@ -7,7 +7,7 @@ import contextlib
 import random
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +44,7 @@ WORKS = {
 MODEL = DEFAULT_MODEL, "-q=w8a8", "--kv-cache-dtype=int8", "--speculative-config.method=none"
 PEER_FLAGS = {
     peer.LLAMA: "--cache-ram 0 -b 512 -fa off",
-    peer.IK: "--cache-ram 0 -b 512 -fa on -rtr",
+    peer.IK: "--cache-ram 0 -b 512 -fa on -ctk q8_0 -ctv q8_0 -rtr",
 }
 COLUMNS = {
     "output_throughput": "Output tokens a second",
@@ -99,16 +99,27 @@ async def alternate(
     servers: Mapping[str, AbstractAsyncContextManager[str]],
     work: Work,
     rounds: Mapping[str, int],
+    peers: Sequence[peer.Peer] = (),
 ) -> Figures:
-    """Starts all the servers, and then gives each the same load in turn, for its own rounds."""
-    figures: Figures = {name: {column: [] for column in COLUMNS} for name in servers}
+    """Gives the same load to each server and peer in turn, for its own rounds. A peer starts anew
+    for each round, because what earlier requests leave in its KV cache can slow it down."""
+    figures: Figures = {name: {column: [] for column in COLUMNS} for name in rounds}
+    by_name = {other.name: other for other in peers}
     async with contextlib.AsyncExitStack() as stack:
         urls = {name: await stack.enter_async_context(each) for name, each in servers.items()}
         for url in urls.values():
             await measure(session, url, Work(512, 8, 1, 1), "warm-up")
+
+        async def run(name: str, number: int) -> dict[str, Any]:
+            if name in urls:
+                return await measure(session, urls[name], work, number)
+            async with peer_server(session, by_name[name], work, PEER_FLAGS[name]) as url:
+                await measure(session, url, Work(32, 8, 1, 1), "warm-up")
+                return await measure(session, url, work, number)
+
         for number in range(max(rounds.values())):
-            for name in (each for each in urls if number < rounds[each]):
-                result = await measure(session, urls[name], work, number)
+            for name in (each for each in rounds if number < rounds[each]):
+                result = await run(name, number)
                 print(name, *(result[column] for column in COLUMNS), file=sys.stderr)
                 for column, values in figures[name].items():
                     values.append(result[column])
@@ -135,12 +146,12 @@ async def compare(arguments: argparse.Namespace, work: Work) -> Figures:
             "split": temporary.running(session, ["up", *MODEL]),
             "colocated": temporary.running(session, ["serve", *MODEL]),
         }
+        others = peer.peers(arguments, peer.gguf_file(arguments, DEFAULT_MODEL, "Q8_0"))
+        names = [each.name for each in others if each.name in arguments.peers]
         rounds = dict.fromkeys(servers, arguments.rounds)
-        for other in peer.peers(arguments, peer.gguf_file(arguments, DEFAULT_MODEL, "Q8_0")):
-            if work.concurrency > 1 and other.name in arguments.peers and peer_rounds:
-                servers[other.name] = peer_server(session, other, work, PEER_FLAGS[other.name])
-                rounds[other.name] = peer_rounds
-        return await alternate(session, servers, work, rounds)
+        if work.concurrency > 1 and peer_rounds:
+            rounds |= dict.fromkeys(names, peer_rounds)
+        return await alternate(session, servers, work, rounds, others)
 
 
 def main() -> None:
