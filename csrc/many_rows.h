@@ -71,8 +71,8 @@ class ManyRows {
   // How far the passes of one block of rows advance in memory for each prefetch.
   int64_t pace() const { return kCacheLine * kBytes / 4 * kTile / tile_.width; }
 
-  // Takes the tile in stretches that stay in L1 for all passes, and prefetches just ahead. A tile
-  // is `read_once` if these rows are its only ones.
+  // Takes the tile in stretches that stay in L1 for all passes, and prefetches just ahead. It is
+  // `read_once` if the piece has no other block of rows.
   void stream(std::span<const InputRow> rows, bool read_once) {
     constexpr int64_t kStride = kTile * kBytes;  // from word to word
     bool shifted = shifted_ && rows.size() > 1;

@@ -5,9 +5,9 @@
 
 namespace baton {
 
-// Weights that are read only once can be fetched as non-temporal, so that they push less out of the
-// caches. Processors differ in what they make of that hint, so shared/ops/native/tuning.py measures
-// whether to give it.
+// Weights that a thread reads only once can be fetched as non-temporal, so that they push less out
+// of the caches. Processors differ in what they make of that hint, so shared/ops/native/tuning.py
+// measures whether to give it.
 enum class Hint { kKeep, kNonTemporal };
 
 template <Hint How = Hint::kKeep>
