@@ -1,7 +1,10 @@
 """This machine's roofline: its memory bandwidth and peak arithmetic, measured by roofline.cpp."""
 
+import atexit
+import functools
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from dataclasses import astuple, dataclass
@@ -11,6 +14,15 @@ from baton.shared.machine import usable_cores
 from baton.shared.ops.encodings.codes import Codes
 from baton.shared.ops.encodings.floats import Floats
 from baton.shared.ops.interface import Matrices
+
+
+@functools.cache
+def _roofline_program() -> Path:
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+    source, program = Path(__file__).with_name("roofline.cpp"), Path(folder, "roofline")
+    compiler = os.environ.get("CXX", "c++")
+    subprocess.check_call([compiler, "-O2", "-march=native", "-pthread", source, "-o", program])
+    return program
 
 
 @dataclass(frozen=True)
@@ -24,13 +36,7 @@ class Limits:
 
     @classmethod
     def measure(cls) -> "Limits":
-        source = Path(__file__).with_name("roofline.cpp")
-        with tempfile.TemporaryDirectory() as folder:
-            program, compiler = Path(folder, "roofline"), os.environ.get("CXX", "c++")
-            subprocess.check_call(
-                [compiler, "-O2", "-march=native", "-pthread", source, "-o", program]
-            )
-            output = subprocess.check_output([program, str(usable_cores())], text=True)
+        output = subprocess.check_output([_roofline_program(), str(usable_cores())], text=True)
         figures = re.findall(r"(?:read|bf16|int8|narrow) ([\d.]+)", output)
         return cls(*(1e9 * float(each) for each in figures))
 

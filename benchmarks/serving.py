@@ -7,6 +7,7 @@ import contextlib
 import random
 import subprocess
 import sys
+import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -64,9 +65,11 @@ async def peer_server(
     context = work.concurrency * -(-(work.prompt + work.generated + 64) // 256) * 256
     words = "--port", port, "-np", work.concurrency, "-c", context, *flags.split()
     url, quiet = f"http://127.0.0.1:{port}", subprocess.DEVNULL
-    with subprocess.Popen(
-        other.command("llama-server", *words), stdout=quiet, stderr=quiet
-    ) as process:
+    command = other.command("llama-server", *words)
+    with (
+        tempfile.TemporaryDirectory() as folder,  # for the server's log
+        subprocess.Popen(command, cwd=folder, stdout=quiet, stderr=quiet) as process,
+    ):
         try:
             while not await temporary.is_ready(session, url, has_router=False):
                 if process.poll() is not None:
@@ -147,10 +150,10 @@ async def compare(arguments: argparse.Namespace, work: Work) -> Figures:
             "colocated": temporary.running(session, ["serve", *MODEL]),
         }
         others = peer.peers(arguments, peer.gguf_file(arguments, DEFAULT_MODEL, "Q8_0"))
-        names = [each.name for each in others if each.name in arguments.peers]
+        others = [each for each in others if each.name in arguments.peers]
         rounds = dict.fromkeys(servers, arguments.rounds)
         if work.concurrency > 1 and peer_rounds:
-            rounds |= dict.fromkeys(names, peer_rounds)
+            rounds |= {each.name: peer_rounds for each in others}
         return await alternate(session, servers, work, rounds, others)
 
 
