@@ -31,15 +31,6 @@ constexpr int vectors_for(int rows) {
   return std::clamp<int>(std::bit_floor<unsigned>(room / each), 1, 4);
 }
 
-// Calls f<Rows>() with Rows equal to `rows`, which is at most Most.
-template <int Most, class F>
-BATON_INLINE inline void with_rows(int64_t rows, F f) {
-  if constexpr (Most > 1) {
-    if (rows < Most) return with_rows<Most - 1>(rows, f);
-  }
-  f.template operator()<Most>();
-}
-
 // One stretch of a tile, ready to be multiplied.
 template <class Scaling>
 struct Stretch {
@@ -137,9 +128,10 @@ class CodeMultiplier {
 
   void many_rows(std::span<const Row> rows, Tile tile, bool, Tile next,
                  const Epilogue& finish) const {
-    if (non_temporal_ && rows.size() <= kDirectRows<Reader>)
-      return multiply_tile<Hint::kNonTemporal>(rows, tile, next, finish);
-    multiply_tile<Hint::kKeep>(rows, tile, next, finish);
+    if (rows.size() > kDirectRows<Reader>)
+      return multiply_tile<false, Hint::kKeep>(rows, tile, next, finish);
+    if (non_temporal_) return multiply_tile<true, Hint::kNonTemporal>(rows, tile, next, finish);
+    multiply_tile<true, Hint::kKeep>(rows, tile, next, finish);
   }
 
   template <class Finish>
@@ -149,16 +141,15 @@ class CodeMultiplier {
 
  private:
   // All rows pass over one stretch while it is in L1, and meanwhile prefetch the next.
-  template <Hint How>
+  template <bool Direct, Hint How>
   void multiply_tile(std::span<const Row> rows, Tile tile, Tile next,
                      const Epilogue& finish) const {
     thread_local Scratch<TileSums> scratch;
     TileSums* out = scratch.reserve(rows.size());
     std::fill_n(out[0], rows.size() * kTileVectors, Floats{});
     const int64_t bytes = layout_.stretch_bytes(kStretch);
-    const bool direct = rows.size() <= kDirectRows<Reader>;
     const int64_t blocks =
-        ceil_div(rows.size(), direct ? kMostRows<Reader> : kMostRows<Unpacked<Reader>>);
+        ceil_div(rows.size(), Direct ? kMostRows<Reader> : kMostRows<Unpacked<Reader>>);
     // These lines are prefetched at once, to keep memory busy while the factors are decoded. With
     // the other hint, that is slower.
     const int64_t burst = How != Hint::kKeep ? 0 : rows.size() == 1 ? 48 : 24;
@@ -171,9 +162,9 @@ class CodeMultiplier {
       Prefetcher<How> prefetcher{ahead + burst * kCacheLine,
                                  ceil_div(bytes - burst * kCacheLine, calls)};
       const Epilogue* last = input + kStretch < inputs_ ? nullptr : &finish;
-      if (direct) {
+      if constexpr (Direct) {
         multiply_blocks(reader_, stretch, rows, out, prefetcher, last);
-      } else if constexpr (How == Hint::kKeep) {
+      } else {
         Ints levels[kStretch / 4][kTileVectors];
         multiply_blocks(Unpacked<Reader>(), unpacked(stretch, levels), rows, out, prefetcher, last);
       }
@@ -212,7 +203,7 @@ class CodeMultiplier {
     for (int blocks = ceil_div(rows.size(), kMostRows<AnyReader>), first = 0; blocks; --blocks) {
       int count = (int(rows.size()) - first) / blocks;
       if (finish) finish->prefetch(first, count);
-      with_rows<kMostRows<AnyReader>>(count, [&]<int Rows>() {
+      with_constant<1, kMostRows<AnyReader>>(count, [&]<int Rows>() {
         multiply_stretch<Rows>(reader, stretch, &rows[first], out + first, prefetcher);
       });
       if (finish) (*finish)(first, count, out + first);

@@ -44,9 +44,8 @@ class ManyRows {
     // The only block of rows is bound by memory, and so is the first one of a cold tile. The others
     // each prefetch an equal share of the next tile, so that memory and arithmetic overlap.
     int64_t blocks = ceil_div(rows.size(), kBlockRows), streaming = cold || blocks == 1;
-    const int64_t least = rows.size() / blocks, taller = rows.size() % blocks;
     for (int64_t b = 0, first = 0; b < blocks; ++b) {
-      int64_t count = least + (b >= blocks - taller);
+      int64_t count = (rows.size() - first) / (blocks - b);
       if (b == streaming) ahead_ = {next.data, ceil_div(pace(), blocks - streaming)};
       if (b >= streaming) finish.prefetch(first, count);
       b < streaming ? stream(rows.subspan(first, count), blocks == 1)

@@ -35,15 +35,6 @@ BATON_INLINE inline void butterflies(const float* from, int64_t distance, float*
   unrolled<Count>([&](int i) BATON_INLINE { store(to + i * distance, v[i]); });
 }
 
-// Calls f<Count>() with the largest power of two that is above neither `count` nor Most, or with 1.
-template <int Most, class F>
-BATON_INLINE inline void with_count(int64_t count, F f) {
-  if constexpr (Most > 1) {
-    if (count < Most) return with_count<Most / 2>(count, f);
-  }
-  f.template operator()<Most>();
-}
-
 // Rotates and rounds weights. `scales` is [rows, groups].
 void quantize(Step& step, Tensor x, Tensor values, Tensor scales) {
   parallel_rows(step.rows, x.width, [&](int64_t row) {
@@ -59,17 +50,20 @@ BATON_KERNEL(quantize);
 
 // Each pass takes as many stages as fit the registers.
 void hadamard(const float* row, int64_t width, int64_t rotation, float* out) {
+  constexpr int kMostStages = std::countr_zero<unsigned>(kVectorRegisters / 2);
   int64_t done = 1;
   do {
     int64_t distance = std::max<int64_t>(done, kLanes);
-    with_count<kVectorRegisters / 2>(rotation / distance, [&]<int Count>() {
-      for (int64_t base = 0; base < width; base += Count * distance) {
+    int stages = std::bit_width<uint64_t>(rotation / distance / 2);
+    with_constant<0, kMostStages>(stages, [&]<int Stages>() {
+      constexpr int kCount = 1 << Stages;
+      for (int64_t base = 0; base < width; base += kCount * distance) {
         for (int64_t i = base; i < base + distance; i += kLanes) {
-          done == 1 ? butterflies<Count, true>(row + i, distance, out + i)
-                    : butterflies<Count, false>(out + i, distance, out + i);
+          done == 1 ? butterflies<kCount, true>(row + i, distance, out + i)
+                    : butterflies<kCount, false>(out + i, distance, out + i);
         }
       }
-      done = Count * distance;
+      done = kCount * distance;
     });
   } while (done < rotation);
 }

@@ -63,6 +63,15 @@ BATON_INLINE inline void unrolled(F f) {
       BATON_INLINE { (f(I), ...); }(std::make_integer_sequence<int, N>{});
 }
 
+// Calls f<N>(), where N is `n` clamped to the range from Least to Most.
+template <int Least, int Most, class F>
+BATON_INLINE inline void with_constant(int64_t n, F f) {
+  if constexpr (Most > Least) {
+    if (n < Most) return with_constant<Least, Most - 1>(n, f);
+  }
+  f.template operator()<Most>();
+}
+
 template <class V = Floats>
 BATON_INLINE inline V load(const void* from) {
   V v;
