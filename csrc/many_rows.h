@@ -18,7 +18,7 @@ template <class Dot>
 class ManyRows {
   using Input = typename Dot::Input;
   using Weight = typename Dot::Weight;
-  static constexpr int kWordsAhead = 16, kStretchWords = 64;
+  static constexpr int kWordsAhead = 16, kStretchWords = 64, kFewBlocks = 4;
   static constexpr int kBytes = Dot::kGroup * sizeof(Weight);  // of a word
   // A block as wide as a tile takes whole groups. Without spills it scales their sums at once.
   static constexpr bool kScalesInPass =
@@ -37,25 +37,59 @@ class ManyRows {
   // Calls `finish` for each block of rows. A `cold` tile has not been prefetched.
   void run(std::span<const InputRow> rows, bool cold, const Tile& next, const Epilogue& finish) {
     thread_local Scratch<GroupSums<Dot>> scratch;
-    sums_ = scratch.reserve(kBlockRows * tile_.groups);
+    sums_ = scratch.reserve(kFewBlocks * kBlockRows * tile_.groups);
     if (cold) tile_.prefetch_scales();
     next.prefetch_scales();
+    const int64_t blocks = ceil_div(rows.size(), kBlockRows);
+    if (non_temporal_ && blocks > 1 && blocks <= kFewBlocks && has_stretches())
+      return share_stretches(rows, blocks, next, finish);
 
     // The only block of rows is bound by memory, and so is the first one of a cold tile. The others
     // each prefetch an equal share of the next tile, so that memory and arithmetic overlap.
-    int64_t blocks = ceil_div(rows.size(), kBlockRows), streaming = cold || blocks == 1;
-    for (int64_t b = 0, first = 0; b < blocks; ++b) {
-      int64_t count = (rows.size() - first) / (blocks - b);
+    const int64_t streaming = cold || blocks == 1;
+    each_block(rows, blocks, [&](int64_t b, int64_t first, std::span<const InputRow> block) {
       if (b == streaming) ahead_ = {next.data, ceil_div(pace(), blocks - streaming)};
-      if (b >= streaming) finish.prefetch(first, count);
-      b < streaming ? stream(rows.subspan(first, count), blocks == 1)
-                    : reread(rows.subspan(first, count));
-      finish(first, count, results(rows.subspan(first, count)));
+      if (b >= streaming) finish.prefetch(first, block.size());
+      b < streaming ? stream(block, blocks == 1) : reread(block);
+      finish(first, block.size(), results(block));
+    });
+  }
+
+ private:
+  // Calls f(number, first row, rows) for each of `blocks` blocks of about the same height.
+  template <class F>
+  BATON_INLINE static void each_block(std::span<const InputRow> rows, int64_t blocks, F f) {
+    for (int64_t b = 0, first = 0; b < blocks; ++b) {
+      int64_t count = int(rows.size() - first) / int(blocks - b);
+      f(b, first, rows.subspan(first, count));
       first += count;
     }
   }
 
- private:
+  // Whether one pass covers a stretch, and may end where the stretch does.
+  bool has_stretches() const {
+    return kBlockVectors == kTileVectors && tile_.width == kTile &&
+           (!kScalesInPass || kStretchWords % tile_.group_words == 0);
+  }
+
+  // A few blocks are still bound by memory. They all pass over one stretch while it is in L1, and
+  // meanwhile prefetch the next, so each weight comes into L1 only once.
+  void share_stretches(std::span<const InputRow> rows, int64_t blocks, const Tile& next,
+                       const Epilogue& finish) {
+    GroupSums<Dot>* const all_sums = sums_;
+    for (int64_t begin = 0, words = tile_.words(); begin < words; begin += kStretchWords) {
+      const int64_t end = std::min(words, begin + kStretchWords);
+      ahead_ = {end < words ? tile_.data + end * kTile * kBytes : next.data,
+                ceil_div(pace(), blocks)};
+      each_block(rows, blocks, [&](int64_t, int64_t first, std::span<const InputRow> block) {
+        sums_ = all_sums + first * tile_.groups, results_ = all_results_ + first;
+        if (end == words) finish.prefetch(first, block.size());
+        passes<Hint::kNonTemporal>(block, begin, end);
+        if (end == words) finish(first, block.size(), results(block));
+      });
+    }
+  }
+
   // Those of the block of rows that has just been multiplied.
   BATON_INLINE const TileSums* results(std::span<const InputRow> rows) {
     if constexpr (!std::is_same_v<Dot, DotInt8>) {
@@ -122,8 +156,9 @@ class ManyRows {
     const char* ahead = ahead_.next - (Shifted ? 0 : begin * kLines * pace);
     const Weight* weights = tile_.template at<Dot>(v0, 0);
     GroupSums<Dot>* sums = sums_;
-    if constexpr (kScalesInPass)
-      unrolled<Rows>([&](int r) { std::fill_n(results_[r] + v0, Vectors, Floats{}); });
+    TileSums* results = results_;
+    if (kScalesInPass && begin == 0)
+      unrolled<Rows>([&](int r) { std::fill_n(results[r] + v0, Vectors, Floats{}); });
     const Input* inputs[Rows];
     unrolled<Rows>([&](int r) { inputs[r] = static_cast<const Input*>(rows[r].values); });
     auto x = [&](int r, int64_t word) BATON_INLINE { return inputs[r] + word * Dot::kGroup; };
@@ -151,7 +186,7 @@ class ManyRows {
           return ahead + (word * kLines + (line & ~1)) * pace + (line & 1) * gap;
         });
         if constexpr (kScalesInPass) {
-          add_to_results(block, rows, g, v0);
+          add_to_results(block, rows, g, v0, results);
         } else {
           block.each([&](int r, int v, auto sum) { kept(r, v) = sum; });
         }
@@ -162,13 +197,13 @@ class ManyRows {
 
   template <int Rows, int Vectors>
   BATON_INLINE void add_to_results(Block<Dot, Rows, Vectors>& block, const InputRow* rows,
-                                   int64_t g, int64_t v0) {
+                                   int64_t g, int64_t v0, TileSums* results) const {
     Floats scales[Vectors];
     float input_scales[Rows];
     unrolled<Vectors>([&](int v) BATON_INLINE { scales[v] = tile_.scales_of(g, v0 + v); });
     unrolled<Rows>([&](int r) BATON_INLINE { input_scales[r] = rows[r].groups[g].scale; });
     block.each([&](int r, int v, Ints sum) BATON_INLINE {
-      results_[r][v0 + v] = add_group(sum, scales[v], input_scales[r], results_[r][v0 + v]);
+      results[r][v0 + v] = add_group(sum, scales[v], input_scales[r], results[r][v0 + v]);
     });
   }
 
@@ -176,7 +211,8 @@ class ManyRows {
   const bool shifted_, in_halves_, non_temporal_;
   GroupSums<Dot>* sums_ = nullptr;  // [rows of a block, groups]
   Ahead ahead_ = {};
-  TileSums results_[kBlockRows];
+  TileSums all_results_[kFewBlocks * kBlockRows];
+  TileSums* results_ = all_results_;  // of a block
 };
 
 }  // namespace baton
