@@ -88,6 +88,7 @@ BATON_NOINLINE void multiply_stretch(const Reader reader, const Stretch<Scaling>
 template <class Reader, class Scaling>
 class CodeMultiplier {
   static constexpr int kGroup = Reader::kGroup, kGroups = kStretch / kGroup;
+  static constexpr int kLead = 7168;  // bytes
   using Input = typename Scaling::Input;
   using Stretch = baton::Stretch<Scaling>;
 
@@ -150,12 +151,14 @@ class CodeMultiplier {
     const int64_t bytes = layout_.stretch_bytes(kStretch);
     const int64_t blocks =
         ceil_div(rows.size(), Direct ? kMostRows<Reader> : kMostRows<Unpacked<Reader>>);
-    // These lines are prefetched at once, to keep memory busy while the factors are decoded. With
-    // the other hint, that is slower.
-    const int64_t burst = How != Hint::kKeep ? 0 : rows.size() == 1 ? 48 : 24;
+    const int64_t burst = burst_lines<How>(rows.size(), blocks);
+    // A lone row that reads a stretch in one pass is faster with a shorter lead.
+    const bool is_linear = How == Hint::kNonTemporal && rows.size() == 1 &&
+                           vectors_for<Reader>(1) == kTileVectors && bytes > kLead;
     Scaling scaling;
     for (int64_t input = 0; input < inputs_; input += kStretch, tile += bytes) {
       const char* ahead = input + kStretch < inputs_ ? tile + bytes : next;
+      if (is_linear && ahead == tile + bytes) ahead = tile + kLead;
       for (int i = 0; i < burst; ++i) prefetch_line(ahead + i * kCacheLine);
       Stretch stretch = open(tile, input, scaling);
       int64_t calls = blocks * stretch.groups * kGroup * kTile / kCacheLine;
@@ -169,6 +172,16 @@ class CodeMultiplier {
         multiply_blocks(Unpacked<Reader>(), unpacked(stretch, levels), rows, out, prefetcher, last);
       }
     }
+  }
+
+  // How many lines of a stretch are prefetched at once, to keep memory busy while the factors are
+  // decoded. With the non-temporal hint that is slower, so it is left to those lines that a
+  // Prefetcher has too few calls for.
+  template <Hint How>
+  int64_t burst_lines(int64_t rows, int64_t blocks) const {
+    if (How == Hint::kKeep) return rows == 1 ? 48 : 24;
+    return std::max<int64_t>(0, layout_.stretch_bytes(kStretch) - blocks * kStretch * kTile) /
+           kCacheLine;
   }
 
   // Decodes the factors of the stretch at `data`, whose first input is `input`.
