@@ -22,6 +22,7 @@ TARGETS: dict[str, list[str]] = {"portable": []}
 VNNI = [f"-mavx512{part}" for part in ("f", "bw", "vl", "dq", "vnni")]
 if platform.machine() == "x86_64":
     TARGETS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
+    TARGETS["avxvnni"] = [*TARGETS["avx2"], "-mavxvnni"]
     TARGETS["avx512vnni"] = [*TARGETS["avx2"], *VNNI]
     TARGETS["avx512"] = [*TARGETS["avx512vnni"], "-mavx512bf16"]
 elif platform.machine() == "aarch64":

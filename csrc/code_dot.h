@@ -50,7 +50,7 @@ struct CodeDot : WideSum, PlainInputs {
   BATON_INLINE static Ints add(Ints sum, Ints w, Ints x) { return DotInt8::add(sum, w, x); }
 };
 
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#if defined(BATON_MADDUBS)
 
 // Returns the start of two sums of 16 bits: that of each word's first pair, and that of its second.
 template <int Count>

@@ -35,7 +35,14 @@ struct DotInt8 {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
     return sum;
   }
-#elif defined(__AVX2__)
+#elif defined(__AVXVNNI__)
+  static constexpr bool kSaturates = false;
+
+  BATON_INLINE static Sum add(Sum sum, Ints w, Ints x) {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+    return sum;
+  }
+#elif defined(BATON_MADDUBS)
   static constexpr bool kSaturates = true;
 
   BATON_INLINE static Sum add(Sum sum, Ints w, Ints x) {
@@ -68,7 +75,9 @@ struct DotInt8 {
 BATON_INLINE inline Ints add_pairs(Ints sum, Ints a, Ints b) {
 #if defined(__AVX512VNNI__)
   return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
-#elif defined(__AVX2__)
+#elif defined(__AVXVNNI__)
+  return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+#elif defined(BATON_MADDUBS)
   return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 #elif defined(BATON_NEON)
   auto x = (int16x8_t)a, y = (int16x8_t)b;

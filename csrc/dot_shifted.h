@@ -17,7 +17,7 @@ constexpr int kMostShiftedWords = 128;
 template <class Dot>
 constexpr bool kCanShift = std::is_same_v<Dot, DotInt8> && DotInt8::kSaturates;
 
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#if defined(BATON_MADDUBS)
 
 using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
 constexpr Shorts kLowUnit = Shorts{} + 1, kHighUnit = Shorts{} + 256;

@@ -7,7 +7,9 @@
 #include "survey.h"
 #include "thread_pool.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -93,6 +95,10 @@ BATON_EXPORT bool baton_cpu_runs([[maybe_unused]] const char* instruction_set) {
   bool vnni = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
   if (name == "avx2") return avx2;
+  if (name == "avxvnni") {  // Older compilers do not know it by name.
+    unsigned features, other;
+    return avx2 && __get_cpuid_count(7, 1, &features, &other, &other, &other) && features & 1 << 4;
+  }
   if (name == "avx512vnni") return vnni;
   if (name == "avx512") return vnni && __builtin_cpu_supports("avx512bf16");
 #elif defined(__aarch64__) && defined(__linux__)

@@ -24,6 +24,11 @@
 #define BATON_INLINE __attribute__((always_inline))
 #define BATON_NOINLINE __attribute__((noinline))
 
+// Without VNNI, x86 adds pairs of products of bytes in 16 bits.
+#if defined(__AVX2__) && !defined(__AVXVNNI__) && !defined(__AVX512VNNI__)
+#define BATON_MADDUBS
+#endif
+
 namespace baton {
 
 #if defined(BATON_LANES)  // for checking that no result depends on the width

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # samples. Workers of different versions then have different fingerprints and share no KV cache.
 # Then run scripts/record_digests.py.
 VERSION = 5
-_SAME_BITS = {"avx512vnni": "avx2", "i8mm": "dotprod"}
+_SAME_BITS = {"avx512vnni": "avx2", "avxvnni": "avx2", "i8mm": "dotprod"}
 EVERY_PROCESSOR = "every processor"
 
 

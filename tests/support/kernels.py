@@ -24,6 +24,7 @@ _FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 _NEEDED = {
     "portable": set(),
     "avx2": {"avx2", "fma"},
+    "avxvnni": {"avx2", "fma", "avx_vnni"},
     "avx512vnni": {"avx512bw", "avx512vl", "avx512dq", "avx512_vnni"},
     "avx512": {"avx512bw", "avx512vl", "avx512dq", "avx512_vnni", "avx512_bf16"},
     "dotprod": {"asimddp"},

@@ -16,7 +16,8 @@ from baton.shared.moe.exchange import EXCHANGES
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.native.tuning import UNMEASURED
 
-INSTRUCTION_SETS = ("avx512", "avx512vnni", "avx2", "i8mm", "dotprod", "portable")  # best first
+# The best comes first.
+INSTRUCTION_SETS = ("avx512", "avx512vnni", "avxvnni", "avx2", "i8mm", "dotprod", "portable")
 _TYPES = (
     torch.float32,
     torch.bfloat16,

@@ -28,7 +28,18 @@ from baton.shared.protocol.limits import MAX_LOGPROBS
 
 log = logging.getLogger(__name__)
 
-KERNELS = "auto", "avx512", "avx512vnni", "avx2", "i8mm", "dotprod", "portable", "triton", "torch"
+KERNELS = (
+    "auto",
+    "avx512",
+    "avx512vnni",
+    "avxvnni",
+    "avx2",
+    "i8mm",
+    "dotprod",
+    "portable",
+    "triton",
+    "torch",
+)
 
 _DTYPES = {None: "bfloat16", "float": "float32"}  # `SERVE.sift` turns half and float16 into None.
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
