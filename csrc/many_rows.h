@@ -14,6 +14,14 @@ struct Ahead {
   int64_t pace, gap = pace;
 };
 
+// Choices that change only the speed (shared/ops/native/tuning.py).
+struct Ways {
+  bool shifted;           // dot_shifted.h
+  bool in_halves;         // Prefetch two halves of a stretch in turn, as lone_row.h explains.
+  bool non_temporal;      // prefetch.h
+  bool shared_stretches;  // ManyRows::share_stretches
+};
+
 template <class Dot>
 class ManyRows {
   using Input = typename Dot::Input;
@@ -25,14 +33,9 @@ class ManyRows {
       std::is_same_v<Dot, DotInt8> && !DotInt8::kSaturates && kBlockVectors == kTileVectors;
 
  public:
-  // dot_shifted.h explains `shifted`. With `in_halves`, a block that is bound by memory prefetches
-  // two halves of a stretch in turn, for the reason that lone_row.h gives. prefetch.h explains
-  // `non_temporal`.
-  ManyRows(const Tile& tile, bool shifted, bool in_halves, bool non_temporal)
-      : tile_(tile),
-        shifted_(shifted && kCanShift<Dot>),
-        in_halves_(in_halves),
-        non_temporal_(non_temporal) {}
+  ManyRows(const Tile& tile, Ways ways) : tile_(tile), ways_(ways) {
+    ways_.shifted &= kCanShift<Dot>;
+  }
 
   // Calls `finish` for each block of rows. A `cold` tile has not been prefetched.
   void run(std::span<const InputRow> rows, bool cold, const Tile& next, const Epilogue& finish) {
@@ -41,7 +44,7 @@ class ManyRows {
     if (cold) tile_.prefetch_scales();
     next.prefetch_scales();
     const int64_t blocks = ceil_div(rows.size(), kBlockRows);
-    if (non_temporal_ && blocks > 1 && blocks <= kFewBlocks && has_stretches())
+    if (ways_.shared_stretches && blocks > 1 && blocks <= kFewBlocks)
       return share_stretches(rows, blocks, next, finish);
 
     // The only block of rows is bound by memory, and so is the first one of a cold tile. The others
@@ -66,25 +69,19 @@ class ManyRows {
     }
   }
 
-  // Whether one pass covers a stretch, and may end where the stretch does.
-  bool has_stretches() const {
-    return kBlockVectors == kTileVectors && tile_.width == kTile &&
-           (!kScalesInPass || kStretchWords % tile_.group_words == 0);
-  }
-
   // A few blocks are still bound by memory. They all pass over one stretch while it is in L1, and
   // meanwhile prefetch the next, so each weight comes into L1 only once.
   void share_stretches(std::span<const InputRow> rows, int64_t blocks, const Tile& next,
                        const Epilogue& finish) {
     GroupSums<Dot>* const all_sums = sums_;
-    for (int64_t begin = 0, words = tile_.words(); begin < words; begin += kStretchWords) {
-      const int64_t end = std::min(words, begin + kStretchWords);
+    for (int64_t begin = 0, words = tile_.words(); begin < words; begin += stretch_) {
+      const int64_t end = std::min(words, begin + stretch_);
       ahead_ = {end < words ? tile_.data + end * kTile * kBytes : next.data,
                 ceil_div(pace(), blocks)};
       each_block(rows, blocks, [&](int64_t, int64_t first, std::span<const InputRow> block) {
         sums_ = all_sums + first * tile_.groups, results_ = all_results_ + first;
         if (end == words) finish.prefetch(first, block.size());
-        passes<Hint::kNonTemporal>(block, begin, end);
+        read_once(block, begin, end);
         if (end == words) finish(first, block.size(), results(block));
       });
     }
@@ -104,33 +101,37 @@ class ManyRows {
   // How far the passes of one block of rows advance in memory for each prefetch.
   int64_t pace() const { return kCacheLine * kBytes / 4 * kTile / tile_.width; }
 
-  // Takes the tile in stretches that stay in L1 for all passes, and prefetches just ahead. It is
-  // `read_once` if the piece has no other block of rows.
-  void stream(std::span<const InputRow> rows, bool read_once) {
+  // Takes the tile in stretches that stay in L1 for all passes, and prefetches just ahead. The
+  // block `is_only` if the piece has no other.
+  void stream(std::span<const InputRow> rows, bool is_only) {
     constexpr int64_t kStride = kTile * kBytes;  // from word to word
-    bool shifted = shifted_ && rows.size() > 1;
+    bool shifted = ways_.shifted && rows.size() > 1;
     int64_t vectors = shifted ? 1 : block_vectors(rows.size()), words = tile_.words();
     if (vectors >= tile_.vectors) {
       ahead_ = {tile_.data + kWordsAhead * kWordBytes * (kTile / tile_.width), pace()};
-      if (read_once && non_temporal_) return passes<Hint::kNonTemporal>(rows, 0, words);
-      return passes(rows, 0, words);
+      return is_only ? read_once(rows, 0, words) : passes(rows, 0, words);
     }
     // Only passes that prefetch two lines at a time can take one from each half.
     bool in_pairs = shifted || (vectors > kLineVectors && tile_.vectors % vectors == 0);
-    for (int64_t begin = 0; begin < words; begin += kStretchWords) {
-      int64_t end = std::min(words, begin + kStretchWords);
-      ahead_ = {tile_.data + (begin + std::min<int64_t>(kStretchWords, words)) * kStride, pace()};
-      if (in_halves_ && in_pairs) ahead_.pace /= 2, ahead_.gap = (end - begin) * kStride / 2;
+    for (int64_t begin = 0; begin < words; begin += stretch_) {
+      int64_t end = std::min(words, begin + stretch_);
+      ahead_ = {tile_.data + (begin + std::min(stretch_, words)) * kStride, pace()};
+      if (ways_.in_halves && in_pairs) ahead_.pace /= 2, ahead_.gap = (end - begin) * kStride / 2;
       passes(rows, begin, end);
     }
   }
 
-  // Takes the tile whole, because keeping a stretch in L1 for several blocks is no faster.
+  // Takes the tile whole, from L2.
   void reread(std::span<const InputRow> rows) {
-    bool too_long = shifted_ && tile_.group_words > kMostShiftedWords;
+    bool too_long = ways_.shifted && tile_.group_words > kMostShiftedWords;
     int64_t words = tile_.words(), stretch = too_long ? kStretchWords : words;
     for (int64_t begin = 0; begin < words; begin += stretch)
       passes(rows, begin, std::min(words, begin + stretch));
+  }
+
+  // `passes`, if what they prefetch comes into L1 only once.
+  void read_once(std::span<const InputRow> rows, int64_t begin, int64_t end) {
+    ways_.non_temporal ? passes<Hint::kNonTemporal>(rows, begin, end) : passes(rows, begin, end);
   }
 
   // Multiplies a block of rows by the words from `begin` up to `end`.
@@ -138,9 +139,9 @@ class ManyRows {
   void passes(std::span<const InputRow> rows, int64_t begin, int64_t end) {
     for_blocks(rows.size(), 0, tile_.vectors, [&]<int Rows, int Vectors>(int64_t v0) {
       if constexpr (kCanShift<Dot> && Rows > 1) {
-        for (int v = 0; shifted_ && v < Vectors; ++v)
+        for (int v = 0; ways_.shifted && v < Vectors; ++v)
           pass<Rows, 1, true>(rows.data(), v0 + v, begin, end);
-        if (shifted_) return;
+        if (ways_.shifted) return;
       }
       pass<Rows, Vectors, false, How>(rows.data(), v0, begin, end);
     });
@@ -208,7 +209,9 @@ class ManyRows {
   }
 
   const Tile tile_;
-  const bool shifted_, in_halves_, non_temporal_;
+  // In words. A pass that scales its sums cannot stop within a group.
+  const int64_t stretch_ = round_up(kStretchWords, kScalesInPass ? tile_.group_words : 1);
+  Ways ways_;
   GroupSums<Dot>* sums_ = nullptr;  // [rows of a block, groups]
   Ahead ahead_ = {};
   TileSums all_results_[kFewBlocks * kBlockRows];

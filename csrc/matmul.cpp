@@ -17,7 +17,8 @@ struct DotMultiplier {
   Tensor weights, scales;
   int64_t inputs, group;
   int64_t outputs;  // Those of the last tile that lie past this number are not computed.
-  bool rotated, shifted, short_turns, in_halves, non_temporal;
+  bool rotated, short_turns;
+  Ways ways;
 
   // Inlined, it would load from stores that cannot be forwarded, and wait for the last results.
   BATON_NOINLINE Tile tile(int64_t matrix, int64_t output, int64_t width) const {
@@ -43,7 +44,7 @@ struct DotMultiplier {
 
   void many_rows(std::span<const Row> rows, const Tile& tile, bool cold, const Tile& next,
                  const Epilogue& finish) const {
-    ManyRows<Dot>(tile, shifted, in_halves, non_temporal).run(rows, cold, next, finish);
+    ManyRows<Dot>(tile, ways).run(rows, cold, next, finish);
   }
 };
 
@@ -51,18 +52,20 @@ struct DotMultiplier {
 // choices[row, part], or the part itself without choices. An x with one part serves every part.
 // Gated weights give their activation instead. With `sources`, which ascend, a row takes
 // x[sources[row]]. Rows of `out` have room for a whole number of vectors. `shifted`, `short_turns`,
-// `non_temporal` and `streams` change only the speed (shared/ops/native/tuning.py).
+// `non_temporal`, `shared_stretches` and `streams` change only the speed
+// (shared/ops/native/tuning.py).
 void matmul(Step& step, Tensor weights, Tensor scales, int64_t group, bool rotated, bool shifted,
-            bool short_turns, bool non_temporal, Tensor x, Tensor bias, Tensor choices,
-            Tensor sources, bool gated, Activation activation, int64_t streams, float scale,
-            Tensor residual, Tensor out) {
+            bool short_turns, bool non_temporal, bool shared_stretches, Tensor x, Tensor bias,
+            Tensor choices, Tensor sources, bool gated, Activation activation, int64_t streams,
+            float scale, Tensor residual, Tensor out) {
   Operands operands{x,     bias,       choices,      sources,       residual,
                     out,   step.rows,  weights.rows, weights.parts, streams,
                     gated, activation, scale};
   int64_t outputs = gated || scales ? weights.parts * kTile : out.width;
+  Ways ways{shifted, streams > 1, non_temporal, shared_stretches};
   auto run = [&]<class Dot>(Dot) {
-    DotMultiplier<Dot> multiplier{weights, scales,  x.width,     group,       outputs,
-                                  rotated, shifted, short_turns, streams > 1, non_temporal};
+    DotMultiplier<Dot> multiplier{weights, scales,  x.width,     group,
+                                  outputs, rotated, short_turns, ways};
     Matmul(operands, multiplier).run();
   };
   switch (weights.type) {

@@ -17,7 +17,7 @@ from baton.shared.ops.pytorch.backend import TorchBackend
 
 REFERENCE = TorchBackend(torch.device("cpu"))
 SHORT_TURNS = replace(OPPOSITE, streams=4)  # With one stream there are no turns.
-TUNINGS = UNMEASURED, OPPOSITE, SHORT_TURNS
+TUNINGS = UNMEASURED, OPPOSITE, SHORT_TURNS, replace(UNMEASURED, shared_stretches=True)
 
 # The system says what the processor can run, so that kernels which failed to build are not skipped.
 _FLAGS = set(Path("/proc/cpuinfo").read_text().split())

@@ -36,6 +36,9 @@ from baton.shared.ops.row_cache import RowCache
 from baton.shared.parallel.communicators import SINGLE_RANK, Communicators
 from baton.shared.parallel.ring_buffers import RingBuffers
 
+# The rows, and the number of matrices of 4 MB, with which these choices are timed.
+_TRIAL_SIZES = {"shifted_sums": (12, 2), "shared_stretches": (9, 32)}
+
 
 class Replay:
     """A program that records its forward pass once, and replays the recording for each batch."""
@@ -90,7 +93,7 @@ class NativeBackend(Backend):
         it reads many small matrices, because some ways of reading are slow to start."""
         of_codes = choice in ("non_temporal", "code_streams")
         encoding = FittedInt4() if of_codes else Int8.rotating(1024)
-        rows, count = (12, 2) if choice == "shifted_sums" else (1, 64)
+        rows, count = _TRIAL_SIZES.get(choice, (1, 64))
         tiles = (1 << 22) // (packing.TILE * encoding.row_bytes(1024))
         form = MatrixFormat(tiles * packing.TILE, 1024, encoding)
         tile = self.pack(self.encode(torch.ones(packing.TILE, form.inputs), form.encoding), form)

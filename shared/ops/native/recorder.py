@@ -155,7 +155,7 @@ class Recorder(Ops):
         tuning = self._recording.library.tuning
         streams = tuning.code_streams if isinstance(form.encoding, Codes) else tuning.streams
         rest = *operands, streams, scale, residual, out
-        ways = tuning.shifted_sums, tuning.short_turns, tuning.non_temporal
+        ways = tuning.shifted_sums, tuning.short_turns, tuning.non_temporal, tuning.shared_stretches
         match form.encoding:
             case Codes() as codes:
                 layout = code_layout(codes)

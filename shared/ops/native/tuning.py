@@ -27,12 +27,25 @@ class Tuning(msgspec.Struct, frozen=True):
     non_temporal: bool  # how to prefetch weights that are read only once (prefetch.h)
     code_streams: Literal[1, 4]  # as `streams`, for tiles of codes (code_lone_row.h)
     shifted_sums: bool  # how AVX2 adds up products in int8 (dot_shifted.h)
+    shared_stretches: bool  # how a few blocks of rows read a tile (many_rows.h)
 
 
 UNMEASURED = Tuning(
-    short_turns=False, streams=4, non_temporal=False, code_streams=1, shifted_sums=False
+    short_turns=False,
+    streams=4,
+    non_temporal=False,
+    code_streams=1,
+    shifted_sums=False,
+    shared_stretches=False,
 )
-OPPOSITE = Tuning(short_turns=True, streams=1, non_temporal=True, code_streams=4, shifted_sums=True)
+OPPOSITE = Tuning(
+    short_turns=True,
+    streams=1,
+    non_temporal=True,
+    code_streams=4,
+    shifted_sums=True,
+    shared_stretches=True,
+)
 
 Trial = Callable[[], object]
 # Takes the name of a choice. Returns a function that prepares work whose speed depends on it.

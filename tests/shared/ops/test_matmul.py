@@ -66,6 +66,19 @@ def test_a_lone_row_has_the_same_bits_over_any_number_of_streams(native, dtype, 
         assert torch.equal(run(native, lambda ops: ops.linear(x, weight), 1), together[:1])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("outputs", "gated"), [(40, False), (200, False), (96, True)])
+def test_blocks_of_rows_have_the_same_bits_however_they_read_a_tile(native, dtype, outputs, gated):
+    """The inputs make several stretches and part of one."""
+    form = form_of(outputs, 704, dtype, gated)
+    x, weight = torch.randn(30, form.inputs), packed(native, random_stack(form), form)
+    together = run(native, lambda ops: ops.linear(x, weight), 30)
+    for threads, tuning, rows in itertools.product((1, 3), TUNINGS, (7, 13, 24, 25)):
+        native.set_threads(threads)
+        native.set_tuning(tuning)
+        assert torch.equal(run(native, lambda ops: ops.linear(x, weight), rows), together[:rows])
+
+
 @pytest.mark.parametrize("group", [16, 256, 512, 528, 4096])
 def test_shifted_sums_have_the_same_bits_at_the_extremes(native, group):
     """Constant rows and weights give the largest sums, and the largest sums of low bytes."""

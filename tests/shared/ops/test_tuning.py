@@ -8,7 +8,7 @@ import pytest
 from baton.shared.ops.native.tuning import OPPOSITE, UNMEASURED, Tuning, best_tuning
 
 INCOMPLETE = {"short_turns": True, "streams": 4, "code_streams": 4, "shifted_sums": False}
-STORED = INCOMPLETE | {"non_temporal": True}
+STORED = INCOMPLETE | {"non_temporal": True, "shared_stretches": False}
 MIXED = Tuning(**STORED)
 
 
