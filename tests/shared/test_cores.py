@@ -32,7 +32,7 @@ def pair(tmp_path):
 async def test_streams_rest_for_their_share_or_for_part_of_a_chunk(pair, cores, share, period):
     prefill, decode = pair(cores, share)
     prefill.claim(decoding=False)
-    await prefill.after_step(22.5)
+    await prefill.after_step(30)
     decode.claim(decoding=True)
     assert decode.period(1) == period
     prefill.release()
@@ -43,12 +43,12 @@ async def test_one_slow_chunk_barely_slows_the_streams_and_is_forgotten_when_pre
     prefill, decode = pair(2, None)
     prefill.claim(decoding=False)
     decode.claim(decoding=True)
-    for seconds in (4.5, 4.5, 9):
+    for seconds in (6, 6, 12):
         await prefill.after_step(seconds)
     assert decode.period(0.01) == 1.25
     prefill.release()
     prefill.claim(decoding=False)
-    assert decode.period(0.01) == 0.02
+    assert decode.period(0.01) == 0.01
 
 
 async def test_a_step_goes_on_after_its_claim_was_dropped(pair):

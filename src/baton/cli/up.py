@@ -34,7 +34,7 @@ def _define_own(parser: argparse.ArgumentParser) -> None:
         "--decode-share",
         type=share,
         metavar="SHARE",
-        help="of the cores, while prefill has work too (default: a quarter at most)",
+        help="of the cores, while prefill has work too (default: half at most)",
     )
 
 
