@@ -25,17 +25,16 @@ class Matmul : Operands {
       : Operands(operands),
         multiplier_(multiplier),
         starts_(count_by_matrix()),
-        pieces_(starts_, outputs_, streams, Multiplier::kHasStrips && !gated, threads_) {}
+        pieces_(starts_, outputs_, streams, Multiplier::kHasStrips && !gated, allowed_threads()) {}
 
   void run() {
     std::vector<bool> used(rows ? source_of(rows - 1) + 1 : 0);
     for (int64_t row = 0; row < rows; ++row) used[source_of(row)] = true;
     sort_by_matrix(multiplier_.rows(x, used));
-    const Ranges ranges{pieces_.count(), threads_};
-    parallel_for(pieces_.count(), [&](int64_t i) {
-      Piece piece = pieces_[i];
+    parallel_for(pieces_.count(), [&](Item item) {
+      Piece piece = pieces_[item];
       if (piece.output + piece.stride < outputs_) return lone_row(piece);
-      many_rows(piece, ranges.begin_at(i), ranges.begin_at(i + 1) ? piece : pieces_[i + 1]);
+      many_rows(piece, item.begins_run, item.ends_run ? piece : pieces_[item + 1]);
     });
   }
 
@@ -90,7 +89,7 @@ class Matmul : Operands {
                          });
   }
 
-  // A piece may prefetch for its thread's `next`. A thread's first piece is `cold`.
+  // A piece may prefetch for its thread's `next`. The first piece of a run is `cold`.
   void many_rows(const Piece& piece, bool cold, const Piece& next) const {
     const Slab& slab = *piece.slab;
     multiplier_.many_rows(std::span<const Row>(sorted_inputs_ + slab.first, slab.count),
@@ -99,7 +98,6 @@ class Matmul : Operands {
   }
 
   const Multiplier multiplier_;
-  const int64_t threads_ = allowed_threads();
   const int64_t outputs_ = gated ? tiles * kTile : out.width;
   std::vector<int64_t> starts_;
   const Pieces pieces_;

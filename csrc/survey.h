@@ -26,7 +26,8 @@ struct Survey {
   }
 
   void run(int64_t count, Task task, const void* context) {
-    for (int64_t item = 0; item < count; ++item) mark(kPiece), task(context, item);
+    for (int id = 0; id < threads; ++id)
+      Range::share(count, id, threads).each([&](Item item) { mark(kPiece), task(context, item); });
     mark(kJoin);
   }
 };

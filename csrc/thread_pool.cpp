@@ -4,6 +4,7 @@
 #include <chrono>
 #include <exception>
 #include <mutex>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -23,9 +24,10 @@ thread_local ThreadPool* current_pool = nullptr;
 
 // A pool's running threads: the caller, which is thread 0, and its helpers.
 //
-// Each thread owns a range of the items and then helps with the others' ranges. The caller waits
-// only for helpers that have joined in, so they may come and go with the process's share of the
-// cores. One that loses its core after it has joined in does hold the caller up.
+// Each thread owns a range of the items. When that is done, it steals the later half of another's,
+// so that both still have consecutive items to prefetch. The caller waits only for helpers that
+// have joined in, so they may come and go with the process's share of the cores. One that loses its
+// core after it has joined in does hold the caller up.
 //
 // No thread calls the others one by one. Those that spin all watch one counter, and those that
 // sleep are woken down a binary tree. Each has a flag of its own to say that it has joined in,
@@ -49,10 +51,11 @@ class ThreadPool::Workers {
     task_ = task;
     context_ = context;
     count_ = count;
-    owners_ = threads();
-    for (int id = 0; id < owners_; ++id) states_[id].taken.store(0, std::memory_order_relaxed);
+    const int owners = threads();
+    for (int id = 0; id < owners; ++id)
+      states_[id].range.store(Range::share(count, id, owners), std::memory_order_relaxed);
     open_ = true;
-    invite(owners_);
+    invite(owners);
     work(0);
     open_ = false;
     auto busy = states_.begin();
@@ -61,12 +64,13 @@ class ThreadPool::Workers {
       return busy == states_.end();
     };
     while (!spin_until(kSpin, all_left)) std::this_thread::yield();
+    work(0);  // A helper may have left with items that it had only just stolen.
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
  private:
   struct ThreadState {
-    alignas(kCacheLine) std::atomic<int64_t> taken;  // items of the thread's range
+    alignas(kCacheLine) std::atomic<Range> range = Range{};  // what the thread has yet to take
     alignas(kCacheLine) std::atomic<int> asleep = false;
     alignas(kCacheLine) std::atomic<bool> joined = false;
   };
@@ -96,20 +100,36 @@ class ThreadPool::Workers {
     return id == 0 || id < allowed();
   }
 
-  void work(int id) try {
-    const Ranges ranges{count_, owners_};
-    for (int i = 0; i < owners_; ++i) {
-      int owner = (id + i) % owners_;
-      int64_t first = ranges.first_of(owner), size = ranges.first_of(owner + 1) - first;
-      std::atomic<int64_t>& taken = states_[owner].taken;
-      // Reading before adding keeps idle threads from fighting over the counters of empty ranges.
-      for (int64_t item; taken < size && may_continue(id) && (item = taken++) < size;) {
-        for (int child : {2 * id + 1, 2 * id + 2})
-          if (child < invited_) wake(child);
-        task_(context_, first + item);
+  // Refills the empty range of thread `id`. Returns false if all are empty.
+  bool steal(int id) {
+    for (size_t i = 1; i < states_.size(); ++i) {
+      std::atomic<Range>& other = states_[(id + i) % states_.size()].range;
+      for (Range left = other; left.first < left.end;) {
+        const int32_t middle = std::midpoint(left.first, left.end);
+        if (!other.compare_exchange_weak(left, {left.first, middle})) continue;
+        states_[id].range = {middle, left.end};
+        return true;
       }
     }
-  } catch (...) {
+    return false;
+  }
+
+  void work(int id) {
+    std::atomic<Range>& own = states_[id].range;
+    for (bool begins_run = true; may_continue(id);) {
+      Range left = own;
+      if (left.first == left.end) {
+        if (!steal(id)) return;
+        begins_run = true;
+      } else if (own.compare_exchange_weak(left, {left.first + 1, left.end})) {
+        for (int child : {2 * id + 1, 2 * id + 2})
+          if (child < invited_) wake(child);
+        compute({left.first, std::exchange(begins_run, false), left.first + 1 == left.end});
+      }
+    }
+  }
+
+  void compute(Item item) try { task_(context_, item); } catch (...) {
     std::lock_guard lock(failure_mutex_);
     failure_ = std::current_exception();
   }
@@ -137,7 +157,6 @@ class ThreadPool::Workers {
   Task task_ = nullptr;
   const void* context_ = nullptr;
   int64_t count_ = 0;
-  int owners_ = 0;
   std::atomic<bool> open_ = false, stopping_ = false;
   alignas(kCacheLine) std::atomic<uint32_t> invitations_ = 0;
   std::atomic<int> invited_ = 0;  // the threads with a lower id
@@ -166,7 +185,7 @@ void ThreadPool::run(int64_t count, Task task, const void* context) {
     if (!workers_ && threads_ > 1) workers_ = std::make_unique<Workers>(threads_, share_);
     if (workers_) return workers_->run(count, task, context);
   }
-  for (int64_t item = 0; item < count; ++item) task(context, item);
+  Range::share(count, 0, 1).each([&](Item item) { task(context, item); });
 }
 
 PoolScope::PoolScope(ThreadPool& pool) : previous_(std::exchange(current_pool, &pool)) {}

@@ -12,16 +12,30 @@
 
 namespace baton {
 
-using Task = void (*)(const void* context, int64_t item);
+// One piece of parallel work. A thread takes runs of consecutive items, so one may prefetch for the
+// next.
+struct Item {
+  int64_t number;
+  bool begins_run, ends_run;
 
-// How `count` items are dealt to the threads at first: each owns a range of consecutive ones.
-struct Ranges {
-  int64_t count, owners;
+  operator int64_t() const { return number; }
+};
 
-  int64_t first_of(int64_t owner) const { return count * owner / owners; }
+using Task = void (*)(const void* context, Item item);
 
-  // Whether a range begins or ends just before `item`.
-  bool begin_at(int64_t item) const { return first_of(ceil_div(item * owners, count)) == item; }
+// The items from `first` up to `end`.
+struct alignas(8) Range {
+  int32_t first, end;
+
+  // What one of `owners` threads begins with.
+  static Range share(int64_t count, int64_t owner, int64_t owners) {
+    return {int32_t(count * owner / owners), int32_t(count * (owner + 1) / owners)};
+  }
+
+  template <class F>
+  void each(F f) const {
+    for (int64_t i = first; i < end; ++i) f(Item{i, i == first, i + 1 == end});
+  }
 };
 
 // The threads of one back end. They start with the first parallel work, so an unused pool has none.
@@ -66,11 +80,10 @@ int64_t task_size(int64_t items, int64_t most);
 
 void run_tasks(int64_t count, Task task, const void* context);
 
-// Calls work(0) ... work(count - 1). A thread takes the items of its own range first,
-// so an item may prefetch for the next. Not reentrant.
+// Calls work(item) for each Item below `count`. Not reentrant.
 template <class Work>
 void parallel_for(int64_t count, const Work& work) {
-  auto task = [](const void* context, int64_t item) { (*static_cast<const Work*>(context))(item); };
+  auto task = [](const void* context, Item item) { (*static_cast<const Work*>(context))(item); };
   run_tasks(count, task, &work);
 }
 
