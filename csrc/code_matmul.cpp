@@ -49,6 +49,8 @@ struct Prefetcher {
   BATON_INLINE void operator()() {
     prefetch_line<How>(ahead);
     ahead += pace;
+    // GCC would bunch the prefetches and shuffle the loads, which costs 8-bit codes a tenth.
+    if constexpr (How == Hint::kNonTemporal) asm volatile("" ::: "memory");
   }
 };
 
@@ -159,7 +161,7 @@ class CodeMultiplier {
     for (int64_t input = 0; input < inputs_; input += kStretch, tile += bytes) {
       const char* ahead = input + kStretch < inputs_ ? tile + bytes : next;
       if (is_linear && ahead == tile + bytes) ahead = tile + kLead;
-      for (int i = 0; i < burst; ++i) prefetch_line(ahead + i * kCacheLine);
+      for (int i = 0; i < burst; ++i) prefetch_line<How>(ahead + i * kCacheLine);
       Stretch stretch = open(tile, input, scaling);
       int64_t calls = blocks * stretch.groups * kGroup * kTile / kCacheLine;
       Prefetcher<How> prefetcher{ahead + burst * kCacheLine,
@@ -213,15 +215,14 @@ class CodeMultiplier {
   static void multiply_blocks(const AnyReader& reader, const Stretch& stretch,
                               std::span<const Row> rows, TileSums* out, Prefetcher<How>& prefetcher,
                               const Epilogue* finish) {
-    for (int blocks = ceil_div(rows.size(), kMostRows<AnyReader>), first = 0; blocks; --blocks) {
-      int count = (int(rows.size()) - first) / blocks;
+    const int blocks = ceil_div(rows.size(), kMostRows<AnyReader>);
+    deal_rows(rows.size(), blocks, [&](int, int first, int count) BATON_INLINE {
       if (finish) finish->prefetch(first, count);
       with_constant<1, kMostRows<AnyReader>>(count, [&]<int Rows>() {
         multiply_stretch<Rows>(reader, stretch, &rows[first], out + first, prefetcher);
       });
       if (finish) (*finish)(first, count, out + first);
-      first += count;
-    }
+    });
   }
 
   const Reader reader_;

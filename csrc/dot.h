@@ -167,6 +167,17 @@ struct Block {
   }
 };
 
+// Deals `rows` rows into `blocks` blocks of about the same height, and calls f(number, first row,
+// height) for each.
+template <class F>
+BATON_INLINE inline void deal_rows(int rows, int blocks, F f) {
+  for (int b = 0, first = 0; b < blocks; ++b) {
+    int count = (rows - first) / (blocks - b);
+    f(b, first, count);
+    first += count;
+  }
+}
+
 // Covers up to kBlockRows of `rows` rows, and the vectors from `first` up to `end`, with register
 // blocks. Calls f<Rows, Vectors>(the block's first vector) for each block. A copy of f could make
 // the processor wait for all earlier stores.

@@ -26,7 +26,7 @@ template <class Dot>
 class ManyRows {
   using Input = typename Dot::Input;
   using Weight = typename Dot::Weight;
-  static constexpr int kWordsAhead = 16, kStretchWords = 64, kFewBlocks = 4;
+  static constexpr int64_t kWordsAhead = 16, kStretchWords = 64, kFewBlocks = 4;
   static constexpr int kBytes = Dot::kGroup * sizeof(Weight);  // of a word
   // A block as wide as a tile takes whole groups. Without spills it scales their sums at once.
   static constexpr bool kScalesInPass =
@@ -50,39 +50,33 @@ class ManyRows {
     // The only block of rows is bound by memory, and so is the first one of a cold tile. The others
     // each prefetch an equal share of the next tile, so that memory and arithmetic overlap.
     const int64_t streaming = cold || blocks == 1;
-    each_block(rows, blocks, [&](int64_t b, int64_t first, std::span<const InputRow> block) {
+    deal_rows(rows.size(), blocks, [&](int b, int first, int count) {
+      const auto block = rows.subspan(first, count);
       if (b == streaming) ahead_ = {next.data, ceil_div(pace(), blocks - streaming)};
-      if (b >= streaming) finish.prefetch(first, block.size());
+      if (b >= streaming) finish.prefetch(first, count);
       b < streaming ? stream(block, blocks == 1) : reread(block);
-      finish(first, block.size(), results(block));
+      finish(first, count, results(block));
     });
   }
 
  private:
-  // Calls f(number, first row, rows) for each of `blocks` blocks of about the same height.
-  template <class F>
-  BATON_INLINE static void each_block(std::span<const InputRow> rows, int64_t blocks, F f) {
-    for (int64_t b = 0, first = 0; b < blocks; ++b) {
-      int64_t count = int(rows.size() - first) / int(blocks - b);
-      f(b, first, rows.subspan(first, count));
-      first += count;
-    }
-  }
-
   // A few blocks are still bound by memory. They all pass over one stretch while it is in L1, and
   // meanwhile prefetch the next, so each weight comes into L1 only once.
   void share_stretches(std::span<const InputRow> rows, int64_t blocks, const Tile& next,
                        const Epilogue& finish) {
     GroupSums<Dot>* const all_sums = sums_;
-    for (int64_t begin = 0, words = tile_.words(); begin < words; begin += stretch_) {
-      const int64_t end = std::min(words, begin + stretch_);
+    // A pass that scales its sums cannot stop within a group.
+    const int64_t stretch = round_up(kStretchWords, kScalesInPass ? tile_.group_words : 1);
+    for (int64_t begin = 0, words = tile_.words(); begin < words; begin += stretch) {
+      const int64_t end = std::min(words, begin + stretch);
       ahead_ = {end < words ? tile_.data + end * kTile * kBytes : next.data,
                 ceil_div(pace(), blocks)};
-      each_block(rows, blocks, [&](int64_t, int64_t first, std::span<const InputRow> block) {
+      deal_rows(rows.size(), blocks, [&](int, int first, int count) {
+        const auto block = rows.subspan(first, count);
         sums_ = all_sums + first * tile_.groups, results_ = all_results_ + first;
-        if (end == words) finish.prefetch(first, block.size());
+        if (end == words) finish.prefetch(first, count);
         read_once(block, begin, end);
-        if (end == words) finish(first, block.size(), results(block));
+        if (end == words) finish(first, count, results(block));
       });
     }
   }
@@ -113,9 +107,9 @@ class ManyRows {
     }
     // Only passes that prefetch two lines at a time can take one from each half.
     bool in_pairs = shifted || (vectors > kLineVectors && tile_.vectors % vectors == 0);
-    for (int64_t begin = 0; begin < words; begin += stretch_) {
-      int64_t end = std::min(words, begin + stretch_);
-      ahead_ = {tile_.data + (begin + std::min(stretch_, words)) * kStride, pace()};
+    for (int64_t begin = 0; begin < words; begin += kStretchWords) {
+      int64_t end = std::min(words, begin + kStretchWords);
+      ahead_ = {tile_.data + (begin + std::min(kStretchWords, words)) * kStride, pace()};
       if (ways_.in_halves && in_pairs) ahead_.pace /= 2, ahead_.gap = (end - begin) * kStride / 2;
       passes(rows, begin, end);
     }
@@ -209,8 +203,6 @@ class ManyRows {
   }
 
   const Tile tile_;
-  // In words. A pass that scales its sums cannot stop within a group.
-  const int64_t stretch_ = round_up(kStretchWords, kScalesInPass ? tile_.group_words : 1);
   Ways ways_;
   GroupSums<Dot>* sums_ = nullptr;  // [rows of a block, groups]
   Ahead ahead_ = {};
