@@ -2,9 +2,9 @@
 
 import contextlib
 import logging
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
+from timeit import timeit
 from typing import Literal
 
 import msgspec
@@ -15,7 +15,7 @@ from baton.shared.machine import processor_model
 
 log = logging.getLogger(__name__)
 
-_ROUNDS = 8
+_ROUNDS = 9
 
 
 class Tuning(msgspec.Struct, frozen=True):
@@ -77,17 +77,14 @@ def best_tuning(kernels: str, folder: Path, trials: Trials) -> Tuning:
 def _measure(trials: Trials) -> Tuning:
     best = UNMEASURED
     for choice, value in msgspec.structs.asdict(OPPOSITE).items():
-        rivals = best, msgspec.structs.replace(best, **{choice: value})
-        best = _fastest(dict(zip(rivals, map(trials(choice), rivals), strict=True)))
+        rivals = msgspec.structs.replace(best, **{choice: value}), best
+        if _is_faster(*map(trials(choice), rivals)):
+            best = rivals[0]
     return best
 
 
-def _fastest(trials: Mapping[Tuning, Trial]) -> Tuning:
-    """Alternates between the trials, and judges each by its best time, because other programs can
-    only add to it."""
-    times = {}
-    for tuning, trial in [*trials.items()] * _ROUNDS:
-        start = time.perf_counter()
-        trial()
-        times[time.perf_counter() - start] = tuning
-    return times[min(times)]
+def _is_faster(trial: Trial, other: Trial) -> bool:
+    """Whether `trial` wins most rounds. Best times would mislead, because a virtual machine's
+    bandwidth can change by half from one round to the next."""
+    wins = sum(timeit(trial, number=1) < timeit(other, number=1) for _ in range(_ROUNDS))
+    return 2 * wins > _ROUNDS

@@ -2,6 +2,7 @@
 
 import json
 import time
+from functools import partial
 
 import pytest
 
@@ -25,6 +26,15 @@ def test_the_faster_ways_are_chosen_and_remembered(tmp_path, fast):
     assert best_tuning("avx2", tmp_path, favouring(fast)) == fast
     assert best_tuning("avx2", tmp_path, pytest.fail) == fast
     assert best_tuning("avx512", tmp_path, favouring(MIXED)) == MIXED
+
+
+def test_one_lucky_run_of_the_slower_way_does_not_decide(tmp_path):
+    def prepare(choice, tuning):
+        is_fast = getattr(tuning, choice) == getattr(MIXED, choice)
+        lucky = iter([] if is_fast else [0])
+        return lambda: time.sleep(next(lucky, 0.001 if is_fast else 0.01))
+
+    assert best_tuning("avx2", tmp_path, lambda choice: partial(prepare, choice)) == MIXED
 
 
 @pytest.mark.parametrize(
