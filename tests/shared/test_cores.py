@@ -40,7 +40,7 @@ async def test_streams_rest_for_their_share_or_for_part_of_a_chunk(pair, cores, 
 
 
 async def test_one_slow_chunk_barely_slows_the_streams_and_is_forgotten_when_prefill_idles(pair):
-    prefill, decode = pair(2, None)
+    prefill, decode = pair(1, None)
     prefill.claim(decoding=False)
     decode.claim(decoding=True)
     for seconds in (6, 6, 12):
@@ -48,7 +48,7 @@ async def test_one_slow_chunk_barely_slows_the_streams_and_is_forgotten_when_pre
     assert decode.period(0.01) == 1.25
     prefill.release()
     prefill.claim(decoding=False)
-    assert decode.period(0.01) == 0.01
+    assert decode.period(0.01) == 0.02
 
 
 async def test_a_step_goes_on_after_its_claim_was_dropped(pair):
