@@ -1,7 +1,7 @@
 """The engine: schedule, run, commit.
 
-All bookkeeping happens on the leader's event loop, so it needs no lock. Only a plan's arithmetic
-leaves the loop, for a thread that releases the GIL and for the other ranks.
+All bookkeeping happens on the leader's event loop, so it needs no lock. A plan's arithmetic leaves
+the loop, for a thread that releases the GIL and for the other ranks.
 """
 
 import asyncio

@@ -25,11 +25,18 @@ class _Part(NamedTuple):
     row_bytes: int  # over all ranks
     whole: StoreLayout
 
+    def read(self, replica: int, slots: list[int]) -> memoryview:
+        return self.sharded.read(replica, slots) if self.sharded else self.local.read(slots)
+
+    def write(self, replica: int, slots: list[int], data: memoryview) -> None:
+        self.sharded.write(replica, slots, data) if self.sharded else self.local.write(slots, data)
+
 
 class KVAccess:
     """The KV cache as bytes, in the form that `KVStore` describes, whatever the worker's layout.
 
-    Its rows are a table's positions or, with `of_state`, the rows of its state.
+    Its rows are a table's positions or, with `of_state`, the rows of its state. Copies run on a
+    thread of their own, because on the event loop they would delay the streams' tokens.
     """
 
     def __init__(self, executor: Executor, release: Callable[[BlockTable], None]) -> None:
@@ -55,7 +62,7 @@ class KVAccess:
 
     @property
     def holds_blocks(self) -> bool:
-        """Whether a read or write on other ranks is under way. It may outlive its request."""
+        """Whether a read or write is under way. It may outlive its request."""
         return self._holds > 0
 
     def row_bytes(self, of_state: bool = False) -> int:
@@ -65,17 +72,13 @@ class KVAccess:
         self, table: BlockTable, start: int, end: int, of_state: bool = False
     ) -> memoryview:
         """Returns the rows from `start` up to `end`."""
-        part, slots = self._parts[of_state], _slots(table, start, end, of_state)
-        if not part.sharded:
-            return part.local.read(slots)
-        work = partial(part.sharded.read, table.replica, slots)
+        slots = _slots(table, start, end, of_state)
+        work = partial(self._parts[of_state].read, table.replica, slots)
         return await self._holding(_held(table, start, end, of_state), work)
 
     async def read_slots(self, replica: int, slots: list[int], of_state: bool) -> memoryview:
-        """Returns rows that the caller holds, and leaves the event loop free meanwhile."""
-        part = self._parts[of_state]
-        read = partial(part.sharded.read, replica) if part.sharded else part.local.read
-        return await self._on_thread(partial(read, slots))
+        """Returns rows that the caller holds."""
+        return await self._on_thread(partial(self._parts[of_state].read, replica, slots))
 
     def without_first(self, rows: int, data: memoryview, of_state: bool) -> memoryview:
         return self._parts[of_state].whole.without_first(rows, data) if rows else data
@@ -84,16 +87,13 @@ class KVAccess:
         self, table: BlockTable, start: int, end: int, data: memoryview, of_state: bool = False
     ) -> None:
         """Stores `data` as the rows from `start` up to `end`."""
-        part, slots = self._parts[of_state], _slots(table, start, end, of_state)
-        if not part.sharded:
-            return part.local.write(slots, data)
-        work = partial(part.sharded.write, table.replica, slots, data)
+        slots = _slots(table, start, end, of_state)
+        work = partial(self._parts[of_state].write, table.replica, slots, data)
         return await self._holding(_held(table, start, end, of_state), work)
 
     async def _holding(self, blocks: BlockTable, work: Callable[[], T]) -> T:
-        """Runs `work` on the KV thread, and releases `blocks` when it has finished. Ranks finish
-        what they were asked even if the request is cancelled, so the blocks must stay held until
-        then."""
+        """Runs `work` on the KV thread, and releases `blocks` when it has finished. A copy goes
+        on even if its request is cancelled, so the blocks must stay held until then."""
 
         def finish(done: "asyncio.Future[T]") -> None:
             self._holds -= 1

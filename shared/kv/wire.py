@@ -9,7 +9,7 @@ import xxhash
 from msgspec import Meta, Struct
 
 VERSION = 2
-CHUNK_BYTES = 8 << 20  # Small enough to copy between two turns of the event loop.
+CHUNK_BYTES = 8 << 20  # Small enough that one transfer's copy barely holds up another's.
 MAX_HEADER_BYTES = 4096
 MAX_SCORES = 2048  # in one message
 
