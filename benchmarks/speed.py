@@ -10,7 +10,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -124,6 +124,7 @@ class Row:
     rival: str
     llama_cpp: float
     roofline: float
+    rounds_rooflines: list[float]  # with the bandwidth that each round had
 
     def __str__(self) -> str:
         middle = statistics.median(self.ours)
@@ -131,8 +132,10 @@ class Row:
         cells += [
             spread(ratios(self.ours, self.theirs), 2),
             f"{middle / self.llama_cpp:.1f}",
+            f"{middle / self.roofline:.0%}",
+            f"{statistics.median(ratios(self.ours, self.rounds_rooflines)):.0%}",
         ]
-        return f"| {' | '.join(cells)} | {middle / self.roofline:.0%} |"
+        return f"| {' | '.join(cells)} |"
 
 
 def compare(
@@ -150,20 +153,27 @@ def compare(
     for (other, flags), rates in trials.items():
         print(other.name, other.kind, flags, rates, file=sys.stderr)
     best = {row: max(trials, key=lambda each: trials[each][row]) for row in work.rows}
-    ours, others = [], defaultdict(list)
+    ours, bandwidths, others = [], [], defaultdict(list)
     for _ in range(rounds):
+        before = Limits.measure()  # A virtual machine's bandwidth comes and goes.
         ours.append(our_rates(baton, work))
-        limits = limits.best(Limits.measure())  # A virtual machine's bandwidth comes and goes.
+        around = before.best(Limits.measure())
+        bandwidths.append(around.read)
+        limits = limits.best(around)
         for rival in set(best.values()):
             others[rival].append(theirs(*rival))
     print(limits, file=sys.stderr)
     for row, name in work.rows.items():
         own, other = ([rates[row] for rates in runs] for runs in (ours, others[best[row]]))
         llama = max(rates[row] for (each, _), rates in trials.items() if each.name == peer.LLAMA)
-        limit = roofline(baton, limits, work, row, experts)
+        limit, *by_round = (
+            roofline(baton, replace(limits, read=read), work, row, experts)
+            for read in (limits.read, *bandwidths)
+        )
         rival, flags = best[row]
         file = f", {rival.kind}," if weights == "w4a8" else ""
-        yield Row(name, weights, own, other, f"{rival.name}{file} `{flags}`", llama, limit)
+        which = f"{rival.name}{file} `{flags}`"
+        yield Row(name, weights, own, other, which, llama, limit, by_round)
 
 
 def plot(rows: list[Row], path: Path) -> None:
@@ -190,8 +200,8 @@ def main() -> None:
     parser.add_argument("--kernels", default="auto")
     parser.add_argument("--plot", type=Path)
     arguments, rows = parser.parse_args(), []
-    print("| Work | Weights | Baton | Faster peer | Which | Ratio | Over llama.cpp | Of roofline |")
-    print("| --- " * 8 + "|")
+    print("| Work | Weights | Baton | Faster peer | Which | Ratio | Over llama.cpp ", end="")
+    print("| Of the best roofline | Of its round's |", "| --- " * 9 + "|", sep="\n")
     for weights in arguments.weights:
         flags, kinds = PRECISIONS.get(weights, ([], [weights]))
         files = [peer.gguf_file(arguments, DEFAULT_MODEL, kind) for kind in kinds]
