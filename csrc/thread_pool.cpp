@@ -129,9 +129,13 @@ class ThreadPool::Workers {
     }
   }
 
-  void compute(Item item) try { task_(context_, item); } catch (...) {
-    std::lock_guard lock(failure_mutex_);
-    failure_ = std::current_exception();
+  void compute(Item item) {
+    try {
+      task_(context_, item);
+    } catch (...) {
+      std::lock_guard lock(failure_mutex_);
+      failure_ = std::current_exception();
+    }
   }
 
   void help(int id) {
