@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.004
 # Without --decode-share, decoding takes at most this share of the cores, and makes at most so many
 # steps in the time that prefill takes for one chunk. A colocated server would make one.
 _USUAL_SHARE = 0.5
-_STEPS_A_CHUNK = 6
+_STEPS_A_CHUNK = 7
 # The newest chunk's weight in the moving average of a chunk's time. It is small, so that one slow
 # chunk does not stall the streams.
 _NEWEST_CHUNK = 0.25

@@ -32,7 +32,7 @@ def pair(tmp_path):
 async def test_streams_rest_for_their_share_or_for_part_of_a_chunk(pair, cores, share, period):
     prefill, decode = pair(cores, share)
     prefill.claim(decoding=False)
-    await prefill.after_step(30)
+    await prefill.after_step(35)
     decode.claim(decoding=True)
     assert decode.period(1) == period
     prefill.release()
@@ -43,7 +43,7 @@ async def test_one_slow_chunk_barely_slows_the_streams_and_is_forgotten_when_pre
     prefill, decode = pair(1, None)
     prefill.claim(decoding=False)
     decode.claim(decoding=True)
-    for seconds in (6, 6, 12):
+    for seconds in (7, 7, 14):
         await prefill.after_step(seconds)
     assert decode.period(0.01) == 1.25
     prefill.release()
