@@ -30,7 +30,9 @@ class InProcess(BackgroundCore):
         """`flags` are those of `baton serve`. Unless they say so, nothing is cached or drafted."""
         plain = "--no-enable-prefix-caching", "--speculative-config.method=none"
         words = normalize(["serve", *plain, *flags])
-        super().__init__(worker_options(build_parser().parse_args(words)))
+        options = worker_options(build_parser().parse_args(words))
+        super().__init__(options)
+        self._step_tokens = options.limits.tokens
         self.engine, self.tokenizer = self.core.engine, self.core.text.tokenizer
         self._rng = random.Random(0)
 
@@ -52,18 +54,21 @@ class InProcess(BackgroundCore):
         sampled: bool = False,
         probe: Callable[[], Any] = lambda: None,
     ) -> Run:
-        """Runs the prompts as one batch, each for `generated` tokens after its first.
+        """Runs the prompts as one batch, and times `generated` steps after the last prefill.
 
         Random prompts should be `sampled`, because their greedy answers soon repeat each other and
         so share their experts.
         """
         ends = self.core.text.end_tokens if may_end else frozenset()
-        params = Sampling(generated + 1, temperature=float(sampled), top_p=0.95, end_tokens=ends)
+        # The first streams decode while later prompts are computed, and must not end meanwhile.
+        meanwhile = sum(map(len, prompts[1:])) // (self._step_tokens - len(prompts))
+        most = 1 + generated + (meanwhile + 1 if generated and meanwhile else 0)
+        params = Sampling(most, temperature=float(sampled), top_p=0.95, end_tokens=ends)
         tasks = [Task([Prompt(each)], replace(params, seed=i)) for i, each in enumerate(prompts)]
-        return self.run(lambda core: _measure(core, tasks, probe))
+        return self.run(lambda core: _measure(core, tasks, generated, probe))
 
 
-async def _measure(core: Core, tasks: list[Task], probe: Callable[[], Any]) -> Run:
+async def _measure(core: Core, tasks: list[Task], generated: int, probe: Callable[[], Any]) -> Run:
     # Unlike `step`, which may be under way, `commit` is looked up anew after the arithmetic.
     scheduler = core.engine.schedulers[0]
     commit, step_ends, probes = scheduler.commit, list[float](), []
@@ -82,7 +87,8 @@ async def _measure(core: Core, tasks: list[Task], probe: Callable[[], Any]) -> R
         answers = await asyncio.gather(*map(steps_of_tokens, tasks))
     last_prefill = max(steps[0] for steps in answers)
     prompt_tokens = sum(len(task.prompts[0].tokens) for task in tasks)
-    decoded = sum(each > last_prefill for steps in answers for each in steps)
+    last = min(last_prefill + generated, len(step_ends) - 1)
+    decoded = sum(last_prefill < each <= last for steps in answers for each in steps)
     middle = step_ends[last_prefill]
-    decode_rate = decoded / (step_ends[-1] - middle) if decoded else 0.0
-    return Run(prompt_tokens / (middle - start), decode_rate, probes[last_prefill:])
+    decode_rate = decoded / (step_ends[last] - middle) if decoded else 0.0
+    return Run(prompt_tokens / (middle - start), decode_rate, probes[last_prefill : last + 1])
