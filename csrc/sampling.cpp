@@ -5,6 +5,7 @@
 //
 // A weight is a multiple of 2^-32, so sums of weights are exact in doubles, in any order.
 #include <cmath>
+#include <numeric>
 
 #include "elementary.h"
 #include "kernel.h"
@@ -34,10 +35,20 @@ struct Stretches {
 };
 
 float largest_of(const float* logits, int64_t count) {
-  Floats largest = splat(-kInfinity);
+  Floats even = splat(-kInfinity), odd = even;
+  for (int64_t i = 0; i < count; i += 2 * kLanes) {
+    even = max(load_first(logits + i, count - i, -kInfinity), even);
+    odd = max(load_first(logits + i + kLanes, count - i - kLanes, -kInfinity), odd);
+  }
+  return max_lanes(max(even, odd));
+}
+
+// Adds up whole vectors of weights.
+double total_of(const float* weights, int64_t count) {
+  double sums[kLanes] = {};
   for (int64_t i = 0; i < count; i += kLanes)
-    largest = max(load_first(logits + i, count - i, -kInfinity), largest);
-  return max_lanes(largest);
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += weights[i + lane];
+  return std::accumulate(sums, sums + kLanes, 0.0);
 }
 
 // Each token's weight, exp((logit - largest) / temperature), valid until this thread's next call.
@@ -59,29 +70,30 @@ struct Weights {
   }
 
   static double weigh(const float* logits, int64_t count, float largest, float factor, float* of) {
-    using Doubles = double __attribute__((vector_size(2 * sizeof(Floats))));
-    Doubles sums = {};
     for (int64_t i = 0; i < count; i += kLanes) {
       Floats weight = exp((load_first(logits + i, count - i, -kInfinity) - largest) * factor);
-      weight = weight < 0x1p-9f ? (weight + 0x1p-9f) - 0x1p-9f : weight;
-      store(of + i, weight);
-      sums += __builtin_convertvector(weight, Doubles);
+      store(of + i, weight < 0x1p-9f ? (weight + 0x1p-9f) - 0x1p-9f : weight);
     }
-    double total = 0;
-    for (int i = 0; i < kLanes; ++i) total += sums[i];
-    return total;
+    return total_of(of, count);
   }
 };
 
 int32_t most_likely(const float* logits, int64_t count) {
-  int64_t index = std::find(logits, logits + count, largest_of(logits, count)) - logits;
+  const float largest = largest_of(logits, count);
+  int64_t index = find_next<Floats>(logits, 0, count, [&](auto logit) { return logit == largest; });
   return index < count ? index : 0;
 }
 
 int32_t draw_from_all(const Weights& weights, int64_t count, double uniform) {
+  constexpr int kLeap = 1024;  // The walk passes so many tokens at once, until it nears the mark.
   double mark = uniform * weights.total, sum = 0;
-  int32_t token = 0;
-  for (int32_t i = 0; i < count && sum <= mark; ++i) {
+  int32_t token = 0, i = 0;
+  for (; i + kLeap < count; i += kLeap) {
+    double after = sum + total_of(weights.of + i, kLeap);
+    if (after > mark) break;
+    sum = after;
+  }
+  for (; i < count && sum <= mark; ++i) {
     if (weights.of[i] > 0) token = i;
     sum += weights.of[i];
   }
@@ -118,11 +130,9 @@ class Ranking {
     }
     thread_local std::vector<Ranked> sorted;
     sorted.clear();
-    for (int32_t i = 0; i < count_; i += kLanes) {
-      if (!any_lane(load<Ints>(bands_ + i) == band)) continue;
-      for (int32_t token = i; token < i + kLanes; ++token)
-        if (bands_[token] == band) sorted.push_back({logits_[token], token});
-    }
+    auto is_in_band = [band](auto each) { return each == band; };
+    for (int32_t i = 0; (i = find_next<Ints>(bands_, i, count_, is_in_band)) < count_; ++i)
+      sorted.push_back({logits_[i], i});
     std::sort(sorted.begin(), sorted.end());
     int32_t token = 0;
     for (const Ranked& next : sorted)
@@ -165,28 +175,30 @@ int32_t draw_from_nucleus(const float* logits, const Weights& weights, Stretches
   return ranking.walk(draw.uniform * mass, false).first;
 }
 
-int32_t draw_from_top_k(const float* logits, const Weights& weights, int64_t count,
-                        const Draw& draw) {
+int32_t draw_from_top_k(const float* logits, int64_t count, const Draw& draw) {
   thread_local std::vector<Ranked> best;
+  thread_local std::vector<float> best_logits;
   top_k(logits, count, draw.top_k, best);
-  double total = 0, mass = 0;
-  for (const Ranked& token : best) total += weights.of[token.index];
+  best_logits.clear();
+  for (const Ranked& token : best) best_logits.push_back(logits[token.index]);
+  const Weights weights(best_logits.data(), {std::ssize(best), 1}, draw.temperature);
+  double mass = 0;
   size_t kept = 0;
-  for (; kept < best.size() && mass < draw.top_p * total; ++kept) {
-    if (weights.of[best[kept].index] < float(draw.min_p)) break;
-    mass += weights.of[best[kept].index];
+  for (; kept < best.size() && mass < draw.top_p * weights.total; ++kept) {
+    if (weights.of[kept] < float(draw.min_p)) break;
+    mass += weights.of[kept];
   }
   double mark = draw.uniform * mass, sum = 0;
   int32_t token = 0;
-  for (size_t i = 0; i < kept && sum <= mark; ++i) sum += weights.of[token = best[i].index];
+  for (size_t i = 0; i < kept && sum <= mark; ++i) token = best[i].index, sum += weights.of[i];
   return token;
 }
 
 int32_t draw_token(const float* logits, Stretches stretches, const Draw& draw) {
   int64_t count = stretches.tokens;
   if (draw.temperature == 0) return most_likely(logits, count);
+  if (draw.top_k > 0) return draw_from_top_k(logits, count, draw);
   Weights weights(logits, stretches, draw.temperature);
-  if (draw.top_k > 0) return draw_from_top_k(logits, weights, count, draw);
   if (draw.top_p < 1 || draw.min_p > 0) return draw_from_nucleus(logits, weights, stretches, draw);
   return draw_from_all(weights, count, draw.uniform);
 }

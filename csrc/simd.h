@@ -209,12 +209,39 @@ inline auto sum_lanes(V v) {
   return fold_lanes(v, [](V a, V b) { return a + b; });
 }
 
-inline bool any_lane(Ints v) {
+// Whether a comparison holds in any lane.
+BATON_INLINE inline bool any_lane(Ints v) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)v);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((Floats)v);
+#else
   return fold_lanes(v, [](Ints a, Ints b) { return a | b; });
+#endif
+}
+
+// Returns the first index from `i` up to `end` of a value that passes `test`, or else `end`. The
+// test takes a vector as well as a single value.
+template <class Vector, class Value, class Test>
+BATON_INLINE inline int64_t find_next(const Value* values, int64_t i, int64_t end, Test test) {
+  while (i + kLanes <= end && !any_lane(test(load<Vector>(values + i)))) i += kLanes;
+  while (i < end && !test(values[i])) ++i;
+  return i;
 }
 
 inline float max_lanes(Floats v) {
   return fold_lanes(v, [](Floats a, Floats b) { return max(a, b); });
+}
+
+// `max_lanes` of four vectors, which share the work. That of v[i] is in lane i.
+BATON_INLINE inline Floats max_lanes(const Floats (&v)[4]) {
+  Ints odd = (lane_numbers() & 1) != 0, upper = (lane_numbers() & 2) != 0;
+  Floats a = max(odd ? v[1] : v[0], swap_lanes<1>(odd ? v[0] : v[1]));
+  Floats b = max(odd ? v[3] : v[2], swap_lanes<1>(odd ? v[2] : v[3]));
+  Floats all = max(upper ? b : a, swap_lanes<2>(upper ? a : b));
+  if constexpr (kLanes > 4) all = max(all, swap_lanes<4>(all));
+  if constexpr (kLanes > 8) all = max(all, swap_lanes<8>(all));
+  return all;
 }
 
 // Adding this to a float of magnitude below 2^22 leaves the nearest integer, ties to even, in the

@@ -51,6 +51,15 @@ def test_a_nucleus_is_walked_in_order_of_rank_however_flat(native, spread):
     assert native.sample(logits, draws) == REFERENCE.sample(logits, draws)
 
 
+@pytest.mark.parametrize("vocabulary", [1024, 1025, 2048, 3001])
+def test_an_uncut_draw_reaches_each_token_at_the_start_of_its_share(native, vocabulary):
+    tokens = sorted({0, 1023, vocabulary - 1024, vocabulary - 1})
+    logits = torch.full((len(tokens), vocabulary), -math.inf)
+    logits[:, tokens] = 0
+    draws = [Draw(1, 0, 1, 0, i / len(tokens)) for i in range(len(tokens))]
+    assert native.sample(logits, draws) == tokens
+
+
 def test_ties_go_to_the_lowest_index(native):
     logits = torch.zeros(1, 64)
     logits[0, [50, 20, 33]] = 1
