@@ -121,7 +121,11 @@ struct Block {
       return;
     }
 #endif
-#if !defined(__AVX512F__) && !defined(BATON_NEON)
+#if defined(__AVX512F__)
+    // If GCC knew the count it would unroll the loop, and the addresses would not fit the
+    // registers.
+    if constexpr (Rows > 1) asm("" : "+r"(end));
+#elif !defined(BATON_NEON)
 #pragma GCC unroll 2
 #endif
     for (int64_t word = begin; word < end; ++word) {

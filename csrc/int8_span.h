@@ -7,6 +7,7 @@
 namespace baton {
 
 constexpr int kRun = 64, kRunPages = kRun / kPageSlots;  // keys whose weights share a scale
+constexpr int kRuns = kSpan / kRun;
 constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f, kTopWeight = 0x1p20f;
 
 // kTopWeight * 2^x for x up to 0, to about four digits. It is exact at 0, and 0 below -40.
@@ -16,6 +17,10 @@ BATON_INLINE inline Floats weight_of(Floats x) {
   for (float term : {0.242211f, 0.693283f, 1.f})
     series = mul_add(series, fraction, splat(term * kTopWeight));
   return x >= -40.f ? (Floats)((Words)series + ((Words)shifted << 23)) : Floats{};
+}
+
+BATON_INLINE inline Floats max_of_four(const Floats (&v)[4]) {
+  return max(max(v[0], v[1]), max(v[2], v[3]));
 }
 
 // The Dot for signed values in the lanes, times weights from 0 to 127.
@@ -89,11 +94,9 @@ class Int8Span {
     for (int64_t r = 0; r < count; ++r) out.of[r].total = weigh(r, out.of[r].top);
     for (int64_t r = 0; r < count; ++r) round_weights(r);
     std::fill_n(out.values, count * out.width, 0.f);
-    for (int64_t run = begin_ / kRun; run < end_ / kRun; ++run) {
-      for_blocks(count, 0, shape_.value / kLanes, [&]<int Rows, int Vectors>(int64_t v0) {
-        add_values<Rows, Vectors>(run, v0, out.values);
-      });
-    }
+    for_blocks(count, 0, shape_.value / kLanes, [&]<int Rows, int Vectors>(int64_t v0) {
+      add_values<Rows, Vectors>(v0, out.values);
+    });
   }
 
   void read_scales(bool second) {
@@ -125,55 +128,59 @@ class Int8Span {
     for (int64_t i = begin_; i < end_; i += 4 * kLanes)
       unrolled<4>([&](int v)
                       BATON_INLINE { tops[v] = max(tops[v], load(scores + i + v * kLanes)); });
-    return max_lanes(max(max(tops[0], tops[1]), max(tops[2], tops[3])));
+    return max_lanes(max_of_four(tops));
   }
 
   // Replaces a row's scores by their weights times their values' scales. Returns the weights'
   // total.
   float weigh(int64_t r, float top) {
     Ints total = {};
-    for (int64_t run = begin_, end = end_; run < end; run += kRun) {
-      Floats largest = splat(0x1p-100f);
-      unrolled<kRun / kLanes>([&](int v) BATON_INLINE {
-        float* at = scores_[r] + run + v * kLanes;
-        Floats weight = weight_of(load(at) - top);
-        total += to_nearest(weight);
-        weight *= load(scales_ + run + v * kLanes);
-        largest = max(largest, weight);
-        store(at, weight);
+    Floats largest[kRuns];
+    std::fill_n(largest, kRuns, splat(0x1p-100f));
+    for (size_t i = begin_, end = end_; i < end; i += 4 * kLanes) {
+      Floats weights[4];
+      unrolled<4>([&](int v)
+                      BATON_INLINE { weights[v] = load(scores_[r] + i + v * kLanes) - top; });
+      unrolled<4>([&](int v) BATON_INLINE { weights[v] = weight_of(weights[v]); });
+      unrolled<4>([&](int v) BATON_INLINE {
+        total += to_nearest(weights[v]);
+        store(scores_[r] + i + v * kLanes, weights[v] *= load(scales_ + i + v * kLanes));
       });
-      weight_scales_[r][run / kRun] = max_lanes(largest) * (1.f / 127);
+      largest[i / kRun] = max(largest[i / kRun], max_of_four(weights));
     }
+    weight_scales_[r] = max_lanes(largest) * (1.f / 127);
     return sum_lanes(total);
   }
 
   void round_weights(int64_t r) {
-    for (int64_t run = begin_, end = end_; run < end; run += kRun) {
-      float factor = 1 / weight_scales_[r][run / kRun];
-      for (int64_t i = run; i < run + kRun; i += 4 * kLanes) {
-        auto level = [&](int v) { return to_nearest(load(scores_[r] + i + v * kLanes) * factor); };
-        store_bytes(weights_[r] + i, level(0), level(1), level(2), level(3));
-      }
+    const Floats factors = 1 / weight_scales_[r];
+    for (size_t i = begin_, end = end_; i < end; i += 4 * kLanes) {
+      float factor = factors[i / kRun];
+      auto level = [&](int v) { return to_nearest(load(scores_[r] + i + v * kLanes) * factor); };
+      store_bytes(weights_[r] + i, level(0), level(1), level(2), level(3));
     }
   }
 
   template <int Rows, int Vectors>
-  BATON_NOINLINE void add_values(int64_t run, int64_t v0, float* sums) const {
+  BATON_NOINLINE void add_values(int64_t v0, float* sums) const {
     const int64_t width = shape_.value, offset = v0 * kLanes * 4, at = values_at() + offset;
-    const int64_t end = std::min((run + 1) * kRunPages, end_page_);
-    Block<DotValues, Rows, Vectors> block;
-    for (int64_t p = std::max(run * kRunPages, first_page_); p < end; ++p) {
-      auto weight = [&](int r, int64_t word) { return weights_[r] + p * kPageSlots + word * 4; };
-      auto of = [width](const int8_t* values) {
-        return [=](int v, int64_t word) { return values + (word * width + v * kLanes) * 4; };
-      };
-      if (v0 == 0) prefetch_line(with_values_[p] + kPageSlots * width);  // for the scales
-      block.accumulate(0, kPageSlots / 4, weight, of(pages_[p] + at), of(with_values_[p] + offset));
+    auto of = [width](const int8_t* values) {
+      return [=](int v, int64_t word) { return values + (word * width + v * kLanes) * 4; };
+    };
+    for (int64_t p = first_page_, end_page = end_page_; p < end_page;) {
+      const int64_t run = p / kRunPages;
+      Block<DotValues, Rows, Vectors> block;
+      for (int64_t end = std::min((run + 1) * kRunPages, end_page); p < end; ++p) {
+        auto weight = [&](int r, int64_t word) { return weights_[r] + p * kPageSlots + word * 4; };
+        if (v0 == 0) prefetch_line(with_values_[p] + kPageSlots * width);  // for the scales
+        block.accumulate(0, kPageSlots / 4, weight, of(pages_[p] + at),
+                         of(with_values_[p] + offset));
+      }
+      block.each([&](int r, int v, Ints sum) BATON_INLINE {
+        float* to = sums + r * width + (v0 + v) * kLanes;
+        store(to, mul_add(to_floats(sum), splat(weight_scales_[r][run]), load(to)));
+      });
     }
-    block.each([&](int r, int v, Ints sum) BATON_INLINE {
-      float* to = sums + r * width + (v0 + v) * kLanes;
-      store(to, mul_add(to_floats(sum), splat(weight_scales_[r][run]), load(to)));
-    });
   }
 
   const QueryPart head_, tail_;
@@ -181,7 +188,7 @@ class Int8Span {
   int64_t begin_, end_, first_page_, end_page_;
   alignas(kCacheLine) float scores_[kBlockRows][kSpan], scales_[kSpan];
   alignas(kCacheLine) int8_t weights_[kBlockRows][kSpan];
-  float weight_scales_[kBlockRows][kSpan / kRun];
+  Floats weight_scales_[kBlockRows];  // with a lane for each run
 };
 
 }  // namespace baton
