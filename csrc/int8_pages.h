@@ -76,7 +76,14 @@ struct Int8Page {
     for (int64_t d = 0; d < at.key; d += 4)
       store(key + d * kPageSlots, load<uint32_t>(row + d) ^ kOffsets);
     std::memcpy(scales() + slot % kPageSlots * kScaleBytes, row + at.scales_at, kScaleBytes);
+#if defined(__AVX512F__)  // Other threads may be writing the words' other bytes.
+    for (int64_t d = 0, byte = slot % 4; d < at.value; d += kLanes) {
+      Words words = (Words)load_bytes(row + at.value_at + d) << 8 * int(byte);
+      _mm512_mask_storeu_epi8(value - byte + d * 4, 0x1111111111111111ull << byte, (__m512i)words);
+    }
+#else
     for (int64_t d = 0; d < at.value; ++d) value[d * 4] = row[at.value_at + d];
+#endif
   }
 
   void read(int64_t slot, int8_t* row) const {
