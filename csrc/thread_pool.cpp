@@ -64,7 +64,7 @@ class ThreadPool::Workers {
       return busy == states_.end();
     };
     while (!spin_until(kSpin, all_left)) std::this_thread::yield();
-    work(0);  // A helper may have left with items that it had only just stolen.
+    if (abandoned_ && abandoned_.exchange(false)) work(0);
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
@@ -127,6 +127,7 @@ class ThreadPool::Workers {
         compute({left.first, std::exchange(begins_run, false), left.first + 1 == left.end});
       }
     }
+    if (Range left = own; left.first < left.end) abandoned_ = true;
   }
 
   void compute(Item item) {
@@ -162,6 +163,8 @@ class ThreadPool::Workers {
   const void* context_ = nullptr;
   int64_t count_ = 0;
   std::atomic<bool> open_ = false, stopping_ = false;
+  // A helper has left with items. If it had only just stolen them, the caller has missed them.
+  std::atomic<bool> abandoned_ = false;
   alignas(kCacheLine) std::atomic<uint32_t> invitations_ = 0;
   std::atomic<int> invited_ = 0;  // the threads with a lower id
   alignas(kCacheLine) std::mutex failure_mutex_;
