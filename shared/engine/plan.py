@@ -1,7 +1,8 @@
 """What one step computes, and what comes of it. Both are plain data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from baton.shared.engine.tokens import Tokens
 from baton.shared.kv.pool import Trim
@@ -9,8 +10,7 @@ from baton.shared.ops.batch import Batch, StateSegment, WindowBlocks
 from baton.shared.protocol.sampling import Sampled, Sampling, TokenLogprobs
 
 
-@dataclass(frozen=True, slots=True)
-class ScheduledSequence:
+class ScheduledSequence(Struct, frozen=True):
     """One sequence's share of a step: `count` of its tokens from `start`, then its drafts."""
 
     tokens: Tokens  # the sequence's own, which do not change during the step
@@ -40,12 +40,11 @@ class ScheduledSequence:
         return self.prompt_length + self.params.max_tokens
 
 
-@dataclass(frozen=True)
-class StepPlan:
+class StepPlan(Struct, frozen=True):
     """One step of one replica: the rows for the model, and the sequences that they belong to."""
 
     batch: Batch
-    sequences: list[ScheduledSequence] = field(default_factory=list)  # in the batch's order
+    sequences: list[ScheduledSequence] = []  # in the batch's order
     trim: Trim | None = None  # With this, the step runs no model, on any replica.
 
     def add(self, scheduled: ScheduledSequence) -> None:
@@ -67,8 +66,7 @@ class StepPlan:
             self.batch.reports_experts = True
 
 
-@dataclass(frozen=True, slots=True)
-class SequenceResult:
+class SequenceResult(Struct, frozen=True):
     sampled: list[Sampled]  # the drafts that were right, and one token more
     drafts: list[int]  # for the next step
     prompt_logprobs: list[TokenLogprobs]

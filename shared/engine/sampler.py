@@ -4,10 +4,10 @@ import hashlib
 import struct
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
+from msgspec import Struct
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -19,8 +19,7 @@ from baton.shared.protocol.sampling import Sampled, Sampling
 GREEDY_BELOW = 1e-5
 
 
-@dataclass(frozen=True, slots=True)
-class SamplingSlot:
+class SamplingSlot(Struct, frozen=True):
     """A token to sample: the one that follows a sequence's tokens and `ahead` of its drafts."""
 
     scheduled: ScheduledSequence

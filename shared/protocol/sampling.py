@@ -1,7 +1,6 @@
 """How tokens are chosen from logits, and what the choice yields."""
 
 from array import array
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated
 
@@ -74,7 +73,6 @@ class TokenLogprobs(Struct, frozen=True, array_like=True):
     rank: int  # of the token at this position; 1 for the most likely
 
 
-@dataclass(frozen=True, slots=True)
-class Sampled:
+class Sampled(Struct, frozen=True):
     token: int
     logprobs: TokenLogprobs | None = None
