@@ -144,7 +144,7 @@ def compare(
     def theirs(other: peer.Peer, flags: str) -> tuple[float, float]:
         return other.rates(flags, work.streams, work.prompt, work.generated)
 
-    experts, limits = experts_in_a_step(baton, work), Limits.measure()
+    experts = experts_in_a_step(baton, work)
     trials = {
         (other, flags): trial(other, flags, work)
         for other in peers
@@ -153,22 +153,21 @@ def compare(
     for (other, flags), rates in trials.items():
         print(other.name, other.kind, flags, rates, file=sys.stderr)
     best = {row: max(trials, key=lambda each: trials[each][row]) for row in work.rows}
-    ours, bandwidths, others = [], [], defaultdict(list)
+    ours, arounds, others = [], [], defaultdict(list)
     for _ in range(rounds):
         before = Limits.measure()  # A virtual machine's bandwidth comes and goes.
         ours.append(our_rates(baton, work))
-        around = before.best(Limits.measure())
-        bandwidths.append(around.read)
-        limits = limits.best(around)
+        arounds.append(before.best(Limits.measure()))
         for rival in set(best.values()):
             others[rival].append(theirs(*rival))
+    limits = functools.reduce(Limits.best, arounds)
     print(limits, file=sys.stderr)
     for row, name in work.rows.items():
         own, other = ([rates[row] for rates in runs] for runs in (ours, others[best[row]]))
         llama = max(rates[row] for (each, _), rates in trials.items() if each.name == peer.LLAMA)
         limit, *by_round = (
-            roofline(baton, replace(limits, read=read), work, row, experts)
-            for read in (limits.read, *bandwidths)
+            roofline(baton, replace(limits, read=each.read), work, row, experts)
+            for each in (limits, *arounds)
         )
         rival, flags = best[row]
         file = f", {rival.kind}," if weights == "w4a8" else ""
