@@ -23,8 +23,8 @@ def test_a_slow_copy_holds_its_blocks_but_delays_no_answer(tiny, way):
 
     async def begin_and_leave(core):
         table = pool.reserve(BlockHashes([], ""), 40)
-        data = [memoryview(bytearray(20 * kv.row_bytes()))]
-        copying = asyncio.create_task(getattr(kv, way)(table, 0, 20, *data * (way == "write")))
+        data = [memoryview(bytearray(20 * kv.row_bytes()))] if way == "write" else []
+        copying = asyncio.create_task(getattr(kv, way)(table, 0, 20, *data))
         await asyncio.to_thread(began.wait)
         copying.cancel()
         table.release()
