@@ -100,34 +100,34 @@ class ThreadPool::Workers {
     return id == 0 || id < allowed();
   }
 
-  // Refills the empty range of thread `id`. Returns false if all are empty.
-  bool steal(int id) {
+  // Takes the later half of another thread's range. The result is empty if all ranges are.
+  Range steal(int id) {
     for (size_t i = 1; i < states_.size(); ++i) {
       std::atomic<Range>& other = states_[(id + i) % states_.size()].range;
-      for (Range left = other; left.first < left.end;) {
+      for (Range left = other; !left.empty();) {
         const int32_t middle = std::midpoint(left.first, left.end);
-        if (!other.compare_exchange_weak(left, {left.first, middle})) continue;
-        states_[id].range = {middle, left.end};
-        return true;
+        if (other.compare_exchange_weak(left, {left.first, middle})) return {middle, left.end};
       }
     }
-    return false;
+    return {};
   }
 
   void work(int id) {
     std::atomic<Range>& own = states_[id].range;
     for (bool begins_run = true; may_continue(id);) {
       Range left = own;
-      if (left.first == left.end) {
-        if (!steal(id)) return;
+      if (left.empty()) {
+        if ((left = steal(id)).empty()) return;
+        own = left.rest();  // The first item is kept back, so that it cannot be stolen to and fro.
         begins_run = true;
-      } else if (own.compare_exchange_weak(left, {left.first + 1, left.end})) {
-        for (int child : {2 * id + 1, 2 * id + 2})
-          if (child < invited_) wake(child);
-        compute({left.first, std::exchange(begins_run, false), left.first + 1 == left.end});
+      } else if (!own.compare_exchange_weak(left, left.rest())) {
+        continue;
       }
+      for (int child : {2 * id + 1, 2 * id + 2})
+        if (child < invited_) wake(child);
+      compute({left.first, std::exchange(begins_run, false), left.rest().empty()});
     }
-    if (Range left = own; left.first < left.end) abandoned_ = true;
+    if (!own.load().empty()) abandoned_ = true;
   }
 
   void compute(Item item) {
@@ -163,7 +163,7 @@ class ThreadPool::Workers {
   const void* context_ = nullptr;
   int64_t count_ = 0;
   std::atomic<bool> open_ = false, stopping_ = false;
-  // A helper has left with items. If it had only just stolen them, the caller has missed them.
+  // A helper has left with items. If it had stolen them, the caller may have missed them.
   std::atomic<bool> abandoned_ = false;
   alignas(kCacheLine) std::atomic<uint32_t> invitations_ = 0;
   std::atomic<int> invited_ = 0;  // the threads with a lower id

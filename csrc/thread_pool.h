@@ -32,6 +32,9 @@ struct alignas(8) Range {
     return {int32_t(count * owner / owners), int32_t(count * (owner + 1) / owners)};
   }
 
+  bool empty() const { return first == end; }
+  Range rest() const { return {first + 1, end}; }
+
   template <class F>
   void each(F f) const {
     for (int64_t i = first; i < end; ++i) f(Item{i, i == first, i + 1 == end});
