@@ -1,6 +1,7 @@
 """Times Baton's generation core without HTTP, as llama-bench times llama.cpp."""
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -61,8 +62,9 @@ class InProcess(BackgroundCore):
         """
         ends = self.core.text.end_tokens if may_end else frozenset()
         # The first streams decode while later prompts are computed, and must not end meanwhile.
-        meanwhile = sum(map(len, prompts[1:])) // (self._step_tokens - len(prompts))
-        most = 1 + generated + (meanwhile + 1 if generated and meanwhile else 0)
+        for_prompts = self._step_tokens + 1 - len(prompts)  # the least that a step has
+        meanwhile = math.ceil(sum(map(len, prompts[1:])) / for_prompts) if generated else 0
+        most = 1 + meanwhile + generated
         params = Sampling(most, temperature=float(sampled), top_p=0.95, end_tokens=ends)
         tasks = [Task([Prompt(each)], replace(params, seed=i)) for i, each in enumerate(prompts)]
         return self.run(lambda core: _measure(core, tasks, generated, probe))
