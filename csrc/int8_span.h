@@ -148,7 +148,7 @@ class Int8Span {
       });
       largest[i / kRun] = max(largest[i / kRun], max_of_four(weights));
     }
-    weight_scales_[r] = max_lanes(largest) * (1.f / 127);
+    weight_scales_[r] = max_lanes_of_each(largest) * (1.f / 127);
     return sum_lanes(total);
   }
 

@@ -203,7 +203,7 @@ int32_t draw_token(const float* logits, Stretches stretches, const Draw& draw) {
   return draw_from_all(weights, count, draw.uniform);
 }
 
-// The threads share a lone row. Otherwise each takes whole rows.
+// The threads share the weighing of a lone row. Otherwise each takes whole rows.
 void sample(Step& step, Tensor logits, Tensor draws, Tensor tokens) {
   auto draw = [&](int64_t row, int64_t stretches) {
     *tokens.at<int32_t>(row) =

@@ -234,7 +234,7 @@ inline float max_lanes(Floats v) {
 }
 
 // `max_lanes` of four vectors, which share the work. That of v[i] is in lane i.
-BATON_INLINE inline Floats max_lanes(const Floats (&v)[4]) {
+BATON_INLINE inline Floats max_lanes_of_each(const Floats (&v)[4]) {
   Ints odd = (lane_numbers() & 1) != 0, upper = (lane_numbers() & 2) != 0;
   Floats a = max(odd ? v[1] : v[0], swap_lanes<1>(odd ? v[0] : v[1]));
   Floats b = max(odd ? v[3] : v[2], swap_lanes<1>(odd ? v[2] : v[3]));

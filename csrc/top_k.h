@@ -64,8 +64,8 @@ inline void top_k(const float* scores, int64_t count, int64_t k, std::vector<Ran
   int32_t i = 0;
   for (; i < k; ++i) best.push_back({scores[i] > -kInfinity ? scores[i] : -kInfinity, i});
   float bar = cut();
-  for (auto beats = [&](auto score) { return score > bar; };
-       (i = find_next<Floats>(scores, i, count, beats)) < count; ++i) {
+  auto beats = [&](auto score) { return score > bar; };
+  for (; (i = find_next<Floats>(scores, i, count, beats)) < count; ++i) {
     best.push_back({scores[i], i});
     if (static_cast<int64_t>(best.size()) == 2 * k) bar = cut();
   }

@@ -62,7 +62,7 @@ class KVAccess:
 
     @property
     def holds_blocks(self) -> bool:
-        """Whether a read or write is under way. It may outlive its request."""
+        """Whether a copy is holding blocks for itself. It may outlive its request."""
         return self._holds > 0
 
     def row_bytes(self, of_state: bool = False) -> int:
