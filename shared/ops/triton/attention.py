@@ -12,6 +12,7 @@ from baton.shared.ops.interface import Cache, CacheSpec
 from baton.shared.ops.triton.cache import TritonCache
 from baton.shared.ops.triton.kernels import attention, caches, indexer
 from baton.shared.ops.triton.launch import (
+    CELLS,
     Launcher,
     Result,
     ceil_div,
@@ -101,6 +102,17 @@ class Attention:
     def __init__(self, launch: Launcher, step: Step, caches: Mapping[CacheSpec, Cache]) -> None:
         self._launch, self._step, self._caches = launch, step, caches
         self._extent, self._sections = step.extent, step.sections
+        self._cuts: dict[int, Tensor] = {}
+
+    def _row_tiles(self, most: int) -> Tensor:
+        """Cuts each sequence into runs of up to `most` rows, as `cut_rows` describes them."""
+        if most not in self._cuts:
+            sections, extent = self._sections, self._extent
+            tiles = (extent.rows + extent.sequences * (most - 1)) // most
+            self._cuts[most] = self._launch.new(tiles, 2, dtype=torch.int32)
+            operands = sections.first_rows, sections.real_rows, self._cuts[most], tiles
+            self._launch(attention.cut_rows, (1,), *operands, MOST=most, C=CELLS)
+        return self._cuts[most]
 
     def _keys(self, spec: CacheSpec) -> tuple[Tensor, Tensor | None]:
         cache = self._caches[spec]
@@ -162,11 +174,12 @@ class Attention:
         shares_rows = by_position and self._step.has_prompts
         tile = tile_for(dtype, width, 128 if shares_rows else group)
         together = max(1, tile.queries // group) if shares_rows else 1
-        row_tiles = self._step.row_tiles(together) if together > 1 else None
+        row_tiles = self._row_tiles(together) if together > 1 else None
         tiles = rows if row_tiles is None else len(row_tiles)
         pieces, items = far.heads * ceil_div(group, tile.queries), rows * heads
         spans = sight.most_spans(self._extent.context, together)
-        is_busy = self._step.has_prompts and tiles * pieces >= launch.enough_programs
+        programs = ceil_div(rows, together) * pieces  # at least, since some tiles may be empty
+        is_busy = self._step.has_prompts and programs >= launch.enough_programs
         divided = spans > 1 and not is_busy and spans * items * width <= _MOST_SCRATCH
         places, out = spans if divided else 1, launch.new(rows, heads, width)
         partials = tuple(launch.new(places, items, n) for n in (1, 1, width)) if divided else None

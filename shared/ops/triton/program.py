@@ -1,4 +1,4 @@
-"""Runs a forward pass: decode steps as graphs, and other steps launch by launch."""
+"""Runs a forward pass: as a graph if the step is small, and otherwise launch by launch."""
 
 import contextlib
 from collections.abc import Mapping
@@ -17,7 +17,9 @@ from baton.shared.ops.triton.ops import TritonOps
 from baton.shared.ops.triton.step import Extent, Step, numbers_of, staged
 from baton.shared.parallel.communicators import Communicators
 
-BUCKETS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256  # of a decode step's rows
+# Of a step's rows. With more, a large model's kernels take longer than Python takes to launch them.
+_ROWS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048
+_OUTPUTS = 8, 64, 256  # of the sequences and the output rows in a step with prompts
 _LEAST_CONTEXT = 256
 _LEAST_BUFFER = 1 << 20
 
@@ -33,8 +35,9 @@ class _Captured(NamedTuple):
 
 
 class TritonProgram:
-    """A decode step is padded to an `Extent`, and each extent is captured when it first comes up.
-    All captures read one buffer of numbers and one of hidden states, and write one result.
+    """A step is padded to an `Extent`. A decode step's extent is captured when it first comes up.
+    Steps with prompts vary more, so theirs is captured the second time. All captures read one
+    buffer of numbers and one of hidden states, and write one result.
 
     Steps of several ranks are not captured, because NCCL needs all of them to capture together.
     """
@@ -49,20 +52,20 @@ class TritonProgram:
     ) -> None:
         self._forward, self._caches, self._communicators = forward, caches, communicators
         self._launcher, self._device = launcher, launcher.device
-        self._most_rows = _bucket(min(max_rows, BUCKETS[-1]))
+        self._most_rows = _bucket(min(max_rows, _ROWS[-1]), _ROWS)
+        self._most_outputs = min(self._most_rows, _OUTPUTS[-1])
         self._constants: dict[Tensor, Tensor] = {}
         self._graphs = Graphs(self._device)
         self._captured: dict[Extent, _Captured] = {}
+        self._seen: set[Extent] = set()
         self._numbers = launcher.new(0, dtype=torch.int32)
         self._hidden: Tensor | None = None
         self._result: Tensor | None = None
 
     def __call__(self, batch: Batch) -> Tensor:
-        only_decodes = 0 < batch.decodes == len(batch.block_starts)
-        fits = len(batch.tokens) <= self._most_rows and not self._communicators.links
         with on_device(self._device):
-            if only_decodes and fits:
-                result = self._replayed(batch)
+            if extent := self._extent_to_replay(batch):
+                result = self._replayed(batch, extent)
             else:
                 step = Step.of(batch, self._device)
                 result, _ = self._pass(batch, step, batch.hidden, self._launcher)
@@ -70,6 +73,22 @@ class TritonProgram:
             if not batch.output_rows and self._device.type == "cuda":
                 torch.cuda.current_stream().synchronize()
         return result
+
+    def _extent_to_replay(self, batch: Batch) -> Extent | None:
+        rows, sequences = len(batch.tokens), len(batch.block_starts)
+        only_decodes = batch.decodes == sequences
+        outputs = rows if only_decodes else max(sequences, len(batch.output_rows))
+        fits = 0 < rows <= self._most_rows and outputs <= self._most_outputs
+        if not fits or self._communicators.links:
+            return None
+        rows, context = _bucket(rows, _ROWS), cover(max(batch.positions) + 1, _LEAST_CONTEXT)
+        outputs = min(rows, _bucket(outputs, _OUTPUTS))
+        extent = Extent(rows, outputs, outputs, context, batch.block_size, padded=True)
+        if only_decodes or extent in self._seen:
+            return extent
+        if batch.hidden is None:  # A pass from hidden states has too few launches to gain.
+            self._seen.add(extent)
+        return None
 
     def _pass(
         self, batch: Batch, step: Step, hidden: Tensor | None, launcher: Launcher
@@ -85,9 +104,7 @@ class TritonProgram:
         own.flush()
         return result, ops.keeps_outputs
 
-    def _replayed(self, batch: Batch) -> Tensor:
-        rows, context = _bucket(len(batch.tokens)), cover(max(batch.positions) + 1, _LEAST_CONTEXT)
-        extent = Extent(rows, rows, rows, context, batch.block_size, padded=True)
+    def _replayed(self, batch: Batch, extent: Extent) -> Tensor:
         self._fill(batch, extent)
         if captured := self._captured.get(extent):
             captured.replay()
@@ -106,7 +123,7 @@ class TritonProgram:
         self._numbers[: len(numbers)].copy_(staged(numbers, self._device), non_blocking=True)
         if batch.hidden is not None:
             if self._hidden is None:
-                self._hidden = batch.hidden.new_zeros(self._most_rows, batch.hidden.shape[1])
+                self._hidden = batch.hidden.new_zeros(self._most_outputs, batch.hidden.shape[1])
             self._hidden[: len(batch.hidden)] = batch.hidden
 
     def _run_and_capture(self, batch: Batch, extent: Extent) -> _Captured:
@@ -118,7 +135,8 @@ class TritonProgram:
             nonlocal keeps_outputs
             result, keeps_outputs = self._pass(batch, step, hidden, launcher)
             if self._result is None:
-                self._result = launcher.new(self._most_rows, *result.shape[1:], dtype=result.dtype)
+                rows = self._most_outputs if keeps_outputs else self._most_rows
+                self._result = launcher.new(rows, *result.shape[1:], dtype=result.dtype)
             operands = view(result), None, view(self._result)
             launcher.tiled(rowwise.take_rows, result, *operands, SCALE=1.0)
 
@@ -126,5 +144,5 @@ class TritonProgram:
         return _Captured(self._graphs.capture(work), keeps_outputs)
 
 
-def _bucket(rows: int) -> int:
-    return next(size for size in BUCKETS if size >= rows)
+def _bucket(count: int, sizes: tuple[int, ...]) -> int:
+    return next(size for size in sizes if size >= count)

@@ -1,6 +1,5 @@
 """A batch as the kernels see it: one buffer of integers on the device."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -105,30 +104,17 @@ def uploaded(numbers: NDArray[np.generic], device: torch.device) -> Tensor:
 
 
 class Step:
-    """A batch's buffer on the device. `row_starts` is known only if the step is not padded."""
+    """A batch's buffer on the device."""
 
-    def __init__(self, extent: Extent, buffer: Tensor, row_starts: Sequence[int] = ()) -> None:
+    def __init__(self, extent: Extent, buffer: Tensor) -> None:
         self.extent = extent
         self.sections = Sections.of(buffer, extent)
-        self._row_starts = row_starts
-        self._row_tiles: dict[int, Tensor] = {}
 
     @classmethod
     def of(cls, batch: Batch, device: torch.device) -> "Step":
         extent = Extent.of(batch)
-        return cls(extent, uploaded(numbers_of(batch, extent), device), batch.row_starts)
+        return cls(extent, uploaded(numbers_of(batch, extent), device))
 
     @property
     def has_prompts(self) -> bool:
         return self.extent.rows > self.extent.sequences
-
-    def row_tiles(self, most: int) -> Tensor:
-        """Cuts each sequence into runs of up to `most` rows. Returns their first and last rows."""
-        if most not in self._row_tiles:
-            tiles = [
-                (first, min(first + most, end) - 1)
-                for start, end in zip(self._row_starts, self._row_starts[1:], strict=False)
-                for first in range(start, end, most)
-            ]
-            self._row_tiles[most] = uploaded(np.array(tiles, np.int32), self.sections.tables.device)
-        return self._row_tiles[most]

@@ -44,6 +44,26 @@ def _output(values, total, WIDTH: tl.constexpr, IN_INTEGERS: tl.constexpr):
 
 
 @kernel
+def cut_rows(first_rows, real_rows, out, tiles, MOST: tl.constexpr, C: tl.constexpr):
+    """Cuts each sequence into tiles of up to MOST rows. `out` gets each tile's first and last row.
+    The last row is -1 in the tiles that are left over."""
+    await_inputs()
+    rows, lane, placed = tl.load(real_rows), tl.arange(0, C), tl.full([], 0, tl.int32)
+    for done in range(0, rows, C):
+        row = done + lane
+        first = tl.load(first_rows + row, row < rows, other=0)
+        following = tl.load(first_rows + row + 1, row + 1 < rows, other=-1)
+        member = (row - first) % MOST
+        is_last = (row < rows) & ((member == MOST - 1) | (following != first))
+        own = out + 2 * (placed + tl.cumsum(is_last.to(tl.int32), 0) - 1)
+        tl.store(own, row - member, is_last)
+        tl.store(own + 1, row, is_last)
+        placed += tl.sum(is_last.to(tl.int32))
+    for done in range(placed, tiles, C):
+        tl.store(out + 2 * (done + lane) + 1, -1, done + lane < tiles)
+
+
+@kernel
 def attend(
     q,
     q_tail,
@@ -87,6 +107,8 @@ def attend(
     tile, piece = program // PROGRAMS, program % PROGRAMS
     first_row = tile if row_tiles is None else tl.load(row_tiles + 2 * tile)
     last_row = tile if row_tiles is None else tl.load(row_tiles + 2 * tile + 1)
+    if last_row < 0:
+        return
     position = tl.load(positions + first_row)
     first_key, shared_limit = reach(position, PLAN)
     shared_first, key_limit = reach(tl.load(positions + last_row), PLAN)
