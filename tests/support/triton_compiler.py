@@ -230,8 +230,7 @@ def report(compiled):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": compiled.metadata.shared,
-        "awaits": "griddepcontrol.wait"
-        in re.split(r"(?:ld|st|atom|red)\.global|cp\.async\.c|\bret;", ptx)[0],
+        "awaits": "griddepcontrol.wait" in re.split(r"(?:st|atom|red)\.global|\bret;", ptx)[0],
         "products": sorted({i.split(".")[0] for i in instructions if re.match(r"(wg)?mma\.", i)}),
         "inexact": sorted(i for i in instructions if re.search(r"approx|ftz|div\.full|tf32", i)),
     }

@@ -3,12 +3,14 @@
 import functools
 import math
 import operator
+from collections import deque
 
 import pytest
 import torch
 from triton.runtime import interpreter
 
 from baton.shared.ops.selection import select_backend
+from baton.shared.ops.triton.kernels.overlap import await_inputs
 from baton.shared.ops.triton.launch import INTERPRETED, Launch, Launcher
 
 
@@ -38,27 +40,59 @@ def guarded_memory(monkeypatch):
         return tensor.fill_(math.nan if tensor.is_floating_point() else 111)
 
     monkeypatch.setattr(Launcher, "new", poisoned)
-    if not INTERPRETED:
-        return
-    builder, run, operands = interpreter.interpreter_builder, Launch.run, []
-    load, store = builder.create_masked_load, builder.create_masked_store
+    if INTERPRETED:
+        _Guard().install(monkeypatch)
 
-    def check(pointers, mask):
+
+class _Guard:
+    """It also stands in for the overlap of kernels: until a program has called `await_inputs`, it
+    may write nothing, and read nothing that the launch before its own has written."""
+
+    def __init__(self):
+        self.launches = deque(maxlen=2)  # Holding them keeps their memory from being used again.
+        self.operands, self.written, self.pending, self.is_early = [], set(), set(), False
+
+    def install(self, monkeypatch):
+        builder = interpreter.interpreter_builder
+
+        def before(owner, name, check):
+            usual = getattr(owner, name)
+            monkeypatch.setattr(owner, name, lambda *a: check(*a) or usual(*a))
+
+        before(Launch, "run", self.launch)
+        before(builder, "set_grid_idx", lambda *_: setattr(self, "is_early", True))
+        before(await_inputs, "rewrite", lambda: setattr(self, "is_early", False))
+        before(builder, "create_masked_load", lambda pointers, mask, *_: self.load(pointers, mask))
+        before(builder, "create_masked_store", lambda to, _, mask, *__: self.store(to, mask))
+
+    def launch(self, launch):
+        self.launches.append(launch)
+        self.operands = list(_extents((*launch.arguments, *launch.added.values())))
+        self.pending, self.written = self.written, set()
+
+    def load(self, pointers, mask):
+        touched = self.touched(pointers, mask)
+        assert not (self.is_early and any(_overlap(touched, each) for each in self.pending)), (
+            "a read that races with the kernel before"
+        )
+
+    def store(self, pointers, mask):
+        assert not self.is_early, "a write before `await_inputs`"
+        self.written.add(self.touched(pointers, mask))
+
+    def touched(self, pointers, mask):
         used = pointers.data[mask.data.astype(bool, copy=False)]
         if not used.size:
-            return
+            return 0, 0
         low, high = int(used.min()), int(used.max())
-        if not any(start <= low and high < end for start, end in operands):
-            inside = ((start <= used) & (used < end) for start, end in operands)
+        if not any(start <= low and high < end for start, end in self.operands):
+            inside = ((start <= used) & (used < end) for start, end in self.operands)
             assert functools.reduce(operator.or_, inside).all(), "an access outside every operand"
+        return low, high + 1
 
-    def noting(launch):
-        operands[:] = _extents((*launch.arguments, *launch.added.values()))
-        run(launch)
 
-    monkeypatch.setattr(Launch, "run", noting)
-    monkeypatch.setattr(builder, "create_masked_load", lambda *a: check(*a[:2]) or load(*a))
-    monkeypatch.setattr(builder, "create_masked_store", lambda *a: check(a[0], a[2]) or store(*a))
+def _overlap(first, second):
+    return first[0] < second[1] and second[0] < first[1]
 
 
 def _extents(arguments):

@@ -132,7 +132,7 @@ def test_the_merge_of_spans_rounds_its_result(triton, kernels_of, encoding):
     def forward(ops):
         return ops.linear(ops.attention(q, None, None, spec, 0.2).flatten(1), weight)
 
-    assert kernels_of(forward, batch, {spec: cache}) == "quantize attend finish matmul"
+    assert kernels_of(forward, batch, {spec: cache}) == "cut_rows quantize attend finish matmul"
 
 
 def test_a_router_counts_its_choices(triton, kernels_of):

@@ -164,6 +164,23 @@ def test_a_replayed_step_runs_none_of_the_pass_unless_its_buffer_has_to_grow(tri
         assert len(passes) == expected  # one to run and one to capture
 
 
+def test_steps_with_prompts_are_captured_the_second_time_and_then_fit_any_lengths(triton):
+    spec, table = CacheSpec(1, 32), torch.randn(99, 64, device=triton.device)
+    caches, passes = {spec: triton.new_cache(spec, 320, torch.int8)}, []
+
+    def forward(ops):
+        q, k, v = ops.embed(table, 1.0).unflatten(1, (4, 16)).split([2, 1, 1], 1)
+        return ops.keep_outputs(ops.attention(q, k, v, spec, 0.3).flatten(1))
+
+    prepared = triton.prepare(lambda ops: passes.append(ops) or forward(ops), caches, 48)
+    for lengths, expected in ([40], 1), ([1, 33], 3), ([17, 1, 1, 16, 13], 3), ([35], 3), ([9], 4):
+        batch = Batch(64)
+        for number, length in enumerate(lengths):
+            batch.add(range(number, number + length), 0, [number], 1)
+        assert prepared(batch).equal(run(triton, forward, batch, caches))
+        assert len(passes) == expected
+
+
 @pytest.fixture
 def choose(triton):
     selection._triton_fault.cache_clear()
@@ -218,6 +235,14 @@ def test_these_tests_notice_a_stray_access(triton):
     batch.add([8], 0, [0], 1)
     with pytest.raises(Exception, match="outside every operand"):
         run(triton, lambda ops: ops.embed(table, 1.0), batch)
+
+
+@pytest.mark.skipif(not backend.INTERPRETED, reason="only the interpreter is guarded")
+def test_these_tests_notice_a_read_that_comes_too_early(triton):
+    """A norm reads its weights early, so they cannot be a result."""
+    x = torch.ones(1, 16)
+    with pytest.raises(Exception, match="races with the kernel before"):
+        run(triton, lambda ops: ops.norm(x, ops.add(x, x)[0], None, 1e-6, False), 1)
 
 
 def test_the_cpu_needs_the_interpreter(monkeypatch):

@@ -5,12 +5,14 @@ import itertools
 import random
 import re
 import signal
+from unittest import mock
 
 import pytest
 import torch
 
 from baton.shared.engine import numerics
 from baton.shared.ops.native.library import usable_instruction_sets
+from baton.shared.ops.triton import program
 from baton.shared.ops.triton.graphs import Graphs
 from tests.support.engines import LocalLLM, greedy
 from tests.support.gguf_files import TinyModel
@@ -88,10 +90,12 @@ def assert_native_bits(model, on_triton, requests, **settings):
     ],
 )
 def test_logprobs_are_those_of_the_native_kernels(on_triton, tmp_path, replays, arch, precision):
-    """Three streams decode in a step that is padded to four."""
-    settings = PRECISIONS[precision] | INT8
-    assert_native_bits(saved(arch, tmp_path), on_triton, requests_of(21, 2, 3), **settings)
-    assert replays
+    """The second step has parts of three prompts, and is padded. Three streams then decode in a
+    step that is padded to four."""
+    settings = PRECISIONS[precision] | INT8 | {"max_num_batched_tokens": 14}
+    with mock.patch.object(program, "numbers_of", wraps=program.numbers_of) as padding:
+        assert_native_bits(saved(arch, tmp_path), on_triton, requests_of(21, 2, 3), **settings)
+    assert replays and {16, 4} <= {call.args[1].rows for call in padding.call_args_list}
 
 
 @slow

@@ -96,6 +96,11 @@ def tile_for(dtype: torch.dtype, width: int, queries: int) -> Tile:
     return Tile(16, 32 if width <= 64 else 16, 8, 1)
 
 
+def _ahead(keys: Tensor) -> int:
+    size = keys.shape[2] * keys.itemsize
+    return size if size % 16 == 0 else 0
+
+
 class Attention:
     """The caches as one step uses them."""
 
@@ -202,6 +207,7 @@ class Attention:
             GROUP=group,
             SCALE=factor,
             M=tile.queries,
+            AHEAD=_ahead(self._keys(far)[0]) if by_position and not shares_rows else 0,
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=255,  # The assembler may otherwise stop at 128, and spill.

@@ -55,10 +55,10 @@ def tile_for(form: MatrixFormat, products: int) -> Tile:
     return Tile(4, 4, 128, 1, 4) if form.rows <= 512 else Tile(_FEW, 16, 32, 4, 6)
 
 
-def _ahead(data: Tensor) -> int:
+def _ahead(data: Tensor, matrices: int) -> int:
     """Returns how many bytes of each row of a matrix to fetch early."""
     size = data.shape[2] * data.itemsize
-    return size if size % 16 == 0 and data.nbytes <= _CACHED else 0
+    return size if size % 16 == 0 and matrices * size * data.shape[1] <= _CACHED else 0
 
 
 def function_of(activation: Activation) -> tuple[float, ...] | None:
@@ -78,6 +78,7 @@ class Products:
 
     def __init__(self, launch: Launcher) -> None:
         self._launch = launch
+        self._last_choices: Tensor | None = None
         self._sorted: tuple[Tensor, tuple[int, int], Tiling] | None = None
 
     def multiply(
@@ -107,7 +108,8 @@ class Products:
         data, scales = (*weights.encoded, None)[:2]
         codes = encoding if isinstance(encoding, Codes) else None
         groups = form.inputs // encoding.group if isinstance(encoding, Int8 | Codes) else 1
-        is_lone = choices is None and tiling.tiles == 1  # One program reads each row of weights.
+        is_lone = tiling.tiles == 1 if choices is None else choices is self._last_choices
+        self._last_choices = choices
         is_plain = isinstance(encoding, Floats) and encoding != _BF16  # without tensor cores
         launch(
             matmul,
@@ -130,7 +132,7 @@ class Products:
             STAGES=tile.stages,
             TOGETHER=math.gcd(tile.groups, groups),
             FLIPPED=tile.flipped,
-            AHEAD=_ahead(weights.encoded[0]) if is_lone and not codes else 0,
+            AHEAD=_ahead(data, max(layers, tiling.tiles)) if is_lone and not codes else 0,
             result=Result(out, 1) if encoding == _BF16 else None,
             num_warps=tile.warps,
             num_stages=tile.stages,

@@ -8,8 +8,8 @@ import triton.language as tl
 
 from baton.shared.ops.triton.kernels.arithmetic import NEVER, exp, hadamard
 from baton.shared.ops.triton.kernels.common import at, kernel
-from baton.shared.ops.triton.kernels.keys import columns, reach
-from baton.shared.ops.triton.kernels.overlap import await_inputs
+from baton.shared.ops.triton.kernels.keys import columns, find, reach
+from baton.shared.ops.triton.kernels.overlap import await_inputs, prefetch
 from baton.shared.ops.triton.kernels.quantize import store_rounded
 from baton.shared.ops.triton.kernels.spans import SPAN, TOP_WEIGHT, span_result
 
@@ -46,7 +46,7 @@ def _output(values, total, WIDTH: tl.constexpr, IN_INTEGERS: tl.constexpr):
 @kernel
 def cut_rows(first_rows, real_rows, out, tiles, MOST: tl.constexpr, C: tl.constexpr):
     """Cuts each sequence into tiles of up to MOST rows. `out` gets each tile's first and last row.
-    The last row is -1 in the tiles that are left over."""
+    The tiles that are left over have 0 and -1."""
     await_inputs()
     rows, lane, placed = tl.load(real_rows), tl.arange(0, C), tl.full([], 0, tl.int32)
     for done in range(0, rows, C):
@@ -59,8 +59,8 @@ def cut_rows(first_rows, real_rows, out, tiles, MOST: tl.constexpr, C: tl.conste
         tl.store(own, row - member, is_last)
         tl.store(own + 1, row, is_last)
         placed += tl.sum(is_last.to(tl.int32))
-    for done in range(placed, tiles, C):
-        tl.store(out + 2 * (done + lane) + 1, -1, done + lane < tiles)
+    for done in range(2 * placed, 2 * tiles, C):
+        tl.store(out + done + lane, -(lane % 2), done + lane < 2 * tiles)
 
 
 @kernel
@@ -91,6 +91,7 @@ def attend(
     GROUP: tl.constexpr,
     SCALE: tl.constexpr,
     M: tl.constexpr,
+    AHEAD: tl.constexpr,
 ):
     """A program takes M queries that read the same keys: heads of one GROUP, in one row or in the
     rows of one of the `row_tiles`. C and C_TAIL cover the widths of a key's head and tail.
@@ -102,21 +103,16 @@ def attend(
     PIECES: tl.constexpr = (GROUP + TOGETHER - 1) // TOGETHER
     PROGRAMS: tl.constexpr = HEADS // GROUP * PIECES  # of one tile
     WIDTH: tl.constexpr = PLAN.width
-    await_inputs()
+    if row_tiles is not None:
+        await_inputs()
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # The rows with the most keys begin first.
     tile, piece = program // PROGRAMS, program % PROGRAMS
     first_row = tile if row_tiles is None else tl.load(row_tiles + 2 * tile)
     last_row = tile if row_tiles is None else tl.load(row_tiles + 2 * tile + 1)
-    if last_row < 0:
-        return
     position = tl.load(positions + first_row)
     first_key, shared_limit = reach(position, PLAN)
-    shared_first, key_limit = reach(tl.load(positions + last_row), PLAN)
+    shared_first, key_limit = reach(tl.load(positions + last_row, last_row >= 0, other=-1), PLAN)
     first_span, end_span = first_key // SPAN, (key_limit + (SPAN - 1)) // SPAN
-    if partials is not None:
-        first_span += tl.program_id(1)
-        if first_span >= end_span:
-            return
     m, key_head = tl.arange(0, M), piece // PIECES
     row, member = first_row + m // TOGETHER, piece % PIECES * TOGETHER + m % TOGETHER
     live, head = (row <= last_row) & (member < GROUP), key_head * GROUP + member
@@ -124,6 +120,15 @@ def attend(
 
     near = near_keys, near_words, tables + tl.load(near_starts + first_row)
     far = far_keys, far_words, tables + tl.load(far_starts + first_row)
+    source = near, far, selection, first_row, key_head, position, first_key, key_limit
+    if partials is not None:
+        first_span += tl.program_id(1)
+        if AHEAD > 0:
+            keys, _, seen = find(source, first_span * SPAN + tl.arange(0, SPAN), PLAN)
+            prefetch(keys, tl.where(seen, AHEAD, 0))
+    await_inputs()
+    if partials is not None and first_span >= end_span:
+        return
     KIND: tl.constexpr = far_keys[0].dtype.element_ty
     own = columns(at(q, row, head), live, WIDTH, C).to(KIND)
     tail, scale = own, tl.full([M, 1], SCALE, tl.float32)
@@ -135,7 +140,6 @@ def attend(
         if tail_scales is not None:
             tail_scale = tl.load(at(tail_scales, row, head), live, other=0.0)[:, None]
     queries = own, tail, scale, tail_scale, first, limit, shared_first, shared_limit
-    source = near, far, selection, first_row, key_head, position, first_key, key_limit
 
     item, column = (row * HEADS + head).to(tl.int64)[:, None], tl.arange(0, C)[None, :]
     exists = live[:, None]
@@ -185,7 +189,6 @@ def finish(
 ):
     """Turns the partial results of `attend` into its output. With `values`, it also rounds that."""
     WIDTH: tl.constexpr = PLAN.width
-    await_inputs()
     item = (tl.program_id(0) * R + tl.arange(0, R)).to(tl.int64)[:, None]
     column, exists = tl.arange(0, C)[None, :], item < items
     mask = exists & (column < WIDTH)
@@ -193,7 +196,9 @@ def finish(
     first, end = first // SPAN, (limit + (SPAN - 1)) // SPAN
     top, total = _beginning(sinks, item % HEADS, exists, IN_INTEGERS)
     result = tl.zeros([R, C], tl.float32)
-    for done in range(0, tl.max(end - first), 8):
+    most = tl.max(end - first)
+    await_inputs()
+    for done in range(0, most, 8):
         for step in tl.static_range(8):  # Their loads then overlap.
             span = first + done + step
             own, live = (span % places).to(tl.int64) * items + item, span < end

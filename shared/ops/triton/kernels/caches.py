@@ -51,12 +51,12 @@ def store(
     R: tl.constexpr,
 ):
     """Stores the one or two parts of each row. COVERS has their WIDTHS as powers of two."""
-    await_inputs()
     item = (tl.program_id(0) * R + tl.arange(0, R))[:, None]
     row, head = item // HEADS, item % HEADS
     slot = tl.load(slots + row, item < items, other=-1)
     live = (slot >= 0) & ((tl.load(positions + row, item < items, other=0) + 1) % RATE == 0)
     target = at(keys, slot // RATE, head)
+    await_inputs()
     word = _store_part(at(first, row, head), target, live, WIDTHS[0], COVERS[0]) >> 16
     if second is not None:
         word |= _store_part(at(second, row, head), target + WIDTHS[0], live, WIDTHS[1], COVERS[1])

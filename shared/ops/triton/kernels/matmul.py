@@ -120,7 +120,10 @@ def matmul(
     tile, m = tl.program_id(1), tl.arange(0, M)
     n = (tl.program_id(0) * N + tl.arange(0, N)) % PACKED
     if AHEAD > 0:
-        prefetch(at(weights, tl.program_id(2), n.to(tl.int64)), AHEAD)
+        early = tl.program_id(2) if matrices is None else tl.maximum(tl.load(matrices + tile), 0)
+        prefetch(at(weights, early, n.to(tl.int64)), AHEAD)
+        if GROUP is not None and K // GROUP % 4 == 0:
+            prefetch(at(scales, early, n // 64) + n % 64 * (K // GROUP), K // GROUP * 4)
     await_inputs()
     if matrices is None:
         matrix = tl.program_id(2)

@@ -3,7 +3,16 @@
 import triton
 import triton.language as tl
 
-from baton.shared.ops.triton.kernels.arithmetic import NEVER, exp, fold, rankable, sigmoid
+from baton.shared.ops.triton.kernels.arithmetic import (
+    NEVER,
+    bits_of,
+    exp,
+    fold,
+    from_bits,
+    rankable,
+    ranks_of,
+    sigmoid,
+)
 from baton.shared.ops.triton.kernels.common import at, kernel
 from baton.shared.ops.triton.kernels.elementary import softplus
 from baton.shared.ops.triton.kernels.overlap import await_inputs
@@ -13,10 +22,17 @@ SOFTMAX, SIGMOID = tl.constexpr(0), tl.constexpr(1)  # as in `Scoring`
 
 @triton.jit
 def _best(merits, index, is_open):
-    """Returns each row's best open merit, and the lowest index that has it."""
-    best = tl.max(tl.where(is_open, merits, NEVER), 1, keep_dims=True)
-    holders = tl.where(is_open & (merits == best), index, merits.shape[1])
-    return best, tl.min(holders, 1, keep_dims=True)
+    """Returns the lowest index that has its row's best open merit. This and `_own` work on
+    integers, which a warp reduces in one instruction."""
+    ranks = tl.where(is_open, ranks_of(merits), 0)
+    is_best = is_open & (ranks == tl.max(ranks, 1, keep_dims=True))
+    return tl.min(tl.where(is_best, index, merits.shape[1]), 1, keep_dims=True)
+
+
+@triton.jit
+def _own(x, is_holder):
+    """Returns the one marked value of each row."""
+    return from_bits(tl.sum(tl.where(is_holder, bits_of(x), 0), 1, keep_dims=True))
 
 
 @triton.jit
@@ -28,12 +44,12 @@ def _keep_best_groups(
     for number in range(GROUPS):
         is_open = group == number
         for _ in tl.static_range(min(BY, SIZE)):
-            best, holder = _best(merits, expert, is_open)
-            totals = tl.where(group == number, totals + best, totals)
+            holder = _best(merits, expert, is_open)
+            totals = tl.where(group == number, totals + _own(merits, expert == holder), totals)
             is_open &= expert != holder
     totals, is_dropped = rankable(totals), group < GROUPS
     for _ in range(KEPT):
-        is_dropped &= group != _best(totals, expert, is_dropped)[1] // SIZE
+        is_dropped &= group != _best(totals, expert, is_dropped) // SIZE
     return tl.where(is_dropped, NEVER, merits)
 
 
@@ -67,6 +83,7 @@ def route(
     """RULE has the fields of a `RoutingRule`. C and PLACES cover the experts and the choices. With
     `loads`, it goes on to count the choices."""
     CHOSEN: tl.constexpr = RULE[0]
+    counted = rows if real_rows is None else tl.load(real_rows)
     await_inputs()
     row = (tl.program_id(0) * R + tl.arange(0, R))[:, None]
     expert, place = tl.arange(0, C)[None, :], tl.arange(0, PLACES)[None, :]
@@ -87,11 +104,11 @@ def route(
     total, is_open = tl.full([R, 1], 1e-20, tl.float32), exists
     for number in range(CHOSEN):
         if fixed is None:
-            holder = _best(merits, expert, is_open)[1]
+            holder = _best(merits, expert, is_open)
             is_open &= expert != holder
         else:
             holder = tl.load(at(fixed, row, 0) + number, row < rows, other=0.0).to(tl.int32)
-        score = tl.sum(tl.where(expert == holder, scores, 0.0), 1, keep_dims=True)
+        score = _own(scores, expert == holder)
         chosen = tl.where(place == number, holder, chosen)
         own = tl.where(place == number, score, own)
         total += score
@@ -106,9 +123,7 @@ def route(
     tl.store(choices + row * CHOSEN + place, chosen, live)
     tl.store(weights + row * CHOSEN + place, own, live)
     if loads is not None:
-        if real_rows is not None:
-            live &= row < tl.load(real_rows)
-        tl.atomic_add(loads + chosen, 1, live, sem="relaxed")
+        tl.atomic_add(loads + chosen, 1, live & (row < counted), sem="relaxed")
 
 
 @kernel

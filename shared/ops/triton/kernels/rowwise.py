@@ -90,8 +90,8 @@ def _mean(starts, exists, centre, WIDTH: tl.constexpr, SQUARED: tl.constexpr):
 
 
 @triton.jit
-def _normalized(starts, column, live, mean, factor, weight, bias, WIDTH: tl.constexpr):
-    y = (tl.load(starts + column, live) - mean) * factor * tl.load(weight + column, column < WIDTH)
+def _normalized(starts, column, live, mean, factor, weights, bias, WIDTH: tl.constexpr):
+    y = (tl.load(starts + column, live) - mean) * factor * weights
     if bias is not None:
         y += tl.load(bias + column, column < WIDTH)
     return y
@@ -117,15 +117,18 @@ def norm(
     """Each program of a wide row adds up the whole row, and writes its own columns. With `angles`
     it goes on to `rotate` the first PAIRS pairs, and with `values` to round the result."""
     WIDTH: tl.constexpr = TILE[1]
-    await_inputs()
     row, part, column, live = cells(items, TILE[0], WIDTH, TILE[2], TILE[3])
     starts, exists = at(x, row, part), row * TILE[0] < items
-    mean = _mean(starts, exists, 0.0, WIDTH, False) if CENTERED else 0.0
-    factor = tl.div_rn(1.0, tl.sqrt_rn(_mean(starts, exists, mean, WIDTH, True) + EPSILON))
-    y = _normalized(starts, column, live, mean, factor, weight, bias, WIDTH)
+    weights = tl.load(weight + column, column < WIDTH)
     if angles is not None:
         turns, partner = live & (column < 2 * PAIRS), (column + PAIRS) % (2 * PAIRS)
-        other = _normalized(starts, partner, turns, mean, factor, weight, bias, WIDTH)
+        other_weights = tl.load(weight + partner, partner < WIDTH)
+    await_inputs()
+    mean = _mean(starts, exists, 0.0, WIDTH, False) if CENTERED else 0.0
+    factor = tl.div_rn(1.0, tl.sqrt_rn(_mean(starts, exists, mean, WIDTH, True) + EPSILON))
+    y = _normalized(starts, column, live, mean, factor, weights, bias, WIDTH)
+    if angles is not None:
+        other = _normalized(starts, partner, turns, mean, factor, other_weights, bias, WIDTH)
         cosines = at(angles, row, 0) + column % PAIRS
         other *= tl.load(cosines + PAIRS, turns) * tl.where(column < PAIRS, -1.0, 1.0)
         y = tl.where(turns, y * tl.load(cosines, turns) + other, y)
