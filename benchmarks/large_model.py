@@ -1,5 +1,5 @@
-"""Serves random weights of a large model's shape from a GGUF file with `baton up`, and then runs
-the peers on that file. They take turns, because a machine of 24 GB holds only one of them."""
+"""Serves random weights of a large model's shape from a GGUF file with `baton up`, in turn with the
+peers. Each program starts anew in every round, because 24 GB of memory hold only one of them."""
 
 import argparse
 import asyncio
@@ -7,6 +7,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,11 +19,14 @@ import psutil
 from baton import client
 from baton.supervisor import temporary
 from benchmarks import peer, random_gguf
-from benchmarks.figures import spread
+from benchmarks.figures import ratios, spread
 from benchmarks.serving import Work, measure
 from benchmarks.shapes import MODELS
 
 ONE, MANY = Work(512, 32, 1, 1), Work(4, 24, 16, 16)
+OURS = "`baton up`"
+
+Rates = tuple[float, ...]  # in tokens a second: of prefill, of one stream and of 16
 
 
 @dataclass
@@ -68,32 +72,45 @@ class Peak:
         )
 
 
-async def serve(file: Path, rounds: int) -> list[float]:
-    """Returns the medians of the rates that it prints."""
-    words = ["up", str(file)]
-    async with client.new_session(None) as session:
-        start, peak = time.perf_counter(), Peak()
-        with peak.watching():
-            async with temporary.running(session, words):
-                print(f"First start: {time.perf_counter() - start:.0f} s, and at most {peak}")
-        start, peak = time.perf_counter(), Peak()
-        async with temporary.running(session, words) as url:
-            print(f"Later start: {time.perf_counter() - start:.0f} s", flush=True)
-            rates = []
-            for number in range(1 + rounds):  # The first round brings the weights into memory.
-                one, many = [
-                    await measure(session, url, work, (number, work), random_gguf.TOKENIZER)
-                    for work in (ONE, MANY)
-                ]
-                peak.sample()
-                prefill = ONE.prompt / one["median_ttft_ms"]
-                decode = 1 / one["median_tpot_ms"], MANY.concurrency / many["median_itl_ms"]
-                rates.append([1000 * rate for rate in (prefill, *decode)])
-    print(f"Serving: at most {peak}\n")
-    print("| Server | Prefill of 512 | One stream | 16 streams |\n" + "| --- " * 4 + "|")
-    columns = list(zip(*rates[1:], strict=True))
-    _print_row("`baton up`", (spread(each, 1) for each in columns))
-    return list(map(statistics.median, columns))
+async def first_start(file: Path) -> None:
+    start, peak, words = time.perf_counter(), Peak(), ["up", str(file)]
+    with peak.watching():
+        async with client.new_session(None) as session, temporary.running(session, words):
+            print(f"First start: {time.perf_counter() - start:.0f} s, and at most {peak}")
+
+
+async def own_rates(file: Path) -> Rates:
+    start, peak, words = time.perf_counter(), Peak(), ["up", str(file)]
+    async with client.new_session(None) as session, temporary.running(session, words) as url:
+        seconds = time.perf_counter() - start
+        for turn in range(2):  # The first brings the weights into memory.
+            one, many = [
+                await measure(session, url, work, (turn, work), random_gguf.TOKENIZER)
+                for work in (ONE, MANY)
+            ]
+            peak.sample()
+    print(f"Later start: {seconds:.0f} s, and serving takes at most {peak}", flush=True)
+    prefill = ONE.prompt / one["median_ttft_ms"]
+    decode = 1 / one["median_tpot_ms"], MANY.concurrency / many["median_itl_ms"]
+    return tuple(1000 * rate for rate in (prefill, *decode))
+
+
+def peer_rates(other: peer.Peer, flags: str) -> Rates:
+    one = other.rates(flags, 1, ONE.prompt, ONE.generated)
+    # ik_llama.cpp aborts on many streams if the model has recurrent layers.
+    return *one, other.rates_or_zeros(flags, MANY.concurrency, MANY.prompt, MANY.generated)[1]
+
+
+def report(rounds: dict[str, list[Rates]]) -> None:
+    """In each column, the best peer is the one with the highest median."""
+    print("\n| Server | Prefill of 512 | One stream | 16 streams |\n" + "| --- " * 4 + "|")
+    columns = {name: list(zip(*rates, strict=True)) for name, rates in rounds.items()}
+    for name, own in columns.items():
+        _print_row(name, (spread(each, 1) if any(each) else "Fails" for each in own))
+    ours = columns.pop(OURS)
+    best = (max(each, key=statistics.median) for each in zip(*columns.values(), strict=True))
+    pairs = zip(ours, best, strict=True)
+    _print_row("Over the best peer", (spread(ratios(*pair), 2) for pair in pairs))
 
 
 def _print_row(name: str, cells: Iterable[object]) -> None:
@@ -105,7 +122,7 @@ def main() -> None:
     peer.add_arguments(parser)
     parser.add_argument("--model", choices=MODELS, default="Qwen3-30B-A3B")
     parser.add_argument("--layers", type=int, help="(default: all)")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--flash-attention", nargs="+", default=["on", "off"], help="the peers'")
     arguments = parser.parse_args()
     model = MODELS[arguments.model]
@@ -118,19 +135,16 @@ def main() -> None:
     print(f"The file has {file.stat().st_size / 1e9:.2f} GB.", flush=True)
     with tempfile.TemporaryDirectory(dir=arguments.gguf_dir) as cache:
         os.environ["BATON_CACHE_DIR"] = cache
-        ours = asyncio.run(serve(file, arguments.rounds))
+        asyncio.run(first_start(file))
         packed = sum(each.stat().st_size for each in Path(cache).rglob("*") if each.is_file())
-    theirs = []
-    for other in peer.peers(arguments, file):
-        for attention in arguments.flash_attention:
-            flags = f"-fa {attention}" + " -rtr" * (other.name == peer.IK)
-            one = other.rates(flags, 1, ONE.prompt, ONE.generated)
-            # ik_llama.cpp aborts on many streams if the model has recurrent layers.
-            many = other.rates_or_zeros(flags, MANY.concurrency, MANY.prompt, MANY.generated)[1]
-            theirs.append((*one, many))
-            _print_row(f"{other.name} `{flags}`", (*one, many or "Fails"))
-    best = map(max, zip(*theirs, strict=True))
-    _print_row("Over the best peer", (f"{a / b:.2f}" for a, b in zip(ours, best, strict=True)))
+        rounds: dict[str, list[Rates]] = defaultdict(list)
+        for _ in range(arguments.rounds):
+            rounds[OURS].append(asyncio.run(own_rates(file)))
+            for other in reversed(peer.peers(arguments, file)):  # The faster one runs next to ours.
+                for attention in arguments.flash_attention:
+                    flags = f"-fa {attention}" + " -rtr" * (other.name == peer.IK)
+                    rounds[f"{other.name} `{flags}`"].append(peer_rates(other, flags))
+    report(rounds)
     print(f"\nThe packed weights have {packed / 1e9:.2f} GB.")
 
 
