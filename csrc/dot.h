@@ -123,6 +123,7 @@ struct Block {
 #endif
 #if defined(__AVX512F__)
     // If GCC knew the count it would unroll the loop, and run out of registers for the addresses.
+    // A lone row has registers to spare, and is faster unrolled.
     if constexpr (Rows > 1) asm("" : "+r"(end));
 #elif !defined(BATON_NEON)
 #pragma GCC unroll 2

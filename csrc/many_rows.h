@@ -101,6 +101,7 @@ class ManyRows {
     constexpr int64_t kStride = kTile * kBytes;  // from word to word
     bool shifted = ways_.shifted && rows.size() > 1;
     int64_t vectors = shifted ? 1 : block_vectors(rows.size()), words = tile_.words();
+    // A block that scales in its pass is as wide as a tile, so it never needs stretches.
     if (kScalesInPass || vectors >= tile_.vectors) {
       ahead_ = {tile_.data + kWordsAhead * kWordBytes * (kTile / tile_.width), pace()};
       return is_only ? read_once(rows, 0, words) : passes(rows, 0, words);
