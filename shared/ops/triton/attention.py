@@ -97,6 +97,7 @@ def tile_for(dtype: torch.dtype, width: int, queries: int) -> Tile:
 
 
 def _ahead(keys: Tensor) -> int:
+    """Returns how many bytes of each key to fetch early."""
     size = keys.shape[2] * keys.itemsize
     return size if size % 16 == 0 else 0
 

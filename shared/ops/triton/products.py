@@ -108,7 +108,8 @@ class Products:
         data, scales = (*weights.encoded, None)[:2]
         codes = encoding if isinstance(encoding, Codes) else None
         groups = form.inputs // encoding.group if isinstance(encoding, Int8 | Codes) else 1
-        is_lone = tiling.tiles == 1 if choices is None else choices is self._last_choices
+        # Experts are known early only if an earlier product has used the same choices.
+        may_prefetch = tiling.tiles == 1 if choices is None else choices is self._last_choices
         self._last_choices = choices
         is_plain = isinstance(encoding, Floats) and encoding != _BF16  # without tensor cores
         launch(
@@ -132,7 +133,7 @@ class Products:
             STAGES=tile.stages,
             TOGETHER=math.gcd(tile.groups, groups),
             FLIPPED=tile.flipped,
-            AHEAD=_ahead(data, max(layers, tiling.tiles)) if is_lone and not codes else 0,
+            AHEAD=_ahead(data, max(layers, tiling.tiles)) if may_prefetch and not codes else 0,
             result=Result(out, 1) if encoding == _BF16 else None,
             num_warps=tile.warps,
             num_stages=tile.stages,

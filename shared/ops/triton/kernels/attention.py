@@ -97,7 +97,8 @@ def attend(
     rows of one of the `row_tiles`. C and C_TAIL cover the widths of a key's head and tail.
 
     With `partials`, a program computes one span. They are the tops, totals and values, each with
-    `places` results for every item. Otherwise a program merges all its spans, and writes `out`.
+    `places` results for every item. AHEAD bytes of each of the span's keys are then fetched while
+    the kernel before still runs. Otherwise a program merges all its spans, and writes `out`.
     """
     TOGETHER: tl.constexpr = min(GROUP, M)
     PIECES: tl.constexpr = (GROUP + TOGETHER - 1) // TOGETHER

@@ -113,8 +113,8 @@ def matmul(
     """A program multiplies M products, each of which is one part of a row, by N rows of a matrix.
 
     `products` and `matrices` come from `sort_choices`. With `matrices` alone, each product has a
-    program and a matrix of its own. With neither, a part is its matrix's number, and AHEAD bytes of
-    each of its rows are fetched while the kernels before still run. `values` gets `out` in bf16.
+    program and a matrix of its own. With neither, a part is its matrix's number. AHEAD bytes of
+    each of its rows are fetched while the kernel before still runs. `values` gets `out` in bf16.
     """
     PACKED: tl.constexpr = (OUTPUTS * (2 if GATED else 1) + 63) // 64 * 64
     tile, m = tl.program_id(1), tl.arange(0, M)
