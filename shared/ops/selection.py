@@ -83,16 +83,18 @@ def _triton_fault(device: torch.device) -> str | None:
     """Runs the probe's short form, its main cases in bf16, and the back end's own checks."""
     try:
         backend, reference = _triton(device), NativeBackend("portable")
-        from baton.shared.ops.triton.self_check import is_batch_invariant, replays_rightly
+        from baton.shared.ops.triton import self_check
 
         with limited_torch_threads(1):
             wrong = [*wrong_bits(backend, short_form([Int8.rotating(256)]))]
             for case in (case for case in CASES if case.name in _IN_BF16):
                 if not are_close(case.results(backend), case.results(reference)):
                     wrong.append(case.name)
-            if not replays_rightly(backend):
+            if not self_check.replays_rightly(backend):
                 wrong.append("a replayed step")
-            if not is_batch_invariant(backend):
+            if not self_check.replays_prompts_rightly(backend):
+                wrong.append("a replayed step with prompts")
+            if not self_check.is_batch_invariant(backend):
                 wrong.append("one row in batches of several sizes")
     except Exception as error:  # A compiler or a driver may raise anything.
         return str(error) if isinstance(error, SetupError) else repr(error)

@@ -18,7 +18,11 @@ from baton.shared.ops.interface import CacheSpec, Draw, Matrices, MatrixFormat
 from baton.shared.ops.probe.checks import CASES, wrong_bits
 from baton.shared.ops.selection import select_backend
 from baton.shared.ops.triton import attention, backend, program, sampling, self_check
-from baton.shared.ops.triton.self_check import is_batch_invariant, replays_rightly
+from baton.shared.ops.triton.self_check import (
+    is_batch_invariant,
+    replays_prompts_rightly,
+    replays_rightly,
+)
 from tests.support.kernels import as_stored, packed, run
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -62,6 +66,27 @@ def test_every_tile_of_experts_gives_a_row_the_same_bits(triton, encoding, rows)
     assert whole[:3].equal(multiply(triton, slice(3)))
     tolerance = 1e-4 if isinstance(encoding, Floats) else 0
     torch.testing.assert_close(whole, multiply(NATIVE, slice(None)), rtol=tolerance, atol=tolerance)
+
+
+def test_products_with_the_same_choices_may_have_different_tiles(triton):
+    """The second product sorts again, so it must not look for its experts early."""
+    forms = [MatrixFormat(*shape, Floats(torch.float32)) for shape in ((16, 32), (528, 16))]
+    stacks = [torch.randn(2, form.outputs, form.inputs) for form in forms]
+    x, choices = torch.randn(2, 32), torch.tensor([[0], [1]]).int()
+
+    def multiply(on):
+        up, down = (
+            Matrices(form, [each.to(on.device) for each in packed(on, stack, form).encoded])
+            for form, stack in zip(forms, stacks, strict=True)
+        )
+        inputs, chosen = x.to(on.device), choices.to(on.device)
+
+        def forward(ops):
+            return ops.grouped_linear(ops.grouped_linear(inputs, up, chosen), down, chosen)
+
+        return run(on, forward, len(x)).cpu()
+
+    torch.testing.assert_close(multiply(triton), multiply(NATIVE))
 
 
 def attended(on, spec, dtype, rows, q, start, decodes=0):
@@ -181,6 +206,21 @@ def test_steps_with_prompts_are_captured_the_second_time_and_then_fit_any_length
         assert len(passes) == expected
 
 
+def test_padding_does_not_make_a_prompt_look_like_decodes(triton):
+    """Nine sequences are padded to as many as the step has rows."""
+    table, steps = torch.randn(9, 16, device=triton.device), []
+
+    def forward(ops):
+        steps.append(ops._step)
+        return ops.keep_outputs(ops.embed(table, 1.0))
+
+    prepared, batch = triton.prepare(forward, {}, 32), Batch(16)
+    for number, length in enumerate([1] * 8 + [16]):
+        batch.add([number] * length, 0, [number], 1)
+    assert prepared(batch).equal(table) and prepared(batch).equal(table)
+    assert steps[-1].extent.padded and steps[-1].has_prompts
+
+
 @pytest.fixture
 def choose(triton):
     selection._triton_fault.cache_clear()
@@ -211,10 +251,11 @@ def test_auto_falls_back_without_triton(choose, caplog, monkeypatch):
     assert choose() == "torch" and "Triton is not installed" in caplog.text
 
 
-def test_the_check_notices_a_replay_that_does_nothing(triton, monkeypatch):
-    assert replays_rightly(triton)
+@pytest.mark.parametrize("check", [replays_rightly, replays_prompts_rightly])
+def test_the_check_notices_a_replay_that_does_nothing(triton, monkeypatch, check):
+    assert check(triton)
     monkeypatch.setattr(program.Graphs, "capture", lambda graphs, work: lambda: None)
-    assert not replays_rightly(triton)
+    assert not check(triton)
 
 
 @slow

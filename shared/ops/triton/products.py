@@ -78,7 +78,7 @@ class Products:
 
     def __init__(self, launch: Launcher) -> None:
         self._launch = launch
-        self._last_choices: Tensor | None = None
+        self._last_matrices: Tensor | None = None
         self._sorted: tuple[Tensor, tuple[int, int], Tiling] | None = None
 
     def multiply(
@@ -108,9 +108,10 @@ class Products:
         data, scales = (*weights.encoded, None)[:2]
         codes = encoding if isinstance(encoding, Codes) else None
         groups = form.inputs // encoding.group if isinstance(encoding, Int8 | Codes) else 1
-        # Experts are known early only if an earlier product has used the same choices.
-        may_prefetch = tiling.tiles == 1 if choices is None else choices is self._last_choices
-        self._last_choices = choices
+        # Experts are known early only if the product before has read the same list of them.
+        is_known = tiling.matrices is self._last_matrices
+        may_prefetch = tiling.tiles == 1 if choices is None else is_known
+        self._last_matrices = tiling.matrices
         is_plain = isinstance(encoding, Floats) and encoding != _BF16  # without tensor cores
         launch(
             matmul,

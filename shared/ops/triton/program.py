@@ -83,7 +83,9 @@ class TritonProgram:
             return None
         rows, context = _bucket(rows, _ROWS), cover(max(batch.positions) + 1, _LEAST_CONTEXT)
         outputs = min(rows, _bucket(outputs, _OUTPUTS))
-        extent = Extent(rows, outputs, outputs, context, batch.block_size, padded=True)
+        # With fewer sequences than rows, attention lets a prompt's rows share their keys.
+        sequences = outputs if only_decodes or sequences == rows else min(outputs, rows - 1)
+        extent = Extent(rows, outputs, sequences, context, batch.block_size, padded=True)
         if only_decodes or extent in self._seen:
             return extent
         if batch.hidden is None:  # A pass from hidden states has too few launches to gain.

@@ -32,6 +32,25 @@ def replays_rightly(backend: Backend) -> bool:
     return True
 
 
+def replays_prompts_rightly(backend: Backend) -> bool:
+    """Runs three steps with prompts of one extent, so that they are launched, captured and
+    replayed. Each ends with the same prompt."""
+    trial, spec = Trial(backend, "prompts"), CacheSpec(1, 128)
+    table, cache = trial.floats(32, 384), backend.new_cache(spec, 64, torch.bfloat16)
+
+    def forward(ops: Ops) -> Tensor:
+        q, k, v = ops.embed(table, 1.0).unflatten(1, (6, 64)).split([4, 1, 1], 1)
+        return ops.keep_outputs(ops.attention(q, k, v, spec, 0.1).flatten(1))
+
+    program, results = backend.prepare(forward, {spec: cache}, 24), []
+    for lengths in [9, 13], [4, 13], [1, 7, 13]:
+        batch = Batch(16)
+        for block, length in enumerate(lengths):
+            batch.add(range(length), 0, [block], outputs=1)
+        results.append(program(batch)[-1].clone())
+    return all(results[0].equal(each) for each in results[1:])
+
+
 def is_batch_invariant(backend: Backend) -> bool:
     """Whether a product and an attention in bf16 give a row the same bits in steps of three sizes.
     Their tiles differ, and nobody promises that tensor cores then sum alike."""
