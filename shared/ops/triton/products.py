@@ -105,7 +105,7 @@ class Products:
         else:
             tile = tile_for(form, ceil_div(choices.numel(), count))
             tiling, layers = self._tiling(choices, count, tile.products), 1
-        data, scales = (*weights.encoded, None)[:2]
+        data, scales = weights.encoded[0], (*weights.encoded, None)[1]
         codes = encoding if isinstance(encoding, Codes) else None
         groups = form.inputs // encoding.group if isinstance(encoding, Int8 | Codes) else 1
         # Experts are known early only if the product before has read the same list of them.
