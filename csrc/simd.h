@@ -21,7 +21,12 @@
 #endif
 #endif
 
+// Without optimisation, forced inlining leaves functions that take gigabytes to compile.
+#if defined(__OPTIMIZE__)
 #define BATON_INLINE __attribute__((always_inline))
+#else
+#define BATON_INLINE
+#endif
 #define BATON_NOINLINE __attribute__((noinline))
 
 // Without VNNI, x86 adds pairs of products of bytes in 16 bits.
