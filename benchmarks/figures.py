@@ -12,6 +12,5 @@ def spread(values: Sequence[float], digits: int) -> str:
 
 def ratios(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
     """Divides the figures round by round, because a shared machine's speed drifts. If one side ran
-    fewer rounds, the other side's extra rounds are left out, and so are those in which theirs
-    failed and gave 0."""
-    return [own / other for own, other in zip(ours, theirs, strict=False) if other]
+    fewer rounds, the other side's extra rounds are left out."""
+    return [own / other for own, other in zip(ours, theirs, strict=False)]

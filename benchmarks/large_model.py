@@ -8,7 +8,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ import psutil
 from baton import client
 from baton.supervisor import temporary
 from benchmarks import peer, random_gguf
-from benchmarks.figures import ratios, spread
+from benchmarks.figures import spread
 from benchmarks.serving import Work, measure
 from benchmarks.shapes import MODELS
 
@@ -110,7 +110,12 @@ def report(rounds: dict[str, list[Rates]]) -> None:
     ours = columns.pop(OURS)
     best = (max(each, key=statistics.median) for each in zip(*columns.values(), strict=True))
     pairs = zip(ours, best, strict=True)
-    _print_row("Over the best peer", (spread(ratios(*pair), 2) for pair in pairs))
+    _print_row("Over the best peer", (_lead(*pair) for pair in pairs))
+
+
+def _lead(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    """Leaves out the rounds in which the peer failed."""
+    return spread([own / other for own, other in zip(ours, theirs, strict=True) if other], 2)
 
 
 def _print_row(name: str, cells: Iterable[object]) -> None:
