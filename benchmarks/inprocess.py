@@ -55,11 +55,13 @@ class InProcess(BackgroundCore):
         sampled: bool = False,
         probe: Callable[[], Any] = lambda: None,
     ) -> Run:
-        """Runs the prompts as one batch, and times `generated` steps after the last prefill.
+        """Runs the prompts as one batch, and times `generated` tokens after the last prefill.
 
         Random prompts should be `sampled`, because their greedy answers soon repeat each other and
         so share their experts.
         """
+        if len(prompts) > self._step_tokens:
+            raise ValueError(f"A step of {self._step_tokens} tokens cannot hold all the streams.")
         ends = self.core.text.end_tokens if may_end else frozenset()
         # The first streams decode while later prompts are computed, and must not end meanwhile.
         for_prompts = self._step_tokens + 1 - len(prompts)  # the least that a step has
@@ -89,7 +91,7 @@ async def _measure(core: Core, tasks: list[Task], generated: int, probe: Callabl
         answers = await asyncio.gather(*map(steps_of_tokens, tasks))
     last_prefill = max(steps[0] for steps in answers)
     prompt_tokens = sum(len(task.prompts[0].tokens) for task in tasks)
-    last = min(last_prefill + generated, len(step_ends) - 1)
+    last = max(steps[: 1 + generated][-1] for steps in answers)
     decoded = sum(last_prefill < each <= last for steps in answers for each in steps)
     middle = step_ends[last_prefill]
     decode_rate = decoded / (step_ends[last] - middle) if decoded else 0.0

@@ -207,11 +207,11 @@ def python_seconds(streams: list[int]) -> dict[int, float]:
         )
         return float(torch.tensor(run.probes, dtype=torch.float64).diff().median())
 
-    flags = "--quantization=w8a8", "--threads=1", f"--max-num-seqs={max(streams)}"
+    flags = "--quantization=w8a8", "--threads=1", "--num-scheduler-steps=1"
     with (
         mock.patch.object(Recording, "play", timed(Recording.play)),
         mock.patch.object(Library, "call", timed(Library.call)),
-        InProcess(DEFAULT_MODEL, *flags) as baton,
+        InProcess(DEFAULT_MODEL, *flags, f"--max-num-seqs={max(streams)}") as baton,
     ):
         return {count: median_step(baton, count) for count in streams}
 

@@ -12,12 +12,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 
 from baton.cli.up import DEFAULT_MODEL
+from baton.shared.engine import multi_step
 from baton.shared.layers.attention import GroupedAttention
 from baton.shared.layers.moe import MoE
 from benchmarks import peer
@@ -81,12 +83,13 @@ def our_rates(baton: InProcess, work: Work) -> tuple[float, float]:
 
 
 def experts_in_a_step(baton: InProcess, work: Work) -> float:
-    """Returns how many experts a layer reads in a decode step, on average."""
+    """Returns how many experts a layer reads in a decoding pass, on average."""
     prompts, probe = (
         baton.random_prompts(work.streams, work.prompt),
         baton.engine.executor.expert_loads,
     )
-    loads = baton.measure(prompts, work.generated, sampled=True, probe=probe).probes
+    with mock.patch.object(multi_step, "STEP_SECONDS", 0):  # Then each pass is probed.
+        loads = baton.measure(prompts, work.generated, sampled=True, probe=probe).probes
     return float(np.count_nonzero(np.diff(loads, axis=0), axis=2).mean())
 
 

@@ -50,6 +50,8 @@ class _Guesser:
         """Learns from the `new` tokens, which the sequence does not have yet, and guesses again."""
         for ahead, (guessed, token) in enumerate(zip(self._guess, new, strict=False)):
             self._chance(ahead).add(guessed == token, 1)
+            if guessed != token:
+                break
         start = max(0, len(self._sequence) - REACH)
         tokens = self._sequence[start:] + array("i", new) if new else array("i")
         self._matched, end = longest_match(tokens, CHANCES)
@@ -76,7 +78,10 @@ class AdaptiveDrafter:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock, self._called_at = clock, 0.0
         self._costs: dict[int, Estimate] = defaultdict(lambda: Estimate(FIRST_COST, 8))
-        self._plain_step = 0, 0.0  # the latest step without drafts: its sequences and its seconds
+        self._plain_step = (
+            0,
+            0.0,
+        )  # the latest step without drafts: its sequences, and a pass's seconds
         self._since_plain = 0
         self._guessers: dict[int, _Guesser] = {}
 
@@ -85,7 +90,8 @@ class AdaptiveDrafter:
     ) -> list[list[int]]:
         earlier, self._guessers = self._guessers, {}
         cost, drafts = self._costs[len(accepted).bit_length()], list[list[int]]()
-        self._time_step(plan, cost, any(id(each.tokens) in earlier for each in plan.sequences))
+        follows_another = any(id(each.tokens) in earlier for each in plan.sequences)
+        self._time_step(plan, accepted, cost, follows_another)
         self._since_plain = self._since_plain + 1 if any(s.drafts for s in plan.sequences) else 0
         most = 0 if self._since_plain >= PLAIN_EVERY else STEP_DRAFTS // (len(accepted) or 1) or 1
         for scheduled, new in zip(plan.sequences, accepted, strict=True):
@@ -95,13 +101,19 @@ class AdaptiveDrafter:
             drafts.append(guesser.likelier_than(cost.mean + MARGIN)[:most])
         return drafts
 
-    def _time_step(self, plan: StepPlan, cost: Estimate, follows_another: bool) -> None:
+    def _time_step(
+        self,
+        plan: StepPlan,
+        accepted: Sequence[Sequence[int]],
+        cost: Estimate,
+        follows_another: bool,
+    ) -> None:
         began, self._called_at = self._called_at, self._clock()
         count, seconds = len(plan.sequences), self._called_at - began
         if not follows_another or plan.batch.decodes < count:
             return
         if not (drafted := len(plan.batch.tokens) - count):
-            self._plain_step = count, seconds
+            self._plain_step = count, seconds / (len(accepted[0]) or 1)
             cost.add(0, 0)  # A cost that has stopped all drafting fades, and is measured again.
         elif self._plain_step[0] == count and self._plain_step[1]:
             extra = count * (seconds / self._plain_step[1] - 1)  # in ordinary tokens

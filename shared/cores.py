@@ -50,6 +50,11 @@ class CoreShare:
         self._decoding = False
         self._weight = 0  # The table's copy is cleared if the worker or its step seems to hang.
 
+    @property
+    def contended(self) -> bool:
+        """Whether another worker has work."""
+        return any(claim for at, claim in enumerate(self.table.claims) if at != self.index)
+
     def claim(self, decoding: bool) -> None:
         """Claims cores for a step. `decoding` says whether the step decodes any sequence."""
         share, self._decoding = self._decode_share or _USUAL_SHARE, decoding

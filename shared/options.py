@@ -73,6 +73,7 @@ class StepLimits:
     tokens: int = 512
     sequences: int = 128
     prompts: int | None = None
+    passes: int = 8  # in a row, if they are quick and only decode
 
 
 @dataclass(frozen=True)

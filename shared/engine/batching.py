@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from baton.shared.engine.plan import ScheduledSequence, StepPlan
 from baton.shared.engine.sequence import Sequence
 from baton.shared.ops.batch import Batch
@@ -18,9 +20,11 @@ class Batcher:
         """The tokens of a step that drafts and dominant requests must leave to prompts."""
         return self.tokens // 4
 
-    def plan(self, sequences: list[Sequence]) -> tuple[StepPlan, list[Sequence]]:
+    def plan(self, sequences: list[Sequence], passes: int = 1) -> tuple[StepPlan, list[Sequence]]:
         """Returns the plan, and the sequences that are in it, in its order. Decodes go before
         prefills, so that a long prompt delays them by one chunk at most."""
+        if passes > 1 and 0 < len(sequences) <= self.tokens and all(map(_can_run_on, sequences)):
+            return self._plan_passes(sequences, passes), sequences
         plan = StepPlan(Batch(self.block_size))
         decodes: list[Sequence] = []
         prefills: list[Sequence] = []
@@ -45,21 +49,43 @@ class Batcher:
             plan.add(self._schedule_sequence(sequence, min(sequence.pending, budget), 0))
         return plan, (decodes + prefills)[: len(plan.sequences)]
 
+    def _plan_passes(self, sequences: list[Sequence], passes: int) -> StepPlan:
+        """The tokens of the later passes take their room as drafts would."""
+        ahead = passes - 1
+        for sequence in sequences:
+            ahead = self._make_room(sequence, ahead, sharers=len(sequences))
+        first, *later = (Batch(self.block_size, decodes=len(sequences)) for _ in range(1 + ahead))
+        plan = StepPlan(first, later=later)
+        for sequence in sequences:
+            whole = self._schedule_sequence(sequence, 1, 0, ahead)
+            plan.add(replace(whole, segments=whole.segments[:1]))
+            for at, batch in enumerate(later, 1):
+                states = whole.segments[at : at + 1]
+                batch.add([0], whole.start + at, whole.blocks, 1, range(0), states, whole.window)
+        return plan
+
+    def _make_room(self, sequence: Sequence, wanted: int, sharers: int = 1) -> int:
+        """Returns for how many `wanted` tokens past its own a sequence has room. They take only
+        blocks that are free, so they never cause a preemption."""
+        table, length = sequence.table, len(sequence.tokens)
+        assert table is not None
+        left = sequence.params.max_tokens - sequence.generated - 1
+        wanted = max(0, min(wanted, left, table.most_drafts // sharers))
+        table.grow(length + min(left, wanted + self.spare_slots))
+        return min(wanted, len(table.blocks) * table.block_size - length)
+
     def _schedule_sequence(
-        self, sequence: Sequence, count: int, for_drafts: int
+        self, sequence: Sequence, count: int, for_drafts: int, ahead: int = 0
     ) -> ScheduledSequence:
-        """Schedules up to `count` tokens and up to `for_drafts` drafts. Drafts take only blocks
-        that are free, so they never cause a preemption."""
+        """Schedules up to `count` tokens, and then up to `for_drafts` drafts, or else `ahead`
+        tokens that have their room already."""
         table, drafts, masks = sequence.table, sequence.drafts, []
         assert table is not None
         if sequence.computed < sequence.step_end:
             count = min(count, sequence.step_end - sequence.computed)
         count = table.fit(sequence.computed, count)
         if drafts or self.spare_slots:
-            length, room = len(sequence.tokens), sequence.params.max_tokens - sequence.generated - 1
-            drafts = drafts[: min(for_drafts, room, table.most_drafts)]
-            table.grow(length + min(room, len(drafts) + self.spare_slots))
-            drafts = drafts[: len(table.blocks) * table.block_size - length]
+            drafts = drafts[: self._make_room(sequence, min(len(drafts), for_drafts))]
         if sequence.budget:
             drafts = drafts[: sequence.budget.usable(drafts)]
         if sequence.grammar and count == sequence.pending:
@@ -83,6 +109,13 @@ class Batcher:
             scored=scored,
             masks=masks,
             copied_block=copied_block,
-            segments=table.state_segments(sequence.computed, count, len(drafts)),
+            segments=table.state_segments(sequence.computed, count, len(drafts) + ahead),
             window=table.window_blocks(),
         )
+
+
+def _can_run_on(sequence: Sequence) -> bool:
+    """Whether it needs nothing from the event loop between its next tokens. A first token never
+    waits for others."""
+    needs = sequence.drafts or sequence.grammar or sequence.budget or sequence.experts
+    return sequence.decoding and sequence.generated > 0 and not needs

@@ -17,6 +17,7 @@ from baton.shared.engine.disk_cache import DiskCache
 from baton.shared.engine.executor import Executor
 from baton.shared.engine.kv_access import KVAccess
 from baton.shared.engine.metrics import Metrics
+from baton.shared.engine.multi_step import MultiStep
 from baton.shared.engine.numerics import describe_kernels
 from baton.shared.engine.plan import StepPlan
 from baton.shared.engine.scheduler import Scheduler
@@ -32,6 +33,7 @@ from baton.shared.kv.sizing import PoolSize
 from baton.shared.kv.windowed import Window, WindowPool
 from baton.shared.kv.wire import Fingerprint
 from baton.shared.models.loader import Model
+from baton.shared.ops.batch import Batch
 from baton.shared.options import CacheOptions, DiskOptions, StepLimits
 from baton.shared.parallel.heartbeat import RankLostError
 from baton.shared.protocol.errors import ApiError
@@ -71,6 +73,10 @@ class Engine:
         self._trimmers = [Trimmer(pools, size.block_size * memory.token_bytes, wake)]
         if states := [pool.states for pool in pools if pool.states]:
             self._trimmers.append(Trimmer(states, memory.state_bytes(size.block_size), wake, True))
+        # A model that drafts needs every pass's hidden states, and other ranks get only the first.
+        one_pass = mtp or model.decoder.assistant or executor.followers
+        self._multi_step = MultiStep(1 if one_pass else limits.passes)
+        self._later: list[Batch] = []  # the latest plan's, which a newcomer does not wait for
         self._thread = StepThread(model.backend.torch_threads)
         self._watchdog: Watchdog | None = None
         self.disk = self._disk_cache(cache.disk) if cache.disk else None
@@ -182,12 +188,15 @@ class Engine:
         for trimmer in self._trimmers:
             if trims := trimmer.due():
                 await self._on_thread(partial(self.executor.trim, trims), [])
-        plans = [scheduler.schedule() for scheduler in self.schedulers]
+        passes = 1 if self.cores and self.cores.contended else self._multi_step.passes
+        plans = [scheduler.schedule(passes) for scheduler in self.schedulers]
         if not any(plan.sequences for plan in plans):
             return False
         if self.cores:
             self.cores.claim(decoding=any(plan.batch.decodes for plan in plans))
+        self._later, began = plans[0].later, time.monotonic()
         results, switches = await self._on_thread(lambda: self.executor.run(plans), plans)
+        self._multi_step.note(plans[0], results[0], time.monotonic() - began)
         for scheduler, plan, result in zip(self.schedulers, plans, results, strict=True):
             scheduler.commit(plan, result)
         self.metrics.expert_rebalances.inc(switches)
@@ -197,10 +206,12 @@ class Engine:
         if len(self.schedulers) > 1:
             sequence.replica = min(self.schedulers, key=lambda s: _cost(s, sequence)).pool.replica
         self.schedulers[sequence.replica].add(sequence)
+        self._later.clear()
         self._changed.set()
 
     def resume(self, sequence: Sequence) -> None:
         self.schedulers[sequence.replica].resume(sequence)
+        self._later.clear()
         self._changed.set()
 
     def abort(self, sequence: Sequence) -> None:

@@ -46,6 +46,9 @@ class StepPlan(Struct, frozen=True):
     batch: Batch
     sequences: list[ScheduledSequence] = []  # in the batch's order
     trim: Trim | None = None  # With this, the step runs no model, on any replica.
+    # The batches of further passes, whose tokens are those that the pass before has sampled. The
+    # event loop may empty this list to end the step early.
+    later: list[Batch] = []
 
     def add(self, scheduled: ScheduledSequence) -> None:
         tokens = [
@@ -67,7 +70,7 @@ class StepPlan(Struct, frozen=True):
 
 
 class SequenceResult(Struct, frozen=True):
-    sampled: list[Sampled]  # the drafts that were right, and one token more
+    sampled: list[Sampled]  # the drafts that were right and one token more, or one for each pass
     drafts: list[int]  # for the next step
     prompt_logprobs: list[TokenLogprobs]
     experts: bytes = b""  # of each of its rows, if they are wanted; see routed_experts.py

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import NamedTuple, Protocol
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from baton.shared.engine.lockstep import Lockstep
 from baton.shared.engine.logprobs import score_prompts
-from baton.shared.engine.plan import SequenceResult, StepPlan
+from baton.shared.engine.plan import ScheduledSequence, SequenceResult, StepPlan
 from baton.shared.engine.routed_experts import ExpertFormat, hidden_and_experts
 from baton.shared.engine.sampler import SamplingSlot, sample
 from baton.shared.models.loader import Model
+from baton.shared.ops.batch import Batch
 from baton.shared.ops.indexing import Indexers
 from baton.shared.ops.interface import Backend, Cache, CacheSpec, Forward, Program
 from baton.shared.parallel.communicators import Communicators
@@ -112,11 +114,30 @@ class Runner:
             _verify([next(sampled) for _ in range(scheduled.outputs)], scheduled.drafts)
             for scheduled in plan.sequences
         ]
+        for later in plan.later:
+            if not self._run_on(later, plan.sequences, kept):
+                break
         drafts: list[list[int]] = [[] for _ in kept]
         if self.drafter:
             accepted = [[each.token for each in tokens] for tokens in kept]
             drafts = self.drafter.draft(plan, accepted, batch.hidden)
         return list(map(SequenceResult, kept, drafts, scores, experts))
+
+    def _run_on(
+        self, batch: Batch, sequences: list[ScheduledSequence], kept: list[list[Sampled]]
+    ) -> bool:
+        """Adds a token to each of `kept`, unless an answer has ended. Returns whether it did."""
+        slots = []
+        for row, scheduled in enumerate(sequences):
+            tokens, params = [each.token for each in kept[row]], scheduled.params
+            if tokens[-1] in params.end_tokens or tokens[-1] in params.stop_tokens:
+                return False
+            batch.tokens[row] = tokens[-1]
+            slots.append(SamplingSlot(replace(scheduled, drafts=tokens), len(tokens)))
+        batch.indexers = self._indexers
+        for row, sampled in enumerate(sample(self._backend, self._logits(batch), slots)):
+            kept[row].append(sampled)
+        return True
 
     def _logits_and_experts(self, plan: StepPlan) -> tuple[Tensor, list[bytes]]:
         (form, body, head), batch = self._reporting(), plan.batch

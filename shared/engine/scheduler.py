@@ -111,7 +111,8 @@ class Scheduler:
         if not _count_down(self._samples, sequence.prompt):
             self._drop_prefix(sequence.prompt)
 
-    def schedule(self) -> StepPlan:
+    def schedule(self, passes: int = 1) -> StepPlan:
+        """If its sequences only decode, the step may make up to `passes` forward passes."""
         if self._grow_running() or not self._running:
             while not self._admit() and not self._running and self._unblock():
                 pass
@@ -119,7 +120,7 @@ class Scheduler:
         if wanted := {each.grammar: each.drafts for each in ready if each.grammar}:
             late = prepare_masks(wanted, self._wake)  # These sit the step out.
             ready = [each for each in ready if each.grammar not in late]
-        plan, self._scheduled = self._batcher.plan(ready)
+        plan, self._scheduled = self._batcher.plan(ready, passes)
         return plan
 
     def commit(self, plan: StepPlan, results: list[SequenceResult]) -> None:

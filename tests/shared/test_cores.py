@@ -34,9 +34,9 @@ async def test_streams_rest_for_their_share_or_for_part_of_a_chunk(pair, cores, 
     prefill.claim(decoding=False)
     await prefill.after_step(35)
     decode.claim(decoding=True)
-    assert decode.period(1) == period
+    assert decode.period(1) == period and decode.contended
     prefill.release()
-    assert decode.period(1) == 1
+    assert decode.period(1) == 1 and not decode.contended
 
 
 async def test_one_slow_chunk_barely_slows_the_streams_and_is_forgotten_when_prefill_idles(pair):

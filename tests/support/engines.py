@@ -24,8 +24,9 @@ class Generated(NamedTuple):
 
 class LocalLLM(LLM):
     def __init__(self, model, **engine_args):
-        """The default drafts depend on the clock, so a test has to ask for them."""
-        super().__init__(model, **{"speculative_config": {"method": "none"}} | engine_args)
+        """The default drafts and passes depend on the clock, so a test has to ask for them."""
+        plain = {"speculative_config": {"method": "none"}, "num_scheduler_steps": 1}
+        super().__init__(model, **plain | engine_args)
 
     @classmethod
     def with_drafter(cls, make_drafter, model, **engine_args):

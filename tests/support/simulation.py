@@ -120,7 +120,9 @@ class ToyExecutor:
                 torch_threads=1,
                 new_cache=lambda *shape: RowCache(*shape, cpu),
             ),
-            decoder=SimpleNamespace(caches=caches, state=state, experts=[], mtp=None),
+            decoder=SimpleNamespace(
+                caches=caches, state=state, experts=[], mtp=None, assistant=None
+            ),
             digest="toy",
             precision=SimpleNamespace(cache_dtype=torch.int32, description="toy"),
             rank_info=mock.Mock(**{"tp_group.index": 0, "layout.ranks": 1}),

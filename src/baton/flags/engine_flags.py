@@ -192,6 +192,13 @@ def _define_scheduling(parser: argparse.ArgumentParser) -> None:
         help="the most prompts in a step (default: $MAX_PREFILL_NUM, or no limit)",
     )
     add(
+        "--num-scheduler-steps",
+        type=parsing.count,
+        default=StepLimits.passes,
+        help="the most tokens that a quick model generates in a row, and then sends together "
+        "(default: %(default)s)",
+    )
+    add(
         "--max-queued-requests",
         type=parsing.bounded(int, 0),
         default=1024,
@@ -256,7 +263,10 @@ def worker_options(given: argparse.Namespace) -> WorkerOptions:
             disk=_disk_options(given),
         ),
         limits=StepLimits(
-            given.max_num_batched_tokens, given.max_num_seqs, given.max_prefill_batch
+            given.max_num_batched_tokens,
+            given.max_num_seqs,
+            given.max_prefill_batch,
+            given.num_scheduler_steps,
         ),
         prompts=prompt_flags.prompt_options(given),
         transfer=_transfer_options(given.kv_transfer_config),

@@ -29,7 +29,7 @@ SERVE = Table(
         --gpu-memory-utilization --hf-overrides --hf-token --host --kv-cache-dtype
         --kv-cache-memory-bytes --kv-transfer-config --log-level --logging-config --max-logprobs
         --max-model-len --max-num-batched-tokens --max-num-queued-reqs --max-num-seqs --model
-        --numa-bind --numa-bind-nodes
+        --numa-bind --numa-bind-nodes --num-scheduler-steps
         --num-gpu-blocks-override --override-generation-config --port --quantization
         --reasoning-parser --revision --root-path --scheduling-policy --seed --served-model-name
         --shutdown-timeout --spec-method --spec-model --spec-tokens --speculative-config
@@ -81,7 +81,7 @@ SERVE = Table(
             --allow-deprecated-quantization --tokenizer-mode=hf|slow
         """,
         "Baton's scheduler always computes prompts in chunks, keeps to its own order, and sends "
-        "each token at once.": """
+        "tokens after each step.": """
             --enable-chunked-prefill --max-num-scheduled-tokens=* --max-num-active-seqs=*
             --max-num-queued-tokens=* --long-prefill-token-threshold=*
             --long-prefill-token-threshold-adaptive --max-num-partial-prefills=*
@@ -89,7 +89,7 @@ SERVE = Table(
             --prefill-schedule-interval=* --enable-prefill-hold --prefill-hold-ttft-weight=*
             --prefill-hold-max-wait=* --cache-aware-admission-window=*
             --cache-aware-admission-threshold=* --async-scheduling --async-scheduling-depth=*
-            --num-scheduler-steps=* --stream-interval=*
+            --stream-interval=*
         """,
         "Baton lays out its own KV cache. --prefix-cache-dir keeps it on disk too.": """
             --enable-extensible-kv-cache --prefix-caching-hash-algo=* --prefix-match-unit=*
