@@ -32,8 +32,9 @@ class HeadAttention : public FloatScores {
 
   void span(int64_t start, const Partials& out) {
     find_pages(start);
-    for (int64_t first = 0; first < work_.queries; first += kBlockRows)
-      attend(start, first, std::min<int64_t>(kBlockRows, work_.queries - first), out.from(first));
+    work_.each_block([&]<Hint How>(int64_t first, int64_t count) {
+      attend<How>(start, first, count, out.from(first));
+    });
   }
 
  private:
@@ -50,6 +51,7 @@ class HeadAttention : public FloatScores {
       reads_[2 * pages_ + p] = work_.page_near<Page<Dot>>(start + kSpan + p * kPageSlots).keys();
   }
 
+  template <Hint How>
   void attend(int64_t start, int64_t first, int64_t count, const Partials& out) {
     int64_t hidden = std::max<int64_t>(0, work_.earliest(first) - start);
     int64_t visible = std::min<int64_t>(kSpan, work_.limit(first + count - 1) - start);
@@ -58,12 +60,12 @@ class HeadAttention : public FloatScores {
     keys_ = reads_ + skipped, start += skipped * kPageSlots;
     alignas(kCacheLine) float scores[kBlockRows][kSpan];
     alignas(kCacheLine) Input weights[kBlockRows][kSpan];
-    score(first, count, pages, scores);
+    score<How>(first, count, pages, scores);
     for (int64_t r = 0; r < count; ++r)
       out.of[r] = weigh(scores[r], work_.earliest(first + r) - start,
                         work_.limit(first + r) - start, pages * kPageSlots, weights[r]);
     for_blocks(count, 0, dim_ / kLanes, [&]<int Rows, int Vectors>(int64_t v0) {
-      add_values<Rows, Vectors>(v0, pages, weights, out.values);
+      add_values<How, Rows, Vectors>(v0, pages, weights, out.values);
     });
   }
 
@@ -87,15 +89,16 @@ class HeadAttention : public FloatScores {
     return {top, totals.total()};
   }
 
+  template <Hint How>
   void score(int64_t first, int64_t count, int64_t pages, float (*scores)[kSpan]) const {
     const Input* inputs = inputs_ + first * dim_;
     for_blocks(count, 0, pages * kPageSlots / kLanes, [&]<int Rows, int Vectors>(int64_t v0) {
-      score_block<Rows, Vectors>(inputs, v0, scores);
+      score_block<How, Rows, Vectors>(inputs, v0, scores);
     });
   }
 
   // This and add_values are not inlined, because they would then run out of registers.
-  template <int Rows, int Vectors>
+  template <Hint How, int Rows, int Vectors>
   BATON_NOINLINE void score_block(const Input* inputs, int64_t v0, float (*scores)[kSpan]) const {
     constexpr int kPageVectors = kPageSlots / kLanes;
     const Value* const* pages = keys_ + v0 / kPageVectors;
@@ -104,14 +107,14 @@ class HeadAttention : public FloatScores {
              (word * kPageSlots + (v0 % kPageVectors + v % kPageVectors) * kLanes) * kGroup;
     };
     Block<Dot, Rows, Vectors> block;
-    block.accumulate(
+    block.template accumulate<How>(
         0, dim_ / kGroup, [&](int r, int64_t word) { return inputs + r * dim_ + word * kGroup; },
         [&](int v, int64_t word) { return key(0, v, word); },
         [&](int v, int64_t word) { return key(kPagesAhead, v, word); });
     block.each([&](int r, int v, Floats sum) { store(scores[r] + (v0 + v) * kLanes, sum); });
   }
 
-  template <int Rows, int Vectors>
+  template <Hint How, int Rows, int Vectors>
   BATON_NOINLINE void add_values(int64_t v0, int64_t pages, const Input (*weights)[kSpan],
                                  float* sums) const {
     const int64_t dim = dim_;
@@ -119,7 +122,7 @@ class HeadAttention : public FloatScores {
     for (int64_t p = 0; p < pages; ++p) {
       const Value* values = keys_[pages_ + p] + v0 * kLanes * kGroup;
       const Value* ahead = keys_[pages_ + p + kPagesAhead] + v0 * kLanes * kGroup;
-      block.accumulate(
+      block.template accumulate<How>(
           0, kPageSlots / kGroup,
           [&](int r, int64_t word) { return weights[r] + p * kPageSlots + word * kGroup; },
           [&](int v, int64_t word) { return values + (word * dim + v * kLanes) * kGroup; },
@@ -137,8 +140,9 @@ class HeadAttention : public FloatScores {
 
 // head_queries.h explains the arguments.
 void attention(Step& step, Tensor q, Tensor cache, int64_t window, Tensor sinks, float scale,
-               Tensor out) {
-  const GroupedLayer layer{window ? step.windowed() : step, q, cache, sinks, out, scale, window};
+               bool non_temporal, Tensor out) {
+  const GroupedLayer layer{
+      window ? step.windowed() : step, q, cache, sinks, out, scale, window, non_temporal};
   with_cache_dot(cache, [&]<class Dot>(Dot) {
     attend_by_spans<HeadAttention<Dot>>(HeadQueries::all_of(layer));
   });

@@ -16,6 +16,7 @@ struct GroupedLayer {
   Tensor q, cache, sinks, out;
   float scale;
   int64_t window;
+  bool non_temporal;  // prefetch.h
   int32_t group = q.parts / cache.parts;
 };
 
@@ -50,6 +51,19 @@ struct HeadQueries {
   float* output(int64_t query) const { return layer->out.at(row_of(query), head_of(query)); }
   const float* sink(int64_t query) const {
     return layer->sinks ? layer->sinks.at(0) + head_of(query) : nullptr;
+  }
+
+  // Calls f<How>(first, count) for each register block's queries. The first block prefetches the
+  // keys for the others.
+  template <class F>
+  void each_block(F f) const {
+    if (queries <= kBlockRows && layer->non_temporal)
+      return f.template operator()<Hint::kNonTemporal>(0, queries);
+    for (int64_t first = 0; first < queries; first += kBlockRows) {
+      int64_t count = std::min<int64_t>(kBlockRows, queries - first);
+      first ? f.template operator()<Hint::kNone>(first, count)
+            : f.template operator()<Hint::kKeep>(first, count);
+    }
   }
 
   // A query sees the keys from `earliest` up to `limit`.

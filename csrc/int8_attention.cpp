@@ -25,7 +25,9 @@ class GroupedSpan : public Int8Span {
     };
     for (int64_t p = 0; p < pages; ++p)
       with_keys_[p] = read(p + kPagesAhead), with_values_[p] = read(pages + p + kPagesAhead);
-    attend(work_, start, out);
+    work_.each_block([&]<Hint How>(int64_t first, int64_t count) {
+      attend<How>(work_, start, first, count, out);
+    });
   }
 
  private:
@@ -44,7 +46,9 @@ class LatentSpan : public Int8Span {
         shape_, count, [&](int64_t key) { return work_.key<int8_t>(start + key); }, pages_);
     std::fill(pages_ + ceil_div(count, kPageSlots), pages_ + kSpanPages, pages_[0]);
     std::copy_n(pages_, kSpanPages, with_keys_), std::copy_n(pages_, kSpanPages, with_values_);
-    attend(work_, start, out);
+    for (int64_t first = 0; first < work_.queries; first += kBlockRows)
+      attend<Hint::kNone>(work_, start, first, std::min<int64_t>(kBlockRows, work_.queries - first),
+                          out);
   }
 
  private:
@@ -53,8 +57,9 @@ class LatentSpan : public Int8Span {
 
 // head_queries.h explains the arguments.
 void int8_attention(Step& step, Tensor q, Tensor cache, int64_t window, Tensor sinks, float scale,
-                    Tensor out) {
-  const GroupedLayer layer{window ? step.windowed() : step, q, cache, sinks, out, scale, window};
+                    bool non_temporal, Tensor out) {
+  const GroupedLayer layer{
+      window ? step.windowed() : step, q, cache, sinks, out, scale, window, non_temporal};
   attend_by_spans<GroupedSpan>(HeadQueries::all_of(layer));
 }
 BATON_KERNEL(int8_attention);

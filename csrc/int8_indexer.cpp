@@ -42,8 +42,11 @@ void int8_index_scores(Step& step, Tensor q, Tensor weights, Tensor limits, int6
       Doubles sums[kSpan / kLanes] = {};
       for (int64_t head = 0; head < q.parts; head += kBlockRows) {
         alignas(kCacheLine) int32_t products[kBlockRows][kSpan];
-        queries.multiply(head, q.parts - head, pages, pages, 0, ceil_div(count, kPageSlots),
-                         [&](int r, int64_t key, Ints own) { store(products[r] + key, own); });
+        auto keep = [&](int64_t key, auto& block) BATON_INLINE {
+          block.each([&](int r, int v, Ints own) { store(products[r] + key + v * kLanes, own); });
+        };
+        queries.multiply<Hint::kNone>(head, q.parts - head, pages, pages, 0,
+                                      ceil_div(count, kPageSlots), keep);
         for (int64_t r = 0; r < std::min<int64_t>(kBlockRows, q.parts - head); ++r) {
           for (int64_t v = 0; v * kLanes < count; ++v) {
             Ints own = load<Ints>(products[r] + v * kLanes);

@@ -41,21 +41,21 @@ class QueryPart {
   float scale(int64_t query) const { return scales_[query].scale; }
 
   // Multiplies up to kBlockRows of `count` queries, from `first` on, by the keys of some pages.
-  // With each page, it prefetches as many bytes from that page's `ahead`. It calls
-  // take(query - first, key, products) with the products of a vector of keys.
-  template <class Take>
+  // With each page, it prefetches as many bytes, and a line for the scales, from that page's
+  // `ahead`. It calls take(first key, block) with the products of each register block.
+  template <Hint How, class Take>
   void multiply(int64_t first, int64_t count, const int8_t* const* pages,
                 const int8_t* const* ahead, int64_t first_page, int64_t end_page,
                 const Take& take) const {
     for_blocks(count, first_page * kPageVectors, end_page * kPageVectors,
                [&]<int Rows, int Vectors>(size_t v0) {
                  size_t page = v0 / kPageVectors;
-                 block<Rows, Vectors>(first, pages + page, ahead + page, v0, take);
+                 block<How, Rows, Vectors>(first, pages + page, ahead + page, v0, take);
                });
   }
 
  private:
-  template <int Rows, int Vectors, class Take>
+  template <Hint How, int Rows, int Vectors, class Take>
   BATON_NOINLINE void block(int64_t first, const int8_t* const* pages, const int8_t* const* ahead,
                             size_t v0, const Take take) const {
     const int64_t width = width_;
@@ -71,10 +71,12 @@ class QueryPart {
     Block<DotInt8, Rows, Vectors> block;
     block.each(
         [&](int r, int, Ints& sum) { sum = Ints{} - DotInt8::kExcess * scales_[first + r].sum; });
-    block.accumulate(
+    block.template accumulate<How>(
         0, width / 4, [&](int r, int64_t word) { return inputs + r * width + word * 4; },
         in(pages, begin_ * kPageSlots), in(ahead, 0));
-    block.each([&](int r, int v, Ints sum) BATON_INLINE { take(r, (v0 + v) * kLanes, sum); });
+    for (int v = 0; v < Vectors; v += kPageVectors)
+      prefetch_line<How>(ahead[v / kPageVectors] + width * kPageSlots);
+    take(v0 * kLanes, block);
   }
 
   int64_t begin_, width_;

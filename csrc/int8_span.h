@@ -51,16 +51,15 @@ class Int8Span {
         head_(part(work, 0, shape.value)),
         tail_(part(work, shape.value, shape.key)) {}
 
-  void attend(const auto& work, int64_t start, const Partials& out) {
-    for (int64_t first = 0; first < work.queries; first += kBlockRows) {
-      Seen seen[kBlockRows];
-      int64_t count = std::min<int64_t>(kBlockRows, work.queries - first);
-      for (int64_t r = 0; r < count; ++r) {
-        seen[r] = {std::clamp<int64_t>(work.earliest(first + r) - start, 0, kSpan),
-                   std::clamp<int64_t>(work.limit(first + r) - start, 0, kSpan)};
-      }
-      attend_block(first, {seen, seen + count}, out.from(first));
+  // Computes the span from `start` on, for one register block's queries.
+  template <Hint How>
+  void attend(const auto& work, int64_t start, int64_t first, int64_t count, const Partials& out) {
+    Seen seen[kBlockRows];
+    for (int64_t r = 0; r < count; ++r) {
+      seen[r] = {std::clamp<int64_t>(work.earliest(first + r) - start, 0, kSpan),
+                 std::clamp<int64_t>(work.limit(first + r) - start, 0, kSpan)};
     }
+    attend_block<How>(first, {seen, seen + count}, out.from(first));
   }
 
   int64_t values_at() const { return kPageSlots * (shape_.key + kScaleBytes); }
@@ -82,53 +81,66 @@ class Int8Span {
             [&](int64_t q) { return work.input(q); }};
   }
 
+  template <Hint How>
   void attend_block(int64_t first, std::span<const Seen> seen, const Partials& out) {
     const int64_t count = seen.size(), hidden = seen.front().first, visible = seen.back().end;
     if (visible <= hidden) return void(std::fill_n(out.of, count, Partial{}));
     begin_ = hidden / kRun * kRun, end_ = round_up(visible, kRun);
     first_page_ = hidden / kPageSlots, end_page_ = ceil_div(visible, kPageSlots);
-    score<false>(head_, first, count);
-    if (tail_) score<true>(tail_, first, count);
-    read_scales(shape_.value_at);
-    for (int64_t r = 0; r < count; ++r) out.of[r].top = mask(scores_[r], seen[r]);
+    std::fill(value_scales_ + begin_, value_scales_ + first_page_ * kPageSlots, 0);
+    std::fill(value_scales_ + end_page_ * kPageSlots, value_scales_ + end_, 0);
+    score<How, false>(head_, first, count);
+    if (tail_) score<Hint::kNone, true>(tail_, first, count);
+    for (int64_t r = 0; r < count; ++r) out.of[r].top = top_of(r, seen[r]);
     for (int64_t r = 0; r < count; ++r) out.of[r].total = weigh(r, out.of[r].top);
     for (int64_t r = 0; r < count; ++r) round_weights(r);
     std::fill_n(out.values, count * out.width, 0.f);
     for_blocks(count, 0, shape_.value / kLanes, [&]<int Rows, int Vectors>(int64_t v0) {
-      add_values<Rows, Vectors>(v0, out.values);
+      add_values<How, Rows, Vectors>(v0, out.values);
     });
   }
 
-  void read_scales(bool second) {
-    for (int64_t p = begin_ / kPageSlots, end = end_ / kPageSlots; p < end; ++p) {
-      const int8_t* words = pages_[p] + kPageSlots * shape_.key;
-      for (int i = 0; i < kPageSlots; i += kLanes)
-        store(scales_ + p * kPageSlots + i, part_scales(words + i * kScaleBytes, second));
-    }
-  }
-
-  template <bool IsSecond>
+  // A page's scales are read only after its keys, because they would not have arrived earlier.
+  template <Hint How, bool IsSecond>
   void score(const QueryPart& part, int64_t first, int64_t count) {
-    float scales[kBlockRows];
-    for (int64_t r = 0; r < count; ++r) scales[r] = part.scale(first + r);
-    read_scales(IsSecond);
-    part.multiply(first, count, pages_, with_keys_, first_page_, end_page_,
-                  [this, &scales](int r, int64_t key, Ints products) BATON_INLINE {
-                    Floats own = to_floats(products) * load(scales_ + key) * scales[r];
-                    store(scores_[r] + key, IsSecond ? load(scores_[r] + key) + own : own);
-                  });
+    for (int64_t r = 0; r < count; ++r)
+      query_scales_[r] = part.scale(first + r), tops_[r] = splat(-kInfinity);
+    auto scale = [this]<int Rows, int Vectors>(size_t key,
+                                               Block<DotInt8, Rows, Vectors>& block) BATON_INLINE {
+      Floats key_scales[Vectors];
+      const int64_t at = kPageSlots * shape_.key;
+      const bool is_apart = shape_.value_at;
+      unrolled<Vectors>([&](int v) BATON_INLINE {
+        const size_t own = key + v * kLanes;
+        const int8_t* words = pages_[own / kPageSlots] + at + own % kPageSlots * kScaleBytes;
+        key_scales[v] = part_scales(words, IsSecond);
+        store(value_scales_ + own, part_scales(words, is_apart));
+      });
+      unrolled<Rows>([&](int r) BATON_INLINE {
+        const float query_scale = query_scales_[r];
+        Floats top = tops_[r];
+        unrolled<Vectors>([&](int v) BATON_INLINE {
+          float* place = scores_[r] + key + v * kLanes;
+          Floats own = to_floats(block.sums[r][v]) * key_scales[v] * query_scale;
+          if (IsSecond) own = load(place) + own;
+          store(place, own);
+          top = max(top, own);
+        });
+        tops_[r] = top;
+      });
+    };
+    part.multiply<How>(first, count, pages_, with_keys_, first_page_, end_page_, scale);
   }
 
-  // Hides the scores that a query does not see, and returns the largest.
-  float mask(float* scores, Seen seen) const {
+  // Returns a row's largest score, after hiding those that its query does not see.
+  float top_of(int64_t r, Seen seen) {
+    if (seen.first == begin_ && seen.end == end_) return max_lanes(tops_[r]);
+    float* scores = scores_[r];
     std::fill(scores + begin_, scores + std::clamp(seen.first, begin_, end_), -kInfinity);
     std::fill(scores + std::clamp(seen.end, begin_, end_), scores + end_, -kInfinity);
-    Floats tops[4];
-    std::fill_n(tops, 4, splat(-kInfinity));
-    for (int64_t i = begin_; i < end_; i += 4 * kLanes)
-      unrolled<4>([&](int v)
-                      BATON_INLINE { tops[v] = max(tops[v], load(scores + i + v * kLanes)); });
-    return max_lanes(max_of_four(tops));
+    Floats top = splat(-kInfinity);
+    for (int64_t i = begin_; i < end_; i += kLanes) top = max(top, load(scores + i));
+    return max_lanes(top);
   }
 
   // Replaces a row's scores by their weights times their values' scales. Returns the weights'
@@ -144,7 +156,7 @@ class Int8Span {
       unrolled<4>([&](int v) BATON_INLINE { weights[v] = weight_of(weights[v]); });
       unrolled<4>([&](int v) BATON_INLINE {
         total += to_nearest(weights[v]);
-        store(scores_[r] + i + v * kLanes, weights[v] *= load(scales_ + i + v * kLanes));
+        store(scores_[r] + i + v * kLanes, weights[v] *= load(value_scales_ + i + v * kLanes));
       });
       largest[i / kRun] = max(largest[i / kRun], max_of_four(weights));
     }
@@ -161,7 +173,7 @@ class Int8Span {
     }
   }
 
-  template <int Rows, int Vectors>
+  template <Hint How, int Rows, int Vectors>
   BATON_NOINLINE void add_values(int64_t v0, float* sums) const {
     const int64_t width = shape_.value, offset = v0 * kLanes * 4, at = values_at() + offset;
     auto of = [width](const int8_t* values) {
@@ -172,9 +184,9 @@ class Int8Span {
       Block<DotValues, Rows, Vectors> block;
       for (int64_t end = std::min((run + 1) * kRunPages, end_page); p < end; ++p) {
         auto weight = [&](int r, int64_t word) { return weights_[r] + p * kPageSlots + word * 4; };
-        if (v0 == 0) prefetch_line(with_values_[p] + kPageSlots * width);  // for the scales
-        block.accumulate(0, kPageSlots / 4, weight, of(pages_[p] + at),
-                         of(with_values_[p] + offset));
+        if (v0 == 0) prefetch_line<How>(with_values_[p] + kPageSlots * width);  // for the scales
+        block.template accumulate<How>(0, kPageSlots / 4, weight, of(pages_[p] + at),
+                                       of(with_values_[p] + offset));
       }
       block.each([&](int r, int v, Ints sum) BATON_INLINE {
         float* to = sums + r * width + (v0 + v) * kLanes;
@@ -186,7 +198,9 @@ class Int8Span {
   const QueryPart head_, tail_;
   // What a block of queries sees of the span, in whole runs and in pages.
   int64_t begin_, end_, first_page_, end_page_;
-  alignas(kCacheLine) float scores_[kBlockRows][kSpan], scales_[kSpan];
+  alignas(kCacheLine) float scores_[kBlockRows][kSpan], value_scales_[kSpan];
+  float query_scales_[kBlockRows];
+  Floats tops_[kBlockRows];  // of all its scores, hidden ones too
   alignas(kCacheLine) int8_t weights_[kBlockRows][kSpan];
   Floats weight_scales_[kBlockRows];  // with a lane for each run
 };

@@ -5,14 +5,14 @@
 
 namespace baton {
 
-// Weights that a thread reads only once can be fetched as non-temporal, so that they push less out
+// What a thread reads only once can be fetched as non-temporal, so that they push less out
 // of the caches. Processors differ in what they make of that hint, so shared/ops/native/tuning.py
-// measures whether to give it.
-enum class Hint { kKeep, kNonTemporal };
+// measures whether to give it. What is in the caches already needs no prefetch at all.
+enum class Hint { kKeep, kNonTemporal, kNone };
 
 template <Hint How = Hint::kKeep>
 BATON_INLINE inline void prefetch_line(const void* line) {
-  __builtin_prefetch(line, 0, How == Hint::kKeep ? 2 : 0);
+  if constexpr (How != Hint::kNone) __builtin_prefetch(line, 0, How == Hint::kKeep ? 2 : 0);
 }
 
 }  // namespace baton

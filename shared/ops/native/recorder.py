@@ -186,7 +186,8 @@ class Recorder(Ops):
         out, pages = self._new(*q.shape[1:]), self._storage(cache)
         if k is not None:
             self._add("kv_append", k, v, pages, cache.window)
-        self._add(_kernel_for(pages, "attention"), q, pages, cache.window, sinks, scale, out)
+        kernel, hint = _kernel_for(pages, "attention"), self._recording.library.tuning.non_temporal
+        self._add(kernel, q, pages, cache.window, sinks, scale, hint, out)
         return out
 
     def store(self, x: Tensor, cache: CacheSpec) -> None:
