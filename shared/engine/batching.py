@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from baton.shared.engine.plan import ScheduledSequence, StepPlan
 from baton.shared.engine.sequence import Sequence
 from baton.shared.ops.batch import Batch
@@ -50,35 +48,32 @@ class Batcher:
         return plan, (decodes + prefills)[: len(plan.sequences)]
 
     def _plan_passes(self, sequences: list[Sequence], passes: int) -> StepPlan:
-        """The tokens of the later passes take their room as drafts would."""
+        """The later passes take their blocks as drafts would. They have no recurrent states."""
         ahead = passes - 1
         for sequence in sequences:
-            ahead = self._make_room(sequence, ahead, sharers=len(sequences))
+            ahead = self._make_room(sequence, ahead)
         first, *later = (Batch(self.block_size, decodes=len(sequences)) for _ in range(1 + ahead))
         plan = StepPlan(first, later=later)
         for sequence in sequences:
-            whole = self._schedule_sequence(sequence, 1, 0, ahead)
-            plan.add(replace(whole, segments=whole.segments[:1]))
-            for at, batch in enumerate(later, 1):
-                states = whole.segments[at : at + 1]
-                batch.add([0], whole.start + at, whole.blocks, 1, range(0), states, whole.window)
+            plan.add(scheduled := self._schedule_sequence(sequence, 1, 0))
+            for position, batch in enumerate(later, scheduled.start + 1):
+                batch.add([0], position, scheduled.blocks, outputs=1, window=scheduled.window)
         return plan
 
-    def _make_room(self, sequence: Sequence, wanted: int, sharers: int = 1) -> int:
+    def _make_room(self, sequence: Sequence, wanted: int) -> int:
         """Returns for how many `wanted` tokens past its own a sequence has room. They take only
         blocks that are free, so they never cause a preemption."""
         table, length = sequence.table, len(sequence.tokens)
         assert table is not None
         left = sequence.params.max_tokens - sequence.generated - 1
-        wanted = max(0, min(wanted, left, table.most_drafts // sharers))
+        wanted = max(0, min(wanted, left, table.most_drafts))
         table.grow(length + min(left, wanted + self.spare_slots))
         return min(wanted, len(table.blocks) * table.block_size - length)
 
     def _schedule_sequence(
-        self, sequence: Sequence, count: int, for_drafts: int, ahead: int = 0
+        self, sequence: Sequence, count: int, for_drafts: int
     ) -> ScheduledSequence:
-        """Schedules up to `count` tokens, and then up to `for_drafts` drafts, or else `ahead`
-        tokens that have their room already."""
+        """Schedules up to `count` tokens and up to `for_drafts` drafts."""
         table, drafts, masks = sequence.table, sequence.drafts, []
         assert table is not None
         if sequence.computed < sequence.step_end:
@@ -109,7 +104,7 @@ class Batcher:
             scored=scored,
             masks=masks,
             copied_block=copied_block,
-            segments=table.state_segments(sequence.computed, count, len(drafts) + ahead),
+            segments=table.state_segments(sequence.computed, count, len(drafts)),
             window=table.window_blocks(),
         )
 

@@ -17,7 +17,7 @@ from baton.shared.engine.disk_cache import DiskCache
 from baton.shared.engine.executor import Executor
 from baton.shared.engine.kv_access import KVAccess
 from baton.shared.engine.metrics import Metrics
-from baton.shared.engine.multi_step import MultiStep
+from baton.shared.engine.multi_step import MultiStep, allows_passes
 from baton.shared.engine.numerics import describe_kernels
 from baton.shared.engine.plan import StepPlan
 from baton.shared.engine.scheduler import Scheduler
@@ -73,9 +73,7 @@ class Engine:
         self._trimmers = [Trimmer(pools, size.block_size * memory.token_bytes, wake)]
         if states := [pool.states for pool in pools if pool.states]:
             self._trimmers.append(Trimmer(states, memory.state_bytes(size.block_size), wake, True))
-        # A model that drafts needs every pass's hidden states, and other ranks get only the first.
-        one_pass = mtp or model.decoder.assistant or executor.followers
-        self._multi_step = MultiStep(1 if one_pass else limits.passes)
+        self._multi_step = MultiStep(limits.passes if allows_passes(executor) else 1)
         self._later: list[Batch] = []  # the latest plan's, which a newcomer does not wait for
         self._thread = StepThread(model.backend.torch_threads)
         self._watchdog: Watchdog | None = None

@@ -6,6 +6,7 @@ half a millisecond. Where passes are quick, a step therefore makes several in a 
 
 from collections.abc import Sequence
 
+from baton.shared.engine.executor import Executor
 from baton.shared.engine.plan import SequenceResult, StepPlan
 
 # No token waits longer than this for the passes after it, unless they have become slower.
@@ -13,6 +14,14 @@ STEP_SECONDS = 0.032
 # The drafter looks only between steps, and one draft is often followed by another. So after a
 # draft, the steps grow by one pass for each so many tokens.
 TOKENS_A_PASS = 4
+
+
+def allows_passes(executor: Executor) -> bool:
+    """Other ranks get only a step's first pass, and a model that drafts needs every pass's hidden
+    states. A recurrent state would have to be copied for each pass, which costs more than a step.
+    """
+    decoder = executor.driver.model.decoder
+    return not (executor.followers or decoder.mtp or decoder.assistant or decoder.state)
 
 
 class MultiStep:

@@ -41,8 +41,8 @@ def stepping(model, **settings):
     return llm, steps
 
 
-@pytest.mark.parametrize("arch", ["deepseek_v32", "qwen3_5_moe_text", "gpt_oss", "deepseek_v4"])
-def test_the_same_bits_with_every_kind_of_memory_and_from_the_blocks_that_passes_filled(
+@pytest.mark.parametrize("arch", ["deepseek_v32", "gpt_oss", "deepseek_v4"])
+def test_the_same_bits_with_every_kind_of_cache_and_from_the_blocks_that_passes_filled(
     tiny_of, arch
 ):
     model, requests = tiny_of(arch, **SMALL_VOCABULARY), sixteen_requests(100, 50)[:6]
@@ -87,6 +87,17 @@ def test_the_first_token_goes_alone_and_an_answer_ends_where_it_should(tiny):
         assert steps == expected_steps
     steps.clear()
     assert len(llm.answer([5], params)) == 20 and steps[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("arch", "settings"),
+    [("qwen3_5_moe_text", {}), ("deepseek_v32", {"speculative_config": {"method": "mtp"}})],
+)
+def test_recurrent_layers_and_an_mtp_layer_take_single_passes(tiny_of, arch, settings):
+    model = tiny_of(arch, **SMALL_VOCABULARY)
+    (llm, steps), request = stepping(model, **settings), ([5, 6], greedy(30))
+    assert llm.answer(*request) == LocalLLM(model).answer(*request)
+    assert max(steps) <= 2
 
 
 def test_a_grammar_is_asked_before_every_token(tiny):
