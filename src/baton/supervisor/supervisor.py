@@ -71,7 +71,7 @@ class Supervisor:
         router that `has_tls` on a loopback port of its own, as it does the workers."""
         plain = listen("127.0.0.1", 0) if has_tls else None
         self._router_url = http_url(*(plain or listener).getsockname()[:2])
-        roster = _nameless_file(0)
+        roster = _nameless_file(1 << 18)  # room for thousands of workers, should the disk fill
         self._router = Service(
             "router",
             words,
