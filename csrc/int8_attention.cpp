@@ -15,7 +15,7 @@ class GroupedSpan : public Int8Span {
       : Int8Span(work, RowShape::grouped(work.width())), work_(work) {}
 
   void span(int64_t start, const Partials& out) {
-    int64_t pages = round_up(std::min<int64_t>(kSpan, work_.length - start), kRun) / kPageSlots;
+    int64_t pages = ceil_div(std::min<int64_t>(kSpan, work_.length - start), kPageSlots);
     for (int64_t p = 0; p < pages; ++p)
       pages_[p] = work_.page<Int8Page>(start + p * kPageSlots, p, kSpanPages).data;
     // A span reads its keys and then its values. After those come the next span's keys.
@@ -44,8 +44,7 @@ class LatentSpan : public Int8Span {
     int64_t count = std::min<int64_t>(kSpan, work_.limit(0) - start);
     gather_pages(
         shape_, count, [&](int64_t key) { return work_.key<int8_t>(start + key); }, pages_);
-    std::fill(pages_ + ceil_div(count, kPageSlots), pages_ + kSpanPages, pages_[0]);
-    std::copy_n(pages_, kSpanPages, with_keys_), std::copy_n(pages_, kSpanPages, with_values_);
+    for (auto* unused : {with_keys_, with_values_}) std::fill_n(unused, kSpanPages, pages_[0]);
     for (int64_t first = 0; first < work_.queries; first += kBlockRows)
       attend<Hint::kNone>(work_, start, first, std::min<int64_t>(kBlockRows, work_.queries - first),
                           out);

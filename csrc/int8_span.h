@@ -65,8 +65,7 @@ class Int8Span {
   int64_t values_at() const { return kPageSlots * (shape_.key + kScaleBytes); }
 
   const RowShape shape_;
-  // A page whose keys no query sees may be any other, but whole runs of them must be there.
-  const int8_t* pages_[kSpanPages];
+  const int8_t* pages_[kSpanPages];  // Only those with keys that a query sees are read.
   // What to prefetch while a page's keys are read, and while its values are.
   const int8_t *with_keys_[kSpanPages], *with_values_[kSpanPages];
 

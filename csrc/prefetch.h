@@ -5,7 +5,7 @@
 
 namespace baton {
 
-// What a thread reads only once can be fetched as non-temporal, so that they push less out
+// What a thread reads only once can be fetched as non-temporal, so that it pushes less out
 // of the caches. Processors differ in what they make of that hint, so shared/ops/native/tuning.py
 // measures whether to give it. What is in the caches already needs no prefetch at all.
 enum class Hint { kKeep, kNonTemporal, kNone };
