@@ -40,14 +40,14 @@ def share_outside_kernels(baton: InProcess, streams: int, generated: int) -> flo
 
 
 def scheduling_time(baton: InProcess, waiting: int) -> float:
-    """Returns the microseconds that it takes to schedule a full step of decodes."""
+    """Returns the microseconds that it takes to schedule one pass of a full batch."""
     seconds, schedule = list[float](), Scheduler.schedule
     tasks = [Task([Prompt(p)], Sampling(99)) for p in baton.random_prompts(STREAMS + waiting, 1)]
 
     async def measure(core: Core) -> None:
         measured = asyncio.Event()
 
-        def repeated(scheduler: Scheduler) -> StepPlan:
+        def repeated(scheduler: Scheduler, passes: int) -> StepPlan:
             while scheduler.running == STREAMS and len(seconds) < 200:
                 start = time.perf_counter()
                 schedule(scheduler)

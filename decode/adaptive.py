@@ -78,10 +78,8 @@ class AdaptiveDrafter:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock, self._called_at = clock, 0.0
         self._costs: dict[int, Estimate] = defaultdict(lambda: Estimate(FIRST_COST, 8))
-        self._plain_step = (
-            0,
-            0.0,
-        )  # the latest step without drafts: its sequences, and a pass's seconds
+        # The latest step without drafts: its sequences, and a pass's seconds.
+        self._plain_step = 0, 0.0
         self._since_plain = 0
         self._guessers: dict[int, _Guesser] = {}
 

@@ -21,7 +21,7 @@ class Batcher:
     def plan(self, sequences: list[Sequence], passes: int = 1) -> tuple[StepPlan, list[Sequence]]:
         """Returns the plan, and the sequences that are in it, in its order. Decodes go before
         prefills, so that a long prompt delays them by one chunk at most."""
-        if passes > 1 and 0 < len(sequences) <= self.tokens and all(map(_can_run_on, sequences)):
+        if passes > 1 and 0 < len(sequences) <= self.tokens and all(map(_allows_passes, sequences)):
             return self._plan_passes(sequences, passes), sequences
         plan = StepPlan(Batch(self.block_size))
         decodes: list[Sequence] = []
@@ -49,7 +49,7 @@ class Batcher:
 
     def _plan_passes(self, sequences: list[Sequence], passes: int) -> StepPlan:
         """The later passes take their blocks as drafts would. They have no recurrent states."""
-        ahead = passes - 1
+        ahead = min(passes, *(each.params.max_tokens - each.generated for each in sequences)) - 1
         for sequence in sequences:
             ahead = self._make_room(sequence, ahead)
         first, *later = (Batch(self.block_size, decodes=len(sequences)) for _ in range(1 + ahead))
@@ -62,7 +62,7 @@ class Batcher:
 
     def _make_room(self, sequence: Sequence, wanted: int) -> int:
         """Returns for how many `wanted` tokens past its own a sequence has room. They take only
-        blocks that are free, so they never cause a preemption."""
+        blocks that are free, and preempt nobody for more."""
         table, length = sequence.table, len(sequence.tokens)
         assert table is not None
         left = sequence.params.max_tokens - sequence.generated - 1
@@ -109,7 +109,7 @@ class Batcher:
         )
 
 
-def _can_run_on(sequence: Sequence) -> bool:
+def _allows_passes(sequence: Sequence) -> bool:
     """Whether it needs nothing from the event loop between its next tokens. A first token never
     waits for others."""
     needs = sequence.drafts or sequence.grammar or sequence.budget or sequence.experts

@@ -69,12 +69,14 @@ class Engine:
         spare_slots = drafter.depth if drafter and mtp else 0
         self._changed = asyncio.Event()
         wake = self._changed.set
-        self.schedulers = [Scheduler(pool, limits, metrics, spare_slots, wake) for pool in pools]
+        self.schedulers = [
+            Scheduler(pool, limits, metrics, spare_slots, self.wake) for pool in pools
+        ]
         self._trimmers = [Trimmer(pools, size.block_size * memory.token_bytes, wake)]
         if states := [pool.states for pool in pools if pool.states]:
             self._trimmers.append(Trimmer(states, memory.state_bytes(size.block_size), wake, True))
         self._multi_step = MultiStep(limits.passes if allows_passes(executor) else 1)
-        self._later: list[Batch] = []  # the latest plan's, which a newcomer does not wait for
+        self._later: list[Batch] = []  # of the latest plan
         self._thread = StepThread(model.backend.torch_threads)
         self._watchdog: Watchdog | None = None
         self.disk = self._disk_cache(cache.disk) if cache.disk else None
@@ -204,26 +206,30 @@ class Engine:
         if len(self.schedulers) > 1:
             sequence.replica = min(self.schedulers, key=lambda s: _cost(s, sequence)).pool.replica
         self.schedulers[sequence.replica].add(sequence)
-        self._later.clear()
-        self._changed.set()
+        self.wake()
 
     def resume(self, sequence: Sequence) -> None:
         self.schedulers[sequence.replica].resume(sequence)
-        self._later.clear()
-        self._changed.set()
+        self.wake()
 
     def abort(self, sequence: Sequence) -> None:
         self.schedulers[sequence.replica].remove(sequence)
-        self._changed.set()
+        self.wake()
 
     def release(self, table: BlockTable) -> None:
         """Ends a role's own hold on blocks, which a queued request may be waiting for."""
         table.release()
-        self._changed.set()
+        self.wake()
 
     def wake(self) -> None:
-        """Schedules again, if the engine is idle."""
+        """Schedules again: at once if the engine is idle, and else after the pass under way."""
+        self._later.clear()
         self._changed.set()
+
+    async def after_passes(self) -> None:
+        """Waits for a step that may make several passes, since it holds back their tokens."""
+        if self._multi_step.passes > 1:
+            await self._thread.run(lambda: None)
 
     def fail_requests(self, error: ApiError) -> None:
         for tell in list(self.on_failure):

@@ -34,7 +34,7 @@ class MultiStep:
 
     def note(self, plan: StepPlan, results: Sequence[SequenceResult], seconds: float) -> None:
         passes = 1
-        if results and not plan.sequences[0].drafts:
+        if results and not plan.sequences[0].drafts:  # Accepted drafts are no passes.
             passes = len(results[0].sampled) or 1
         drafted = any(each.drafts for each in results)
         self._since_draft = 0 if drafted else self._since_draft + passes

@@ -115,7 +115,7 @@ class Runner:
             for scheduled in plan.sequences
         ]
         for later in plan.later:
-            if not self._run_on(later, plan.sequences, kept):
+            if not self._run_pass(later, plan.sequences, kept):
                 break
         drafts: list[list[int]] = [[] for _ in kept]
         if self.drafter:
@@ -123,7 +123,7 @@ class Runner:
             drafts = self.drafter.draft(plan, accepted, batch.hidden)
         return list(map(SequenceResult, kept, drafts, scores, experts))
 
-    def _run_on(
+    def _run_pass(
         self, batch: Batch, sequences: list[ScheduledSequence], kept: list[list[Sampled]]
     ) -> bool:
         """Adds a token to each of `kept`, unless an answer has ended. Returns whether it did."""
@@ -133,6 +133,7 @@ class Runner:
             if tokens[-1] in params.end_tokens or tokens[-1] in params.stop_tokens:
                 return False
             batch.tokens[row] = tokens[-1]
+            # To the sampler, this step's earlier tokens are drafts that were right.
             slots.append(SamplingSlot(replace(scheduled, drafts=tokens), len(tokens)))
         batch.indexers = self._indexers
         for row, sampled in enumerate(sample(self._backend, self._logits(batch), slots)):

@@ -68,7 +68,8 @@ class Watchdog:
 
     async def guard(self, result: "asyncio.Future[T]", plans: Sequence[StepPlan]) -> T:
         """Waits for the result of the step that runs `plans`, or raises `StepHungError`."""
-        work = sum(len(plan.batch.tokens) + sum(plan.batch.positions) / _CONTEXT for plan in plans)
+        batches = [batch for plan in plans for batch in (plan.batch, *plan.later)]
+        work = sum(len(batch.tokens) + sum(batch.positions) / _CONTEXT for batch in batches)
         self._step, began = _Step(result, work), time.monotonic()
         if not self._looking:
             self._look_later()

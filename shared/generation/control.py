@@ -82,7 +82,8 @@ class Control:
     async def pause(self, mode: PauseMode) -> None:
         if mode == "keep":  # It would freeze the requests that an update is waiting for.
             async with self._lock:
-                return self._set_paused(mode)
+                self._set_paused(mode)
+            return await self._engine.after_passes()
         self._set_paused(mode)
         await to_its_end(self.gate.settled())
 

@@ -78,7 +78,14 @@ class ToyRunner:
         for scheduled in plan.sequences:
             self._advance_states(scheduled)
             self._check_window(scheduled)
-        return [SequenceResult(self._sample(scheduled), [], []) for scheduled in plan.sequences]
+        sampled = [self._sample(scheduled) for scheduled in plan.sequences]
+        for batch in plan.later:
+            self._cache[batch.slots] = tokens = [each[-1].token for each in sampled]
+            if self._windows is not None:
+                self._windows[batch.window_slots] = tokens
+            for each, scheduled in zip(sampled, plan.sequences, strict=True):
+                each += self._sample(scheduled, len(each))
+        return [SequenceResult(each, [], []) for each in sampled]
 
     def _advance_states(self, scheduled):
         """A state is the sum of the tokens before its position."""
@@ -97,15 +104,15 @@ class ToyRunner:
             slots = scheduled.window.slots(scheduled.block_size, *seen)
             assert list(self._windows[slots]) == list(scheduled.tokens[slice(*seen)])
 
-    def _sample(self, scheduled):
+    def _sample(self, scheduled, ahead=0):
         if not scheduled.outputs:
             return []
-        slots = slots_of(scheduled.blocks, scheduled.block_size, 0, len(scheduled.tokens))
+        slots = slots_of(scheduled.blocks, scheduled.block_size, 0, len(scheduled.tokens) + ahead)
         return [Sampled(toy_token(int(self._cache[slots].sum()), scheduled.index))]
 
 
 class ToyExecutor:
-    """Each replica is one rank, which gets its plans as a follower does."""
+    """Each replica is one rank, which gets its plans as a follower does, and their later passes."""
 
     followers = balancer = None
     guard = contextlib.nullcontext
@@ -149,7 +156,9 @@ class ToyExecutor:
             message = msgspec.msgpack.encode(encoder.encode(plan, []))
             self.largest_message = max(self.largest_message, len(message))
             request = msgspec.msgpack.decode(message, type=StepRequest)
-            results.append(rank.step(decoder.decode(request), []).results)
+            results.append(
+                rank.step(replace(decoder.decode(request), later=plan.later), []).results
+            )
         return results
 
     def store(self, number):

@@ -24,7 +24,7 @@ class Tuning(msgspec.Struct, frozen=True):
 
     short_turns: bool  # how a lone row reads tiles of floats or int8 in turn (lone_row.h)
     streams: Literal[1, 4]  # how many such tiles it reads in turn
-    non_temporal: bool  # how to prefetch weights that are read only once (prefetch.h)
+    non_temporal: bool  # how to prefetch weights and keys that are read once (prefetch.h)
     code_streams: Literal[1, 4]  # as `streams`, for tiles of codes (code_lone_row.h)
     shifted_sums: bool  # how AVX2 adds up products in int8 (dot_shifted.h)
     shared_stretches: bool  # how a few blocks of rows read a tile (many_rows.h)

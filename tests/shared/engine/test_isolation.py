@@ -34,7 +34,7 @@ async def in_background(work):
 @pytest.mark.parametrize("max_tokens", [1, 5])
 async def test_samples_compute_and_store_their_prompt_once(idle_limit, max_tokens):
     task = toy_task([list(range(1000))], 128, max_tokens)
-    async with ToyWorker(63 + 128, 16, idle_limit) as worker:
+    async with ToyWorker(63 + 128, 16, idle_limit, limits=StepLimits(passes=1)) as worker:
         assert await worker.answer(task) == toy_answers(task)
         assert worker.metric(COMPUTED) == 1000 + 127  # Each computes the last token for itself.
         assert worker.executor.steps == 2 + max_tokens
@@ -138,7 +138,7 @@ async def test_a_small_hand_off_does_not_wait_for_a_large_batch():
 async def test_a_request_whose_reader_lags_waits_without_blocks(monkeypatch):
     monkeypatch.setattr(event_queue, "MAX_BACKLOG", 100)
     task, answers = toy_task([[5] * 30], 8, 60), [[] for _ in range(8)]
-    async with ToyWorker(1000) as worker:
+    async with ToyWorker(1000, limits=StepLimits(passes=1)) as worker:
         events = worker.generator.generate(task)
         await anext(events)
         await until(lambda: worker.engine.waiting == 8 and not worker.engine.kv_usage)

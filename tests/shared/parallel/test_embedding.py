@@ -149,7 +149,7 @@ async def test_any_error_in_a_step_fails_the_engine(tiny, monkeypatch):
     executor = startup.start_alone(plan, cache, 64, policy())
     with contextlib.closing(Engine(executor, cache, StepLimits(64), Metrics("test"))) as engine:
         engine.on_failure.add(told.append)
-        monkeypatch.setattr(engine.schedulers[0], "schedule", lambda: 1 / 0)
+        monkeypatch.setattr(engine.schedulers[0], "schedule", lambda passes: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             await engine.run()
     assert told == [engine.failure]
