@@ -74,7 +74,7 @@ class CoreShare:
         if self._decoding and (rest := self.period(seconds) - seconds) > 0:
             self.release()
             end = time.monotonic() + rest
-            while any(self.table.claims) and (left := end - time.monotonic()) > 0:
+            while self.contended and (left := end - time.monotonic()) > 0:
                 await asyncio.sleep(min(left, _POLL_SECONDS))
 
     def period(self, step_seconds: float) -> float:

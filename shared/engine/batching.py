@@ -18,7 +18,7 @@ class Batcher:
         """The tokens of a step that drafts and dominant requests must leave to prompts."""
         return self.tokens // 4
 
-    def plan(self, sequences: list[Sequence], passes: int = 1) -> tuple[StepPlan, list[Sequence]]:
+    def plan(self, sequences: list[Sequence], passes: int) -> tuple[StepPlan, list[Sequence]]:
         """Returns the plan, and the sequences that are in it, in its order. Decodes go before
         prefills, so that a long prompt delays them by one chunk at most."""
         if passes > 1 and 0 < len(sequences) <= self.tokens and all(map(_allows_passes, sequences)):

@@ -115,8 +115,10 @@ class Runner:
             for scheduled in plan.sequences
         ]
         for later in plan.later:
-            if not self._run_pass(later, plan.sequences, kept):
+            pairs = zip(plan.sequences, kept, strict=True)
+            if any(scheduled.params.is_ending(own[-1].token) for scheduled, own in pairs):
                 break
+            self._run_pass(later, plan.sequences, kept)
         drafts: list[list[int]] = [[] for _ in kept]
         if self.drafter:
             accepted = [[each.token for each in tokens] for tokens in kept]
@@ -125,20 +127,17 @@ class Runner:
 
     def _run_pass(
         self, batch: Batch, sequences: list[ScheduledSequence], kept: list[list[Sampled]]
-    ) -> bool:
-        """Adds a token to each of `kept`, unless an answer has ended. Returns whether it did."""
+    ) -> None:
+        """Adds a token to each of `kept`."""
         slots = []
         for row, scheduled in enumerate(sequences):
-            tokens, params = [each.token for each in kept[row]], scheduled.params
-            if tokens[-1] in params.end_tokens or tokens[-1] in params.stop_tokens:
-                return False
+            tokens = [each.token for each in kept[row]]
             batch.tokens[row] = tokens[-1]
             # To the sampler, this step's earlier tokens are drafts that were right.
             slots.append(SamplingSlot(replace(scheduled, drafts=tokens), len(tokens)))
         batch.indexers = self._indexers
         for row, sampled in enumerate(sample(self._backend, self._logits(batch), slots)):
             kept[row].append(sampled)
-        return True
 
     def _logits_and_experts(self, plan: StepPlan) -> tuple[Tensor, list[bytes]]:
         (form, body, head), batch = self._reporting(), plan.batch

@@ -35,6 +35,9 @@ class Sampling(Struct, frozen=True, dict=True):
     def penalized(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
+    def is_ending(self, token: int) -> bool:
+        return token in self.stop_tokens or token in self.end_tokens
+
     def wants_experts_of(self, prompt_length: int) -> bool:
         """Whether the reply needs the routed experts of a prompt's tokens before the last. The
         decode worker must then compute the prompt itself, because a KV cache holds no experts."""

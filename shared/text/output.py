@@ -39,7 +39,7 @@ class OutputProcessor:
     def push(self, sampled: Sampled) -> NewToken:
         token, sampling = sampled.token, self._sampling
         self._generated += 1
-        is_stop = token in sampling.stop_tokens or token in sampling.end_tokens
+        is_stop = sampling.is_ending(token)
         last = is_stop or self._generated >= sampling.max_tokens
         if self.grammar and not last:
             self.grammar.push(token)
