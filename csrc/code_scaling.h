@@ -24,19 +24,16 @@ BATON_INLINE inline float largest_eight(const float* values) {
   return std::max(folded[0] + folded[1], folded[2] + folded[3]);
 }
 
-// Rounds inputs that share a scale. For Fits::kEight they are a group of 32, and the scale leaves
-// room for sums of 16 bits: two neighbours add up to at most 128, and eight magnitudes to 254, or
-// 258 once they are rounded. Room for sixteen would be a tenth faster, but would triple the
-// variance of the rounding.
+// The room that the scale of some inputs leaves (quantize.h). For Fits::kEight they are a group of
+// 32, and it leaves room for sums of 16 bits: two neighbours add up to at most 128, and eight
+// magnitudes to 254, or 258 once they are rounded. Room for sixteen would be a tenth faster, but
+// would triple the variance of the rounding.
 template <Fits Fit>
-BATON_INLINE inline GroupScale round_to_fit(const float* values, int64_t count, int8_t* out) {
-  float room = 0;
-  if constexpr (Fit == Fits::kEight) {
-    float eight = std::max(largest_eight(values), largest_eight(values + 16));
-    room = std::max(largest_pair(values, count), eight * 0.5f);
-  }
-  return round_group(values, count, 1.f, out, room);
-}
+constexpr auto room_to_fit = [](const float* values, int64_t count) BATON_INLINE {
+  if constexpr (Fit != Fits::kEight) return Floats{};
+  float eight = std::max(largest_eight(values), largest_eight(values + 16));
+  return max(room_for_pairs(values, count), splat(eight * 0.5f));
+};
 
 // Any layout. Each group of inputs has a scale of its own. An output takes one fused multiply-add
 // for each group's sum, and then one for each group's offset.
@@ -54,12 +51,13 @@ class FloatScaling {
   struct Totals {};
 
   static void round_inputs(const float* from, int64_t groups, int centre, Input* to) {
-    for (; groups; --groups, from += Group, ++to) {
-      auto [scale, sum] = round_to_fit<Fit>(from, Group, to->values);
-      to->scale = scale;
-      to->total = scale * sum;
-      Dot::prepare(*to, sum, centre);
-    }
+    round_groups(
+        from, groups, Group, 1, room_to_fit<Fit>, [&](int64_t g) { return to[g].values; },
+        [&](int64_t g, GroupScale own) BATON_INLINE {
+          to[g].scale = own.scale;
+          to[g].total = own.scale * own.sum;
+          Dot::prepare(to[g], own.sum, centre);
+        });
   }
 
   // Returns the stretch's codes.
@@ -132,7 +130,10 @@ class IntegerScaling {
 
   static void round_inputs(const float* from, int64_t groups, int centre, Input* to) {
     int8_t values[kGroups][Group];
-    float scale = round_to_fit<Fit>(from, groups * Group, values[0]).scale;
+    float scale;
+    round_groups(
+        from, 1, groups * Group, 1, room_to_fit<Fit>, [&](int64_t) { return values[0]; },
+        [&](int64_t, GroupScale own) { scale = own.scale; });
     for (int64_t g = 0; g < groups; ++g) {
       int16_t sum = 0;
       for (int8_t value : values[g]) sum += value;

@@ -28,12 +28,17 @@ class QueryPart {
     thread_local Scratch<float> scratch;
     values_ = value_room[begin > 0].reserve(queries * width_);
     scales_ = scale_room[begin > 0].reserve(queries);
-    float* rotated = scratch.reserve(width_);
-    for (int64_t q = 0; width_ && q < queries; ++q) {
-      hadamard(input(q) + begin, width_, rotation_of(width_), rotated);
-      scales_[q] =
-          round_group(rotated, width_, 1, values_ + q * width_, largest_pair(rotated, width_));
-      scales_[q].scale *= factor / rotation_of(width_);
+    float* rotated = scratch.reserve(kGroupsTogether * width_);
+    for (int64_t first = 0; width_ && first < queries; first += kGroupsTogether) {
+      const int64_t count = std::min<int64_t>(kGroupsTogether, queries - first);
+      for (int64_t q = 0; q < count; ++q)
+        hadamard(input(first + q) + begin, width_, rotation_of(width_), rotated + q * width_);
+      round_groups(
+          rotated, count, width_, 1, room_for_pairs,
+          [&](int64_t q) { return values_ + (first + q) * width_; },
+          [&](int64_t q, GroupScale own) {
+            scales_[first + q] = {own.scale * (factor / rotation_of(width_)), own.sum};
+          });
     }
   }
 

@@ -9,13 +9,15 @@
 namespace baton {
 namespace {
 
-template <int Distance = 1>
-BATON_INLINE inline Floats butterflies_within(Floats v) {
-  if constexpr (Distance == kLanes) {
-    return v;
-  } else {
+// The stages within each of Count vectors. A stage takes all of them, so that none waits for
+// itself.
+template <int Distance = 1, int Count>
+BATON_INLINE inline void butterflies_within(Floats (&v)[Count]) {
+  if constexpr (Distance < kLanes) {
     Floats signs = (lane_numbers() & Distance) != 0 ? splat(-1) : splat(1);
-    return butterflies_within<2 * Distance>(exact_mul_add(v, signs, swap_lanes<Distance>(v)));
+    unrolled<Count>(
+        [&](int i) BATON_INLINE { v[i] = exact_mul_add(v[i], signs, swap_lanes<Distance>(v[i])); });
+    butterflies_within<2 * Distance>(v);
   }
 }
 
@@ -23,9 +25,8 @@ BATON_INLINE inline Floats butterflies_within(Floats v) {
 template <int Count, bool Within>
 BATON_INLINE inline void butterflies(const float* from, int64_t distance, float* to) {
   Floats v[Count];
-  unrolled<Count>([&](int i) BATON_INLINE {
-    v[i] = Within ? butterflies_within(load(from + i * distance)) : load(from + i * distance);
-  });
+  unrolled<Count>([&](int i) BATON_INLINE { v[i] = load(from + i * distance); });
+  if constexpr (Within) butterflies_within(v);
   unrolled<std::countr_zero<unsigned>(Count)>([&](int stage) BATON_INLINE {
     unrolled<Count / 2>([&](int pair) BATON_INLINE {
       int i = pair + (pair & -(1 << stage)), j = i + (1 << stage);
@@ -51,21 +52,18 @@ BATON_KERNEL(quantize);
 // Each pass takes as many stages as fit the registers.
 void hadamard(const float* row, int64_t width, int64_t rotation, float* out) {
   constexpr int kMostStages = std::countr_zero<unsigned>(kVectorRegisters / 2);
-  int64_t done = 1;
-  do {
-    int64_t distance = std::max<int64_t>(done, kLanes);
-    int stages = std::bit_width<uint64_t>(rotation / distance / 2);
-    with_constant<0, kMostStages>(stages, [&]<int Stages>() {
-      constexpr int kCount = 1 << Stages;
-      for (int64_t base = 0; base < width; base += kCount * distance) {
-        for (int64_t i = base; i < base + distance; i += kLanes) {
-          done == 1 ? butterflies<kCount, true>(row + i, distance, out + i)
-                    : butterflies<kCount, false>(out + i, distance, out + i);
-        }
-      }
-      done = kCount * distance;
+  auto stages_from = [&](uint64_t distance) { return std::bit_width(rotation / distance / 2); };
+  with_constant<0, kMostStages>(stages_from(kLanes), [&]<int Stages>() BATON_INLINE {
+    for (int64_t i = 0; i < width; i += kLanes << Stages)
+      butterflies<1 << Stages, true>(row + i, kLanes, out + i);
+  });
+  for (int64_t distance = kLanes << kMostStages; distance < rotation; distance <<= kMostStages) {
+    with_constant<1, kMostStages>(stages_from(distance), [&]<int Stages>() {
+      for (int64_t base = 0; base < width; base += distance << Stages)
+        for (int64_t i = base; i < base + distance; i += kLanes)
+          butterflies<1 << Stages, false>(out + i, distance, out + i);
     });
-  } while (done < rotation);
+  }
 }
 
 void quantize_row(const float* row, int64_t width, int64_t group, bool rotated, int8_t* out,
@@ -77,7 +75,9 @@ void quantize_row(const float* row, int64_t width, int64_t group, bool rotated, 
     hadamard(row, width, group, result);
     row = result;
   }
-  for (int64_t i = 0; i < width; i += group) *scales++ = round_group(row + i, group, gain, out + i);
+  round_groups(
+      row, width / group, group, gain, no_room, [&](int64_t g) { return out + g * group; },
+      [&](int64_t g, GroupScale scale) { scales[g] = scale; });
 }
 
 }  // namespace baton

@@ -2,6 +2,8 @@
 // single roundings, so every instruction set gives the same bytes.
 #pragma once
 
+#include <functional>
+
 #include "simd.h"
 
 namespace baton {
@@ -11,37 +13,81 @@ struct GroupScale {
   int32_t sum;  // of the int8 values
 };
 
-// Rounds values that are `gain` times too large. The scale leaves room for a value of `room`.
-BATON_INLINE inline GroupScale round_group(const float* values, int64_t count, float gain,
-                                           int8_t* out, float room = 0) {
-  Floats magnitudes = splat(room + 1e-30f);  // All zeros must not divide by zero.
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < count; i += kLanes) magnitudes = max(magnitudes, abs(load(values + i)));
-  float largest = max_lanes(magnitudes), factor = 127.f / largest;
-  Ints sums = {};
-  auto level = [&](int64_t i) BATON_INLINE {
-    Ints rounded = __builtin_convertvector(round(load(values + i) * factor), Ints);
-    sums += rounded;
-    return rounded;
-  };
+// The largest magnitude in each lane.
+BATON_INLINE inline Floats largest_magnitudes(const float* values, int64_t count) {
+  Floats largest = {};
   int64_t i = 0;
+  auto at = [&](int v) BATON_INLINE { return abs(load(values + i + v * kLanes)); };
   for (; i + 4 * kLanes <= count; i += 4 * kLanes)
-    store_bytes(out + i, level(i), level(i + kLanes), level(i + 2 * kLanes), level(i + 3 * kLanes));
-  for (; i < count; i += kLanes) store(out + i, to_bytes(level(i)));
-  return {largest / (127.f * gain), sum_lanes(sums)};
+    largest = max(largest, max(max(at(0), at(1)), max(at(2), at(3))));
+  for (; i < count; i += kLanes) largest = max(largest, at(0));
+  return largest;
 }
 
-// Returns the largest magnitude of the sum of two neighbours, an even value and the next. With
-// that as its `room`, a pair's products with unsigned bytes fit 16 bits.
-BATON_INLINE inline float largest_pair(const float* values, int64_t count) {
+// Rounds `factor` times the values to bytes. Returns their sum in each lane.
+BATON_INLINE inline Ints round_scaled(const float* values, int64_t count, float factor,
+                                      int8_t* out) {
+  Ints sums = {};
+  int64_t i = 0;
+  auto level = [&](int v)
+                   BATON_INLINE { return to_nearest(load(values + i + v * kLanes) * factor); };
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    Ints a = level(0), b = level(1), c = level(2), d = level(3);
+    store_bytes(out + i, a, b, c, d);
+    sums += (a + b) + (c + d);
+  }
+  for (; i < count; i += kLanes) {
+    Ints a = level(0);
+    store(out + i, to_bytes(a));
+    sums += a;
+  }
+  return sums;
+}
+
+// Finding a scale is a long chain of dependent steps, so several groups take it side by side.
+constexpr int kGroupsTogether = 4;
+
+// Rounds each of `groups` runs of `count` values, which are `gain` times too large. A group's scale
+// leaves room for every lane of room(its values, count). Calls take(number, scale) for each group,
+// whose bytes go to out(number).
+template <class Room, class Out, class Take>
+BATON_INLINE inline void round_groups(const float* values, int64_t groups, int64_t count,
+                                      float gain, Room room, Out out, Take take) {
+  for (int64_t first = 0; first < groups; first += kGroupsTogether) {
+    auto each_group = [&](auto f) BATON_INLINE {
+      unrolled<kGroupsTogether>([&](int g) BATON_INLINE {
+        if (first + g < groups) f(g, values + (first + g) * count);
+      });
+    };
+    Floats magnitudes[kGroupsTogether] = {};
+    each_group([&](int g, const float* from) BATON_INLINE {
+      magnitudes[g] = max(room(from, count) + 1e-30f, largest_magnitudes(from, count));  // never 0
+    });
+    const Floats largest = max_lanes_of_each(magnitudes);
+    const Floats factors = 127.f / largest, scales = largest / (127.f * gain);
+    Ints sums[kGroupsTogether] = {};
+    each_group([&](int g, const float* from) BATON_INLINE {
+      sums[g] = round_scaled(from, count, factors[g], out(first + g));
+    });
+    const Ints totals = fold_lanes_of_each(sums, std::plus());
+    each_group([&](int g, const float*)
+                   BATON_INLINE { take(first + g, GroupScale{scales[g], totals[g]}); });
+  }
+}
+
+constexpr auto no_room = [](const float*, int64_t) BATON_INLINE { return Floats{}; };
+
+// Room for the sum of any two neighbours, an even value and the next. With it, a pair's products
+// with unsigned bytes fit 16 bits.
+constexpr auto room_for_pairs = [](const float* values, int64_t count) BATON_INLINE {
   using Pairs = uint64_t __attribute__((vector_size(sizeof(Floats))));
   Floats sums = {};
   for (int64_t i = 0; i < count; i += kLanes) {
     Pairs pairs = load<Pairs>(values + i);
     sums = max(sums, abs((Floats)pairs + (Floats)(pairs >> 32)));
   }
-  return max_lanes(sums);
-}
+  return sums;
+};
 
 // A Hadamard transform of each `rotation` values. It is unnormalised: the result is sqrt(rotation)
 // times too large. `out` may be `row`.

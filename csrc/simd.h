@@ -238,15 +238,20 @@ inline float max_lanes(Floats v) {
   return fold_lanes(v, [](Floats a, Floats b) { return max(a, b); });
 }
 
-// `max_lanes` of four vectors, which share the work. That of v[i] is in lane i.
-BATON_INLINE inline Floats max_lanes_of_each(const Floats (&v)[4]) {
+// Folds the lanes of four vectors, which share the work. The result of v[i] is in lane i.
+template <class V, class Fold>
+BATON_INLINE inline V fold_lanes_of_each(const V (&v)[4], Fold fold) {
   Ints odd = (lane_numbers() & 1) != 0, upper = (lane_numbers() & 2) != 0;
-  Floats a = max(odd ? v[1] : v[0], swap_lanes<1>(odd ? v[0] : v[1]));
-  Floats b = max(odd ? v[3] : v[2], swap_lanes<1>(odd ? v[2] : v[3]));
-  Floats all = max(upper ? b : a, swap_lanes<2>(upper ? a : b));
-  if constexpr (kLanes > 4) all = max(all, swap_lanes<4>(all));
-  if constexpr (kLanes > 8) all = max(all, swap_lanes<8>(all));
+  V a = fold(odd ? v[1] : v[0], swap_lanes<1>(odd ? v[0] : v[1]));
+  V b = fold(odd ? v[3] : v[2], swap_lanes<1>(odd ? v[2] : v[3]));
+  V all = fold(upper ? b : a, swap_lanes<2>(upper ? a : b));
+  if constexpr (kLanes > 4) all = fold(all, swap_lanes<4>(all));
+  if constexpr (kLanes > 8) all = fold(all, swap_lanes<8>(all));
   return all;
+}
+
+BATON_INLINE inline Floats max_lanes_of_each(const Floats (&v)[4]) {
+  return fold_lanes_of_each(v, [](Floats a, Floats b) BATON_INLINE { return max(a, b); });
 }
 
 // Adding this to a float of magnitude below 2^22 leaves the nearest integer, ties to even, in the

@@ -128,7 +128,7 @@ class Codes(Encoding):
         group, inputs = STRETCH if self.integer_scaling else self.group, x.shape[-1]
         groups = pad(x.float(), (0, -inputs % group)).unflatten(-1, (-1, group))
         largest = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30)
-        if self.table is Table.IQ4:  # `round_to_fit` in csrc/code_scaling.h says why.
+        if self.table is Table.IQ4:  # `room_to_fit` in csrc/code_scaling.h says why.
             pairs = groups.unflatten(-1, (-1, 2)).sum(-1).abs()
             eights = groups.abs().unflatten(-1, (2, 4, 2, 2)).sum((-3, -1)).flatten(-2) / 2
             largest = torch.cat((largest, pairs, eights), -1).amax(-1, keepdim=True)

@@ -10,7 +10,7 @@ from baton.shared.ops.triton.kernels.overlap import await_inputs
 
 @triton.jit
 def _largest_eight(groups):
-    """Takes [n, 32] and returns [n, 1], as `round_to_fit` in csrc/code_scaling.h does."""
+    """Takes [n, 32] and returns [n, 1], as `room_to_fit` in csrc/code_scaling.h does."""
     N: tl.constexpr = groups.shape[0]
     sums = tl.sum(tl.reshape(tl.abs(groups), [2 * N, 2, 8]), 1)
     sums = tl.sum(tl.reshape(sums, [2 * N, 2, 4]), 1)
