@@ -30,6 +30,10 @@ const InputRow* input_rows(const Tensor& x, const std::vector<bool>& used, int64
   int64_t stride = x.width + kCacheLine / sizeof(Input);  // Rows must not share a cache set.
   int64_t words = kQuantized && DotInt8::kSaturates ? x.width / Dot::kGroup : 0;
   InputRow* rows = row_room.reserve(count);
+  if constexpr (std::is_same_v<Dot, DotF32>) {  // A router has too few outputs to repay a copy.
+    for (int64_t i = 0; i < count; ++i) rows[i] = {x.at(i / x.parts, i % x.parts)};
+    return rows;
+  }
   Input* values = value_room.reserve(count * stride);
   GroupScale* scales = scale_room.reserve(count * groups);
   Spill* spills = spill_room.reserve(count * words);

@@ -57,11 +57,11 @@ class Pieces {
     int64_t width = kTile;
   };
 
-  // About how long a piece takes, if multiplying one row by a tile takes 4. Reading a tile takes 8.
-  // Reading a strip takes half of that, because processors also fetch the neighbouring cache lines.
-  // A strip that is narrower than a register block multiplies at half the speed.
-  static int64_t cost(int64_t rows, int64_t width) {
-    if (width == kTile) return 4 * rows + 8;
+  // About how long a piece takes, if multiplying one row by a strip takes 1. Reading a tile
+  // takes 8. Reading a strip takes half of that, because processors also fetch the neighbouring
+  // cache lines. A strip that is narrower than a register block multiplies at half the speed.
+  int64_t cost(int64_t rows, int64_t width) const {
+    if (width == kTile) return ceil_div(std::min(outputs_, width), kStripOutputs) * rows + 8;
     return (kLineVectors < kBlockVectors ? 2 : 1) * rows + 4;
   }
 
