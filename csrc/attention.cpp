@@ -2,14 +2,12 @@
 //
 // Order of summation: a score over the head's dimensions and a span's values over its positions,
 // both ascending (dot.h). A key that a query cannot see adds an exact zero.
-#include "head_queries.h"
 #include "lane_sums.h"
-#include "spans.h"
+#include "span_reads.h"
 
 namespace baton {
 namespace {
 
-constexpr int kSpanPages = kSpan / kPageSlots;
 constexpr int kPagesAhead = 4;
 
 // A Kernel of spans.h.
@@ -31,33 +29,21 @@ class HeadAttention : public FloatScores {
   }
 
   void span(int64_t start, const Partials& out) {
-    find_pages(start);
+    reads_.find(work_, start);
     work_.each_block([&]<Hint How>(int64_t first, int64_t count) {
       attend<How>(start, first, count, out.from(first));
     });
   }
 
  private:
-  // Lists the pages that a span reads, in order: its keys, its values, and then the next span's
-  // first keys, which are only prefetched.
-  void find_pages(int64_t start) {
-    pages_ = ceil_div(std::min<int64_t>(kSpan, work_.length - start), kPageSlots);
-    for (int64_t p = std::max<int64_t>(0, work_.first_key - start) / kPageSlots; p < pages_; ++p) {
-      auto page = work_.page<Page<Dot>>(start + p * kPageSlots, p, kSpanPages);
-      reads_[p] = page.keys();
-      reads_[pages_ + p] = page.values();
-    }
-    for (int64_t p = 0; p < kPagesAhead; ++p)
-      reads_[2 * pages_ + p] = work_.page_near<Page<Dot>>(start + kSpan + p * kPageSlots).keys();
-  }
-
   template <Hint How>
   void attend(int64_t start, int64_t first, int64_t count, const Partials& out) {
     int64_t hidden = std::max<int64_t>(0, work_.earliest(first) - start);
     int64_t visible = std::min<int64_t>(kSpan, work_.limit(first + count - 1) - start);
     if (visible <= hidden) return void(std::fill_n(out.of, count, Partial{}));
     int64_t skipped = hidden / kPageSlots, pages = ceil_div(visible, kPageSlots) - skipped;
-    keys_ = reads_ + skipped, start += skipped * kPageSlots;
+    keys_ = reads_.keys() + skipped, values_ = reads_.values() + skipped;
+    start += skipped * kPageSlots;
     alignas(kCacheLine) float scores[kBlockRows][kSpan];
     alignas(kCacheLine) Input weights[kBlockRows][kSpan];
     score<How>(first, count, pages, scores);
@@ -100,9 +86,9 @@ class HeadAttention : public FloatScores {
   // This and add_values are not inlined, because they would then run out of registers.
   template <Hint How, int Rows, int Vectors>
   BATON_NOINLINE void score_block(const Input* inputs, int64_t v0, float (*scores)[kSpan]) const {
-    constexpr int kPageVectors = kPageSlots / kLanes;
     const Value* const* pages = keys_ + v0 / kPageVectors;
-    auto key = [&](int pages_on, int v, int64_t word) {
+    const int64_t lead = reads_.lead();
+    auto key = [&](int64_t pages_on, int v, int64_t word) {
       return pages[pages_on + v / kPageVectors] +
              (word * kPageSlots + (v0 % kPageVectors + v % kPageVectors) * kLanes) * kGroup;
     };
@@ -110,7 +96,7 @@ class HeadAttention : public FloatScores {
     block.template accumulate<How>(
         0, dim_ / kGroup, [&](int r, int64_t word) { return inputs + r * dim_ + word * kGroup; },
         [&](int v, int64_t word) { return key(0, v, word); },
-        [&](int v, int64_t word) { return key(kPagesAhead, v, word); });
+        [&](int v, int64_t word) { return key(lead, v, word); });
     block.each([&](int r, int v, Floats sum) { store(scores[r] + (v0 + v) * kLanes, sum); });
   }
 
@@ -120,8 +106,8 @@ class HeadAttention : public FloatScores {
     const int64_t dim = dim_;
     Block<Dot, Rows, Vectors> block;
     for (int64_t p = 0; p < pages; ++p) {
-      const Value* values = keys_[pages_ + p] + v0 * kLanes * kGroup;
-      const Value* ahead = keys_[pages_ + p + kPagesAhead] + v0 * kLanes * kGroup;
+      const Value* values = values_[p] + v0 * kLanes * kGroup;
+      const Value* ahead = values_[p + reads_.lead()] + v0 * kLanes * kGroup;
       block.template accumulate<How>(
           0, kPageSlots / kGroup,
           [&](int r, int64_t word) { return weights[r] + p * kPageSlots + word * kGroup; },
@@ -132,10 +118,10 @@ class HeadAttention : public FloatScores {
   }
 
   const HeadQueries& work_;
-  int64_t dim_, pages_ = 0;
+  int64_t dim_;
   Input* inputs_;
-  const Value* reads_[2 * kSpanPages + kPagesAhead];
-  const Value* const* keys_ = nullptr;  // in `reads_`, the first page that a block of queries sees
+  SpanReads<Page<Dot>, kPagesAhead> reads_;
+  const Value *const *keys_, *const *values_;  // from the first page that a block of queries sees
 };
 
 // head_queries.h explains the arguments.

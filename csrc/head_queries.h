@@ -24,6 +24,7 @@ struct HeadQueries {
   const GroupedLayer* layer;
   int64_t sequence, head, first_query, queries;
   int64_t first_key = earliest(0), length = limit(queries - 1);  // of the keys that any query sees
+  bool is_last = false;
 
   static std::vector<HeadQueries> all_of(const GroupedLayer& layer) {
     constexpr int kMostQueries = 16 * kBlockRows;
@@ -43,8 +44,12 @@ struct HeadQueries {
           works.push_back({&layer, sequence, head, query, std::min(run, end - query)});
       }
     }
+    if (!works.empty()) works.back().is_last = true;
     return works;
   }
+
+  // The one after this in the result of `all_of`, or this one if it is the last.
+  const HeadQueries& next() const { return is_last ? *this : this[1]; }
 
   int64_t width() const { return layer->q.width; }
   const float* input(int64_t query) const { return layer->q.at(row_of(query), head_of(query)); }
@@ -70,6 +75,11 @@ struct HeadQueries {
   int64_t limit(int64_t query) const { return layer->step.positions[row_of(query)] + 1; }
   int64_t earliest(int64_t query) const {
     return layer->window ? std::max<int64_t>(0, limit(query) - layer->window) : 0;
+  }
+
+  // How many pages a span reads from `position` on, which is where a page begins.
+  int64_t pages_from(int64_t position) const {
+    return ceil_div(std::min(kSpan - position % kSpan, length - position), kPageSlots);
   }
 
   // The cache's page that holds a position, or else the nearest one that the queries see.

@@ -1,6 +1,6 @@
 // Grouped-query and latent attention over an int8 cache. int8_span.h has their arithmetic.
-#include "head_queries.h"
 #include "int8_span.h"
+#include "span_reads.h"
 #include "token_heads.h"
 
 namespace baton {
@@ -15,16 +15,9 @@ class GroupedSpan : public Int8Span {
       : Int8Span(work, RowShape::grouped(work.width())), work_(work) {}
 
   void span(int64_t start, const Partials& out) {
-    int64_t pages = ceil_div(std::min<int64_t>(kSpan, work_.length - start), kPageSlots);
-    for (int64_t p = 0; p < pages; ++p)
-      pages_[p] = work_.page<Int8Page>(start + p * kPageSlots, p, kSpanPages).data;
-    // A span reads its keys and then its values. After those come the next span's keys.
-    auto read = [&](int64_t i) -> const int8_t* {
-      if (i < 2 * pages) return i < pages ? pages_[i] : pages_[i - pages] + values_at();
-      return work_.page_near<Int8Page>(start + kSpan + (i - 2 * pages) * kPageSlots).data;
-    };
-    for (int64_t p = 0; p < pages; ++p)
-      with_keys_[p] = read(p + kPagesAhead), with_values_[p] = read(pages + p + kPagesAhead);
+    reads_.find(work_, start);
+    pages_ = reads_.keys();
+    with_keys_ = reads_.keys() + reads_.lead(), with_values_ = reads_.values() + reads_.lead();
     work_.each_block([&]<Hint How>(int64_t first, int64_t count) {
       attend<How>(work_, start, first, count, out);
     });
@@ -32,19 +25,21 @@ class GroupedSpan : public Int8Span {
 
  private:
   const HeadQueries& work_;
+  SpanReads<Int8Page, kPagesAhead> reads_;
 };
 
 // It copies each span's rows into pages, which costs little beside the products of many heads.
 class LatentSpan : public Int8Span {
  public:
   explicit LatentSpan(const TokenHeads& work)
-      : Int8Span(work, RowShape::latent(work.layer->q.width, work.width())), work_(work) {}
+      : Int8Span(work, RowShape::latent(work.layer->q.width, work.width())), work_(work) {
+    pages_ = with_keys_ = with_values_ = copies_;
+  }
 
   void span(int64_t start, const Partials& out) {
     int64_t count = std::min<int64_t>(kSpan, work_.limit(0) - start);
     gather_pages(
-        shape_, count, [&](int64_t key) { return work_.key<int8_t>(start + key); }, pages_);
-    for (auto* unused : {with_keys_, with_values_}) std::fill_n(unused, kSpanPages, pages_[0]);
+        shape_, count, [&](int64_t key) { return work_.key<int8_t>(start + key); }, copies_);
     for (int64_t first = 0; first < work_.queries; first += kBlockRows)
       attend<Hint::kNone>(work_, start, first, std::min<int64_t>(kBlockRows, work_.queries - first),
                           out);
@@ -52,6 +47,7 @@ class LatentSpan : public Int8Span {
 
  private:
   const TokenHeads& work_;
+  const int8_t* copies_[kSpanPages];
 };
 
 // head_queries.h explains the arguments.

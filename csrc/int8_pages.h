@@ -67,6 +67,7 @@ struct Int8Page {
 
   static bool is_whole_vectors(const Tensor&) { return true; }
 
+  int8_t* keys() const { return data; }
   int8_t* scales() const { return data + kPageSlots * shape.key; }
   int8_t* values() const { return scales() + kPageSlots * kScaleBytes; }
 

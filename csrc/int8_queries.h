@@ -7,8 +7,6 @@
 
 namespace baton {
 
-constexpr int kPageVectors = kPageSlots / kLanes, kSpanPages = kSpan / kPageSlots;
-
 // The scales of one part of a vector of a page's rows.
 BATON_INLINE inline Floats part_scales(const int8_t* words, bool second) {
   Words both = load<Words>(words);

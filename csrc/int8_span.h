@@ -32,7 +32,7 @@ struct DotValues : DotInt8 {
   BATON_INLINE static Sum add(Sum sum, Ints values, Ints x) { return DotInt8::add(sum, x, values); }
 };
 
-// The arithmetic of a Kernel of spans.h, whose class fills `pages_` for each span. Scores are in
+// The arithmetic of a Kernel of spans.h, whose class sets `pages_` for each span. Scores are in
 // powers of two.
 class Int8Span {
  public:
@@ -62,18 +62,18 @@ class Int8Span {
     attend_block<How>(first, {seen, seen + count}, out.from(first));
   }
 
-  int64_t values_at() const { return kPageSlots * (shape_.key + kScaleBytes); }
-
   const RowShape shape_;
-  const int8_t* pages_[kSpanPages];  // Only those with keys that a query sees are read.
+  const int8_t* const* pages_;  // Only those with keys that a query sees are read.
   // What to prefetch while a page's keys are read, and while its values are.
-  const int8_t *with_keys_[kSpanPages], *with_values_[kSpanPages];
+  const int8_t *const *with_keys_, *const *with_values_;
 
  private:
   // The keys of a span that one query sees.
   struct Seen {
     int64_t first, end;
   };
+
+  int64_t values_at() const { return kPageSlots * (shape_.key + kScaleBytes); }
 
   static QueryPart part(const auto& work, int64_t begin, int64_t end) {
     return {work.queries, begin, end, work.layer->scale * kLog2E,

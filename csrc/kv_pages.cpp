@@ -27,6 +27,14 @@ void convert(const float* first, int64_t width, const float* second, int64_t sec
   }
 }
 
+// A slot lies in most of its page's cache lines, and attention is about to read the others.
+template <class Page>
+BATON_INLINE inline void prefetch_page(const Tensor& cache, int64_t slot, int64_t head) {
+  const auto* data = Page::holding(cache, slot, head).data;
+  for (int64_t i = 0; i < cache.width; i += kCacheLine / sizeof *data)
+    __builtin_prefetch(data + i, 1);
+}
+
 // Stores the step's keys and values, each [rows, heads, head_dim], at the step's slots.
 void kv_append(Step& step, Tensor keys, Tensor values, Tensor cache, bool windowed) {
   const int32_t* slots = windowed ? step.window_slots : step.slots;
@@ -34,7 +42,9 @@ void kv_append(Step& step, Tensor keys, Tensor values, Tensor cache, bool window
     parallel_rows(step.rows, 2 * keys.parts * keys.width, [&](int64_t row) {
       thread_local Scratch<typename Page::Value> scratch;
       auto* converted = scratch.reserve(cache.width / kPageSlots);
+      const bool is_cold = row == 0 || slots[row] / kPageSlots != slots[row - 1] / kPageSlots;
       for (int64_t head = 0; head < keys.parts; ++head) {
+        if (is_cold && head + 1 < keys.parts) prefetch_page<Page>(cache, slots[row], head + 1);
         convert(keys.at(row, head), keys.width, values.at(row, head), keys.width, converted);
         Page::holding(cache, slots[row], head).write(slots[row], converted);
       }

@@ -11,7 +11,7 @@
 
 namespace baton {
 
-constexpr int kPageSlots = 16;
+constexpr int kPageSlots = 16, kPageVectors = kPageSlots / kLanes;
 
 // One head's keys and values in one page.
 template <class Dot>

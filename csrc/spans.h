@@ -6,12 +6,12 @@
 
 #include <cmath>
 
-#include "kernel.h"
+#include "kv_pages.h"
 #include "thread_pool.h"
 
 namespace baton {
 
-constexpr int kSpan = 256;
+constexpr int kSpan = 256, kSpanPages = kSpan / kPageSlots;
 
 // About how many spans' worth of work some keys are.
 inline int64_t spans_of(int64_t keys) { return std::max<int64_t>(1, (keys + kSpan / 2) / kSpan); }
