@@ -54,11 +54,13 @@ struct CodeDot : WideSum, PlainInputs {
 
 // Returns the start of two sums of 16 bits: that of each word's first pair, and that of its second.
 template <int Count>
-int32_t narrow_start(const int8_t* values, int32_t centre) {
-  int32_t first = 0, second = 0;
-  for (int i = 0; i < Count; i += 4)
-    first += values[i] + values[i + 1], second += values[i + 2] + values[i + 3];
-  return uint16_t(-centre * first) | uint32_t(-centre * second) << 16;
+BATON_INLINE inline int32_t narrow_start(const int8_t* values, int32_t centre) {
+  __m128i sums = {};
+  for (int i = 0; i < Count; i += 16)
+    sums = _mm_add_epi16(sums, _mm_maddubs_epi16(_mm_set1_epi8(1), load<__m128i>(values + i)));
+  sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
+  sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 4));
+  return _mm_cvtsi128_si32(_mm_mullo_epi16(sums, _mm_set1_epi16(-centre)));
 }
 
 // AVX2 adds pairs of products in 16 bits, and narrow levels can stay there for a whole group. A

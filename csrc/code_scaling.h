@@ -13,15 +13,18 @@
 
 namespace baton {
 
-// Returns the larger of two sums of magnitudes of 16 values: that of each word's first pair, and
-// that of its second. The magnitudes are folded in halves down to four.
-BATON_INLINE inline float largest_eight(const float* values) {
-  float folded[4];
-  for (int i = 0; i < 4; ++i) {
-    auto size = [&](int word) { return std::fabs(values[4 * word + i]); };
-    folded[i] = (size(0) + size(2)) + (size(1) + size(3));
+// Returns two sums of magnitudes of 16 values, each in half of the lanes: that of each word's first
+// pair, and that of its second. The magnitudes are folded in halves down to four.
+BATON_INLINE inline Floats sums_of_eight(const float* values) {
+  auto size = [&](int v) BATON_INLINE { return abs(load(values + v * kLanes)); };
+  Floats folded;
+  if constexpr (kLanes == 4) {
+    folded = (size(0) + size(2)) + (size(1) + size(3));
+  } else {
+    folded = size(0) + (kLanes == 8 ? size(1) : swap_lanes<kLanes / 2>(size(0)));
+    folded += swap_lanes<4 % kLanes>(folded);
   }
-  return std::max(folded[0] + folded[1], folded[2] + folded[3]);
+  return folded + swap_lanes<1>(folded);
 }
 
 // The room that the scale of some inputs leaves (quantize.h). For Fits::kEight they are a group of
@@ -31,8 +34,8 @@ BATON_INLINE inline float largest_eight(const float* values) {
 template <Fits Fit>
 constexpr auto room_to_fit = [](const float* values, int64_t count) BATON_INLINE {
   if constexpr (Fit != Fits::kEight) return Floats{};
-  float eight = std::max(largest_eight(values), largest_eight(values + 16));
-  return max(room_for_pairs(values, count), splat(eight * 0.5f));
+  Floats eights = max(sums_of_eight(values), sums_of_eight(values + 16));
+  return max(room_for_pairs(values, count), eights * 0.5f);
 };
 
 // Any layout. Each group of inputs has a scale of its own. An output takes one fused multiply-add

@@ -107,20 +107,27 @@ struct Spill {
 
 // Moves a row's spills to `spills`, which needs room for one for each word. Returns their end.
 inline Spill* take_spills(int8_t* row, int32_t words, Spill* spills) {
+#if defined(BATON_MADDUBS)
   using Pairs = int16_t __attribute__((vector_size(16)));
-  using FourWords = int32_t __attribute__((vector_size(16)));
-  using Unsigned = uint16_t __attribute__((vector_size(16)));
-  for (int32_t word = 0; word < words; word += 4) {
-    Pairs pairs = load<Pairs>(row + word * DotInt8::kGroup);
-    Pairs firsts = (Pairs)((Unsigned)pairs << 8) >> 8, sums = firsts + (pairs >> 8);
-    Pairs taken = firsts & ((sums > 128) | (sums < -128));
-    store(row + word * DotInt8::kGroup, pairs ^ (taken & 0xff));
-    for (int32_t i = 0; i < 4; ++i) {
-      spills->word = word + i;
-      store(spills->values, ((FourWords)taken)[i]);
-      spills += ((FourWords)taken)[i] != 0;
+  for (int32_t first = 0; first < words; first += 64) {
+    int32_t taken[64];
+    uint64_t spilling = 0;  // a bit for each of those words
+    for (int32_t i = 0; i < std::min(64, words - first); i += 4) {
+      int8_t* own = row + (first + i) * DotInt8::kGroup;
+      Pairs pairs = load<Pairs>(own), firsts = (Pairs)_mm_slli_epi16((__m128i)pairs, 8) >> 8;
+      Pairs saturates = (Pairs)_mm_abs_epi16((__m128i)(firsts + (pairs >> 8))) > 128;
+      store(own, pairs & ~(saturates & 0xff));
+      store(taken + i, firsts & saturates);
+      spilling |= uint64_t(_mm_movemask_ps((__m128)_mm_or_si128(
+                      (__m128i)saturates, _mm_slli_epi32((__m128i)saturates, 16))))
+                  << i;
+    }
+    for (; spilling; spilling &= spilling - 1, ++spills) {
+      spills->word = first + std::countr_zero(spilling);
+      store(spills->values, taken[std::countr_zero(spilling)]);
     }
   }
+#endif
   return spills;
 }
 
