@@ -58,19 +58,20 @@ BATON_NOINLINE void multiply_lone_row(const Reader reader, const CodeLayout& lay
   TileSums out[kMostStreams] = {};
   for (int64_t stretch = 0; stretch * kStretch < inputs; ++stretch) {
     int64_t groups = std::min<int64_t>(kStretch, inputs - stretch * kStretch) / Reader::kGroup;
-    typename Scaling::template Totals<1> totals[kMostStreams];
+    Block<Scaling, 1, kTileVectors> totals[kMostStreams];
     const char* codes[kMostStreams];
-    for (int64_t i = 0; i < count; ++i)
+    for (int64_t i = 0; i < count; ++i) {
       codes[i] = scalings[i].decode(layout, tiles[i] + stretch * bytes, groups);
+      totals[i].each([&](int, int v, auto& sum) BATON_INLINE { sum = Scaling::first(out[i][v]); });
+    }
     for (int64_t g = 0; g < groups; ++g) {
       multiply_groups_in_turn(
           reader, layout.centre, row[g], count,
           [&](int64_t i) BATON_INLINE { return codes[i] + g * Reader::kGroupBytes; },
-          [&](int64_t i, int v, Ints sum) BATON_INLINE {
-            scalings[i].add(Scaling::total(totals[i], out + i, 0, v), v, g, row[g], sum);
-          });
+          [&](int64_t i, int v, Ints sum)
+              BATON_INLINE { scalings[i].add(totals[i].sums[0][v], v, g, row[g], sum); });
     }
-    for (int64_t i = 0; i < count; ++i) scalings[i].finish(totals[i], groups, &row, out + i);
+    for (int64_t i = 0; i < count; ++i) scalings[i].finish(totals[i], 0, groups, &row, out + i);
     row += groups;
   }
   for (int64_t i = 0; i < count; ++i) finish(i, out[i]);

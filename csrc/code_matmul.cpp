@@ -63,27 +63,24 @@ BATON_NOINLINE void multiply_stretch(const Reader reader, const Stretch<Scaling>
   Prefetcher prefetch = prefetcher;
   const typename Scaling::Input* inputs[Rows];
   unrolled<Rows>([&](int r) BATON_INLINE { inputs[r] = rows[r] + stretch.first; });
-  typename Scaling::template Totals<Rows> totals;
 #pragma GCC unroll 1
   for (int64_t v0 = 0; v0 < kTileVectors; v0 += kVectors) {
-    auto stored = [&](int r, int v)
-                      BATON_INLINE -> auto& { return Scaling::total(totals, out, r, v0 + v); };
-    Block<Scaling, Rows, kVectors> held;
-    if constexpr (kHoldsTotals) held.each([&](int r, int v, auto& sum) { sum = stored(r, v); });
+    Block<Scaling, Rows, kVectors> totals;
+    totals.each([&](int r, int v, auto& sum)
+                    BATON_INLINE { sum = Scaling::first(out[r][v0 + v]); });
+    if constexpr (!kHoldsTotals) asm("" : : "r"(&totals) : "memory");
 #pragma GCC unroll 1
     for (int64_t g = 0; g < stretch.groups; ++g) {
       multiply_group<Rows, kVectors>(
           reader, stretch.centre, stretch.codes + g * Reader::kGroupBytes + v0 * sizeof(Ints),
           [&](int r) BATON_INLINE -> auto& { return inputs[r][g]; },
           [&](int r, int v, Ints sum) BATON_INLINE {
-            auto& total = kHoldsTotals ? held.sums[r][v] : stored(r, v);
-            stretch.scaling->add(total, v0 + v, g, inputs[r][g], sum);
+            stretch.scaling->add(totals.sums[r][v], v0 + v, g, inputs[r][g], sum);
           },
           [&]() BATON_INLINE { prefetch(); });
     }
-    if constexpr (kHoldsTotals) held.each([&](int r, int v, auto sum) { stored(r, v) = sum; });
+    stretch.scaling->finish(totals, v0, stretch.groups, inputs, out);
   }
-  stretch.scaling->finish(totals, stretch.groups, inputs, out);
   prefetcher = prefetch;
 }
 

@@ -1,9 +1,9 @@
 // The two ways in which the sums of a stretch's groups (code_dot.h) become results.
 //
 // A Scaling holds the decoded factors of one stretch of a tile. `round_inputs` converts one stretch
-// of a row. A block of rows has `Totals`, in which `total` finds a Sum. `add` adds a group to that,
-// and `finish` ends the stretch. A group's sum is an exact integer and the order of the floats is
-// fixed, so every instruction set gives the same bits.
+// of a row. An output's total begins as `first` of its result so far. `add` adds a group to it, and
+// `finish` turns the totals of a block, from vector `v0` on, into results. A group's sum is an
+// exact integer and the order of the floats is fixed, so every instruction set gives the same bits.
 #pragma once
 
 #include <cmath>
@@ -50,8 +50,6 @@ class FloatScaling {
     float total;  // the scale times the sum of the values
   };
   using Sum = Floats;
-  template <int Rows>
-  struct Totals {};
 
   static void round_inputs(const float* from, int64_t groups, int centre, Input* to) {
     round_groups(
@@ -76,30 +74,22 @@ class FloatScaling {
     return codes;
   }
 
-  template <int Rows>
-  BATON_INLINE static Sum& total(Totals<Rows>&, TileSums* out, int r, int64_t v) {
-    return out[r][v];
-  }
+  BATON_INLINE static Sum first(Floats result) { return result; }
 
   BATON_INLINE void add(Sum& total, int64_t v, int64_t g, const Input& input, Ints sum) const {
     Floats scale = factors_.scales[g][v] * splat(input.scale);
     total = mul_add(to_floats(Dot::total(sum)), scale, total);
   }
 
-  template <int Rows>
-  BATON_INLINE void finish(Totals<Rows>&, int64_t groups, const Input* const* inputs,
-                           TileSums* out) const {
-    constexpr int kVectors = std::min(kTileVectors, block_vectors(Rows));
-    for (int v0 = 0; has_offsets_ && v0 < kTileVectors; v0 += kVectors) {
-      Block<DotF32, Rows, kVectors> block;
-      block.each([&](int r, int v, Floats& sum) BATON_INLINE { sum = out[r][v0 + v]; });
-      for (int64_t g = 0; g < groups; ++g) {
-        block.each([&](int r, int v, Floats& sum) BATON_INLINE {
-          sum = mul_add(factors_.offsets[g][v0 + v], splat(inputs[r][g].total), sum);
-        });
-      }
-      block.each([&](int r, int v, Floats sum) BATON_INLINE { out[r][v0 + v] = sum; });
+  template <int Rows, int Vectors>
+  BATON_INLINE void finish(Block<FloatScaling, Rows, Vectors>& totals, int64_t v0, int64_t groups,
+                           const Input* const* inputs, TileSums* out) const {
+    for (int64_t g = 0; has_offsets_ && g < groups; ++g) {
+      totals.each([&](int r, int v, Floats& sum) BATON_INLINE {
+        sum = mul_add(factors_.offsets[g][v0 + v], splat(inputs[r][g].total), sum);
+      });
     }
+    totals.each([&](int r, int v, Floats sum) BATON_INLINE { out[r][v0 + v] = sum; });
   }
 
  private:
@@ -121,15 +111,6 @@ class IntegerScaling {
     int16_t sums[2];  // In an even group: the sum of its values, and that of the next group's.
   };
   using Sum = Ints;
-  template <int Rows>
-  struct Totals {
-    TileInts sums[Rows];
-
-    BATON_INLINE Totals() {
-      unrolled<Rows * kTileVectors>(
-          [&](int i) BATON_INLINE { sums[i / kTileVectors][i % kTileVectors] = Ints{}; });
-    }
-  };
 
   static void round_inputs(const float* from, int64_t groups, int centre, Input* to) {
     int8_t values[kGroups][Group];
@@ -163,34 +144,33 @@ class IntegerScaling {
     });
   }
 
-  template <int Rows>
-  BATON_INLINE static Sum& total(Totals<Rows>& totals, TileSums*, int r, int64_t v) {
-    return totals.sums[r][v];
-  }
+  BATON_INLINE static Sum first(Floats) { return Ints{}; }
 
   BATON_INLINE void add(Sum& total, int64_t v, int64_t g, const Input&, Ints sum) const {
     total += Dot::times(sum, scales_[g][v]);
   }
 
-  template <int Rows>
-  BATON_INLINE void finish(Totals<Rows>& totals, int64_t groups, const Input* const* inputs,
-                           TileSums* out) const {
+  template <int Rows, int Vectors>
+  BATON_INLINE void finish(const Block<IntegerScaling, Rows, Vectors>& totals, int64_t v0,
+                           int64_t groups, const Input* const* inputs, TileSums* out) const {
+    auto scaled = [&](int r, int v)
+                      BATON_INLINE { return to_floats(totals.sums[r][v]) * scale_unit_[v0 + v]; };
+    auto add_to_result = [&](int r, int v, Floats sum) BATON_INLINE {
+      out[r][v0 + v] = mul_add(sum, splat(inputs[r]->scale), out[r][v0 + v]);
+    };
+    Block<IntegerScaling, Rows, Vectors> offsets;
+    if (!has_offsets_)
+      return offsets.each([&](int r, int v, Ints)
+                              BATON_INLINE { add_to_result(r, v, scaled(r, v)); });
 #pragma GCC unroll 1
-    for (int r = 0; r < Rows; ++r) {
-      TileInts offsets = {};
-      for (int64_t g = 0; has_offsets_ && g < groups; g += 2) {
-        Ints sums = load<int32_t>(inputs[r][g].sums) + Ints{};
-        unrolled<kTileVectors>([&](int v) BATON_INLINE {
-          offsets[v] = add_pairs(offsets[v], offsets_[g / 2][v], sums);
-        });
-      }
-      Floats scale = splat(inputs[r]->scale);
-      unrolled<kTileVectors>([&](int v) BATON_INLINE {
-        Floats sum = to_floats(totals.sums[r][v]) * scale_unit_[v];
-        if (has_offsets_) sum = mul_add(to_floats(offsets[v]), offset_unit_[v], sum);
-        out[r][v] = mul_add(sum, scale, out[r][v]);
+    for (int64_t g = 0; g < groups; g += 2) {
+      offsets.each([&](int r, int v, Ints& sum) BATON_INLINE {
+        sum = add_pairs(sum, offsets_[g / 2][v0 + v], load<int32_t>(inputs[r][g].sums) + Ints{});
       });
     }
+    offsets.each([&](int r, int v, Ints sum) BATON_INLINE {
+      add_to_result(r, v, mul_add(to_floats(sum), offset_unit_[v0 + v], scaled(r, v)));
+    });
   }
 
  private:

@@ -98,7 +98,12 @@ void with_cache_dot(const Tensor& cache, F f) {
 // A register block: the accumulators for Rows rows of input by Vectors vectors of outputs.
 template <class Dot, int Rows, int Vectors>
 struct Block {
-  typename Dot::Sum sums[Rows][Vectors] = {};
+  typename Dot::Sum sums[Rows][Vectors];
+
+  // One by one, because GCC would clear a whole block in memory with a slow string instruction.
+  BATON_INLINE Block() {
+    each([](int, int, auto& sum) BATON_INLINE { sum = typename Dot::Sum{}; });
+  }
 
   // Adds the words from `begin` up to `end`. `input(row, word)` and `weights(vector, word)` give
   // addresses. `prefetch(vector, word)` gives one to fetch for later, once for each cache line.
