@@ -4,6 +4,7 @@
 // order of rank when top-k, top-p or min-p cuts the vocabulary, and in order of token id otherwise.
 //
 // A weight is a multiple of 2^-32, so sums of weights are exact in doubles, in any order.
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -60,7 +61,11 @@ struct Weights {
   Weights(const float* logits, Stretches stretches, double temperature) {
     thread_local Scratch<float> scratch;
     of = scratch.reserve(round_up(stretches.tokens, kLanes));
-    largest = largest_of(logits, stretches.tokens);
+    float tops[Stretches::kMost];
+    stretches.each([&](int64_t n, int64_t first, int64_t end) {
+      tops[n] = largest_of(logits + first, end - first);
+    });
+    largest = largest_of(tops, stretches.count);
     factor = 1 / temperature;
     double totals[Stretches::kMost] = {};
     stretches.each([&](int64_t n, int64_t first, int64_t end) {
@@ -106,16 +111,17 @@ class Ranking {
  public:
   // Ranks the tokens that weigh at least `lightest`.
   Ranking(const float* logits, const Weights& weights, Stretches stretches, float lightest)
-      : logits_(logits), weights_(weights), count_(stretches.tokens) {
-    thread_local Scratch<int32_t> band_room;
-    thread_local Scratch<Masses> mass_room;
-    bands_ = band_room.reserve(round_up(count_, kLanes));
-    Masses* masses = mass_room.reserve(stretches.count);
+      : logits_(logits), weights_(weights) {
+    thread_local Scratch<int32_t> token_room, band_room;
+    thread_local Scratch<Candidates> stretch_room;
+    tokens_ = token_room.reserve(stretches.tokens), bands_ = band_room.reserve(stretches.tokens);
+    stretches_ = {stretch_room.reserve(stretches.count), size_t(stretches.count)};
     stretches.each([&](int64_t n, int64_t first, int64_t end) {
-      sort_into_bands(first, end, lightest, masses[n]);
+      stretches_[n].first = first, stretches_[n].end = list_tokens(first, end, lightest);
+      sort_into_bands(stretches_[n]);
     });
-    for (int64_t n = 0; n < stretches.count; ++n)
-      for (int band = 0; band < kBands; ++band) masses_[band] += masses[n][band];
+    for (const Candidates& own : stretches_)
+      for (int band = 0; band < kBands; ++band) masses_[band] += own.masses[band];
   }
 
   // Returns the first token at which the running sum of weights exceeds `mass`, or reaches it if
@@ -131,8 +137,11 @@ class Ranking {
     thread_local std::vector<Ranked> sorted;
     sorted.clear();
     auto is_in_band = [band](auto each) { return each == band; };
-    for (int32_t i = 0; (i = find_next<Ints>(bands_, i, count_, is_in_band)) < count_; ++i)
-      sorted.push_back({logits_[i], i});
+    for (const Candidates& own : stretches_) {
+      for (int64_t i = own.first; (i = find_next<Ints>(bands_, i, own.end, is_in_band)) < own.end;
+           ++i)
+        sorted.push_back({logits_[tokens_[i]], tokens_[i]});
+    }
     std::sort(sorted.begin(), sorted.end());
     int32_t token = 0;
     for (const Ranked& next : sorted)
@@ -142,27 +151,42 @@ class Ranking {
 
  private:
   static constexpr int kBandsPerNat = 32, kBands = 32 * kBandsPerNat;
-  using Masses = double[kBands + kLanes];  // Those past kBands take the tokens that are too light.
 
-  void sort_into_bands(int64_t first, int64_t end, float lightest, double* masses) const {
+  // One stretch's tokens that are heavy enough: where `tokens_` and `bands_` have them, and their
+  // weight in each band.
+  struct alignas(kCacheLine) Candidates {
+    int64_t first, end;
+    double masses[kBands];
+  };
+
+  // Lists a stretch's candidates from its `first` on, and returns their end.
+  int64_t list_tokens(int64_t first, int64_t end, float lightest) const {
+    const float* of = weights_.of;
+    int32_t* listed = tokens_ + first;
+    for (; first < end; first += 64) {
+      uint64_t heavy = 0;
+      for (int64_t i = 0; i < std::min<int64_t>(64, end - first); i += kLanes)
+        heavy |= uint64_t(lane_bits(load(of + first + i) >= lightest)) << i;
+      for (; heavy; heavy &= heavy - 1) *listed++ = first + std::countr_zero(heavy);
+    }
+    return listed - tokens_;
+  }
+
+  void sort_into_bands(Candidates& own) const {
     const float *logits = logits_, *of = weights_.of;
     const float largest = weights_.largest, factor = weights_.factor * kBandsPerNat;
-    int32_t* bands = bands_;
-    std::fill_n(masses, kBands + kLanes, 0);
-    for (int64_t i = first; i < end; i += kLanes) {
-      Ints counts = load(of + i) >= lightest;
-      Floats height = (load_first(logits + i, end - i, -kInfinity) - largest) * factor;
-      Ints band = __builtin_convertvector(-max(height, splat(1 - kBands)), Ints);
-      store(bands + i, counts ? band : kBands + lane_numbers());
-      if (!any_lane(counts)) continue;
-      for (int64_t token = i; token < i + kLanes; ++token) masses[bands[token]] += of[token];
+    int32_t *tokens = tokens_, *bands = bands_;
+    std::fill_n(own.masses, kBands, 0);
+    for (int64_t i = own.first, end = own.end; i < end; ++i) {
+      float depth = (largest - logits[tokens[i]]) * factor;
+      own.masses[bands[i] = depth < kBands - 1 ? depth : kBands - 1] += of[tokens[i]];
     }
   }
 
   const float* logits_;
   const Weights& weights_;
-  int64_t count_;
-  int32_t* bands_;  // of each token
+  int32_t *tokens_, *bands_;
+  std::span<Candidates> stretches_;
   double masses_[kBands] = {};
 };
 

@@ -214,14 +214,14 @@ inline auto sum_lanes(V v) {
   return fold_lanes(v, [](V a, V b) { return a + b; });
 }
 
-// Whether a comparison holds in any lane.
-BATON_INLINE inline bool any_lane(Ints v) {
+// A bit for each lane in which a comparison holds.
+BATON_INLINE inline uint32_t lane_bits(Ints v) {
 #if defined(__AVX512F__)
   return _mm512_movepi32_mask((__m512i)v);
 #elif defined(__AVX2__)
   return _mm256_movemask_ps((Floats)v);
 #else
-  return fold_lanes(v, [](Ints a, Ints b) { return a | b; });
+  return sum_lanes(v & (Ints{} + 1) << lane_numbers());
 #endif
 }
 
@@ -229,7 +229,7 @@ BATON_INLINE inline bool any_lane(Ints v) {
 // test takes a vector as well as a single value.
 template <class Vector, class Value, class Test>
 BATON_INLINE inline int64_t find_next(const Value* values, int64_t i, int64_t end, Test test) {
-  while (i + kLanes <= end && !any_lane(test(load<Vector>(values + i)))) i += kLanes;
+  while (i + kLanes <= end && !lane_bits(test(load<Vector>(values + i)))) i += kLanes;
   while (i < end && !test(values[i])) ++i;
   return i;
 }
