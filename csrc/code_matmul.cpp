@@ -68,6 +68,7 @@ BATON_NOINLINE void multiply_stretch(const Reader reader, const Stretch<Scaling>
     Block<Scaling, Rows, kVectors> totals;
     totals.each([&](int r, int v, auto& sum)
                     BATON_INLINE { sum = Scaling::first(out[r][v0 + v]); });
+    // This keeps the totals in memory, so that the sums have the registers.
     if constexpr (!kHoldsTotals) asm("" : : "r"(&totals) : "memory");
 #pragma GCC unroll 1
     for (int64_t g = 0; g < stretch.groups; ++g) {

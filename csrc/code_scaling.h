@@ -1,12 +1,11 @@
 // The two ways in which the sums of a stretch's groups (code_dot.h) become results.
 //
 // A Scaling holds the decoded factors of one stretch of a tile. `round_inputs` converts one stretch
-// of a row. An output's total begins as `first` of its result so far. `add` adds a group to it, and
-// `finish` turns the totals of a block, from vector `v0` on, into results. A group's sum is an
-// exact integer and the order of the floats is fixed, so every instruction set gives the same bits.
+// of a row. `first` gives a total's initial value, from its output's result so far. `add` adds a
+// group to a total, and `finish` turns the totals of a block, from vector `v0` on, into results. A
+// group's sum is an exact integer and the order of the floats is fixed, so every instruction set
+// gives the same bits.
 #pragma once
-
-#include <cmath>
 
 #include "code_dot.h"
 #include "quantize.h"
@@ -27,10 +26,10 @@ BATON_INLINE inline Floats sums_of_eight(const float* values) {
   return folded + swap_lanes<1>(folded);
 }
 
-// The room that the scale of some inputs leaves (quantize.h). For Fits::kEight they are a group of
-// 32, and it leaves room for sums of 16 bits: two neighbours add up to at most 128, and eight
-// magnitudes to 254, or 258 once they are rounded. Room for sixteen would be a tenth faster, but
-// would triple the variance of the rounding.
+// Returns the magnitudes for which the scale of some inputs must leave room (quantize.h). For
+// Fits::kEight the inputs are a group of 32, and the room is for sums of 16 bits: two neighbours
+// add up to at most 128, and eight magnitudes to 254, or 258 once they are rounded. Room for
+// sixteen would be a tenth faster, but would triple the variance of the rounding.
 template <Fits Fit>
 constexpr auto room_to_fit = [](const float* values, int64_t count) BATON_INLINE {
   if constexpr (Fit != Fits::kEight) return Floats{};

@@ -24,7 +24,7 @@ struct HeadQueries {
   const GroupedLayer* layer;
   int64_t sequence, head, first_query, queries;
   int64_t first_key = earliest(0), length = limit(queries - 1);  // of the keys that any query sees
-  bool is_last = false;
+  const HeadQueries* next = nullptr;  // in the result of `all_of`, whose last one is its own next
 
   static std::vector<HeadQueries> all_of(const GroupedLayer& layer) {
     constexpr int kMostQueries = 16 * kBlockRows;
@@ -44,12 +44,9 @@ struct HeadQueries {
           works.push_back({&layer, sequence, head, query, std::min(run, end - query)});
       }
     }
-    if (!works.empty()) works.back().is_last = true;
+    for (HeadQueries& work : works) work.next = std::min(&work + 1, &works.back());
     return works;
   }
-
-  // The one after this in the result of `all_of`, or this one if it is the last.
-  const HeadQueries& next() const { return is_last ? *this : this[1]; }
 
   int64_t width() const { return layer->q.width; }
   const float* input(int64_t query) const { return layer->q.at(row_of(query), head_of(query)); }

@@ -30,10 +30,6 @@ const InputRow* input_rows(const Tensor& x, const std::vector<bool>& used, int64
   int64_t stride = x.width + kCacheLine / sizeof(Input);  // Rows must not share a cache set.
   int64_t words = kQuantized && DotInt8::kSaturates ? x.width / Dot::kGroup : 0;
   InputRow* rows = row_room.reserve(count);
-  if constexpr (std::is_same_v<Dot, DotF32>) {  // A router has too few outputs to repay a copy.
-    for (int64_t i = 0; i < count; ++i) rows[i] = {x.at(i / x.parts, i % x.parts)};
-    return rows;
-  }
   Input* values = value_room.reserve(count * stride);
   GroupScale* scales = scale_room.reserve(count * groups);
   Spill* spills = spill_room.reserve(count * words);
@@ -50,6 +46,14 @@ const InputRow* input_rows(const Tensor& x, const std::vector<bool>& used, int64
       for (int64_t k = 0; k < x.width; k += kLanes) Dot::store_input(to + k, load(from + k));
     }
   });
+  return rows;
+}
+
+// The same for fp32, without a copy. The product's results must then not overlap x.
+inline const InputRow* rows_in_place(const Tensor& x, int64_t used_rows) {
+  thread_local Scratch<InputRow> room;
+  InputRow* rows = room.reserve(used_rows * x.parts);
+  for (int64_t i = 0; i < used_rows * x.parts; ++i) rows[i] = {x.at(i / x.parts, i % x.parts)};
   return rows;
 }
 

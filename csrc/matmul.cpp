@@ -33,6 +33,8 @@ struct DotMultiplier {
   }
 
   const Row* rows(const Tensor& x, const std::vector<bool>& used) const {
+    constexpr int64_t kFewOutputs = 512;  // A router has too few to repay a copy.
+    if (std::is_same_v<Dot, DotF32> && outputs <= kFewOutputs) return rows_in_place(x, used.size());
     return input_rows<Dot>(x, used, group, rotated);
   }
 

@@ -59,7 +59,9 @@ class Pieces {
 
   // About how long a piece takes, if multiplying one row by a strip takes 1. Reading a tile
   // takes 8. Reading a strip takes half of that, because processors also fetch the neighbouring
-  // cache lines. A strip that is narrower than a register block multiplies at half the speed.
+  // cache lines. A strip that is narrower than a register block multiplies at half the speed. A
+  // matrix of less than a tile is taken to be a router, whose floats are multiplied only as far as
+  // its outputs go.
   int64_t cost(int64_t rows, int64_t width) const {
     if (width == kTile) return ceil_div(std::min(outputs_, width), kStripOutputs) * rows + 8;
     return (kLineVectors < kBlockVectors ? 2 : 1) * rows + 4;

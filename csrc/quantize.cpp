@@ -9,8 +9,8 @@
 namespace baton {
 namespace {
 
-// The stages within each of Count vectors. A stage takes all of them, so that none waits for
-// itself.
+// The stages within each of Count vectors. Each stage is applied to all the vectors before the
+// next, so that their latencies overlap.
 template <int Distance = 1, int Count>
 BATON_INLINE inline void butterflies_within(Floats (&v)[Count]) {
   if constexpr (Distance < kLanes) {

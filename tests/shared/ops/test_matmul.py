@@ -134,6 +134,21 @@ def test_every_instruction_set_packs_the_same_bytes(native):
     assert all(map(torch.equal, ours.encoded, portable.encoded))
 
 
+@pytest.mark.parametrize("group", [16, 32, 64, 128, 512, 8192])
+@pytest.mark.parametrize("groups", [1, 3, 4, 6])
+def test_each_group_is_rotated_and_rounded_by_itself(native, group, groups):
+    """Groups that are rounded side by side differ in size by up to 60 orders of magnitude."""
+    encoding, x = Int8(group, rotated=True), torch.randn(8, groups, group)
+    x *= torch.tensor([0, 1e-42, 1e-30, 1, 1e30])[torch.randint(5, (8, groups, 1))]
+    values, scales = native.encode(x.flatten(1), encoding)
+    alone = NativeBackend("portable").encode(x.flatten(0, 1), encoding)
+    assert torch.equal(values, alone[0].view_as(values))
+    assert torch.equal(scales, alone[1].view_as(scales))
+    expected = encoding.encode(x.flatten(1))
+    assert (values.int() - expected[0]).abs().max() <= 1
+    torch.testing.assert_close(scales, expected[1], rtol=1e-4, atol=1e-32)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gated", [False, True])
 def test_the_bias_comes_before_the_gate(native, dtype, gated):

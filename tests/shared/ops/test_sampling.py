@@ -92,7 +92,8 @@ def test_logprobs_agree_with_torch(native):
 
 def test_logits_that_are_not_numbers_still_give_a_valid_token(native):
     logits = torch.tensor([[math.nan] * 40, [-math.inf] * 40, [math.inf] * 40])
-    for draw in (Draw(0, 0, 1, 0, 0), Draw(1, 0, 1, 0, 0.5), Draw(1, 5, 0.5, 0, 0.5)):
+    cuts = [(0, 1, 0), (5, 0.5, 0), (0, 0.5, 0), (0, 1, 0.5)]
+    for draw in (Draw(0, 0, 1, 0, 0), *(Draw(1, *cut, 0.5) for cut in cuts)):
         assert all(0 <= token < 40 for token in native.sample(logits, [draw] * 3))
 
 
@@ -104,3 +105,12 @@ def test_a_lone_row_that_threads_share_gives_the_same_token(native, vocabulary):
     draws = [Draw(1, *cuts[row % len(cuts)], rng.random()) for row in range(len(logits))]
     alone = [native.sample(row[None], [draw])[0] for row, draw in zip(logits, draws, strict=True)]
     assert alone == native.sample(logits, draws)
+
+
+@pytest.mark.parametrize(("top_p", "min_p"), [(0.9, 0), (1, 1)])
+def test_threads_that_share_a_row_rank_ties_across_masked_stretches(native, top_p, min_p):
+    native.set_threads(6)
+    logits, tied = torch.full((1, 50_003), -math.inf), [9_000, 9_001, 30_000, 50_002]
+    logits[0, tied] = 2
+    draws = [Draw(1, 0, top_p, min_p, share) for share in (0.1, 0.3, 0.6, 0.9)]
+    assert [native.sample(logits, [draw])[0] for draw in draws] == tied
