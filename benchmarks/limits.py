@@ -15,13 +15,20 @@ from baton.shared.ops.encodings.codes import Codes
 from baton.shared.ops.encodings.floats import Floats
 from baton.shared.ops.interface import Matrices
 
+# What the narrower kernels leave unused of a processor that has more.
+_UNUSED = {
+    "avx512vnni": ["-mno-avx512bf16"],
+    "avxvnni": ["-mno-avx512f"],
+    "avx2": ["-mno-avx512f", "-mno-avxvnni"],
+}
+
 
 @functools.cache
-def _roofline_program() -> Path:
+def _roofline_program(kernels: str) -> Path:
     atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
     source, program = Path(__file__).with_name("roofline.cpp"), Path(folder, "roofline")
-    compiler = os.environ.get("CXX", "c++")
-    subprocess.check_call([compiler, "-O2", "-march=native", "-pthread", source, "-o", program])
+    flags = "-O2", "-march=native", *_UNUSED.get(kernels, ()), "-pthread"
+    subprocess.check_call([os.environ.get("CXX", "c++"), *flags, source, "-o", program])
     return program
 
 
@@ -35,8 +42,10 @@ class Limits:
     narrow: float  # with codes of fewer than 8 bits
 
     @classmethod
-    def measure(cls) -> "Limits":
-        output = subprocess.check_output([_roofline_program(), str(usable_cores())], text=True)
+    def measure(cls, kernels: str = "auto") -> "Limits":
+        """Measures them with the instructions that those kernels have."""
+        program = _roofline_program(kernels)
+        output = subprocess.check_output([program, str(usable_cores())], text=True)
         figures = re.findall(r"(?:read|bf16|int8|narrow) ([\d.]+)", output)
         return cls(*(1e9 * float(each) for each in figures))
 

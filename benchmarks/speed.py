@@ -102,20 +102,21 @@ def roofline(baton: InProcess, limits: Limits, work: Work, row: int, experts: fl
     tokens = work.prompt if row == PREFILL else work.streams
     keys = tokens * (work.prompt / 2 if row == PREFILL else work.prompt + work.generated / 2)
     cache, chosen = attention.cache, moe.router.rule.chosen
-    in_int8 = baton.engine.model.precision.cache_dtype == torch.int8
-    size, rate = (1, limits.int8) if in_int8 else (2, limits.bf16)
-    key_bytes = 0 if row == PREFILL else size * keys * cache.heads * cache.width
-    layer = [
+    dtype = baton.engine.model.precision.cache_dtype
+    rate = limits.int8 if dtype == torch.int8 else limits.bf16
+    key_bytes = cache.heads * cache.stored_width(dtype) * dtype.itemsize if row == DECODE else 0
+    attending = [
         *(limits.product(each, tokens) for each in (*attention.qkv.parts, attention.output.shard)),
-        *(
-            limits.product(each, tokens * chosen, experts)
-            for each in (*moe.experts.gate_up.parts, moe.experts.down)
-        ),
-        (2 * keys * attention.heads * cache.width / rate, key_bytes / limits.read),
+        (2 * keys * attention.heads * cache.width / rate, keys * key_bytes / limits.read),
     ]
-    return tokens / binding(
-        *layer * len(decoder.layers), limits.product(decoder.head.shard, work.streams)
-    )
+    routed = [
+        limits.product(each, tokens * chosen, experts)
+        for each in (*moe.experts.gate_up.parts, moe.experts.down)
+    ]
+    layers = len(decoder.layers)
+    # Of a prompt, only the last token needs the last layer's experts.
+    parts = attending * layers + routed * (layers - (row == PREFILL))
+    return tokens / binding(*parts, limits.product(decoder.head.shard, work.streams))
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ class Row:
 
 
 def compare(
-    baton: InProcess, peers: list[peer.Peer], work: Work, weights: str, rounds: int
+    baton: InProcess, peers: list[peer.Peer], work: Work, weights: str, rounds: int, kernels: str
 ) -> Iterator[Row]:
     def theirs(other: peer.Peer, flags: str) -> tuple[float, float]:
         return other.rates(flags, work.streams, work.prompt, work.generated)
@@ -158,9 +159,9 @@ def compare(
     best = {row: max(trials, key=lambda each: trials[each][row]) for row in work.rows}
     ours, arounds, others = [], [], defaultdict(list)
     for _ in range(rounds):
-        before = Limits.measure()  # A virtual machine's bandwidth comes and goes.
+        before = Limits.measure(kernels)  # A virtual machine's bandwidth comes and goes.
         ours.append(our_rates(baton, work))
-        arounds.append(before.best(Limits.measure()))
+        arounds.append(before.best(Limits.measure(kernels)))
         for rival in set(best.values()):
             others[rival].append(theirs(*rival))
     limits = functools.reduce(Limits.best, arounds)
@@ -213,7 +214,7 @@ def main() -> None:
             gc.freeze()  # as a worker does
             for work in map(WORKS.__getitem__, arguments.works):
                 rounds = arguments.long_rounds if work.is_long else arguments.rounds
-                for row in compare(baton, peers, work, weights, rounds):
+                for row in compare(baton, peers, work, weights, rounds, arguments.kernels):
                     print(row, flush=True)
                     rows.append(row)
     if arguments.plot:
