@@ -93,3 +93,14 @@ def test_threads_that_divide_a_lone_tokens_spans_change_no_bit(native, dtype):
     for threads in (1, 4, 32):
         native.set_threads(threads)
         assert torch.equal(attend(native, *heads, dtype, 16, [527, 529], sinks=sinks), whole)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("window", [0, 70])
+def test_a_batch_without_rows_leaves_the_cache_alone(native, dtype, window):
+    spec, heads = CacheSpec(2, 96, window=window), random_heads(6, 2, 48)
+    cache = native.new_cache(spec, 32, dtype)
+    before = cache.storage.fill_(1).clone()
+    program = native.prepare(lambda ops: ops.attention(*heads, spec, 0.3), {spec: cache}, 4)
+    assert program(Batch(16)).shape == (0, 6, 48)
+    assert torch.equal(cache.storage, before)
