@@ -56,9 +56,9 @@ BATON_NOINLINE void multiply_lone_row(const Reader reader, const CodeLayout& lay
   const int64_t bytes = layout.stretch_bytes(kStretch), count = tiles.size();
   Scaling scalings[kMostStreams];
   TileSums out[kMostStreams] = {};
+  Block<Scaling, 1, kTileVectors> totals[kMostStreams];
   for (int64_t stretch = 0; stretch * kStretch < inputs; ++stretch) {
     int64_t groups = std::min<int64_t>(kStretch, inputs - stretch * kStretch) / Reader::kGroup;
-    Block<Scaling, 1, kTileVectors> totals[kMostStreams];
     const char* codes[kMostStreams];
     for (int64_t i = 0; i < count; ++i) {
       codes[i] = scalings[i].decode(layout, tiles[i] + stretch * bytes, groups);

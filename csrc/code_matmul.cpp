@@ -65,9 +65,8 @@ BATON_NOINLINE void multiply_stretch(const Reader reader, const Stretch<Scaling>
   unrolled<Rows>([&](int r) BATON_INLINE { inputs[r] = rows[r] + stretch.first; });
 #pragma GCC unroll 1
   for (int64_t v0 = 0; v0 < kTileVectors; v0 += kVectors) {
-    Block<Scaling, Rows, kVectors> totals;
-    totals.each([&](int r, int v, auto& sum)
-                    BATON_INLINE { sum = Scaling::first(out[r][v0 + v]); });
+    Block<Scaling, Rows, kVectors> totals(
+        [&](int r, int v) BATON_INLINE { return Scaling::first(out[r][v0 + v]); });
     // This keeps the totals in memory, so that the sums have the registers.
     if constexpr (!kHoldsTotals) asm("" : : "r"(&totals) : "memory");
 #pragma GCC unroll 1

@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <concepts>
 #include <type_traits>
 
 #include "kernel.h"
@@ -100,10 +101,14 @@ template <class Dot, int Rows, int Vectors>
 struct Block {
   typename Dot::Sum sums[Rows][Vectors];
 
-  // One by one, because GCC would clear a whole block in memory with a slow string instruction.
-  BATON_INLINE Block() {
-    each([](int, int, auto& sum) BATON_INLINE { sum = typename Dot::Sum{}; });
+  // Each accumulator begins as first(row, vector).
+  template <std::invocable<int, int> First>
+  BATON_INLINE explicit Block(First first) {
+    each([&](int r, int v, auto& sum) BATON_INLINE { sum = first(r, v); });
   }
+
+  // One by one, because GCC would clear a whole block in memory with a slow string instruction.
+  BATON_INLINE Block() : Block([](int, int) BATON_INLINE { return typename Dot::Sum{}; }) {}
 
   // Adds the words from `begin` up to `end`. `input(row, word)` and `weights(vector, word)` give
   // addresses. `prefetch(vector, word)` gives one to fetch for later, once for each cache line.

@@ -105,9 +105,10 @@ struct Spill {
   }
 };
 
-// Moves a row's spills to `spills`, which needs room for one for each word. Returns their end.
-inline Spill* take_spills(int8_t* row, int32_t words, Spill* spills) {
 #if defined(BATON_MADDUBS)
+// Moves a row's spills to `spills`, which needs room for one for each word. Returns their end.
+// A row may be only half a vector long, so this takes 128 bits at a time.
+inline Spill* take_spills(int8_t* row, int32_t words, Spill* spills) {
   using Pairs = int16_t __attribute__((vector_size(16)));
   for (int32_t first = 0; first < words; first += 64) {
     int32_t taken[64];
@@ -122,13 +123,13 @@ inline Spill* take_spills(int8_t* row, int32_t words, Spill* spills) {
                       (__m128i)saturates, _mm_slli_epi32((__m128i)saturates, 16))))
                   << i;
     }
-    for (; spilling; spilling &= spilling - 1, ++spills) {
-      spills->word = first + std::countr_zero(spilling);
-      store(spills->values, taken[std::countr_zero(spilling)]);
-    }
+    each_bit(spilling, [&](int i) BATON_INLINE {
+      spills->word = first + i;
+      store(spills++->values, taken[i]);
+    });
   }
-#endif
   return spills;
 }
+#endif
 
 }  // namespace baton

@@ -40,8 +40,8 @@ const InputRow* input_rows(const Tensor& x, const std::vector<bool>& used, int64
     rows[i] = {to, scales + i * groups};
     if constexpr (kQuantized) {
       quantize_row(from, x.width, group, rotated, to, scales + i * groups);
-      Spill* first = spills + i * words;
-      rows[i].spills = {first, take_spills(to, words, first)};
+      if constexpr (Dot::kSaturates)
+        rows[i].spills = {spills + i * words, take_spills(to, words, spills + i * words)};
     } else {
       for (int64_t k = 0; k < x.width; k += kLanes) Dot::store_input(to + k, load(from + k));
     }

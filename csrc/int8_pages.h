@@ -26,13 +26,10 @@ inline Bf16 round_part(const float* from, int64_t width, int8_t* to) {
   thread_local Scratch<float> scratch;
   float* rotated = scratch.reserve(width);
   hadamard(from, width, rotation_of(width), rotated);
-  Floats magnitudes = splat(0x1p-60f);
-  for (int64_t i = 0; i < width; i += kLanes) magnitudes = max(abs(load(rotated + i)), magnitudes);
+  Floats magnitudes = max(largest_magnitudes(rotated, width), splat(0x1p-60f));
   float least = std::min(max_lanes(magnitudes), 0x1p100f) / 127;
   uint32_t scale = (std::bit_cast<uint32_t>(least) + 0xffff) & 0xffff0000;
-  float factor = 1 / std::bit_cast<float>(scale);
-  for (int64_t i = 0; i < width; i += kLanes)
-    store(to + i, to_bytes(to_nearest(load(rotated + i) * factor)));
+  round_scaled(rotated, width, 1 / std::bit_cast<float>(scale), to);
   return scale >> 16;
 }
 

@@ -71,9 +71,8 @@ class QueryPart {
         return reinterpret_cast<const uint8_t*>(table[v / kPageVectors]) + at;
       };
     };
-    Block<DotInt8, Rows, Vectors> block;
-    block.each(
-        [&](int r, int, Ints& sum) { sum = Ints{} - DotInt8::kExcess * scales_[first + r].sum; });
+    Block<DotInt8, Rows, Vectors> block(
+        [&](int r, int) { return Ints{} - DotInt8::kExcess * scales_[first + r].sum; });
     block.template accumulate<How>(
         0, width / 4, [&](int r, int64_t word) { return inputs + r * width + word * 4; },
         in(pages, begin_ * kPageSlots), in(ahead, 0));

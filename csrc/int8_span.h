@@ -19,10 +19,6 @@ BATON_INLINE inline Floats weight_of(Floats x) {
   return x >= -40.f ? (Floats)((Words)series + ((Words)shifted << 23)) : Floats{};
 }
 
-BATON_INLINE inline Floats max_of_four(const Floats (&v)[4]) {
-  return max(max(v[0], v[1]), max(v[2], v[3]));
-}
-
 // The Dot for signed values in the lanes, times weights from 0 to 127.
 struct DotValues : DotInt8 {
   using Weight = int8_t;
@@ -157,7 +153,8 @@ class Int8Span {
         total += to_nearest(weights[v]);
         store(scores_[r] + i + v * kLanes, weights[v] *= load(value_scales_ + i + v * kLanes));
       });
-      largest[i / kRun] = max(largest[i / kRun], max_of_four(weights));
+      largest[i / kRun] =
+          max(largest[i / kRun], max(weights[0], weights[1], weights[2], weights[3]));
     }
     weight_scales_[r] = max_lanes_of_each(largest) * (1.f / 127);
     return sum_lanes(total);

@@ -108,11 +108,10 @@ class LatentHeads : public FloatScores {
     const Input* values = values_;
     for (int64_t d0 = 0; d0 < width; d0 += kBlockRows) {
       for_blocks(width - d0, 0, vectors, [&]<int Rows, int Vectors>(int64_t v0) {
-        Block<Dot, Rows, Vectors> block;
         float* sums = weighted_ + d0 * kTaskHeads + v0 * kLanes;
         auto sum_at = [&](int r, int v) { return sums + r * kTaskHeads + v * kLanes; };
-        block.each([&](int r, int v, Floats& sum) {
-          sum = load(sum_at(r, v)) * load(correction_ + (v0 + v) * kLanes);
+        Block<Dot, Rows, Vectors> block([&](int r, int v) {
+          return load(sum_at(r, v)) * load(correction_ + (v0 + v) * kLanes);
         });
         block.accumulate(
             0, words,

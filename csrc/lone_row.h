@@ -36,8 +36,7 @@ void multiply_lone_row(const InputRow& row, std::span<const Tile> tiles, Finish 
         for_blocks<1>(1, 0, tiles[i].vectors, [&]<int, int Vectors>(int64_t v0) BATON_INLINE {
           auto* kept = sums[i * groups + g] + v0;
           const Weight* weights = tiles[i].template at<Dot>(v0, begin);
-          Block<Dot, 1, Vectors> block;
-          block.each([&](int, int v, auto& sum) { sum = kept[v]; });
+          Block<Dot, 1, Vectors> block([&](int, int v) { return kept[v]; });
           auto x = [&](int, int64_t word) { return input + (begin + word) * Dot::kGroup; };
           auto w = [&](int v, int64_t word) {
             return weights + (word * kTile + v * kLanes) * Dot::kGroup;

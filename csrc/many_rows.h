@@ -175,8 +175,7 @@ class ManyRows {
             },
             [&](int r, Ints added) BATON_INLINE { kept(r, 0) = added + start(r, 0); });
       } else {
-        Block<Dot, Rows, Vectors> block;
-        block.each([&](int r, int v, auto& sum) { sum = start(r, v); });
+        Block<Dot, Rows, Vectors> block(start);
         block.template accumulate<How>(from, to, x, w, [&](int v, int64_t word) BATON_INLINE {
           int line = v / kLineVectors;
           return ahead + (word * kLines + (line & ~1)) * pace + (line & 1) * gap;

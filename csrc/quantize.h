@@ -19,7 +19,7 @@ BATON_INLINE inline Floats largest_magnitudes(const float* values, int64_t count
   int64_t i = 0;
   auto at = [&](int v) BATON_INLINE { return abs(load(values + i + v * kLanes)); };
   for (; i + 4 * kLanes <= count; i += 4 * kLanes)
-    largest = max(largest, max(max(at(0), at(1)), max(at(2), at(3))));
+    largest = max(largest, max(at(0), at(1), at(2), at(3)));
   for (; i < count; i += kLanes) largest = max(largest, at(0));
   return largest;
 }

@@ -4,7 +4,6 @@
 // order of rank when top-k, top-p or min-p cuts the vocabulary, and in order of token id otherwise.
 //
 // A weight is a multiple of 2^-32, so sums of weights are exact in doubles, in any order.
-#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -167,7 +166,7 @@ class Ranking {
       uint64_t heavy = 0;
       for (int64_t i = 0; i < std::min<int64_t>(64, end - first); i += kLanes)
         heavy |= uint64_t(lane_bits(load(of + first + i) >= lightest)) << i;
-      for (; heavy; heavy &= heavy - 1) *listed++ = first + std::countr_zero(heavy);
+      each_bit(heavy, [&](int i) BATON_INLINE { *listed++ = first + i; });
     }
     return listed - tokens_;
   }

@@ -5,6 +5,7 @@
 // docs/arithmetic.md has the other rules that give every processor the same bits.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
@@ -165,6 +166,10 @@ BATON_INLINE inline Floats max(Floats a, Floats b) {
 #endif
 }
 
+BATON_INLINE inline Floats max(Floats a, Floats b, Floats c, Floats d) {
+  return max(max(a, b), max(c, d));
+}
+
 BATON_INLINE inline Floats abs(Floats v) { return (Floats)((Ints)v & 0x7fffffff); }
 
 // Lane i takes the value of lane i ^ Distance.
@@ -223,6 +228,13 @@ BATON_INLINE inline uint32_t lane_bits(Ints v) {
 #else
   return sum_lanes(v & (Ints{} + 1) << lane_numbers());
 #endif
+}
+
+// Calls f(number) for each bit that is set. A loop over a word's worth of `lane_bits` is
+// mispredicted less often than one for each vector.
+template <class F>
+BATON_INLINE inline void each_bit(uint64_t bits, F f) {
+  for (; bits; bits &= bits - 1) f(std::countr_zero(bits));
 }
 
 // Returns the first index from `i` up to `end` of a value that passes `test`, or else `end`. The

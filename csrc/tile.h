@@ -57,8 +57,7 @@ BATON_INLINE inline void add_spills(const Tile tile, std::span<const Spill> spil
                                     GroupSums<DotInt8>* sums) {
   auto spill = spills.begin();
   for (int64_t g = 0; g < tile.groups; ++g) {
-    Block<DotInt8, 1, Vectors> block;
-    block.each([&](int, int v, Ints& sum) BATON_INLINE { sum = sums[g][v]; });
+    Block<DotInt8, 1, Vectors> block([&](int, int v) BATON_INLINE { return sums[g][v]; });
     for (; spill < spills.end() && spill->word < (g + 1) * tile.group_words; ++spill) {
       const uint8_t* weights = tile.at<DotInt8>(0, spill->word);
       block.each([&](int, int v, Ints& sum) BATON_INLINE {
