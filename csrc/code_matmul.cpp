@@ -108,21 +108,24 @@ class CodeMultiplier {
     return weights_.at<char>(matrix, output / kTile);
   }
 
-  const Row* rows(const Tensor& x, const std::vector<bool>& used) const {
+  const Row* rows(RowQueue& earlier, const Tensor& x, const std::vector<bool>& used) const {
     thread_local Scratch<Row> row_room;
     thread_local Scratch<Input> group_room;
     int64_t count = used.size() * x.parts, groups = inputs_ / kGroup;
     Row* rows = row_room.reserve(count);
     Input* all = group_room.reserve(count * groups);
-    parallel_rows(count, inputs_, [&](int64_t i) {
-      if (!used[i / x.parts]) return;
-      const float* from = x.at(i / x.parts, i % x.parts);
+    const int centre = layout_.centre;
+    RowWork convert(x.parts, inputs_, [=, &used](const Step&, int64_t row, int64_t part) {
+      if (!used[row]) return;
+      const int64_t i = row * x.parts + part;
+      const float* from = x.at(row, part);
       rows[i] = all + i * groups;
       for (int64_t g = 0; g < groups; g += kGroups) {
-        Scaling::round_inputs(from + g * kGroup, std::min<int64_t>(kGroups, groups - g),
-                              layout_.centre, all + i * groups + g);
+        Scaling::round_inputs(from + g * kGroup, std::min<int64_t>(kGroups, groups - g), centre,
+                              all + i * groups + g);
       }
     });
+    earlier.finish_with(convert, used.size());
     return rows;
   }
 
@@ -234,18 +237,17 @@ template <class Reader>
 constexpr bool kHasIntegerScaling = std::is_same_v<Reader, Linear<4, 32>> || Reader::kBits == 6;
 
 // `matmul` (matmul.cpp) for matrices of codes.
-void code_matmul(Step& step, Tensor weights, Tensor layout, bool non_temporal, Tensor x,
-                 Tensor bias, Tensor choices, Tensor sources, bool gated, Activation activation,
-                 int64_t streams, float scale, Tensor residual, Tensor out) {
+void code_matmul(RowQueue& earlier, Step& step, Tensor weights, Tensor layout, bool non_temporal,
+                 Tensor x, Tensor bias, Tensor choices, Tensor sources, bool gated,
+                 Activation activation, int64_t streams, float scale, Tensor residual, Tensor out) {
   Operands operands{x,     bias,       choices,      sources,       residual,
                     out,   step.rows,  weights.rows, weights.parts, streams,
                     gated, activation, scale};
   const auto& codes = *layout.at<CodeLayout>(0);
   with_reader(codes, [&]<class Reader>(Reader reader) {
     auto run = [&]<class Scaling>() {
-      Matmul(operands,
-             CodeMultiplier<Reader, Scaling>(reader, codes, weights, x.width, non_temporal))
-          .run();
+      multiply(earlier, operands,
+               CodeMultiplier<Reader, Scaling>(reader, codes, weights, x.width, non_temporal));
     };
     if constexpr (kHasIntegerScaling<Reader>) {
       if (codes.integer_scaling)

@@ -92,8 +92,8 @@ struct DotBf16 {
 
 // Calls f with the Dot whose weights have a KV cache's type.
 template <class F>
-void with_cache_dot(const Tensor& cache, F f) {
-  cache.type == Type::kBf16 ? f(DotBf16{}) : f(DotF32{});
+auto with_cache_dot(const Tensor& cache, F f) {
+  return cache.type == Type::kBf16 ? f(DotBf16{}) : f(DotF32{});
 }
 
 // A register block: the accumulators for Rows rows of input by Vectors vectors of outputs.

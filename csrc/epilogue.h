@@ -15,6 +15,8 @@ struct Operands {
   bool gated;
   Activation activation;
   float scale;
+
+  int64_t source_of(int64_t row) const { return sources ? *sources.at<int32_t>(row) : row; }
 };
 
 // A product is one part of one output row. These are its offsets in `out` and in `residual`.

@@ -37,12 +37,13 @@ struct HeadQueries {
     int64_t run =
         std::max(heads_together(group, spans), task_size(step.rows * layer.q.parts, kMostQueries));
     std::vector<HeadQueries> works;  // Threads then get about the rows whose keys they stored.
+    works.reserve(layer.cache.parts * (step.sequences + step.rows * group / run));
     for (int64_t sequence = 0; sequence < step.sequences; ++sequence) {
-      for (int64_t head = 0; head < layer.cache.parts; ++head) {
-        int64_t end = step.row_starts[sequence + 1] * group;
-        for (int64_t query = step.row_starts[sequence] * group; query < end; query += run)
-          works.push_back({&layer, sequence, head, query, std::min(run, end - query)});
-      }
+      const int64_t first = works.size(), end = step.row_starts[sequence + 1] * group;
+      for (int64_t query = step.row_starts[sequence] * group; query < end; query += run)
+        works.push_back({&layer, sequence, 0, query, std::min(run, end - query)});
+      for (int64_t head = 1, last = works.size(); head < layer.cache.parts; ++head)
+        for (int64_t i = first; i < last; ++i) works.emplace_back(works[i]).head = head;
     }
     for (HeadQueries& work : works) work.next = std::min(&work + 1, &works.back());
     return works;

@@ -5,7 +5,6 @@
 
 #include "dot_int8.h"
 #include "quantize.h"
-#include "thread_pool.h"
 
 namespace baton {
 
@@ -18,8 +17,8 @@ struct InputRow {
 // Returns an InputRow for each part of each row of x, filled only for the `used` rows. They are
 // valid until this thread's next call.
 template <class Dot>
-const InputRow* input_rows(const Tensor& x, const std::vector<bool>& used, int64_t group,
-                           bool rotated) {
+const InputRow* input_rows(RowQueue& earlier, const Tensor& x, const std::vector<bool>& used,
+                           int64_t group, bool rotated) {
   using Input = typename Dot::Input;
   constexpr bool kQuantized = std::is_same_v<Dot, DotInt8>;
   thread_local Scratch<InputRow> row_room;
@@ -33,9 +32,10 @@ const InputRow* input_rows(const Tensor& x, const std::vector<bool>& used, int64
   Input* values = value_room.reserve(count * stride);
   GroupScale* scales = scale_room.reserve(count * groups);
   Spill* spills = spill_room.reserve(count * words);
-  parallel_rows(count, x.width, [&](int64_t i) {
-    if (!used[i / x.parts]) return;
-    const float* from = x.at(i / x.parts, i % x.parts);
+  RowWork convert(x.parts, x.width, [=, &used](const Step&, int64_t row, int64_t part) {
+    if (!used[row]) return;
+    const int64_t i = row * x.parts + part;
+    const float* from = x.at(row, part);
     Input* to = values + i * stride;
     rows[i] = {to, scales + i * groups};
     if constexpr (kQuantized) {
@@ -46,6 +46,7 @@ const InputRow* input_rows(const Tensor& x, const std::vector<bool>& used, int64
       for (int64_t k = 0; k < x.width; k += kLanes) Dot::store_input(to + k, load(from + k));
     }
   });
+  earlier.finish_with(convert, used.size());
   return rows;
 }
 

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "row_work.h"
 #include "simd.h"
 
 namespace baton {
@@ -79,7 +80,7 @@ struct Step {
 };
 
 using Arguments = std::span<const Argument>;
-using Call = std::function<void(Step&)>;
+using Call = std::function<void(Step&, RowQueue&)>;
 using Binder = std::function<Call(Arguments)>;
 
 void register_binder(const char* name, Binder binder);
@@ -97,14 +98,39 @@ T unpack(Arguments& arguments) {
 }
 
 template <class... Parameters>
-bool register_kernel(const char* name, void (*kernel)(Step&, Parameters...)) {
-  register_binder(name, [kernel](Arguments arguments) {
-    std::tuple<Parameters...> values{unpack<Parameters>(arguments)...};  // Braces go left to right.
-    if (!arguments.empty()) throw std::invalid_argument("too many arguments");
-    return [kernel, values](Step& step) {
-      std::apply([&](const Parameters&... value) { kernel(step, value...); }, values);
-    };
-  });
+std::tuple<Parameters...> unpack_all(Arguments arguments) {
+  std::tuple<Parameters...> values{unpack<Parameters>(arguments)...};  // Braces go left to right.
+  if (!arguments.empty()) throw std::invalid_argument("too many arguments");
+  return values;
+}
+
+// A kernel has one of three forms. The usual one runs when all earlier kernels have finished.
+template <class... Parameters>
+Call bind_kernel(void (*kernel)(Step&, Parameters...), Arguments arguments) {
+  return [kernel, values = unpack_all<Parameters...>(arguments)](Step& step, RowQueue& earlier) {
+    earlier.finish();
+    std::apply([&](const Parameters&... value) { kernel(step, value...); }, values);
+  };
+}
+
+// One that returns RowWork (row_work.h) is called only once, when it is bound.
+template <class... Parameters>
+Call bind_kernel(RowWork (*kernel)(Parameters...), Arguments arguments) {
+  return [work = std::apply(kernel, unpack_all<Parameters...>(arguments))](Step&, RowQueue& queue) {
+    queue.add(work);
+  };
+}
+
+// One that takes the queue must finish it before it reads a result.
+template <class... Parameters>
+Call bind_kernel(void (*kernel)(RowQueue&, Step&, Parameters...), Arguments arguments) {
+  return [kernel, values = unpack_all<Parameters...>(arguments)](Step& step, RowQueue& earlier) {
+    std::apply([&](const Parameters&... value) { kernel(earlier, step, value...); }, values);
+  };
+}
+
+bool register_kernel(const char* name, auto* kernel) {
+  register_binder(name, [kernel](Arguments arguments) { return bind_kernel(kernel, arguments); });
   return true;
 }
 

@@ -2,16 +2,15 @@
 #include "kv_pages.h"
 
 #include "int8_pages.h"
-#include "thread_pool.h"
 
 namespace baton {
 namespace {
 
 // Calls f with a page of the cache's type.
 template <class F>
-void with_page(const Tensor& cache, F f) {
+auto with_page(const Tensor& cache, F f) {
   if (cache.type == Type::kInt8) return f(Int8Page{});
-  with_cache_dot(cache, [&]<class Dot>(Dot) { f(Page<Dot>{}); });
+  return with_cache_dot(cache, [&]<class Dot>(Dot) { return f(Page<Dot>{}); });
 }
 
 // Converts a row of two parts to a cache's type.
@@ -36,10 +35,10 @@ BATON_INLINE inline void prefetch_page(const Tensor& cache, int64_t slot, int64_
 }
 
 // Stores the step's keys and values, each [rows, heads, head_dim], at the step's slots.
-void kv_append(Step& step, Tensor keys, Tensor values, Tensor cache, bool windowed) {
-  const int32_t* slots = windowed ? step.window_slots : step.slots;
-  with_page(cache, [&]<class Page>(Page) {
-    parallel_rows(step.rows, 2 * keys.parts * keys.width, [&](int64_t row) {
+RowWork kv_append(Tensor keys, Tensor values, Tensor cache, bool windowed) {
+  return with_page(cache, [&]<class Page>(Page) {
+    return RowWork(1, 2 * keys.parts * keys.width, [=](const Step& step, int64_t row, int64_t) {
+      const int32_t* slots = windowed ? step.window_slots : step.slots;
       thread_local Scratch<typename Page::Value> scratch;
       auto* converted = scratch.reserve(cache.width / kPageSlots);
       const bool is_cold = row == 0 || slots[row] / kPageSlots != slots[row - 1] / kPageSlots;
@@ -55,10 +54,10 @@ BATON_KERNEL(kv_append);
 
 // Stores the step's rows in a cache of plain rows. Their last `tail` values are a second part. With
 // a `rate`, only the last row of each group counts.
-void append_rows(Step& step, Tensor x, int64_t tail, Tensor cache, bool windowed, int64_t rate) {
-  const int32_t* slots = windowed ? step.window_slots : step.slots;
-  with_page(cache, [&]<class Page>(Page) {
-    parallel_rows(step.rows, x.width, [&](int64_t row) {
+RowWork append_rows(Tensor x, int64_t tail, Tensor cache, bool windowed, int64_t rate) {
+  return with_page(cache, [&]<class Page>(Page) {
+    return RowWork(1, x.width, [=](const Step& step, int64_t row, int64_t) {
+      const int32_t* slots = windowed ? step.window_slots : step.slots;
       if ((step.positions[row] + 1) % rate) return;
       auto* to = cache.at<typename Page::Value>(slots[row] + 1 - rate);
       convert(x.at(row), x.width - tail, x.at(row) + x.width - tail, tail, to);

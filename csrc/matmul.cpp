@@ -32,10 +32,12 @@ struct DotMultiplier {
             group / Dot::kGroup};
   }
 
-  const Row* rows(const Tensor& x, const std::vector<bool>& used) const {
+  const Row* rows(RowQueue& earlier, const Tensor& x, const std::vector<bool>& used) const {
     constexpr int64_t kFewOutputs = 512;  // A router has too few to repay a copy.
-    if (std::is_same_v<Dot, DotF32> && outputs <= kFewOutputs) return rows_in_place(x, used.size());
-    return input_rows<Dot>(x, used, group, rotated);
+    if (!std::is_same_v<Dot, DotF32> || outputs > kFewOutputs)
+      return input_rows<Dot>(earlier, x, used, group, rotated);
+    earlier.finish();
+    return rows_in_place(x, used.size());
   }
 
   template <class Finish>
@@ -56,10 +58,10 @@ struct DotMultiplier {
 // x[sources[row]]. Rows of `out` have room for a whole number of vectors. `shifted`, `short_turns`,
 // `non_temporal`, `shared_stretches` and `streams` change only the speed
 // (shared/ops/native/tuning.py).
-void matmul(Step& step, Tensor weights, Tensor scales, int64_t group, bool rotated, bool shifted,
-            bool short_turns, bool non_temporal, bool shared_stretches, Tensor x, Tensor bias,
-            Tensor choices, Tensor sources, bool gated, Activation activation, int64_t streams,
-            float scale, Tensor residual, Tensor out) {
+void matmul(RowQueue& earlier, Step& step, Tensor weights, Tensor scales, int64_t group,
+            bool rotated, bool shifted, bool short_turns, bool non_temporal, bool shared_stretches,
+            Tensor x, Tensor bias, Tensor choices, Tensor sources, bool gated,
+            Activation activation, int64_t streams, float scale, Tensor residual, Tensor out) {
   Operands operands{x,     bias,       choices,      sources,       residual,
                     out,   step.rows,  weights.rows, weights.parts, streams,
                     gated, activation, scale};
@@ -68,7 +70,7 @@ void matmul(Step& step, Tensor weights, Tensor scales, int64_t group, bool rotat
   auto run = [&]<class Dot>(Dot) {
     DotMultiplier<Dot> multiplier{weights, scales,  x.width,     group,
                                   outputs, rotated, short_turns, ways};
-    Matmul(operands, multiplier).run();
+    multiply(earlier, operands, multiplier);
   };
   switch (weights.type) {
     case Type::kFloat32:
@@ -108,9 +110,8 @@ void embed_floats(Step& step, Tensor weights, float scale, Tensor out) {
 BATON_KERNEL(embed_floats);
 
 // The gate for products that were computed apart.
-void gate(Step& step, Tensor gates, Tensor ups, Activation activation, Tensor out) {
-  parallel_rows(step.rows * out.parts, out.width, [&](int64_t item) {
-    int64_t row = item / out.parts, part = item % out.parts;
+RowWork gate(Tensor gates, Tensor ups, Activation activation, Tensor out) {
+  return RowWork(out.parts, out.width, [=](const Step&, int64_t row, int64_t part) {
     for (int64_t i = 0; i < out.width; i += kLanes)
       store(out.at(row, part) + i,
             activate(activation, load(gates.at(row, part) + i), load(ups.at(row, part) + i)));

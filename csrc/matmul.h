@@ -13,8 +13,9 @@
 
 namespace baton {
 
-// A Multiplier knows one encoding. `rows` converts the inputs, `tile` finds a tile, and `many_rows`
-// and `lone_row` multiply them. If `kHasStrips` is set, a strip can take a tile's place.
+// A Multiplier knows one encoding. `rows` finishes a queue and converts the inputs, `tile` finds a
+// tile, and `many_rows` and `lone_row` multiply them. If `kHasStrips` is set, a strip can take a
+// tile's place.
 template <class Multiplier>
 class Matmul : Operands {
   using Row = typename Multiplier::Row;
@@ -27,10 +28,8 @@ class Matmul : Operands {
         starts_(count_by_matrix()),
         pieces_(starts_, outputs_, streams, Multiplier::kHasStrips && !gated, allowed_threads()) {}
 
-  void run() {
-    std::vector<bool> used(rows ? source_of(rows - 1) + 1 : 0);
-    for (int64_t row = 0; row < rows; ++row) used[source_of(row)] = true;
-    sort_by_matrix(multiplier_.rows(x, used));
+  void run(const Row* inputs) {
+    sort_by_matrix(inputs);
     parallel_for(pieces_.count(), [&](Item item) {
       Piece piece = pieces_[item];
       if (piece.output + piece.stride < outputs_) return lone_row(piece);
@@ -46,8 +45,6 @@ class Matmul : Operands {
       for (int32_t part = 0; part < out.parts; ++part)
         f(row, part, choices ? choices.at<int32_t>(row)[part] : part);
   }
-
-  int64_t source_of(int64_t row) const { return sources ? *sources.at<int32_t>(row) : row; }
 
   // Returns where each matrix's products start once they are sorted, and then their end.
   std::vector<int64_t> count_by_matrix() const {
@@ -104,5 +101,16 @@ class Matmul : Operands {
   Row* sorted_inputs_ = nullptr;
   Place* places_ = nullptr;
 };
+
+// The inputs are converted in one loop with the `earlier` work, which may write them and the
+// choices.
+template <class Multiplier>
+void multiply(RowQueue& earlier, const Operands& of, const Multiplier& multiplier) {
+  if (of.sources) earlier.finish();
+  std::vector<bool> used(of.rows ? of.source_of(of.rows - 1) + 1 : 0);
+  for (int64_t row = 0; row < of.rows; ++row) used[of.source_of(row)] = true;
+  const auto* inputs = multiplier.rows(earlier, of.x, used);
+  Matmul(of, multiplier).run(inputs);
+}
 
 }  // namespace baton

@@ -76,10 +76,17 @@ class Pieces {
     };
     Cut best;
     if (used * outputs_ >= 10 * threads_ * kTile) return best;
-    for (int64_t slabs = 1; slabs <= std::min(mean, threads_); ++slabs) {
-      int64_t rows = slabs == 1 ? Cut{}.rows : std::min(Cut{}.rows, ceil_div(mean, slabs));
-      for (Cut cut : {Cut{rows, kTile}, Cut{rows, allows_strips ? kStripOutputs : kTile}})
-        if (10 * busiest(cut) < 9 * busiest(best)) best = cut;
+    int64_t least = busiest(best);
+    auto consider = [&](Cut cut) {
+      if (int64_t own = busiest(cut); 10 * own < 9 * least) best = cut, least = own;
+    };
+    // Each round has the fewest slabs that are thinner than those of the round before.
+    for (int64_t slabs = 1; slabs <= threads_;) {
+      const int64_t rows = std::min(Cut{}.rows, ceil_div(mean, slabs));
+      consider({slabs == 1 ? Cut{}.rows : rows, kTile});
+      if (allows_strips) consider({slabs == 1 ? Cut{}.rows : rows, kStripOutputs});
+      if (rows == 1) break;
+      slabs = ceil_div(mean, rows - 1);
     }
     return best;
   }

@@ -38,13 +38,21 @@ const char* error_of(Work work) {
   }
 }
 
+void run(const Program& program, ThreadPool& pool, Step& step) {
+  PoolScope scope(pool);
+  RowQueue queue(step);
+  for (const Call& call : program) call(step, queue);
+  queue.finish();
+}
+
 // Begins a survey on the calling thread. Without a log, it ends one.
 void survey(Step&, int threads, Tensor log) {
   current_survey = log ? std::optional(Survey{threads, log}) : std::nullopt;
 }
 BATON_KERNEL(survey);
 
-void survey_mark(Step&, int label) {
+// It leaves the queue alone, so work on rows counts with the kernel that needs its results.
+void survey_mark(RowQueue&, Step&, int label) {
   if (current_survey) current_survey->mark(label);
 }
 BATON_KERNEL(survey_mark);
@@ -63,17 +71,13 @@ BATON_EXPORT const char* baton_program_add(Program* program, const char* kernel,
 }
 
 BATON_EXPORT const char* baton_program_run(ThreadPool* pool, const Program* program, Step* step) {
-  PoolScope scope(*pool);
-  return error_of([&] {
-    for (const Call& call : *program) call(*step);
-  });
+  return error_of([&] { run(*program, *pool, *step); });
 }
 
 // Runs one kernel without recording it.
 BATON_EXPORT const char* baton_call(ThreadPool* pool, const char* kernel, const Argument* arguments,
                                     size_t count, Step* step) {
-  PoolScope scope(*pool);
-  return error_of([&] { binders().at(kernel)({arguments, count})(*step); });
+  return error_of([&] { run({binders().at(kernel)({arguments, count})}, *pool, *step); });
 }
 
 BATON_EXPORT ThreadPool* baton_pool_new() { return new ThreadPool; }

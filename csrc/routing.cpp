@@ -6,7 +6,6 @@
 #include "elementary.h"
 #include "kernel.h"
 #include "lane_sums.h"
-#include "thread_pool.h"
 #include "top_k.h"
 
 namespace baton {
@@ -37,11 +36,11 @@ void keep_best_groups(float* merits, int64_t experts, int64_t groups, int64_t ke
 }
 
 // `RoutingRule` and `Ops.route` in shared/ops/interface.py explain the arguments.
-void route(Step& step, Tensor logits, Tensor bias, Tensor gains, Tensor fixed, bool normalized,
-           int32_t scoring, float scale, int64_t groups, int64_t kept_groups,
-           int64_t group_ranked_by, Tensor choices, Tensor weights) {
+RowWork route(Tensor logits, Tensor bias, Tensor gains, Tensor fixed, bool normalized,
+              int32_t scoring, float scale, int64_t groups, int64_t kept_groups,
+              int64_t group_ranked_by, Tensor choices, Tensor weights) {
   int64_t experts = logits.width;
-  parallel_rows(step.rows, 16 * experts, [&](int64_t row) {
+  return RowWork(1, 16 * experts, [=](const Step&, int64_t row, int64_t) {
     thread_local std::vector<Ranked> best;
     thread_local Scratch<float> scratch;
     float* scores = scratch.reserve(2 * round_up(experts, kLanes));
@@ -81,8 +80,8 @@ void count_choices(Step& step, Tensor choices, Tensor loads) {
 BATON_KERNEL(count_choices);
 
 // out[row] = residual[row] + scale * sum over parts of weights[row, part] * x[row, part]
-void combine(Step& step, Tensor x, Tensor weights, float scale, Tensor residual, Tensor out) {
-  parallel_rows(step.rows, x.parts * x.width, [&](int64_t row) {
+RowWork combine(Tensor x, Tensor weights, float scale, Tensor residual, Tensor out) {
+  return RowWork(1, x.parts * x.width, [=](const Step&, int64_t row, int64_t) {
     // Part by part, because one long read is faster than several short ones in turn.
     thread_local Scratch<Floats> scratch;
     const int64_t vectors = ceil_div(x.width, kLanes);

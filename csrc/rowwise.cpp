@@ -11,8 +11,8 @@
 namespace baton {
 namespace {
 
-void embed(Step& step, Tensor table, float scale, Tensor out) {
-  parallel_rows(step.rows, out.width, [&](int64_t row) {
+RowWork embed(Tensor table, float scale, Tensor out) {
+  return RowWork(1, out.width, [=](const Step& step, int64_t row, int64_t) {
     int64_t token = step.tokens[row];
     for (int64_t i = 0; i < out.width; i += kLanes) {
       Floats v = table.type == Type::kBf16 ? load_floats(table.at<Bf16>(token) + i)
@@ -24,11 +24,10 @@ void embed(Step& step, Tensor table, float scale, Tensor out) {
 BATON_KERNEL(embed);
 
 // Normalises each part of each row: RMSNorm, or LayerNorm if `centered`.
-void norm(Step& step, Tensor x, Tensor weight, Tensor bias, float epsilon, bool centered,
-          Tensor out) {
-  parallel_rows(step.rows * x.parts, x.width, [&](int64_t item) {
-    const float* from = x.at(item / x.parts, item % x.parts);
-    float* to = out.at(item / x.parts, item % x.parts);
+RowWork norm(Tensor x, Tensor weight, Tensor bias, float epsilon, bool centered, Tensor out) {
+  return RowWork(x.parts, x.width, [=](const Step&, int64_t row, int64_t part) {
+    const float* from = x.at(row, part);
+    float* to = out.at(row, part);
     LaneSums<> sums, squares;
     for (int64_t i = 0; centered && i < x.width; i += kLanes) sums.at(i) += load(from + i);
     float mean = centered ? sums.total() / x.width : 0;
@@ -44,9 +43,8 @@ void norm(Step& step, Tensor x, Tensor weight, Tensor bias, float epsilon, bool 
 BATON_KERNEL(norm);
 
 // Each part of `out` is that of `first`, then that of `second`.
-void concat(Step& step, Tensor first, Tensor second, Tensor out) {
-  parallel_rows(step.rows * out.parts, out.width, [&](int64_t item) {
-    int64_t row = item / out.parts, part = item % out.parts;
+RowWork concat(Tensor first, Tensor second, Tensor out) {
+  return RowWork(out.parts, out.width, [=](const Step&, int64_t row, int64_t part) {
     float* rest = std::copy_n(first.at(row, part), first.width, out.at(row, part));
     std::copy_n(second.at(row, part), second.width, rest);
   });
@@ -54,9 +52,8 @@ void concat(Step& step, Tensor first, Tensor second, Tensor out) {
 BATON_KERNEL(concat);
 
 // out = sigmoid(gates) * x. A part has a gate for each value, or one for all.
-void sigmoid_gate(Step& step, Tensor gates, Tensor x, Tensor out) {
-  parallel_rows(step.rows * out.parts, out.width, [&](int64_t item) {
-    int64_t row = item / out.parts, part = item % out.parts;
+RowWork sigmoid_gate(Tensor gates, Tensor x, Tensor out) {
+  return RowWork(out.parts, out.width, [=](const Step&, int64_t row, int64_t part) {
     const float* gate = gates.at(row, part);
     for (int64_t i = 0; i < out.width; i += kLanes) {
       Floats logits = gates.width == 1 ? splat(*gate) : load(gate + i);
@@ -67,9 +64,9 @@ void sigmoid_gate(Step& step, Tensor gates, Tensor x, Tensor out) {
 BATON_KERNEL(sigmoid_gate);
 
 // out = (x + y) * factor, which has one value if it is there.
-void add(Step& step, Tensor x, Tensor y, Tensor factor, Tensor out) {
-  float scale = factor ? *factor.at(0) : 1;
-  parallel_rows(step.rows, out.width, [&](int64_t row) {
+RowWork add(Tensor x, Tensor y, Tensor factor, Tensor out) {
+  return RowWork(1, out.width, [=](const Step&, int64_t row, int64_t) {
+    float scale = factor ? *factor.at(0) : 1;
     for (int64_t i = 0; i < out.width; i += kLanes)
       store(out.at(row) + i, (load(x.at(row) + i) + load(y.at(row) + i)) * scale);
   });
@@ -77,8 +74,8 @@ void add(Step& step, Tensor x, Tensor y, Tensor factor, Tensor out) {
 BATON_KERNEL(add);
 
 // x = cap * tanh(x / cap)
-void soft_cap(Step& step, Tensor x, float cap) {
-  parallel_rows(step.rows, 4 * x.width, [&](int64_t row) {
+RowWork soft_cap(Tensor x, float cap) {
+  return RowWork(1, 4 * x.width, [=](const Step&, int64_t row, int64_t) {
     for (int64_t i = 0; i < x.width; i += kLanes)
       store(x.at(row) + i, (2.f * sigmoid(load(x.at(row) + i) * (2 / cap)) - 1.f) * cap);
   });
@@ -87,9 +84,9 @@ BATON_KERNEL(soft_cap);
 
 // out[row] = scale * [cosines, sines] of the row's position plus `offset`, times each frequency.
 // The angle is rounded to fp32 as it was in training, and the rest is in doubles.
-void rotary_angles(Step& step, Tensor frequencies, double scale, int32_t offset, Tensor out) {
+RowWork rotary_angles(Tensor frequencies, double scale, int32_t offset, Tensor out) {
   int64_t pairs = frequencies.width;
-  parallel_rows(step.rows, 32 * pairs, [&](int64_t row) {
+  return RowWork(1, 32 * pairs, [=](const Step& step, int64_t row, int64_t) {
     for (int64_t i = 0; i < pairs; ++i) {
       float angle = static_cast<float>(step.positions[row] + offset) * frequencies.at(0)[i];
       auto [cos, sin] = elementary::cos_sin(angle);
@@ -110,14 +107,12 @@ void rotate_pairs(float* first, float* second, const float* __restrict angles, i
 }
 
 // Rotates each part in place. Dimension i pairs with i + width / 2, or 2i with 2i + 1.
-void rotate(Step& step, Tensor x, Tensor angles, bool interleaved) {
+RowWork rotate(Tensor x, Tensor angles, bool interleaved) {
   int64_t pairs = x.width / 2;
-  parallel_rows(step.rows, x.parts * x.width, [&](int64_t row) {
-    for (int64_t part = 0; part < x.parts; ++part) {
-      float* head = x.at(row, part);
-      interleaved ? rotate_pairs<2>(head, head + 1, angles.at(row), pairs)
-                  : rotate_pairs<1>(head, head + pairs, angles.at(row), pairs);
-    }
+  return RowWork(x.parts, x.width, [=](const Step&, int64_t row, int64_t part) {
+    float* head = x.at(row, part);
+    interleaved ? rotate_pairs<2>(head, head + 1, angles.at(row), pairs)
+                : rotate_pairs<1>(head, head + pairs, angles.at(row), pairs);
   });
 }
 BATON_KERNEL(rotate);

@@ -86,9 +86,16 @@ class PartialsRoom {
 template <class Kernel, class Work>
 class SpanAttention {
  public:
-  explicit SpanAttention(const std::vector<Work>& works) : works_(works) {}
+  explicit SpanAttention(const std::vector<Work>& works) : works_(works) {
+    for (const Work& work : works) {
+      int64_t count = all_of(work).end - all_of(work).first;
+      spans_ += count, longest_ = std::max(longest_, count);
+    }
+  }
 
   void run() {
+    if (is_even())
+      return parallel_for(works_.size(), [&](int64_t i) { compute(all_of(works_[i])); });
     cut_pieces();
     parallel_for(pieces_.size(), [&](int64_t i) { compute(pieces_[i]); });
     parallel_for(divided_.size(), [&](int64_t i) {
@@ -107,22 +114,21 @@ class SpanAttention {
   };
 
   static Piece all_of(const Work& work) {
-    return {&work, work.earliest(0) / kSpan, ceil_div(work.limit(work.queries - 1), kSpan)};
+    return {&work, work.first_key / kSpan, ceil_div(work.length, kSpan)};
+  }
+
+  bool is_even() const {
+    const int64_t threads = allowed_threads();
+    return threads == 1 || 9 * round_up(works_.size(), threads) * longest_ <= 10 * spans_;
   }
 
   void cut_pieces() {
-    int64_t spans = 0, longest = 0, places = 0, width = 0, threads = allowed_threads();
-    for (const Work& work : works_) {
-      int64_t count = all_of(work).end - all_of(work).first;
-      spans += count, longest = std::max(longest, count);
-    }
-    bool even = threads == 1 || 9 * round_up(works_.size(), threads) * longest <= 10 * spans;
-    int64_t share = task_size(spans, spans + 1), run = ceil_div(share, 4);
+    int64_t share = task_size(spans_, spans_ + 1), run = ceil_div(share, 4), places = 0, width = 0;
     for (const Work& work : works_) {
       Piece whole = all_of(work);
       int64_t count = whole.end - whole.first, results = count * work.queries;
       width = work.width();
-      if (even || count <= run || 2 * count <= share || (places + results) * width > kMostKept) {
+      if (count <= run || 2 * count <= share || (places + results) * width > kMostKept) {
         pieces_.push_back(whole);
         continue;
       }
@@ -166,6 +172,7 @@ class SpanAttention {
   }
 
   const std::vector<Work>& works_;
+  int64_t spans_ = 0, longest_ = 0;  // of all works, and of the longest
   std::vector<Piece> pieces_, divided_;
   Partials kept_;
 };

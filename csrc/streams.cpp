@@ -2,7 +2,6 @@
 //
 // Order of summation: streams in ascending order.
 #include "kernel.h"
-#include "thread_pool.h"
 
 namespace baton {
 namespace {
@@ -31,9 +30,9 @@ void sinkhorn(float* square, int64_t n, int64_t rounds, float epsilon) {
 }
 
 // `Ops.stream_weights` in shared/ops/interface.py explains the arguments.
-void stream_weights(Step& step, Tensor logits, Tensor scales, Tensor biases, int64_t streams,
-                    int64_t rounds, float epsilon, Tensor out) {
-  parallel_rows(step.rows, 8 * rounds * out.width, [&](int64_t row) {
+RowWork stream_weights(Tensor logits, Tensor scales, Tensor biases, int64_t streams, int64_t rounds,
+                       float epsilon, Tensor out) {
+  return RowWork(1, 8 * rounds * out.width, [=](const Step&, int64_t row, int64_t) {
     float* to = out.at(row);
     for (int64_t i = 0; i < out.width; ++i) {
       int64_t part = std::min<int64_t>(i / streams, 2);
@@ -47,10 +46,9 @@ void stream_weights(Step& step, Tensor logits, Tensor scales, Tensor biases, int
 BATON_KERNEL(stream_weights);
 
 // `streams` and `out` are [rows, n, width], and y is [rows, width].
-void mix_streams(Step& step, Tensor streams, Tensor y, Tensor weights, Tensor out) {
+RowWork mix_streams(Tensor streams, Tensor y, Tensor weights, Tensor out) {
   int64_t n = streams.parts;
-  parallel_rows(step.rows * n, n * y.width, [&](int64_t item) {
-    int64_t row = item / n, to = item % n;
+  return RowWork(n, n * y.width, [=](const Step&, int64_t row, int64_t to) {
     const float* own = weights.at(row) + to;
     for (int64_t i = 0; i < y.width; i += kLanes) {
       Floats sum = load(y.at(row) + i) * own[n];

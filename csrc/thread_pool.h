@@ -90,11 +90,14 @@ void parallel_for(int64_t count, const Work& work) {
   run_tasks(count, task, &work);
 }
 
+// Starting a parallel loop takes about as long as copying this many floats.
+constexpr int64_t kLoopCost = 8192;
+
 // Calls work(row) for light work on rows of `width` values. The caller does it alone unless it is
 // worth waking the other threads for, and then it is spread over them all.
 template <class Work>
 void parallel_rows(int64_t rows, int64_t width, const Work& work) {
-  int64_t run = ceil_div(8192, width);
+  int64_t run = ceil_div(kLoopCost, width);
   if (rows > run) run = task_size(rows, run);
   parallel_for(ceil_div(rows, run), [&](int64_t item) {
     for (int64_t row = item * run; row < std::min(rows, (item + 1) * run); ++row) work(row);

@@ -27,6 +27,7 @@ struct LatentLayer {
 struct TokenHeads {
   const LatentLayer* layer;
   int64_t row, first_head, queries, sequence, near, far;
+  int64_t first_key = 0, length = near + far;
 
   static std::vector<TokenHeads> all_of(const LatentLayer& layer) {
     const Step& step = layer.step;
@@ -40,7 +41,7 @@ struct TokenHeads {
               picks;
       tokens.push_back(
           {&layer, row, 0, heads, step.sequence_of(row), std::min(end, layer.window), far});
-      spans += spans_of(tokens.back().limit(0));
+      spans += spans_of(tokens.back().length);
     }
     // Each Work reads all its token's keys, so fewer than eight heads would hardly be quicker.
     int64_t run = std::min(round_up(heads_together(heads, spans), 8),
@@ -61,7 +62,7 @@ struct TokenHeads {
     return layer->sinks ? layer->sinks.at(0) + first_head + query : nullptr;
   }
   int64_t earliest(int64_t) const { return 0; }
-  int64_t limit(int64_t) const { return near + far; }
+  int64_t limit(int64_t) const { return length; }
 
   template <class Stored>
   const Stored* key(int64_t number) const {

@@ -67,6 +67,45 @@ def test_strips_keep_the_bits_of_a_bias_a_scale_and_a_residual(native, encoding,
         assert loops(native, 15, lambda ops: ops.linear(x, weight, 0.3, residual), rows)[-1] == 15
 
 
+@pytest.mark.parametrize(("rows", "pieces"), [(1, [1]), (24, [24])])
+def test_work_on_rows_shares_a_loop_with_the_rounding_of_a_products_inputs(native, rows, pieces):
+    form = MatrixFormat(64, 1024, RoundedInt8())
+    x, weight = torch.randn(rows, 1024), packed(native, torch.randn(1, 64, 1024), form)
+    gains = torch.randn(1024)
+
+    def forward(ops):
+        return ops.linear(ops.norm(ops.add(x, x), gains, None, 1e-5, False), weight)
+
+    assert loops(native, 64, forward, rows)[:-1] == pieces
+
+
+@pytest.mark.parametrize(("rows", "pieces"), [(1, [1, 32, 1]), (32, [32])])
+def test_heavy_work_on_few_rows_is_cut_into_its_parts(native, rows, pieces):
+    x = torch.randn(rows, 64, 512)
+
+    def forward(ops):
+        gated = ops.gate(ops.add(x[:, 0], x[:, 1])[:, None].expand_as(x), x)
+        return ops.add(gated[:, 2], gated[:, 63])
+
+    assert loops(native, 32, forward, rows) == pieces
+
+
+def test_a_row_overwrites_no_other_row_that_has_yet_to_be_read(native):
+    """A free buffer of 8 x 32 has the size of one of 4 x 64, whose first row covers two."""
+    native.set_threads(1)
+    form, tall = MatrixFormat(32, 32, FP32), torch.randn(8, 32)
+    weight = packed(native, torch.eye(32)[None], form)
+
+    def forward(ops):
+        product = ops.grouped_linear(tall, weight, choices)
+        doubled = ops.add(product[:, 0], product[:, 0])
+        del product
+        return ops.concat(doubled, doubled)
+
+    choices = torch.zeros(8, 1, dtype=torch.int32)
+    assert torch.equal(run(native, forward, 4), 2 * tall[:4].repeat(1, 2))
+
+
 def decode_step(backend, spec, dtype, streams, keys):
     """Returns a batch whose streams each see that many random keys, and its caches."""
     cache, batch = backend.new_cache(spec, streams * keys, dtype), Batch(keys)
@@ -92,7 +131,8 @@ def test_attention_is_cut_to_suit_the_threads(native, dtype, streams, threads, p
     spec = CacheSpec(2, 64)
     q, k, v = (torch.randn(streams, heads, 32) for heads in (16, 2, 2))
     step = decode_step(native, spec, dtype, streams, 1024)
-    assert loops(native, threads, lambda ops: ops.attention(q, k, v, spec, 0.3), *step) == pieces
+    _storing, *rest = loops(native, threads, lambda ops: ops.attention(q, k, v, spec, 0.3), *step)
+    assert rest == pieces
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
