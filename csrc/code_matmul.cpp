@@ -94,7 +94,9 @@ class CodeMultiplier {
  public:
   using Row = const Input*;
   using Tile = const char*;
-  static constexpr bool kHasStrips = false;  // A stretch's factors are decoded for a whole tile.
+
+  // A stretch's factors are decoded for a whole tile.
+  static Abilities abilities(bool) { return {}; }
 
   CodeMultiplier(Reader reader, const CodeLayout& layout, const Tensor& weights, int64_t inputs,
                  bool non_temporal)
@@ -129,8 +131,9 @@ class CodeMultiplier {
     return rows;
   }
 
-  void many_rows(std::span<const Row> rows, Tile tile, bool, Tile next,
+  void many_rows(std::span<const Row> rows, Tile tile, bool, std::span<const Tile> ahead,
                  const Epilogue& finish) const {
+    const Tile next = ahead.front();
     if (rows.size() > kDirectRows<Reader>)
       return multiply_tile<false, Hint::kKeep>(rows, tile, next, finish);
     if (non_temporal_) return multiply_tile<true, Hint::kNonTemporal>(rows, tile, next, finish);

@@ -26,7 +26,7 @@ template <class Dot>
 class ManyRows {
   using Input = typename Dot::Input;
   using Weight = typename Dot::Weight;
-  static constexpr int64_t kWordsAhead = 16, kStretchWords = 64, kFewBlocks = 4;
+  static constexpr int64_t kWordsAhead = 16, kStretchWords = 64;
   static constexpr int kBytes = Dot::kGroup * sizeof(Weight);  // of a word
   // A block as wide as a tile takes whole groups. Without spills it scales their sums at once.
   static constexpr bool kScalesInPass =
@@ -37,12 +37,15 @@ class ManyRows {
     ways_.shifted &= kCanShift<Dot>;
   }
 
-  // Calls `finish` for each block of rows. A `cold` tile has not been prefetched.
-  void run(std::span<const InputRow> rows, bool cold, const Tile& next, const Epilogue& finish) {
+  // Calls `finish` for each block of rows. A `cold` tile has not been prefetched. `ahead` has
+  // the next tile, and then any passenger's (matmul_pieces.h).
+  void run(std::span<const InputRow> rows, bool cold, std::span<const Tile> ahead,
+           const Epilogue& finish) {
+    const Tile& next = ahead.front();
     thread_local Scratch<GroupSums<Dot>> scratch;
     sums_ = scratch.reserve(kFewBlocks * kBlockRows * tile_.groups);
     if (cold) tile_.prefetch_scales();
-    next.prefetch_scales();
+    for (const Tile& each : ahead) each.prefetch_scales();
     const int64_t blocks = ceil_div(rows.size(), kBlockRows);
     if (ways_.shared_stretches && blocks > 1 && blocks <= kFewBlocks)
       return share_stretches(rows, blocks, next, finish);
@@ -53,6 +56,7 @@ class ManyRows {
     deal_rows(rows.size(), blocks, [&](int b, int first, int count) {
       const auto block = rows.subspan(first, count);
       if (b == streaming) ahead_ = {next.data, ceil_div(pace(), blocks - streaming)};
+      if (b == streaming && ahead.size() > 1) ahead_.gap = ahead[1].data - next.data;
       if (b >= streaming) finish.prefetch(first, count);
       b < streaming ? stream(block, blocks == 1) : reread(block);
       finish(first, count, results(block));

@@ -12,7 +12,13 @@ template <class Dot>
 struct DotMultiplier {
   using Row = InputRow;
   using Tile = baton::Tile;
-  static constexpr bool kHasStrips = true;
+
+  // Only a block that is several cache lines wide prefetches from two places.
+  static Abilities abilities(bool gated) {
+    return {.take_strips = !gated,
+            .skip_unused = !std::is_same_v<Dot, DotInt8>,
+            .carry = kBlockVectors > kLineVectors};
+  }
 
   Tensor weights, scales;
   int64_t inputs, group;
@@ -46,9 +52,9 @@ struct DotMultiplier {
     multiply_lone_row<Dot, false>(row, tiles, finish);
   }
 
-  void many_rows(std::span<const Row> rows, const Tile& tile, bool cold, const Tile& next,
-                 const Epilogue& finish) const {
-    ManyRows<Dot>(tile, ways).run(rows, cold, next, finish);
+  void many_rows(std::span<const Row> rows, const Tile& tile, bool cold,
+                 std::span<const Tile> ahead, const Epilogue& finish) const {
+    ManyRows<Dot>(tile, ways).run(rows, cold, ahead, finish);
   }
 };
 

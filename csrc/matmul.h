@@ -14,8 +14,8 @@
 namespace baton {
 
 // A Multiplier knows one encoding. `rows` finishes a queue and converts the inputs, `tile` finds a
-// tile, and `many_rows` and `lone_row` multiply them. If `kHasStrips` is set, a strip can take a
-// tile's place.
+// tile, and `many_rows` and `lone_row` multiply them. `many_rows` may prefetch the tiles that come
+// after its own.
 template <class Multiplier>
 class Matmul : Operands {
   using Row = typename Multiplier::Row;
@@ -26,7 +26,7 @@ class Matmul : Operands {
       : Operands(operands),
         multiplier_(multiplier),
         starts_(count_by_matrix()),
-        pieces_(starts_, outputs_, streams, Multiplier::kHasStrips && !gated, allowed_threads()) {}
+        pieces_(starts_, outputs_, streams, Multiplier::abilities(gated), allowed_threads()) {}
 
   void run(const Row* inputs) {
     sort_by_matrix(inputs);
@@ -89,9 +89,16 @@ class Matmul : Operands {
   // A piece may prefetch for its thread's `next`. The first piece of a run is `cold`.
   void many_rows(const Piece& piece, bool cold, const Piece& next) const {
     const Slab& slab = *piece.slab;
-    multiplier_.many_rows(std::span<const Row>(sorted_inputs_ + slab.first, slab.count),
-                          tile_at(slab, piece.output), cold, tile_at(*next.slab, next.output),
-                          epilogue(slab, piece.output));
+    Tile ahead[2] = {tile_at(*next.slab, next.output)};
+    auto multiply = [&](const Slab& own, size_t tiles_ahead) {
+      multiplier_.many_rows({sorted_inputs_ + own.first, size_t(own.count)},
+                            tile_at(own, piece.output), cold, {ahead, tiles_ahead},
+                            epilogue(own, piece.output));
+    };
+    if (!slab.passenger) return multiply(slab, 1);
+    ahead[1] = tile_at(*slab.passenger, piece.output);
+    multiply(slab, 2);
+    multiply(*slab.passenger, 1);
   }
 
   const Multiplier multiplier_;

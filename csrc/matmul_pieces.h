@@ -14,6 +14,10 @@ namespace baton {
 struct Slab {
   int64_t matrix, first, count;
   int64_t first_piece, pieces;
+  // A slab of many rows leaves memory idle, and one of few rows waits for it. So the pieces of the
+  // first may prefetch and compute those of the second, which then has none of its own.
+  const Slab* passenger = nullptr;
+  bool is_passenger = false;
 };
 
 // One task: a slab times the tile, or the strip of one, that begins at `output`. A slab of a single
@@ -23,22 +27,30 @@ struct Piece {
   int64_t output, stride;
 };
 
+// What a multiplier (matmul.h) can do.
+struct Abilities {
+  bool take_strips = false;  // in place of tiles
+  bool skip_unused = false;  // outputs, in a matrix's last tile
+  bool carry = false;        // a passenger
+};
+
 class Pieces {
  public:
   // The products of matrix m are those from starts[m] up to starts[m + 1]. A matrix has `outputs`
   // outputs, and a lone row reads up to `streams` tiles in turn.
-  Pieces(std::span<const int64_t> starts, int64_t outputs, int64_t streams, bool allows_strips,
+  Pieces(std::span<const int64_t> starts, int64_t outputs, int64_t streams, Abilities can,
          int64_t threads)
-      : outputs_(outputs), threads_(threads) {
+      : outputs_(outputs), threads_(threads), skips_unused_(can.skip_unused) {
     int64_t used = 0;
     for (size_t m = 1; m < starts.size(); ++m) used += starts[m] > starts[m - 1];
     if (used == 0) return;
-    cut_ = best_cut(used, ceil_div(starts.back(), used), allows_strips);
+    cut_ = best_cut(used, ceil_div(starts.back(), used), can.take_strips);
     slabs_.reserve(used);
     for (int64_t m = 0; m + 1 < std::ssize(starts); ++m) add_slabs(m, starts[m], starts[m + 1]);
+    if (can.carry && width() == kTile) seat_passengers();
     int64_t columns = ceil_div(outputs, width()), together = tiles_together(streams);
     for (Slab& slab : slabs_) {
-      slab.pieces = slab.count == 1 ? ceil_div(columns, together) : columns;
+      slab.pieces = slab.is_passenger ? 0 : slab.count == 1 ? ceil_div(columns, together) : columns;
       slab.first_piece = std::exchange(count_, count_ + slab.pieces);
     }
   }
@@ -59,11 +71,10 @@ class Pieces {
 
   // About how long a piece takes, if multiplying one row by a strip takes 1. Reading a tile
   // takes 8. Reading a strip takes half of that, because processors also fetch the neighbouring
-  // cache lines. A strip that is narrower than a register block multiplies at half the speed. A
-  // matrix of less than a tile is taken to be a router, whose floats are multiplied only as far as
-  // its outputs go.
+  // cache lines. A strip that is narrower than a register block multiplies at half the speed.
   int64_t cost(int64_t rows, int64_t width) const {
-    if (width == kTile) return ceil_div(std::min(outputs_, width), kStripOutputs) * rows + 8;
+    const int64_t computed = skips_unused_ ? std::min(outputs_, width) : width;
+    if (width == kTile) return ceil_div(computed, kStripOutputs) * rows + 8;
     return (kLineVectors < kBlockVectors ? 2 : 1) * rows + 4;
   }
 
@@ -99,6 +110,16 @@ class Pieces {
       slabs_.push_back({matrix, first, std::min(size, end - first)});
   }
 
+  void seat_passengers() {
+    auto light = slabs_.begin();
+    for (Slab& slab : slabs_) {
+      if (slab.count <= kFewBlocks * kBlockRows) continue;
+      light = std::find_if(light, slabs_.end(), [](Slab& s) { return s.count <= kBlockRows; });
+      if (light == slabs_.end()) return;
+      light->is_passenger = true, slab.passenger = &*light++;
+    }
+  }
+
   // Returns how many tiles a lone row's piece takes: `streams`, or fewer if that spares the busiest
   // thread a tenth of its work.
   int64_t tiles_together(int64_t streams) const {
@@ -112,6 +133,7 @@ class Pieces {
   }
 
   const int64_t outputs_, threads_;
+  const bool skips_unused_;
   Cut cut_;
   std::vector<Slab> slabs_;
   int64_t count_ = 0;

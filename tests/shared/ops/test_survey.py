@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from baton.shared.ops.batch import Batch
 from baton.shared.ops.encodings.floats import Floats
@@ -65,6 +66,27 @@ def test_strips_keep_the_bits_of_a_bias_a_scale_and_a_residual(native, encoding,
     for tuning in TUNINGS:
         native.set_tuning(tuning)
         assert loops(native, 15, lambda ops: ops.linear(x, weight, 0.3, residual), rows)[-1] == 15
+
+
+@pytest.mark.parametrize("encoding", [Floats(torch.bfloat16), Int8.rotating(256)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_heavy_expert_may_take_a_light_one_along(native, encoding, gated):
+    form = MatrixFormat(192 // (1 + gated), 256, encoding, gated)
+    weights = packed(native, torch.randn(7, form.rows, 256), form)
+    choices = torch.repeat_interleave(torch.tensor([1, 40, 3, 0, 25, 9, 4])).int()[:, None]
+    x = torch.randn(len(choices), 256)
+
+    def product(rows):
+        return lambda ops: ops.grouped_linear(x[rows], weights, choices[rows])
+
+    alone = torch.cat([run(native, product(slice(i, i + 1)), 1) for i in range(len(x))])
+    for tuning in TUNINGS:
+        native.set_tuning(replace(tuning, streams=1))
+        slabs = 4 if native.name.startswith("avx512") else 6
+        assert loops(native, 1, product(slice(None)), len(x))[-1] == 3 * slabs
+        native.set_tuning(tuning)
+        native.set_threads(3)
+        assert torch.equal(run(native, product(slice(None)), len(x)), alone)
 
 
 @pytest.mark.parametrize(("rows", "pieces"), [(1, [1]), (24, [24])])
