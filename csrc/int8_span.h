@@ -45,13 +45,16 @@ class Int8Span {
   Int8Span(const auto& work, RowShape shape)
       : shape_(shape),
         head_(part(work, 0, shape.value)),
-        tail_(part(work, shape.value, shape.key)) {}
+        tail_(part(work, shape.value, shape.key)),
+        seen_by_all_{work.earliest(work.queries - 1), work.limit(0)} {}
 
   // Computes the span from `start` on, for one register block's queries.
   template <Hint How>
   void attend(const auto& work, int64_t start, int64_t first, int64_t count, const Partials& out) {
     Seen seen[kBlockRows];
-    for (int64_t r = 0; r < count; ++r) {
+    std::fill_n(seen, kBlockRows, Seen{0, kSpan});
+    const bool is_cut = start < seen_by_all_.first || start + kSpan > seen_by_all_.end;
+    for (int64_t r = 0; is_cut && r < count; ++r) {
       seen[r] = {std::clamp<int64_t>(work.earliest(first + r) - start, 0, kSpan),
                  std::clamp<int64_t>(work.limit(first + r) - start, 0, kSpan)};
     }
@@ -64,9 +67,15 @@ class Int8Span {
   const int8_t *const *with_keys_, *const *with_values_;
 
  private:
-  // The keys of a span that one query sees.
+  // Some keys that a query sees.
   struct Seen {
     int64_t first, end;
+  };
+
+  // A row's weights, lane by lane: their total, and each run's largest times its value's scale.
+  struct Weighed {
+    Ints total;
+    Floats largest[kRuns];
   };
 
   int64_t values_at() const { return kPageSlots * (shape_.key + kScaleBytes); }
@@ -87,8 +96,16 @@ class Int8Span {
     score<How, false>(head_, first, count);
     if (tail_) score<Hint::kNone, true>(tail_, first, count);
     for (int64_t r = 0; r < count; ++r) out.of[r].top = top_of(r, seen[r]);
-    for (int64_t r = 0; r < count; ++r) out.of[r].total = weigh(r, out.of[r].top);
-    for (int64_t r = 0; r < count; ++r) round_weights(r);
+    // Folding a row's lanes is one long chain of steps, so the rows take it side by side.
+    Weighed weighed[kBlockRows];
+    for (int64_t r = 0; r < count; ++r) weigh(r, out.of[r].top, weighed[r]);
+    Floats factors[kBlockRows];
+    for (int64_t r = 0; r < count; ++r) {
+      out.of[r].total = sum_lanes(weighed[r].total);
+      weight_scales_[r] = max_lanes_of_each(weighed[r].largest) * (1.f / 127);
+      factors[r] = 1 / weight_scales_[r];
+    }
+    for (int64_t r = 0; r < count; ++r) round_weights(r, factors[r]);
     std::fill_n(out.values, count * out.width, 0.f);
     for_blocks(count, 0, shape_.value / kLanes, [&]<int Rows, int Vectors>(int64_t v0) {
       add_values<How, Rows, Vectors>(v0, out.values);
@@ -138,11 +155,10 @@ class Int8Span {
     return max_lanes(top);
   }
 
-  // Replaces a row's scores by their weights times their values' scales. Returns the weights'
-  // total.
-  float weigh(int64_t r, float top) {
+  // Replaces a row's scores by their weights times their values' scales.
+  BATON_INLINE void weigh(int64_t r, float top, Weighed& out) {
     Ints total = {};
-    Floats largest[kRuns];
+    Floats* largest = out.largest;
     std::fill_n(largest, kRuns, splat(0x1p-100f));
     for (size_t i = begin_, end = end_; i < end; i += 4 * kLanes) {
       Floats weights[4];
@@ -156,12 +172,10 @@ class Int8Span {
       largest[i / kRun] =
           max(largest[i / kRun], max(weights[0], weights[1], weights[2], weights[3]));
     }
-    weight_scales_[r] = max_lanes_of_each(largest) * (1.f / 127);
-    return sum_lanes(total);
+    out.total = total;
   }
 
-  void round_weights(int64_t r) {
-    const Floats factors = 1 / weight_scales_[r];
+  void round_weights(int64_t r, const Floats& factors) {
     for (size_t i = begin_, end = end_; i < end; i += 4 * kLanes) {
       float factor = factors[i / kRun];
       auto level = [&](int v) { return to_nearest(load(scores_[r] + i + v * kLanes) * factor); };
@@ -184,14 +198,21 @@ class Int8Span {
         block.template accumulate<How>(0, kPageSlots / 4, weight, of(pages_[p] + at),
                                        of(with_values_[p] + offset));
       }
-      block.each([&](int r, int v, Ints sum) BATON_INLINE {
-        float* to = sums + r * width + (v0 + v) * kLanes;
-        store(to, mul_add(to_floats(sum), splat(weight_scales_[r][run]), load(to)));
+      float* row = sums + v0 * kLanes;
+      asm volatile(""
+                   : "+r"(row));  // GCC would otherwise keep every vector's address on the stack.
+      unrolled<Rows>([&](int r) BATON_INLINE {
+        const Floats scale = splat(weight_scales_[r][run]);
+        unrolled<Vectors>([&](int v) BATON_INLINE {
+          float* to = row + r * width + v * kLanes;
+          store(to, mul_add(to_floats(block.sums[r][v]), scale, load(to)));
+        });
       });
     }
   }
 
   const QueryPart head_, tail_;
+  const Seen seen_by_all_;  // Unlike the others, it is not counted from a span's start.
   // What a block of queries sees of the span, in whole runs and in pages.
   int64_t begin_, end_, first_page_, end_page_;
   alignas(kCacheLine) float scores_[kBlockRows][kSpan], value_scales_[kSpan];

@@ -41,22 +41,21 @@ struct Partials {
     const Partials into = *this, added = span;
     for (int64_t first = 0; first < queries; first += kLanes) {
       const int64_t count = std::min<int64_t>(kLanes, queries - first);
-      float lower[kLanes] = {};
+      float rises[kLanes] = {}, kept[kLanes], shares[kLanes];
       for (int64_t i = 0; i < count; ++i)
-        lower[i] = added.of[first + i].top - into.of[first + i].top;
-      store(lower, exp(-abs(load(lower)) * unit));
+        rises[i] = added.of[first + i].top - into.of[first + i].top;
+      const Floats rise = load(rises), lower = exp(-abs(rise) * unit);
+      store(kept, rise > 0 ? lower : splat(1)), store(shares, rise > 0 ? splat(1) : lower);
       for (int64_t i = 0; i < count; ++i)
-        into.from(first + i).merge_one(added.from(first + i), lower[i]);
+        into.from(first + i).merge_one(added.from(first + i), kept[i], shares[i]);
     }
   }
 
  private:
-  // `lower` is the weight of the lower top, relative to the higher one.
-  BATON_INLINE void merge_one(const Partials& span, float lower) const {
+  // `kept` is the weight of the result so far, and `share` that of the span's.
+  BATON_INLINE void merge_one(const Partials& span, float kept, float share) const {
     const Partial all = *of, added = *span.of;
     if (added.total == 0) return;
-    const float weights[] = {1, lower};
-    float kept = weights[added.top > all.top], share = weights[!(added.top > all.top)];
     *of = {std::max(all.top, added.top), all.total * kept + added.total * share};
     for (int64_t i = 0; i < width; i += kLanes)
       store(values + i, mul_add(load(span.values + i), splat(share), load(values + i) * kept));
