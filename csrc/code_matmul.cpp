@@ -122,6 +122,8 @@ class CodeMultiplier {
       const int64_t i = row * x.parts + part;
       const float* from = x.at(row, part);
       rows[i] = all + i * groups;
+      prefetch_all(from, x.width);
+      prefetch_all<true>(reinterpret_cast<const char*>(rows[i]), groups * sizeof(Input));
       for (int64_t g = 0; g < groups; g += kGroups) {
         Scaling::round_inputs(from + g * kGroup, std::min<int64_t>(kGroups, groups - g), centre,
                               all + i * groups + g);

@@ -37,6 +37,7 @@ const InputRow* input_rows(RowQueue& earlier, const Tensor& x, const std::vector
     const int64_t i = row * x.parts + part;
     const float* from = x.at(row, part);
     Input* to = values + i * stride;
+    prefetch_all(from, x.width), prefetch_all<true>(to, x.width);
     rows[i] = {to, scales + i * groups};
     if constexpr (kQuantized) {
       quantize_row(from, x.width, group, rotated, to, scales + i * groups);

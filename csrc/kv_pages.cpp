@@ -29,9 +29,7 @@ void convert(const float* first, int64_t width, const float* second, int64_t sec
 // A slot lies in most of its page's cache lines, and attention is about to read the others.
 template <class Page>
 BATON_INLINE inline void prefetch_page(const Tensor& cache, int64_t slot, int64_t head) {
-  const auto* data = Page::holding(cache, slot, head).data;
-  for (int64_t i = 0; i < cache.width; i += kCacheLine / sizeof *data)
-    __builtin_prefetch(data + i, 1);
+  prefetch_all<true>(Page::holding(cache, slot, head).data, cache.width);
 }
 
 // Stores the step's keys and values, each [rows, heads, head_dim], at the step's slots.

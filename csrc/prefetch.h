@@ -1,4 +1,4 @@
-// Prefetching of weights and of the KV cache.
+// Prefetching of weights, of the KV cache and of activations.
 #pragma once
 
 #include "simd.h"
@@ -13,6 +13,14 @@ enum class Hint { kKeep, kNonTemporal, kNone };
 template <Hint How = Hint::kKeep>
 BATON_INLINE inline void prefetch_line(const void* line) {
   if constexpr (How != Hint::kNone) __builtin_prefetch(line, 0, How == Hint::kKeep ? 2 : 0);
+}
+
+// Asks for some values all at once. If another core had them last, their lines would otherwise come
+// over a few at a time.
+template <bool ToWrite = false, class T>
+BATON_INLINE inline void prefetch_all(const T* values, int64_t count) {
+  for (int64_t i = 0; i < count; i += kCacheLine / sizeof(T))
+    __builtin_prefetch(values + i, ToWrite);
 }
 
 }  // namespace baton

@@ -6,6 +6,7 @@
 #include "elementary.h"
 #include "kernel.h"
 #include "lane_sums.h"
+#include "prefetch.h"
 #include "top_k.h"
 
 namespace baton {
@@ -87,13 +88,17 @@ RowWork combine(Tensor x, Tensor weights, float scale, Tensor residual, Tensor o
     const int64_t vectors = ceil_div(x.width, kLanes);
     Floats* sums = scratch.reserve(vectors);
     std::fill_n(sums, vectors, Floats{});
+    float *to = out.at(row), *rest = residual ? residual.at(row) : nullptr;
+    if (rest) prefetch_all(rest, x.width);
+    prefetch_all<true>(to, x.width);
     for (int64_t part = 0; part < x.parts; ++part) {
       const float* from = x.at(row, part);
       const Floats weight = splat(weights.at(row)[part]);
-      for (int64_t v = 0; v < vectors; ++v)
+      for (int64_t v = 0; v < vectors; ++v) {
+        __builtin_prefetch(from + x.part_stride + v * kLanes);
         sums[v] = mul_add(load(from + v * kLanes), weight, sums[v]);
+      }
     }
-    float *to = out.at(row), *rest = residual ? residual.at(row) : nullptr;
     for (int64_t v = 0; v < vectors; ++v)
       store(to + v * kLanes, rest ? load(rest + v * kLanes) + sums[v] * scale : sums[v] * scale);
   });

@@ -6,6 +6,7 @@
 #include "elementary.h"
 #include "kernel.h"
 #include "lane_sums.h"
+#include "prefetch.h"
 #include "thread_pool.h"
 
 namespace baton {
@@ -28,6 +29,7 @@ RowWork norm(Tensor x, Tensor weight, Tensor bias, float epsilon, bool centered,
   return RowWork(x.parts, x.width, [=](const Step&, int64_t row, int64_t part) {
     const float* from = x.at(row, part);
     float* to = out.at(row, part);
+    prefetch_all(from, x.width), prefetch_all<true>(to, x.width);
     LaneSums<> sums, squares;
     for (int64_t i = 0; centered && i < x.width; i += kLanes) sums.at(i) += load(from + i);
     float mean = centered ? sums.total() / x.width : 0;
