@@ -96,7 +96,7 @@ async def own_rates(file: Path) -> Rates:
 
 
 def peer_rates(other: peer.Peer, flags: str) -> Rates:
-    one = other.rates(flags, 1, ONE.prompt, ONE.generated)
+    one = other.rates_or_zeros(flags, 1, ONE.prompt, ONE.generated)
     # ik_llama.cpp aborts on many streams if the model has recurrent layers.
     return *one, other.rates_or_zeros(flags, MANY.concurrency, MANY.prompt, MANY.generated)[1]
 

@@ -15,11 +15,11 @@ from baton.shared.ops.encodings.codes import Codes
 from baton.shared.ops.encodings.floats import Floats
 from baton.shared.ops.interface import Matrices
 
-# What the narrower kernels leave unused of a processor that has more.
-_UNUSED = {
+# These flags take from the processor what the narrower kernels do not use.
+_NARROWER = {
     "avx512vnni": ["-mno-avx512bf16"],
     "avxvnni": ["-mno-avx512f"],
-    "avx2": ["-mno-avx512f", "-mno-avxvnni"],
+    "avx2": ["-march=haswell"],
 }
 
 
@@ -27,7 +27,7 @@ _UNUSED = {
 def _roofline_program(kernels: str) -> Path:
     atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
     source, program = Path(__file__).with_name("roofline.cpp"), Path(folder, "roofline")
-    flags = "-O2", "-march=native", *_UNUSED.get(kernels, ()), "-pthread"
+    flags = "-O2", "-march=native", *_NARROWER.get(kernels, ()), "-pthread"
     subprocess.check_call([os.environ.get("CXX", "c++"), *flags, source, "-o", program])
     return program
 
@@ -43,7 +43,7 @@ class Limits:
 
     @classmethod
     def measure(cls, kernels: str = "auto") -> "Limits":
-        """Measures them with the instructions that those kernels have."""
+        """Uses the instructions of those kernels. The portable ones count as having all."""
         program = _roofline_program(kernels)
         output = subprocess.check_output([program, str(usable_cores())], text=True)
         figures = re.findall(r"(?:read|bf16|int8|narrow) ([\d.]+)", output)

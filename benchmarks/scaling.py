@@ -101,6 +101,8 @@ class Survey:
             name, out = kernel, values[-1]
             if kernel.endswith("matmul") and isinstance(out, torch.Tensor):
                 name = "product to " + " x ".join(map(str, out.shape[1:]))
+            if self._calls and self._calls[-1][1] != self._repeats:
+                add(recording, "finish_rows")  # Or waiting work would be repeated as this is.
             add(recording, "survey_mark", self.label(name))
             add(recording, kernel, *values)
 

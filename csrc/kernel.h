@@ -121,7 +121,8 @@ Call bind_kernel(RowWork (*kernel)(Parameters...), Arguments arguments) {
   };
 }
 
-// One that takes the queue must finish it before it reads a result.
+// One that takes the queue must finish it before it reads a result, writes to a tensor or changes
+// the step.
 template <class... Parameters>
 Call bind_kernel(void (*kernel)(RowQueue&, Step&, Parameters...), Arguments arguments) {
   return [kernel, values = unpack_all<Parameters...>(arguments)](Step& step, RowQueue& earlier) {

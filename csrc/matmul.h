@@ -13,9 +13,9 @@
 
 namespace baton {
 
-// A Multiplier knows one encoding. `rows` finishes a queue and converts the inputs, `tile` finds a
-// tile, and `many_rows` and `lone_row` multiply them. `many_rows` may prefetch the tiles that come
-// after its own.
+// A Multiplier knows one encoding, and its own `abilities`. `rows` finishes a queue and converts
+// the inputs, `tile` finds a tile, and `many_rows` and `lone_row` multiply them. `many_rows` may
+// prefetch the tiles that come after its own.
 template <class Multiplier>
 class Matmul : Operands {
   using Row = typename Multiplier::Row;
@@ -113,7 +113,7 @@ class Matmul : Operands {
 // choices.
 template <class Multiplier>
 void multiply(RowQueue& earlier, const Operands& of, const Multiplier& multiplier) {
-  if (of.sources) earlier.finish();
+  if (of.sources) earlier.finish();  // They are read here, and number other rows than the step's.
   std::vector<bool> used(of.rows ? of.source_of(of.rows - 1) + 1 : 0);
   for (int64_t row = 0; row < of.rows; ++row) used[of.source_of(row)] = true;
   const auto* inputs = multiplier.rows(earlier, of.x, used);

@@ -44,10 +44,11 @@ class Pieces {
     int64_t used = 0;
     for (size_t m = 1; m < starts.size(); ++m) used += starts[m] > starts[m - 1];
     if (used == 0) return;
-    cut_ = best_cut(used, ceil_div(starts.back(), used), can.take_strips);
+    const bool has_many_tiles = used * outputs >= 10 * threads * kTile;
+    if (!has_many_tiles) cut_ = best_cut(used, ceil_div(starts.back(), used), can.take_strips);
     slabs_.reserve(used);
     for (int64_t m = 0; m + 1 < std::ssize(starts); ++m) add_slabs(m, starts[m], starts[m + 1]);
-    if (can.carry && width() == kTile) seat_passengers();
+    if (can.carry && has_many_tiles) seat_passengers();
     int64_t columns = ceil_div(outputs, width()), together = tiles_together(streams);
     for (Slab& slab : slabs_) {
       slab.pieces = slab.is_passenger ? 0 : slab.count == 1 ? ceil_div(columns, together) : columns;
@@ -86,7 +87,6 @@ class Pieces {
       return ceil_div(used * pieces, threads_) * cost(ceil_div(mean, slabs), cut.width);
     };
     Cut best;
-    if (used * outputs_ >= 10 * threads_ * kTile) return best;
     int64_t least = busiest(best);
     auto consider = [&](Cut cut) {
       if (int64_t own = busiest(cut); 10 * own < 9 * least) best = cut, least = own;

@@ -57,6 +57,10 @@ void survey_mark(RowQueue&, Step&, int label) {
 }
 BATON_KERNEL(survey_mark);
 
+// Like any kernel of the usual form, it has the queue finished first.
+void finish_rows(Step&) {}
+BATON_KERNEL(finish_rows);
+
 }  // namespace
 
 void register_binder(const char* name, Binder binder) { binders()[name] = std::move(binder); }

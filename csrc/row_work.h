@@ -1,8 +1,9 @@
 // Light work in which a row's result depends on that row alone, such as a norm.
 //
 // Starting a parallel loop takes about as long as such work does. So it waits in a queue until
-// another kernel needs its results, and then one loop takes each row through all of it. A row may
-// overwrite only the same row of an earlier input, which shared/ops/native/arena.py sees to.
+// another kernel needs its results, and then one loop takes each row through all of it. So a row
+// must read no other row and no cache. It may overwrite only the same row of an earlier input,
+// which shared/ops/native/arena.py sees to.
 #pragma once
 
 #include <cstdint>

@@ -74,7 +74,7 @@ class PartialsRoom {
 };
 
 // Runs one layer's attention. A Work is some queries that read the same keys (head_queries.h,
-// token_heads.h). A Kernel is made from a Work, and has:
+// token_heads.h), from its `first_key` up to its `length`. A Kernel is made from a Work, and has:
 //   span(start, partials)      computes the span from `start` on
 //   unit(work)                 for Partials::merge
 //   sink(work, logit)          the Partial of a key that has no value

@@ -10,7 +10,7 @@ constexpr int kTile = 64;
 constexpr int kTileVectors = kTile / kLanes;
 constexpr int kWordBytes = kTile * 4;  // a 32-bit word of every output of a tile
 constexpr int kMostStreams = 4;        // tiles that a lone row reads in turn (lone_row.h)
-constexpr int kFewBlocks = 4;          // So many register blocks of rows still wait for memory.
+constexpr int kFewBlocks = 4;          // Up to this many register blocks of rows wait for memory.
 constexpr int kStripOutputs = kLineVectors * kLanes;  // a cache line of 32-bit words
 
 // One value for each output of a tile.

@@ -17,7 +17,7 @@ class Arena:
     """Allocates activations while a forward pass is recorded. A buffer is handed out again once no
     tensor refers to it, so the layers share a few buffers.
 
-    Its rows then lie where they lay before, because one row may pass through several kernels
+    A buffer keeps the length of its rows, because one row may pass through several kernels
     before the next row begins (csrc/row_work.h)."""
 
     def __init__(self, rows: int) -> None:

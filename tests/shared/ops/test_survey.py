@@ -17,7 +17,7 @@ FP32 = Floats(torch.float32)
 
 
 def loops(backend, threads, forward, rows, caches=None):
-    """Returns the number of pieces in each parallel loop of the last kernel, which must give the
+    """Returns the number of pieces in each parallel loop of a pass, which must give the
     bits that one thread gives."""
     survey, results = Survey(backend._library), []
 
@@ -29,7 +29,7 @@ def loops(backend, threads, forward, rows, caches=None):
     with survey.labelling(1):
         timings = survey.run(compute, threads)
     assert torch.equal(*results)
-    return [len(loop) for loop in timings[-1].loops]
+    return [len(loop) for timing in timings for loop in timing.loops]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_strips_keep_the_bits_of_a_bias_a_scale_and_a_residual(native, encoding,
 @pytest.mark.parametrize("encoding", [Floats(torch.bfloat16), Int8.rotating(256)])
 @pytest.mark.parametrize("gated", [False, True])
 def test_a_heavy_expert_may_take_a_light_one_along(native, encoding, gated):
-    form = MatrixFormat(192 // (1 + gated), 256, encoding, gated)
+    form = MatrixFormat(384 // (1 + gated), 256, encoding, gated)
     weights = packed(native, torch.randn(7, form.rows, 256), form)
     choices = torch.repeat_interleave(torch.tensor([1, 40, 3, 0, 25, 9, 4])).int()[:, None]
     x = torch.randn(len(choices), 256)
@@ -83,7 +83,7 @@ def test_a_heavy_expert_may_take_a_light_one_along(native, encoding, gated):
     for tuning in TUNINGS:
         native.set_tuning(replace(tuning, streams=1))
         slabs = 4 if native.name.startswith("avx512") else 6
-        assert loops(native, 1, product(slice(None)), len(x))[-1] == 3 * slabs
+        assert loops(native, 1, product(slice(None)), len(x))[-1] == 6 * slabs
         native.set_tuning(tuning)
         native.set_threads(3)
         assert torch.equal(run(native, product(slice(None)), len(x)), alone)
@@ -110,22 +110,6 @@ def test_heavy_work_on_few_rows_is_cut_into_its_parts(native, rows, pieces):
         return ops.add(gated[:, 2], gated[:, 63])
 
     assert loops(native, 32, forward, rows) == pieces
-
-
-def test_a_row_overwrites_no_other_row_that_has_yet_to_be_read(native):
-    """A free buffer of 8 x 32 has the size of one of 4 x 64, whose first row covers two."""
-    native.set_threads(1)
-    form, tall = MatrixFormat(32, 32, FP32), torch.randn(8, 32)
-    weight = packed(native, torch.eye(32)[None], form)
-
-    def forward(ops):
-        product = ops.grouped_linear(tall, weight, choices)
-        doubled = ops.add(product[:, 0], product[:, 0])
-        del product
-        return ops.concat(doubled, doubled)
-
-    choices = torch.zeros(8, 1, dtype=torch.int32)
-    assert torch.equal(run(native, forward, 4), 2 * tall[:4].repeat(1, 2))
 
 
 def decode_step(backend, spec, dtype, streams, keys):
