@@ -143,12 +143,12 @@ class Row:
 
 
 def compare(
-    baton: InProcess, peers: list[peer.Peer], work: Work, weights: str, rounds: int, kernels: str
+    baton: InProcess, peers: list[peer.Peer], work: Work, weights: str, rounds: int
 ) -> Iterator[Row]:
     def theirs(other: peer.Peer, flags: str) -> tuple[float, float]:
         return other.rates(flags, work.streams, work.prompt, work.generated)
 
-    experts = experts_in_a_step(baton, work)
+    experts, kernels = experts_in_a_step(baton, work), baton.engine.model.backend.name
     trials = {
         (other, flags): trial(other, flags, work)
         for other in peers
@@ -214,7 +214,7 @@ def main() -> None:
             gc.freeze()  # as a worker does
             for work in map(WORKS.__getitem__, arguments.works):
                 rounds = arguments.long_rounds if work.is_long else arguments.rounds
-                for row in compare(baton, peers, work, weights, rounds, arguments.kernels):
+                for row in compare(baton, peers, work, weights, rounds):
                     print(row, flush=True)
                     rows.append(row)
     if arguments.plot:

@@ -187,11 +187,8 @@ void gather_pages(const RowShape& shape, int64_t count, Rows row_of, const int8_
   thread_local Scratch<int8_t> scratch;
   int8_t* data = scratch.reserve(ceil_div(count, kPageSlots) * shape.page_bytes());
   for (int64_t first = 0; first < count; first += kPageSlots, data += shape.page_bytes()) {
-    for (int64_t next = first + kPageSlots; next < std::min(count, first + 2 * kPageSlots);
-         ++next) {
-      const int8_t* row = row_of(next);
-      for (int64_t d = 0; d <= shape.scales_at; d += kCacheLine) __builtin_prefetch(row + d);
-    }
+    for (int64_t next = first + kPageSlots; next < std::min(count, first + 2 * kPageSlots); ++next)
+      prefetch_all(row_of(next), shape.scales_at + 1);
     Int8Page{data, shape}.gather(
         [&](int64_t slot) { return row_of(std::min(first + slot, count - 1)); });
     *pages++ = data;

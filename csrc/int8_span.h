@@ -199,8 +199,8 @@ class Int8Span {
                                        of(with_values_[p] + offset));
       }
       float* row = sums + v0 * kLanes;
-      asm volatile(""
-                   : "+r"(row));  // GCC would otherwise keep every vector's address on the stack.
+      // GCC would otherwise keep every vector's address on the stack.
+      asm volatile("" : "+r"(row));
       unrolled<Rows>([&](int r) BATON_INLINE {
         const Floats scale = splat(weight_scales_[r][run]);
         unrolled<Vectors>([&](int v) BATON_INLINE {

@@ -26,12 +26,6 @@ void convert(const float* first, int64_t width, const float* second, int64_t sec
   }
 }
 
-// A slot lies in most of its page's cache lines, and attention is about to read the others.
-template <class Page>
-BATON_INLINE inline void prefetch_page(const Tensor& cache, int64_t slot, int64_t head) {
-  prefetch_all<true>(Page::holding(cache, slot, head).data, cache.width);
-}
-
 // Stores the step's keys and values, each [rows, heads, head_dim], at the step's slots.
 RowWork kv_append(Tensor keys, Tensor values, Tensor cache, bool windowed) {
   return with_page(cache, [&]<class Page>(Page) {
@@ -41,7 +35,9 @@ RowWork kv_append(Tensor keys, Tensor values, Tensor cache, bool windowed) {
       auto* converted = scratch.reserve(cache.width / kPageSlots);
       const bool is_cold = row == 0 || slots[row] / kPageSlots != slots[row - 1] / kPageSlots;
       for (int64_t head = 0; head < keys.parts; ++head) {
-        if (is_cold && head + 1 < keys.parts) prefetch_page<Page>(cache, slots[row], head + 1);
+        // A slot lies in most of its page's cache lines, and attention is about to read the others.
+        if (is_cold && head + 1 < keys.parts)
+          prefetch_all<true>(Page::holding(cache, slots[row], head + 1).data, cache.width);
         convert(keys.at(row, head), keys.width, values.at(row, head), keys.width, converted);
         Page::holding(cache, slots[row], head).write(slots[row], converted);
       }

@@ -94,8 +94,9 @@ class Pieces {
     // Each round has the fewest slabs that are thinner than those of the round before.
     for (int64_t slabs = 1; slabs <= threads_;) {
       const int64_t rows = std::min(Cut{}.rows, ceil_div(mean, slabs));
-      consider({slabs == 1 ? Cut{}.rows : rows, kTile});
-      if (allows_strips) consider({slabs == 1 ? Cut{}.rows : rows, kStripOutputs});
+      const int64_t most = slabs == 1 ? Cut{}.rows : rows;  // Some matrices exceed the mean.
+      consider({most, kTile});
+      if (allows_strips) consider({most, kStripOutputs});
       if (rows == 1) break;
       slabs = ceil_div(mean, rows - 1);
     }
